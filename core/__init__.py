@@ -1,0 +1,13 @@
+"""The method, with no ZenML and no MLflow. Only the names below are public."""
+
+from typing import TYPE_CHECKING
+
+from slimgate.core.errors import InputError
+from slimgate.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from slimgate.core.export.bundle import load
+    from slimgate.core.in_process import compress
+
+__all__ = ["InputError", "compress", "load"]
+__getattr__ = lazy_exports(__name__, {"compress": "in_process", "load": "export.bundle"})

@@ -1,0 +1,81 @@
+"""From image files to the tensors that a model expects."""
+
+import io
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as transforms
+
+from slimgate.core.data.dataset import Split
+from slimgate.core.data.sources import read_sample
+from slimgate.core.errors import InputError
+from slimgate.core.progress import track
+from slimgate.core.record import Record
+
+_WIDEST_CROP = 4 / 3
+
+
+class Preprocessing(Record):
+    """Resize to `image_size / crop_pct`, crop the centre, scale to 0..1, then normalise."""
+
+    image_size: int
+    crop_pct: float
+    crop_mode: Literal["center", "squash"]
+    interpolation: str
+    mean: list[float]
+    std: list[float]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.mean), self.image_size, self.image_size
+
+    def resize(self, image: Image.Image) -> torch.Tensor:
+        side = math.floor(self.image_size / self.crop_pct)
+        resized = transforms.resize(
+            image.convert("L" if len(self.mean) == 1 else "RGB"),
+            [side, side] if self.crop_mode == "squash" else [side],
+            InterpolationMode(self.interpolation),
+        )
+        return transforms.pil_to_tensor(resized)
+
+    def center_crop(self, pixels: torch.Tensor) -> torch.Tensor:
+        return transforms.center_crop(pixels, [self.image_size, self.image_size])
+
+    def random_crop(self, pixels: torch.Tensor, min_area: float, rng: np.random.Generator) -> torch.Tensor:
+        if min_area == 1:
+            return self.center_crop(pixels)
+        height, width = pixels.shape[1:]
+        area = rng.uniform(min_area, 1) * height * width
+        aspect = _WIDEST_CROP ** rng.uniform(-1, 1)
+        rows = min(height, math.ceil(math.sqrt(area / aspect)))
+        columns = min(width, math.ceil(math.sqrt(area * aspect)))
+        top, left = int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1))
+        size = [self.image_size, self.image_size]
+        return transforms.resized_crop(pixels, top, left, rows, columns, size, InterpolationMode.BICUBIC)
+
+    def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
+        return transforms.normalize(pixels / 255, self.mean, self.std)
+
+
+def open_image(root: str, name: str) -> Image.Image:
+    content = read_sample(root, name)
+    try:
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        reason = "not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(f"Cannot decode {root}/{name}: {reason}.") from error
+    if image.mode.startswith("I;16"):
+        # Pillow's own conversion clips at 255 and would turn the picture white.
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image
+
+
+def check_images(*splits: Split) -> None:
+    """Decode everything once, so that a broken file stops the run before it trains."""
+    files = [(split.root, name) for split in splits for name, _ in split.samples]
+    for root, name in track(files, "checking images"):
+        open_image(root, name)

@@ -1,0 +1,2 @@
+class InputError(ValueError):
+    """The recipe, model or data cannot be used. The message names the cause."""

@@ -1,0 +1,122 @@
+"""A model with all that is needed to rebuild it, in memory and on disk. See docs/bundle.md."""
+
+import copy
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from slimgate.core.data.images import Preprocessing
+from slimgate.core.errors import InputError
+from slimgate.core.hashing import hash_file, hash_parts, hash_tensors
+from slimgate.core.models.families import Architecture, describe
+from slimgate.core.pruning.sites import Plan, Structure
+from slimgate.core.pruning.surgery import apply_plan
+from slimgate.core.recipe import Precision
+from slimgate.core.record import Record
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, ONNX = "manifest.json", "weights.safetensors", "model.onnx"
+
+
+class ModelSpec(Record):
+    architecture: Architecture
+    preprocessing: Preprocessing
+    labels: list[str]
+    plan: Plan = {}
+
+
+class Manifest(ModelSpec):
+    format_version: int
+    precision: Precision  # Of the ONNX file. The weights are always fp32.
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The model lies on the CPU in evaluation mode, and nothing changes it: stages work on copies."""
+
+    model: nn.Module
+    spec: ModelSpec
+    onnx: bytes | None = None
+    precision: Precision = "fp32"
+
+    @cached_property
+    def structure(self) -> Structure:
+        """The sites of the unpruned architecture, to which the plan refers."""
+        if not self.spec.plan:
+            return describe(self.model)
+        with torch.device("meta"):
+            return describe(self.spec.architecture.build())
+
+    @property
+    def digest(self) -> str:
+        return hash_parts([self.spec.model_dump_json(), hash_tensors(self.model.state_dict()), self.onnx or b""])
+
+    def working_copy(self, device: torch.device) -> nn.Module:
+        return copy.deepcopy(self.model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def with_model(self, model: nn.Module) -> "Bundle":
+        """Take over a working copy, once its stage is done with it."""
+        model.zero_grad()
+        model.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return Bundle(model.eval().requires_grad_(True), self.spec)
+
+    def pruned(self, plan: Plan) -> "Bundle":
+        model = apply_plan(self.model, self.structure, plan)
+        return Bundle(model, self.spec.model_copy(update={"plan": plan}))
+
+    def example(self, batch_size: int) -> torch.Tensor:
+        return torch.randn(batch_size, *self.spec.preprocessing.shape, generator=torch.Generator().manual_seed(0))
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file({name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}, folder / WEIGHTS)
+        names = [WEIGHTS]
+        if self.onnx is not None:
+            (folder / ONNX).write_bytes(self.onnx)
+            names.append(ONNX)
+        manifest = Manifest(
+            **dict(self.spec),
+            format_version=FORMAT_VERSION,
+            precision=self.precision,
+            files={name: hash_file(folder / name) for name in names},
+        )
+        (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def open(cls, folder: Path) -> "Bundle":
+        manifest = _read_manifest(folder / MANIFEST)
+        for name in (WEIGHTS, ONNX) if ONNX in manifest.files else (WEIGHTS,):
+            if not (folder / name).is_file() or hash_file(folder / name) != manifest.files.get(name):
+                raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
+        model = manifest.architecture.build()
+        try:
+            model = apply_plan(model, describe(model), manifest.plan)
+            model.load_state_dict(load_file(folder / WEIGHTS))
+        except (IndexError, RuntimeError) as error:
+            raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
+        spec = ModelSpec(**{name: getattr(manifest, name) for name in ModelSpec.model_fields})
+        onnx = (folder / ONNX).read_bytes() if ONNX in manifest.files else None
+        return cls(model.eval(), spec, onnx, manifest.precision)
+
+
+def load(folder: str | Path) -> nn.Module:
+    """The pruned model of a bundle, in fp32 and in evaluation mode."""
+    return Bundle.open(Path(folder).expanduser()).model
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if version == FORMAT_VERSION:
+            return Manifest.model_validate(content)
+    except (OSError, ValueError, ValidationError) as error:
+        raise InputError(f"{path} is not a readable manifest: {error}") from error
+    raise InputError(f"{path} has format version {version}; this slimgate reads version {FORMAT_VERSION}.")

@@ -1,0 +1,124 @@
+"""Convert an fp32 ONNX file to the precision that ships."""
+
+import logging
+import platform
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.hardware import cpu_features
+from slimgate.core.latency.onnx_runtime import INPUT
+from slimgate.core.recipe import Precision
+from slimgate.core.record import Record
+
+_WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
+
+
+class PrecisionPlan(Record):
+    name: Precision
+    float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
+
+
+def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[torch.Tensor]) -> Bundle:
+    """`calibration` is read only for static int8."""
+    if plan.name == "fp32":
+        return exported
+    assert exported.onnx is not None
+    model = onnx.load_from_string(exported.onnx)
+    excluded = [
+        node.name
+        for node in model.graph.node
+        if node.op_type in _WEIGHTED_OPERATIONS and _module_of(node) in plan.float_layers
+    ]
+    with _quiet():
+        if plan.name == "fp16":
+            content = convert_float_to_float16(model, keep_io_types=True, node_block_list=excluded).SerializeToString()
+        else:
+            content = _quantize(model, excluded, calibration if exported.structure.int8 == "static" else None)
+    return replace(exported, onnx=content, precision=plan.name)
+
+
+def export_for_timing(bundle: Bundle, plan: PrecisionPlan) -> Bundle:
+    # Calibration ranges do not change the latency, so one random input will do.
+    return convert(export_onnx(bundle), plan, [bundle.example(1)])
+
+
+def weight_levels() -> int:
+    """The largest int8 weight. Without VNNI, x86 kernels overflow on eight full bits."""
+    overflows = platform.machine() in ("x86_64", "AMD64") and not cpu_features() & {"avx512_vnni", "avx_vnni"}
+    return 64 if overflows else 127
+
+
+def _quantize(model: onnx.ModelProto, excluded: list[str], calibration: Iterable[torch.Tensor] | None) -> bytes:
+    _inline_shared_weights(model)
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        shared = {
+            "per_channel": True,
+            "reduce_range": weight_levels() < 127,
+            "weight_type": QuantType.QInt8,
+            "nodes_to_exclude": excluded,
+        }
+        if calibration is None:
+            quantize_dynamic(source, target, op_types_to_quantize=["MatMul"], **shared)
+        else:
+            quantize_static(
+                source,
+                target,
+                _Calibration(calibration),
+                quant_format=QuantFormat.QDQ,
+                activation_type=QuantType.QUInt8,
+                # The mean of each image's extremes clips rare outliers, which would waste most levels.
+                extra_options={"CalibMovingAverage": True},
+                **shared,
+            )
+        return target.read_bytes()
+
+
+class _Calibration(CalibrationDataReader):
+    def __init__(self, batches: Iterable[torch.Tensor]) -> None:
+        self._images = (image[None].cpu().contiguous().numpy() for batch in batches for image in batch)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        image = next(self._images, None)
+        return None if image is None else {INPUT: image}
+
+
+def _inline_shared_weights(model: onnx.ModelProto) -> None:
+    """The exporter stores equal tensors once, behind Identity nodes that the quantizer takes for activations."""
+    weights = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in [node for node in model.graph.node if node.op_type == "Identity" and node.input[0] in weights]:
+        twin = model.graph.initializer.add()
+        twin.CopyFrom(weights[node.input[0]])
+        twin.name = node.output[0]
+        model.graph.node.remove(node)
+
+
+def _module_of(node: onnx.NodeProto) -> str:
+    """`/layer1/layer1.0/conv1/Conv` comes from `layer1.0.conv1`: a numbered scope repeats its parent."""
+    scopes = node.name.split("/")[1:-1]
+    return ".".join(scope.rpartition(".")[2] if index else scope for index, scope in enumerate(scopes))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """ONNX Runtime's tools give advice through the root logger."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)

@@ -1,0 +1,42 @@
+"""Content hashes: the same content gives the same hash on every machine."""
+
+import hashlib
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+_NUMERIC_LIBRARIES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "pillow", "timm", "torch", "torchvision")
+
+
+def hash_parts(parts: Iterable[str | bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return digest.hexdigest()
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_tensors(tensors: dict[str, torch.Tensor]) -> str:
+    return hash_parts(
+        hash_parts([name, str(tensor.shape), tensor.detach().cpu().numpy().tobytes()])
+        for name, tensor in sorted(tensors.items())
+    )
+
+
+def hash_code(*packages: Path) -> str:
+    return hash_parts(
+        hash_parts([path.relative_to(package).as_posix(), path.read_bytes()])
+        for package in packages
+        for path in sorted(package.rglob("*.py"))
+    )
+
+
+def library_versions() -> dict[str, str]:
+    """The installed versions of the libraries that can change a result."""
+    return {name: found.version for name in _NUMERIC_LIBRARIES for found in metadata.distributions(name=name)}

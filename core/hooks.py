@@ -1,0 +1,34 @@
+"""Watch or change a model's activations for the length of a `with` block."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import nn
+
+# Hooks get the module's name and a tensor. A returned tensor replaces it.
+Hook = Callable[[str, torch.Tensor], torch.Tensor | None]
+
+
+@contextmanager
+def on_inputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[None]:
+    def call(name: str, _: nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
+        changed = hook(name, args[0])
+        return None if changed is None else (changed, *args[1:])
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(call, name)))
+        yield
+
+
+@contextmanager
+def on_outputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[None]:
+    def call(name: str, _: nn.Module, __: object, output: torch.Tensor) -> torch.Tensor | None:
+        return hook(name, output)
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(call, name)))
+        yield

@@ -1,0 +1,85 @@
+"""The whole job in one call, with no cache and no tracking."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from torch import nn
+
+from slimgate.core import stages
+from slimgate.core.evaluation import evaluate
+from slimgate.core.latency.benchmark import benchmark
+from slimgate.core.latency.profile import profile_latency
+from slimgate.core.output import check_output, write_output
+from slimgate.core.report import Report, build_report
+from slimgate.core.settings import make_recipe
+
+Arguments = ParamSpec("Arguments")
+Output = TypeVar("Output")
+
+
+@dataclass(frozen=True)
+class Result:
+    model: nn.Module
+    onnx: bytes
+    report: Report
+
+
+def compress(
+    model: str | Path,
+    data: str | Path,
+    *,
+    speedup: float | None = None,
+    latency_ms: float | None = None,
+    max_drop: float | None = None,
+    precision: str = "auto",
+    out: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Result:
+    """Compress `model` on `data`, and write the bundle and report to `out` if that is given.
+
+    `settings` holds any other recipe keys, dotted: `{"workload.image_size": 160}`.
+    A missed target is no error: read `result.report.target_met`.
+    """
+    target = {"speedup": speedup, "latency_ms": latency_ms, "max_drop": max_drop}
+    base = {"model": {"id": str(model)}, "data": {"path": str(data)}, "target": target, "precision": precision}
+    recipe = make_recipe(base, settings or {})
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        check_output(folder)
+    seconds = {}
+
+    def run(stage: Callable[Arguments, Output], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
+        start = time.perf_counter()
+        output = stage(*args, **kwargs)
+        seconds[stage.__name__] = round(time.perf_counter() - start, 1)
+        return output
+
+    workload, probes = recipe.workload, recipe.probes
+    source, training, reporting = run(stages.fingerprint, recipe)
+    head = (workload.image_size, recipe.model.keep_all_classes, recipe.train_teacher.enabled)
+    teacher, untaught = run(stages.load_teacher, source, training, reporting, *head)
+    teacher, _ = run(stages.train_teacher, teacher, untaught, recipe.model.pretrained, training, recipe.train_teacher)
+    plan = run(stages.choose_precision, teacher, training, recipe.precision, recipe.target, workload, recipe.quantize)
+    profile = run(profile_latency, teacher, workload, plan, recipe.profile, recipe.pruning)
+    goal = recipe.target
+    if not goal.limits_latency:
+        assert goal.max_drop is not None
+        trials = (recipe.importance, recipe.refit, recipe.finetune, recipe.quantize)
+        goal = run(stages.choose_target, teacher, training, profile, goal.max_drop, *trials)
+    gated = run(stages.build_gated_student, teacher, training, profile, goal, recipe.importance)
+    gated, _ = run(stages.lagrangian_train, gated, training, profile, goal, recipe.search, probes)
+    student, _ = run(stages.export_pruned, teacher, gated, training, profile, goal, probes, recipe.refit)
+    student, _ = run(stages.kd_finetune, teacher, student, training, recipe.finetune)
+    shipped = run(stages.export_onnx, student, training, plan, recipe.quantize)
+    timing = run(benchmark, teacher, shipped, plan, workload, recipe.benchmark.pairs)
+    evaluation = run(evaluate, teacher, shipped, reporting, workload.device)
+
+    report = build_report(recipe.target, shipped, profile, timing, evaluation)
+    report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
+    if folder:
+        write_output(folder, shipped, report)
+    assert shipped.onnx is not None
+    return Result(shipped.model, shipped.onnx, report)

@@ -1,0 +1,80 @@
+"""The figures of a student beside its teacher, on the user's workload."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from slimgate.core.export.bundle import ONNX, WEIGHTS, Bundle
+from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.export.quantize import PrecisionPlan, export_for_timing
+from slimgate.core.hardware import Hardware, identify_hardware
+from slimgate.core.latency.memory import peak_memory
+from slimgate.core.latency.runtimes import time_against
+from slimgate.core.latency.work import count_work, total
+from slimgate.core.recipe import Workload
+from slimgate.core.record import Record
+
+
+class Performance(Record):
+    median_ms: float
+    p95_ms: float
+    spread_ms: float  # The interquartile range.
+    samples_per_second: float
+    peak_memory_bytes: int
+    size_bytes: int
+    parameters: int
+    macs: int  # For one sample.
+
+
+class Benchmark(Record):
+    workload: Workload
+    hardware: Hardware
+    pairs: int
+    speedup: float
+    speedup_interval: tuple[float, float]
+    # Of the unpruned teacher at the student's precision, where that is not fp32.
+    precision_speedup: float | None
+    teacher: Performance
+    student: Performance
+
+
+def benchmark(teacher: Bundle, student: Bundle, precision: PrecisionPlan, workload: Workload, pairs: int) -> Benchmark:
+    """Times the student's own ONNX file, or a quick export if it has none yet."""
+    baseline = export_onnx(teacher.pruned(teacher.structure.keep_all()))
+    shipped = student if student.onnx else export_for_timing(student, precision)
+    comparison = time_against(baseline, shipped, workload, pairs)
+    precision_speedup = None
+    if precision.name != "fp32":
+        converted = export_for_timing(teacher, precision)
+        precision_speedup = time_against(baseline, converted, workload, max(3, pairs // 4)).speedup
+
+    macs = count_work(teacher)["macs"]
+
+    def performance(exported: Bundle, milliseconds: np.ndarray) -> Performance:
+        low, median, high, p95 = np.quantile(milliseconds, [0.25, 0.5, 0.75, 0.95]).tolist()
+        with tempfile.TemporaryDirectory() as folder:
+            exported.save(Path(folder))
+            size = Path(folder, ONNX if workload.runtime == "onnxruntime" else WEIGHTS).stat().st_size
+            memory = peak_memory(Path(folder), workload, exported.spec.preprocessing.shape)
+        return Performance(
+            median_ms=median,
+            p95_ms=p95,
+            spread_ms=high - low,
+            samples_per_second=1000 * workload.batch_size / milliseconds.mean(),
+            peak_memory_bytes=memory,
+            size_bytes=size,
+            parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
+            macs=round(total(macs, teacher.structure.fractions(exported.spec.plan))),
+        )
+
+    return Benchmark(
+        workload=workload.model_copy(update={"image_size": teacher.spec.preprocessing.image_size}),
+        hardware=identify_hardware(),
+        pairs=comparison.baseline.size,
+        speedup=comparison.speedup,
+        speedup_interval=comparison.speedup_interval(),
+        precision_speedup=precision_speedup,
+        teacher=performance(baseline, comparison.baseline),
+        student=performance(shipped, comparison.candidate),
+    )

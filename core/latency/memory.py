@@ -1,0 +1,73 @@
+"""Peak memory of serving a bundle, measured in a new process whose allocators hold nothing yet."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from slimgate.core.latency.onnx_runtime import OnnxRunner
+from slimgate.core.latency.timer import Runner
+from slimgate.core.recipe import Workload
+
+_CALLS = 3
+
+
+def peak_memory(bundle_folder: Path, workload: Workload, shape: tuple[int, ...]) -> int:
+    """Bytes that loading and running the model add, in the memory of the workload's device."""
+    # -P keeps the user's own modules in the current folder from hiding installed ones.
+    command = [sys.executable, "-P", "-m", __name__, str(bundle_folder), workload.model_dump_json()]
+    result = subprocess.run([*command, *map(str, shape)], capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"Measuring memory failed:\n{result.stderr}")
+    return int(result.stdout.split()[-1])
+
+
+def _measure(folder: Path, workload: Workload, shape: list[int]) -> int:
+    open_runner: Callable[[], Runner]
+    if workload.runtime == "pytorch":
+        # Imported here so that measuring ONNX Runtime does not wait for PyTorch.
+        from slimgate.core.export.bundle import Bundle
+        from slimgate.core.latency.torch_runtime import TorchRunner
+
+        open_runner = partial(TorchRunner, Bundle.open(folder), workload)
+    else:
+        example = np.ones((workload.batch_size, *shape), np.float32)
+        open_runner = partial(OnnxRunner, (folder / "model.onnx").read_bytes(), workload, example)
+
+    growth = _watch_cuda() if workload.device == "cuda" else _watch_host()
+    runner = open_runner()
+    for _ in range(_CALLS):
+        runner.run()
+    runner.synchronize()
+    return max(0, growth())
+
+
+def _watch_cuda() -> Callable[[], int]:
+    import torch
+
+    # Both runtimes keep what they have allocated, so the memory in use afterwards is the peak.
+    free_before = torch.cuda.mem_get_info()[0]
+    return lambda: free_before - torch.cuda.mem_get_info()[0]
+
+
+def _watch_host() -> Callable[[], int]:
+    before = psutil.Process().memory_info().rss
+    if sys.platform != "linux":
+        import resource
+
+        return lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+
+    def growth() -> int:
+        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return 1024 * int(status["VmHWM"].split()[0]) - before
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    return growth
+
+
+if __name__ == "__main__":
+    print(_measure(Path(sys.argv[1]), Workload.model_validate_json(sys.argv[2]), list(map(int, sys.argv[3:]))))

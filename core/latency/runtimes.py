@@ -1,0 +1,30 @@
+"""Load a model into the workload's runtime, and time two of them."""
+
+from functools import partial
+
+from slimgate.core.errors import InputError
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.hardware import identify_hardware, pick_device
+from slimgate.core.latency.onnx_runtime import OnnxRunner
+from slimgate.core.latency.timer import Comparison, Runner, compare
+from slimgate.core.latency.torch_runtime import TorchRunner
+from slimgate.core.recipe import Workload
+
+
+def check_workload(workload: Workload) -> None:
+    pick_device(workload.device)
+    if workload.sequence_length is not None:
+        raise InputError("workload.sequence_length is for text models; image models take workload.image_size.")
+    if workload.threads > (cores := identify_hardware().cores):
+        raise InputError(f"workload.threads is {workload.threads}, but this machine has {cores} cores to time on.")
+
+
+def open_runner(exported: Bundle, workload: Workload) -> Runner:
+    if workload.runtime == "pytorch":
+        return TorchRunner(exported, workload)
+    assert exported.onnx is not None
+    return OnnxRunner(exported.onnx, workload, exported.example(workload.batch_size).numpy())
+
+
+def time_against(baseline: Bundle, candidate: Bundle, workload: Workload, pairs: int) -> Comparison:
+    return compare(partial(open_runner, baseline, workload), partial(open_runner, candidate, workload), pairs)

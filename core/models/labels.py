@@ -1,0 +1,52 @@
+"""Match the classes of the data to the outputs of a model, by name."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from timm.data import ImageNetInfo, infer_imagenet_subset
+
+from slimgate.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The names of each output. The first is its usual one."""
+
+    names: list[list[str]]
+
+    @classmethod
+    def of(cls, labels: list[str] | None, outputs: int, trained: bool) -> "Vocabulary":
+        if labels is not None:
+            if len(labels) != outputs or len(set(labels)) != outputs:
+                raise InputError(f"The model has {outputs} outputs, but {len(set(labels))} distinct labels.")
+            return cls([[label] for label in labels])
+        if trained and (subset := infer_imagenet_subset({"num_classes": outputs})):
+            info = ImageNetInfo(subset)
+            return cls([[name, *info.label_name_to_description(name).split(", ")] for name in info.label_names()])
+        return cls([[str(output)] for output in range(outputs)])
+
+    def match(self, classes: list[str]) -> dict[str, int]:
+        """The output of each class that the model knows under exactly one name."""
+        exact = {names[0]: output for output, names in enumerate(self.names)}
+        loose = defaultdict(set)
+        for output, names in enumerate(self.names):
+            for name in names:
+                loose[_simplify(name)].add(output)
+        matched = {}
+        for name in classes:
+            candidates = {exact[name]} if name in exact else loose[_simplify(name)]
+            if len(candidates) == 1:
+                (matched[name],) = candidates
+        return matched
+
+
+def check_distinct(matched: dict[str, int]) -> None:
+    first_with: dict[int, str] = {}
+    for name, output in matched.items():
+        if first_with.setdefault(output, name) != name:
+            raise InputError(f"The classes {first_with[output]} and {name} name the same output of the model.")
+
+
+def _simplify(name: str) -> str:
+    return str(int(name)) if name.isdecimal() else re.sub(r"[\s_-]+", " ", name).strip().casefold()

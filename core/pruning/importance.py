@@ -1,0 +1,128 @@
+"""Estimate, for each unit, how much its removal would change the teacher's predictions.
+
+The estimate is second order and assumes the refit: a unit that the others predict is cheap to lose,
+however large it is. docs/method.md gives the reasoning.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from scipy.optimize import isotonic_regression
+from torch import nn
+
+from slimgate.core.data.feed import Feed
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.hooks import on_inputs
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.progress import track
+from slimgate.core.pruning.innovations import Innovations, Moments
+from slimgate.core.pruning.sites import Site
+from slimgate.core.recipe import ImportanceConfig
+from slimgate.core.training.modes import autocast
+
+_BATCH = 16
+_TEMPERATURE = 2.0
+_ELIMINATION_ROUNDS = 24
+
+# For each consumer: its input, and the gradient of the loss there.
+Signals = dict[str, tuple[torch.Tensor, torch.Tensor]]
+
+
+def score_units(teacher: Bundle, feed: Feed, config: ImportanceConfig) -> dict[str, torch.Tensor]:
+    """The damage of each unit of each site but blocks, if all less important units are gone already."""
+    sites = [site for site in teacher.structure.sites if site.consumers]
+    if config.method == "magnitude":
+        return {site.name: _magnitude(teacher.model, site) for site in sites}
+
+    model = folded_copy(teacher, feed.device)
+    consumers = [name for site in sites for name in site.consumers]
+    seen = {name: (Moments(), Moments()) for name in consumers}
+    for signals in _signals(model, consumers, feed, "ranking units", config.samples):
+        for name, signal in signals.items():
+            for moments, tensor in zip(seen[name], signal, strict=True):
+                moments.add(tensor)
+
+    orders = {}
+    bases: dict[str, Innovations] = {}
+    for site in sites:
+        orders[site.name] = _order_units(site, [seen[name] for name in site.consumers])
+        channels = site.channels(orders[site.name])
+        bases |= {name: Innovations.of(seen.pop(name)[0], channels) for name in site.consumers}
+
+    # New images, so that directions which only fit the first ones get no credit.
+    squares = {site.name: torch.zeros(site.size, device=feed.device) for site in sites}
+    for signals in _signals(model, consumers, feed, "weighing units", config.samples):
+        for site in sites:
+            with autocast("auto", feed.device):
+                effects = torch.stack([bases[name].effects(*signals[name]) for name in site.consumers]).sum(0)
+            squares[site.name] += effects.unflatten(1, (site.size, site.unit)).sum(2).square().sum(0)
+    return {name: _descending(squares[name].cpu() / (2 * config.samples), orders[name]) for name in squares}
+
+
+def _signals(model: nn.Module, consumers: list[str], feed: Feed, label: str, samples: int) -> Iterator[Signals]:
+    generator = torch.Generator(feed.device).manual_seed(feed.seed)
+    inputs: dict[str, torch.Tensor] = {}
+
+    def keep(name: str, x: torch.Tensor) -> torch.Tensor:
+        # A view of its own, so that a stream's gradient here leaves out the shortcut's share.
+        inputs[name] = x.view_as(x)
+        return inputs[name]
+
+    for number in track(range(-(-samples // _BATCH)), label):
+        images = feed.batch(label, number, _BATCH).inputs.requires_grad_()
+        with on_inputs(model, consumers, keep), autocast("auto", feed.device):
+            logits = model(images).float()
+        # A random direction whose covariance is the Hessian of the KD loss at these logits.
+        probabilities = (logits.detach() / _TEMPERATURE).softmax(1)
+        noise = probabilities.sqrt() * torch.randn(logits.shape, generator=generator, device=feed.device).sign()
+        direction = noise - probabilities * noise.sum(1, keepdim=True)
+        gradients = torch.autograd.grad(logits, list(inputs.values()), direction)
+        yield {name: (x.detach(), gradient) for (name, x), gradient in zip(inputs.items(), gradients, strict=True)}
+
+
+def _order_units(site: Site, consumers: list[tuple[Moments, Moments]]) -> list[int]:
+    """Units from most to least important, by backward elimination (Optimal Brain Surgeon)."""
+    inverses = [torch.linalg.inv(inputs.covariance()) for inputs, _ in consumers]
+    sensitivities = [gradients.total() for _, gradients in consumers]
+    alive = torch.arange(site.size)
+    removed: list[int] = []
+    while len(alive):
+        damage = torch.stack(
+            [
+                torch.linalg.solve(_blocks(inverse, site.unit), _blocks(sensitivity, site.unit))
+                for inverse, sensitivity in zip(inverses, sensitivities, strict=True)
+            ]
+        )
+        ranked = damage.diagonal(dim1=2, dim2=3).sum((0, 2)).argsort(stable=True).tolist()
+        count = -(-site.size // _ELIMINATION_ROUNDS)
+        going, staying = ranked[:count], ranked[count:]
+        removed += alive[going].tolist()
+        alive = alive[staying]
+        gone, kept = site.channels(going), site.channels(staying)
+        for index, (inverse, sensitivity) in enumerate(zip(inverses, sensitivities, strict=True)):
+            # The removed channels' work passes to the kept ones that predict them.
+            transfer = torch.linalg.solve(inverse[gone][:, gone], inverse[gone][:, kept]).T
+            inverses[index] = inverse[kept][:, kept] - transfer @ inverse[gone][:, kept]
+            passed = sensitivity[kept] - transfer @ sensitivity[gone]
+            sensitivities[index] = passed[:, kept] - passed[:, gone] @ transfer.T
+    return removed[::-1]
+
+
+def _blocks(matrix: torch.Tensor, unit: int) -> torch.Tensor:
+    units = len(matrix) // unit
+    return matrix.reshape(units, unit, units, unit).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+
+
+def _descending(estimates: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """Smooth the estimates so that they fall strictly along `order`."""
+    smooth = torch.tensor(isotonic_regression(estimates[order].double().numpy(), increasing=False).x.copy())
+    damage = torch.empty(len(order))
+    damage[order] = (smooth.clamp_min(1e-20) * torch.linspace(1.05, 0.95, len(order))).float()
+    return damage
+
+
+def _magnitude(model: nn.Module, site: Site) -> torch.Tensor:
+    """Each unit's share of the squared weights that read it."""
+    weights = [model.get_parameter(f"{name}.weight").detach() for name in site.consumers]
+    energy = torch.stack([weight.transpose(0, 1).reshape(site.size, -1).square().sum(1) for weight in weights]).sum(0)
+    return (energy / energy.sum().clamp_min(1e-20)).clamp_min(1e-20)

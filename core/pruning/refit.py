@@ -1,0 +1,169 @@
+"""Refit each layer of a pruned model by ridge regression, from its own inputs to the teacher's outputs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from slimgate.core.data.feed import Feed
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.hooks import on_inputs, on_outputs
+from slimgate.core.progress import track
+from slimgate.core.pruning.sites import Branch, as_rows, weighted_layers
+from slimgate.core.pruning.surgery import output_channels
+from slimgate.core.recipe import RefitConfig
+from slimgate.core.training.modes import autocast
+
+_ROWS = 8192  # For each layer and round.
+_ACTIVATION_BYTES = 320 * 2**20
+_TEACHER_BATCH = 32
+_MEMORY = 0.7  # Earlier rounds count for less, because the layers before have changed since.
+_LEAST_GAIN = 0.1
+
+
+def refit(teacher: Bundle, student: Bundle, feed: Feed, config: RefitConfig) -> Bundle:
+    """Each round is one pass in which a layer is refitted just before it runs, so later ones see the result."""
+    fitter = _Fitter(teacher, student, feed, config.ridge)
+    samples = min(config.samples, max(1, _ACTIVATION_BYTES // _largest_activation(teacher)))
+    for number in track(range(config.rounds), "refitting"):
+        fitter.run_round(feed.batch("refit", number, samples).inputs)
+    return student.with_model(fitter.model)
+
+
+@dataclass
+class _Regression:
+    """The normal equations of one layer."""
+
+    prior: torch.Tensor
+    gram: torch.Tensor | None = None
+    moment: torch.Tensor | None = None
+
+    def solve(self, inputs: torch.Tensor, targets: torch.Tensor, ridge: float) -> torch.Tensor:
+        """The weights, pulled towards the prior in the directions that the inputs say little about."""
+        gram, moment = inputs.T @ inputs, inputs.T @ (targets - inputs @ self.prior.T)
+        self.gram = gram if self.gram is None else gram.add_(self.gram, alpha=_MEMORY)
+        self.moment = moment if self.moment is None else moment.add_(self.moment, alpha=_MEMORY)
+        power = self.gram.diag()
+        system = self.gram.double()
+        system.diagonal().add_(ridge * (power + power.mean()) / 2 + 1e-12)
+        return self.prior + torch.cholesky_solve(self.moment.double(), torch.linalg.cholesky(system)).T.float()
+
+
+class _Fitter:
+    def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, ridge: float) -> None:
+        self.model = student.working_copy(feed.device).eval()
+        self._teacher = teacher.working_copy(feed.device).eval()
+        self._ridge = ridge
+        self._generator = torch.Generator(feed.device).manual_seed(feed.seed)
+        sites, plan = teacher.structure.sites, student.spec.plan
+        consumers = {name for site in sites for name in site.consumers}
+        self._layers = {name: layer for name, layer in weighted_layers(self.model).items() if name in consumers}
+        self._regressions = {name: _Regression(_matrix(layer)) for name, layer in self._layers.items()}
+        self._branches = {
+            site.branch.last: site.branch for site in sites if site.branch and site.branch.last in self._layers
+        }
+        self._kept_outputs = {
+            name: output_channels(site, site.kept(plan), len(self._teacher.get_parameter(f"{name}.weight")))
+            for site in sites
+            for name in site.producers
+            if name in self._layers
+        }
+        # The positions that stand for each image in this round, by the number of positions in a layer.
+        self._positions: dict[int, torch.Tensor] = {}
+
+    @torch.no_grad()
+    def run_round(self, images: torch.Tensor) -> None:
+        self._positions.clear()
+        targets, wanted_streams = self._watch_teacher(images)
+        entries = [branch.entry for branch in self._branches.values()]
+        streams: dict[str, torch.Tensor] = {}
+
+        def fit(name: str, x: torch.Tensor) -> None:
+            layer, kept = self._layers[name], self._kept_outputs.get(name, slice(None))
+            target = targets.pop(name)[:, kept]
+            if branch := self._branches.get(name):
+                # The branch can also make up for what went wrong in the stream before it.
+                shortfall = wanted_streams.pop(branch.entry)[:, kept] - streams.pop(branch.entry)
+                target = target + shortfall * self._inverse_gain(branch, layer)
+            weights = self._regressions[name].solve(self._input_rows(layer, x), target, self._ridge)
+            layer.weight.copy_(weights[:, : layer.weight[0].numel()].reshape(layer.weight.shape))
+            if layer.bias is not None:
+                layer.bias.copy_(weights[:, -1])
+
+        def keep_stream(name: str, x: torch.Tensor) -> None:
+            streams[name] = self._rows(x, slice(None), len(images))
+
+        with on_inputs(self.model, entries, keep_stream), on_inputs(self.model, self._layers, fit):
+            self.model(images)
+
+    def _watch_teacher(self, images: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """Sampled rows of each layer's output, and of the stream where each branch starts."""
+        outputs: dict[str, list[torch.Tensor]] = {name: [] for name in self._layers}
+        streams: dict[str, list[torch.Tensor]] = {branch.entry: [] for branch in self._branches.values()}
+        part = slice(0)
+        with (
+            on_outputs(self._teacher, outputs, lambda name, y: outputs[name].append(self._rows(y, part, len(images)))),
+            on_inputs(self._teacher, streams, lambda name, x: streams[name].append(self._rows(x, part, len(images)))),
+            autocast("auto", images.device),
+        ):
+            for start in range(0, len(images), _TEACHER_BATCH):
+                part = slice(start, start + _TEACHER_BATCH)
+                self._teacher(images[part])
+        return (
+            {name: torch.cat(outputs.pop(name)) for name in list(outputs)},
+            {name: torch.cat(streams.pop(name)) for name in list(streams)},
+        )
+
+    def _sampled(self, positions: int, images: int) -> torch.Tensor:
+        if positions not in self._positions:
+            order = torch.rand(images, positions, generator=self._generator, device=self._generator.device).argsort()
+            self._positions[positions] = order[:, : max(1, _ROWS // images)]
+        return self._positions[positions]
+
+    def _rows(self, activation: torch.Tensor, part: slice, images: int) -> torch.Tensor:
+        rows = as_rows(activation)
+        chosen = self._sampled(rows.shape[1], images)[part]
+        return rows[torch.arange(len(rows), device=rows.device)[:, None], chosen].flatten(0, 1)
+
+    def _input_rows(self, layer: nn.Conv2d | nn.Linear, x: torch.Tensor) -> torch.Tensor:
+        """What the layer multiplies with its weights at the sampled positions, and a 1 for its bias."""
+        if isinstance(layer, nn.Linear):
+            rows = self._rows(x, slice(None), len(x))
+        else:
+            windows = _windows(layer, x)
+            chosen = self._sampled(windows.shape[2] * windows.shape[3], len(x))
+            images = torch.arange(len(x), device=x.device)[:, None]
+            rows = windows[images, :, chosen // windows.shape[3], chosen % windows.shape[3]].flatten(0, 1).flatten(1)
+        return rows if layer.bias is None else functional.pad(rows, (0, 1), value=1.0)
+
+    def _inverse_gain(self, branch: Branch, layer: nn.Conv2d | nn.Linear) -> torch.Tensor | float:
+        """Undoes the per-channel scale after the branch's last layer, except where that is nearly zero."""
+        if branch.exit == branch.last:
+            return 1.0
+        ones = layer.weight.new_ones(1, len(layer.weight), *[1] * (layer.weight.ndim - 2))
+        affine = self.model.get_submodule(branch.exit)
+        gain = (affine(ones) - affine(0 * ones)).flatten()
+        return gain / (gain.square() + _LEAST_GAIN**2 * gain.square().mean() + 1e-12)
+
+
+def _matrix(layer: nn.Conv2d | nn.Linear) -> torch.Tensor:
+    columns = [layer.weight.flatten(1)] + ([] if layer.bias is None else [layer.bias[:, None]])
+    return torch.cat(columns, 1).detach()
+
+
+def _windows(layer: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
+    """A view of the input as (image, channel, row, column, kernel row, kernel column)."""
+    rows, columns = map(int, layer.padding)
+    windows = functional.pad(x, (columns, columns, rows, rows)) if rows or columns else x
+    for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+        windows = windows.unfold(2 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
+    return windows
+
+
+@torch.no_grad()
+def _largest_activation(bundle: Bundle) -> int:
+    sizes: list[int] = []
+    with on_outputs(bundle.model, weighted_layers(bundle.model), lambda _, y: sizes.append(y.nbytes)):
+        bundle.model(bundle.example(1))
+    return max(sizes)

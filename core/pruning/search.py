@@ -1,0 +1,181 @@
+"""Lagrangian training: weights and gates take turns, under a latency constraint that probes keep true."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from slimgate.core.data.feed import Batch, Feed
+from slimgate.core.history import History
+from slimgate.core.latency.profile import Probe
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.progress import log
+from slimgate.core.pruning.dual import Dual
+from slimgate.core.pruning.gates import TrainableGates, expected_fractions, sample_gates
+from slimgate.core.pruning.innovations import Innovations, measure_inputs
+from slimgate.core.pruning.limits import Limits
+from slimgate.core.pruning.masking import gated
+from slimgate.core.pruning.solver import solve
+from slimgate.core.pruning.student import GatedStudent
+from slimgate.core.recipe import SearchConfig
+from slimgate.core.training.loop import Objective, count_steps, train
+from slimgate.core.training.losses import logit_losses
+from slimgate.core.training.schedule import weight_groups
+
+_RELATIVE_RATE = 5e-4
+_COVARIANCE_SAMPLES = 512
+_LOSS_MEMORY = 0.8
+_GATE_BETAS = (0.5, 0.99)  # Momentum is delay, and delay makes λ overshoot.
+_PROBE_PAIRS = 16
+_PROBE_TRUST = 0.7  # A short probe is noisy, so it corrects most of the error, not all.
+_SETTLED_VIOLATION = 0.02
+_SETTLED_FLIPS = 0.002
+
+
+def lagrangian_train(
+    student: GatedStudent,
+    feed: Feed,
+    budget: float,
+    limits: Limits,
+    config: SearchConfig,
+    probe: Probe | None,
+    probe_every: int,
+    checkpoint: Path | None = None,
+) -> tuple[GatedStudent, History]:
+    if not config.steps or not student.logits:
+        return student, History(summary={"steps": 0})
+    search = Search(student, feed, budget, limits, config, probe, probe_every)
+    history = train(search, feed, config, checkpoint)
+    if search.finished:
+        log.info("The gates settled at step %d.", history.summary["steps"])
+    logits = search.gates.snapshot()
+    return GatedStudent(student.bundle.with_model(search.model), logits, search.cost), history
+
+
+class Search(Objective):
+    name = "search"
+
+    def __init__(
+        self,
+        student: GatedStudent,
+        feed: Feed,
+        budget: float,
+        limits: Limits,
+        config: SearchConfig,
+        probe: Probe | None,
+        probe_every: int,
+    ) -> None:
+        self.model = student.bundle.working_copy(feed.device).eval()
+        self.gates = TrainableGates(student.logits, limits).to(feed.device)
+        self.module = nn.ModuleList([self.model, self.gates])
+        self.cost = student.cost
+        self.dual = Dual(config.dual, config.dual.initial)
+        self._teacher = folded_copy(student.bundle, feed.device)
+        self._innovations = self._measure_innovations(limits, feed)
+        self._budget, self._limits, self._config = budget, limits, config
+        self._probe, self._probe_every = probe, probe_every
+        self._steps = count_steps(config, feed)
+        self._warmup = int(config.gate_warmup * self._steps)
+        self._start = self._target = max(budget, self._expected_latency().item())
+        self._gate_turn = False
+        self._task_loss = self._typical_loss = torch.zeros((), device=feed.device)
+        self._settled = 0
+        self._kept = self._kept_units()
+
+    def _measure_innovations(self, limits: Limits, feed: Feed) -> dict[str, Innovations]:
+        site_of = {name: site for site in limits.sites for name in site.consumers}
+        moments = measure_inputs(self._teacher, site_of, feed.inputs("innovations", _COVARIANCE_SAMPLES))
+        return {
+            name: Innovations.of(moments.pop(name), site.channels(self.gates.order(site.name)))
+            for name, site in site_of.items()
+        }
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        config, gates = self._config, self.gates
+        shared = {"lr": config.gate_learning_rate, "betas": _GATE_BETAS}
+        return [
+            *weight_groups(self.model, config, _RELATIVE_RATE),
+            # Decay pulls each site back to what importance suggested, but must not resist the constraint.
+            {"params": [gates.shift, gates.sharpness], "weight_decay": config.gate_decay, **shared},
+            {"params": [gates.common_shift], "weight_decay": 0.0, **shared},
+        ]
+
+    def begin_step(self, step: int) -> None:
+        since_warmup = step - self._warmup
+        self._gate_turn = since_warmup >= 0 and since_warmup % 2 == 0
+        self.model.requires_grad_(not self._gate_turn)
+        self.gates.requires_grad_(self._gate_turn)
+        ramp_steps = self._config.ramp * (self._steps - self._warmup)
+        remaining = min(1.0, max(0.0, 1 - since_warmup / ramp_steps)) if ramp_steps else 0.0
+        self._target = self._budget + (self._start - self._budget) * remaining
+
+    def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
+        config = self._config
+        with torch.no_grad():
+            expected = self._teacher(batch.inputs)
+        gates = {name: sample_gates(values, len(batch)) for name, values in self.gates().items()}
+        with gated(self.model, self._limits.structure, gates, self._innovations):
+            losses = logit_losses(self.model(batch.inputs), expected, config.temperature, config.logit_mse)
+        self._task_loss = self._task_loss + torch.stack(list(losses.values())).sum().detach() * len(batch)
+        if self._gate_turn:
+            # In units of the task loss, so that one range of λ and of the penalties suits every model.
+            unit, keep = self._typical_loss, torch.cat(list(self.gates().values())).sigmoid()
+            losses["constraint"] = unit * self.dual.value * (self._expected_latency() / self._target - 1)
+            losses["sparsity"] = unit * config.sparsity * keep.mean()
+            losses["binarisation"] = unit * config.binarisation * (4 * keep * (1 - keep)).mean()
+        return losses
+
+    @torch.no_grad()
+    def end_step(self, step: int) -> dict[str, float]:
+        memory = min(_LOSS_MEMORY, step / (step + 1))
+        self._typical_loss = memory * self._typical_loss + (1 - memory) * self._task_loss / self._config.batch_size
+        self._task_loss = torch.zeros_like(self._task_loss)
+        figures = self._take_probe() if (step + 1) % self._probe_every == 0 else {}
+        if not self._gate_turn:
+            return figures
+        latency = self._expected_latency().item()
+        self.dual.update(latency, self._target)
+        self._check_settled()
+        return figures | {"lambda": self.dual.value, "predicted_latency": latency, "target_latency": self._target}
+
+    def _expected_latency(self) -> torch.Tensor:
+        return self.cost(expected_fractions(self.gates(), self._limits))
+
+    def _take_probe(self) -> dict[str, float]:
+        """Time the plan that the gates stand for. λ reads the corrected model, so both follow the result."""
+        if self._probe is None:
+            return {}
+        logits = self.gates.snapshot()
+        plan = solve(logits, self.cost, self._expected_latency().item(), self._limits)
+        measured = self._probe(plan, _PROBE_PAIRS)
+        self.cost = self.cost.scaled((measured / self.cost(self._limits.structure.fractions(plan))) ** _PROBE_TRUST)
+        return {"measured_latency": measured}
+
+    def _kept_units(self) -> torch.Tensor:
+        return torch.cat(list(self.gates().values())) > 0
+
+    def _check_settled(self) -> None:
+        kept = self._kept_units()
+        flips = (kept != self._kept).float().mean().item()
+        if self._target == self._budget and abs(self.dual.violation) < _SETTLED_VIOLATION and flips < _SETTLED_FLIPS:
+            self._settled += 1
+        else:
+            self._settled, self._kept = 0, kept
+        self.finished = self._settled == self._config.patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "dual": (self.dual.integral, self.dual.violation),
+            "cost": self.cost.model_dump(),
+            "typical_loss": self._typical_loss,
+            "settled": self._settled,
+            "kept": self._kept,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.dual = Dual(self._config.dual, *state["dual"])
+        self.cost = self.cost.model_validate(state["cost"])
+        self._typical_loss = state["typical_loss"].to(self._typical_loss)
+        self._settled, self._kept = state["settled"], state["kept"].to(self._kept.device)

@@ -1,0 +1,106 @@
+"""The gated student: a copy of the teacher, with a gate logit for each unit that may go."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+
+from slimgate.core.data.feed import Feed
+from slimgate.core.errors import InputError
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.latency.cost import CostModel
+from slimgate.core.latency.profile import Profile
+from slimgate.core.progress import log
+from slimgate.core.pruning.gates import GateLogits, expected_fractions, project
+from slimgate.core.pruning.importance import score_units
+from slimgate.core.pruning.limits import Limits
+from slimgate.core.pruning.masking import gated, hard_gates
+from slimgate.core.recipe import ImportanceConfig
+
+_SHARPNESS = 3.0  # Logits for each factor of e in damage per latency.
+_BALANCING_ROUNDS = 8
+_HEADROOM = 1.1  # The gates start this far above the budget, and training decides what else goes.
+_CLEARLY_INSIDE = 0.85
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class GatedStudent:
+    bundle: Bundle
+    logits: GateLogits  # Empty when the target needs no pruning.
+    cost: CostModel  # With the corrections of all probes so far.
+
+
+def build_gated_student(
+    teacher: Bundle, feed: Feed, profile: Profile, budget: float, config: ImportanceConfig
+) -> GatedStudent:
+    limits = Limits(teacher.structure, profile.pruning)
+    if budget == 1 or profile.cost(teacher.structure.fractions({})) <= _CLEARLY_INSIDE * budget:
+        log.info("The target is met in %s with nothing pruned.", profile.precision.name)
+        return GatedStudent(teacher, {}, profile.cost)
+    check_surgery(teacher, limits)
+    logits = initial_logits(score_units(teacher, feed, config), profile.cost, _HEADROOM * budget, limits)
+    return GatedStudent(teacher, logits, profile.cost)
+
+
+def initial_logits(damage: dict[str, torch.Tensor], cost: CostModel, budget: float, limits: Limits) -> GateLogits:
+    """Rank all units by damage per latency saved, and centre the logits where the budget runs out."""
+    fractions = dict.fromkeys(limits.sizes, 1.0)
+    logits: GateLogits = {}
+
+    def centred(price: float, scores: GateLogits) -> GateLogits:
+        return project({name: _SHARPNESS * (score - price) for name, score in scores.items()}, limits)
+
+    def excess(price: float, scores: GateLogits) -> float:
+        return float(cost(expected_fractions(centred(price, scores), limits))) - budget
+
+    # What a unit costs depends on the widths of its neighbours, which depend on the result.
+    for _ in range(_BALANCING_ROUNDS):
+        slopes = cost.slopes(fractions)
+        scores = {}
+        for site in limits.sites:
+            worth = _block_damage(site.name, damage, logits, limits) if site.kind == "block" else damage[site.name]
+            scores[site.name] = (worth * site.size / max(slopes[site.name], 1e-9)).log()
+        if not scores:
+            return {}
+        everything = torch.cat(list(scores.values()))
+        low, high = everything.min().item() - 3, everything.max().item() + 3
+        if excess(low, scores) <= 0:
+            price = low
+        else:
+            price = high if excess(high, scores) >= 0 else brentq(excess, low, high, (scores,), xtol=1e-3)
+        logits = centred(price, scores)
+        kept = expected_fractions(logits, limits)
+        # An inner site keeps its price when its block closes, or it would reopen for free.
+        fractions = {
+            name: 1.0 if name in limits.blocks else (fraction + kept[name].item()) / 2
+            for name, fraction in fractions.items()
+        }
+    return logits
+
+
+def _block_damage(block: str, damage: dict[str, torch.Tensor], logits: GateLogits, limits: Limits) -> torch.Tensor:
+    """Dropping a block does what emptying any one of its inner sites would."""
+    remaining = [
+        (damage[site.name] * (logits[site.name].sigmoid() if site.name in logits else 1)).sum()
+        for site in limits.structure.sites
+        if site.block == block
+    ]
+    # A block with no inner site has no estimate, and starts as the most valuable.
+    return torch.stack(remaining or [values.sum() for values in damage.values()] or [torch.ones(())]).max()[None]
+
+
+@torch.no_grad()
+def check_surgery(teacher: Bundle, limits: Limits) -> None:
+    """A model that is described wrongly must be refused here, not shipped broken."""
+    plan = limits.random_plan(np.random.default_rng(0), 0.6)
+    inputs = teacher.example(2)
+    try:
+        with gated(teacher.model, teacher.structure, hard_gates(teacher.structure, plan)):
+            expected = teacher.model(inputs)
+        error = (teacher.pruned(plan).model(inputs) - expected).abs().max() / expected.abs().max().clamp_min(1)
+    except (RuntimeError, TypeError) as failure:
+        raise InputError(f"This variant of the model cannot be sliced: {failure}") from failure
+    if not error <= _TOLERANCE:
+        raise InputError(f"This variant of the model cannot be sliced: its output changes by {error:.2g}.")

@@ -1,0 +1,237 @@
+"""Every setting of a run, typed and validated. docs/recipe.md explains each key."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from slimgate.core.record import Record
+
+Share = Annotated[float, Field(ge=0, le=1)]
+PartialShare = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["fp32", "fp16", "int8"]
+SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
+
+
+class Section(Record):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _mend_yaml_habits(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if value is None and isinstance(kind, type) and issubclass(kind, Section):
+            return {}
+        # YAML reads `off` and `yes` as booleans, which pydantic would take for the numbers 0 and 1.
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            if not value and "off" in get_args(kind):
+                return "off"
+            raise ValueError(f"{str(value).lower()} is not a valid value")
+        return value
+
+
+class ModelConfig(Section):
+    id: str = Field(min_length=1)
+    pretrained: bool = True
+    architecture: str | None = None
+    args: dict[str, JsonValue] = {}
+    labels: list[str] | None = None
+    keep_all_classes: bool = False
+
+
+class DataConfig(Section):
+    path: str = Field(min_length=1)
+    holdout: float = Field(default=0.1, gt=0, le=0.5)
+
+
+class Augmentation(Section):
+    min_crop: float = Field(default=0.5, gt=0, le=1)
+    flip: bool = True
+
+
+class Target(Section):
+    speedup: float | None = Field(default=None, ge=1)
+    latency_ms: PositiveFloat | None = None
+    max_drop: float | None = Field(default=None, ge=0, lt=100)
+
+    @property
+    def limits_latency(self) -> bool:
+        return self.speedup is not None or self.latency_ms is not None
+
+    @property
+    def latency(self) -> "Target":
+        """The latency target alone, for stages that the quality limit does not change."""
+        return Target(speedup=self.speedup, latency_ms=self.latency_ms)
+
+    @model_validator(mode="after")
+    def _one_latency_target(self) -> Self:
+        if self.speedup is not None and self.latency_ms is not None:
+            raise ValueError("give speedup or latency_ms, not both")
+        if not self.limits_latency and self.max_drop is None:
+            raise ValueError("give one of --speedup, --latency-ms and --max-drop")
+        return self
+
+
+class Workload(Section):
+    runtime: Literal["onnxruntime", "pytorch"] = "onnxruntime"
+    device: Literal["cpu", "cuda"] = "cpu"
+    batch_size: PositiveInt = 1
+    threads: PositiveInt = 1
+    image_size: int | None = Field(default=None, ge=8)
+    sequence_length: PositiveInt | None = None
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """The precisions that this runtime has kernels for on this device."""
+        if self.device == "cuda":
+            return ("fp32", "fp16")
+        return ("fp32", "int8") if self.runtime == "onnxruntime" else ("fp32",)
+
+
+class QuantizeConfig(Section):
+    samples: PositiveInt = 128
+    max_kl: PositiveFloat = 0.02
+
+
+class ProfileConfig(Section):
+    plans: int = Field(default=24, ge=4)
+    pairs: int = Field(default=16, ge=3)
+
+
+class PruningConfig(Section):
+    kinds: list[SiteKind] = Field(default=["channels", "stream", "heads", "mlp", "block"], min_length=1)
+    multiple: PositiveInt = 16
+    min_keep: Share = 0.1
+    max_dropped_blocks: Share = 0.5
+
+
+class ImportanceConfig(Section):
+    method: Literal["second_order", "magnitude"] = "second_order"
+    samples: int = Field(default=512, ge=8)
+
+
+class ProbeConfig(Section):
+    enabled: bool = True
+    every: PositiveInt = 20
+    pairs: int = Field(default=120, ge=3)
+    attempts: PositiveInt = 8
+    margin: float = Field(default=0.035, ge=0, le=0.5)
+
+
+class LoopConfig(Section):
+    steps: NonNegativeInt
+    epochs: PositiveFloat | None = None
+    batch_size: PositiveInt = 16
+    accumulation: PositiveInt = 1
+    learning_rate: PositiveFloat | Literal["auto"] = "auto"
+    weight_decay: NonNegativeFloat = 0.0
+    warmup: PartialShare = 0.05
+    decay: Literal["cosine", "linear"] = "cosine"
+    clip_norm: PositiveFloat | None = 1.0
+    mixed_precision: Literal["auto", "bf16", "fp16", "off"] = "auto"
+    checkpoint_every: PositiveInt = 100
+
+    @model_validator(mode="after")
+    def _parts_are_not_empty(self) -> Self:
+        if self.accumulation > self.batch_size:
+            raise ValueError("accumulation splits a batch, so it cannot exceed batch_size")
+        return self
+
+
+class TeacherTrainingConfig(LoopConfig):
+    enabled: bool | Literal["auto"] = "auto"
+    steps: PositiveInt = 400
+    batch_size: PositiveInt = 32
+    weight_decay: NonNegativeFloat = 0.05
+    label_smoothing: PartialShare = 0.1
+
+
+class DualConfig(Section):
+    initial: NonNegativeFloat = 3.0
+    step: PositiveFloat = 2.0
+    proportional: NonNegativeFloat = 20.0
+    smoothing: PartialShare = 0.5
+    clip: PositiveFloat = 50.0
+
+
+class SearchConfig(LoopConfig):
+    steps: NonNegativeInt = 60
+    temperature: PositiveFloat = 2.0
+    logit_mse: NonNegativeFloat = 0.0
+    gate_learning_rate: PositiveFloat = 0.2
+    gate_decay: NonNegativeFloat = 1.0
+    gate_warmup: PartialShare = 0.1
+    ramp: Share = 0.3
+    sparsity: NonNegativeFloat = 0.0
+    binarisation: NonNegativeFloat = 0.1
+    patience: PositiveInt | None = 20
+    dual: DualConfig = DualConfig()
+
+
+class RefitConfig(Section):
+    rounds: NonNegativeInt = 3
+    samples: PositiveInt = 256
+    ridge: PositiveFloat = 0.05
+
+
+class FinetuneConfig(LoopConfig):
+    steps: NonNegativeInt = 1000
+    temperature: PositiveFloat = 2.0
+    final_temperature: PositiveFloat = 1.0
+    logit_mse: NonNegativeFloat = 0.0
+    features: NonNegativeFloat = 20.0
+    feature_loss: Literal["mse", "kl"] = "mse"
+    label_loss: NonNegativeFloat = 0.0
+    whiten: bool = True
+    batchnorm: Literal["frozen", "recalibrate"] = "frozen"
+    validate_every: PositiveInt = 200
+
+
+class BenchmarkConfig(Section):
+    pairs: int = Field(default=240, ge=3)
+
+
+class TrackingConfig(Section):
+    experiment: str = Field(default="slimgate", min_length=1)
+    model_name: str | None = Field(default=None, pattern=r"^[\w.\- ]+$")
+
+
+class Recipe(Section):
+    model: ModelConfig
+    data: DataConfig
+    target: Target
+    precision: Precision | Literal["auto"] = "auto"
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    workload: Workload = Workload()
+    augment: Augmentation = Augmentation()
+    train_teacher: TeacherTrainingConfig = TeacherTrainingConfig()
+    quantize: QuantizeConfig = QuantizeConfig()
+    profile: ProfileConfig = ProfileConfig()
+    pruning: PruningConfig = PruningConfig()
+    importance: ImportanceConfig = ImportanceConfig()
+    probes: ProbeConfig = ProbeConfig()
+    search: SearchConfig = SearchConfig()
+    refit: RefitConfig = RefitConfig()
+    finetune: FinetuneConfig = FinetuneConfig()
+    benchmark: BenchmarkConfig = BenchmarkConfig()
+    tracking: TrackingConfig = TrackingConfig()
+
+    @model_validator(mode="after")
+    def _precision_has_kernels(self) -> Self:
+        if self.precision != "auto" and self.precision not in self.workload.precisions:
+            raise ValueError(
+                f"precision {self.precision} is not available for {self.workload.runtime} on "
+                f"{self.workload.device}; use {', '.join(self.workload.precisions)} or auto"
+            )
+        return self

@@ -1,0 +1,85 @@
+"""Build a recipe from nested values and dotted keys, with errors that a user can act on."""
+
+import copy
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from slimgate.core.errors import InputError
+from slimgate.core.recipe import Recipe, Section
+
+_RIVAL_TARGET = {"target.speedup": "target.latency_ms", "target.latency_ms": "target.speedup"}
+_FLAG_OF_KEY = {"model.id": "--model", "data.path": "--data"}
+
+
+def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    """Lay `overrides`, whose keys are dotted (`finetune.steps`), over `base` and validate the result."""
+    values: dict[str, Any] = {"model": {}, "data": {}, "target": {}, **copy.deepcopy(dict(base))}
+    for key, value in overrides.items():
+        # A latency target given on top replaces the one underneath, whichever its kind.
+        rival = _RIVAL_TARGET.get(key)
+        if rival and value is not None and rival not in overrides:
+            _assign(values, rival, None)
+        _assign(values, key, value)
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for details in error.errors():
+            problems.setdefault(*_explain(details))
+        raise InputError("; ".join(problems.values())) from None
+
+
+def recipe_keys(section: type[Section] = Recipe) -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        inner = field.annotation
+        if isinstance(inner, type) and issubclass(inner, Section):
+            keys += [f"{name}.{key}" for key in recipe_keys(inner)]
+        else:
+            keys.append(name)
+    return keys
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if values.get(section) is None:
+            values[section] = {}
+        values = values[section]
+        if not isinstance(values, dict):
+            raise InputError(f"{key}: {section} holds a value, not a section of keys")
+    values[name] = value
+
+
+def _explain(error: ErrorDetails) -> tuple[str, str]:
+    """The key at fault, and what is wrong with it."""
+    key = ".".join(map(str, error["loc"]))
+    known = recipe_keys()
+    if error["type"] == "extra_forbidden":
+        sections = {name.rpartition(".")[0] for name in known}
+        close = [name for name in known if name.endswith(f".{key}")]
+        close = close or difflib.get_close_matches(key, [*known, *sections], n=1)
+        return key, f"unknown key {key}" + (f" (did you mean {close[0]}?)" if close else "")
+    # Each branch of a union reports under a longer path than the key itself.
+    key = next((name for name in known if key.startswith(f"{name}.")), key)
+    if error["type"] == "missing":
+        return key, f"{key} is required" + (f" (give {_FLAG_OF_KEY[key]})" if key in _FLAG_OF_KEY else "")
+    if error["type"] == "model_type":
+        return key, f"{key} is a section of keys, not a value (got {error['input']!r})"
+    if error["type"] == "value_error":
+        return key, f"{key or 'recipe'}: {error['ctx']['error']}"
+    return key, f"{key}: {error['msg'].lower()} (got {error['input']!r})"

@@ -1,0 +1,188 @@
+"""The stages of a run. Each takes just what its result depends on, which lets a pipeline cache it."""
+
+from pathlib import Path
+
+from slimgate.core.data.dataset import Split, TrainingData
+from slimgate.core.data.feed import Feed
+from slimgate.core.data.images import check_images
+from slimgate.core.data.sources import index_data
+from slimgate.core.errors import InputError
+from slimgate.core.evaluation import Judge
+from slimgate.core.export import precision
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.quantize import PrecisionPlan
+from slimgate.core.hardware import pick_device
+from slimgate.core.history import History
+from slimgate.core.latency.profile import Profile, make_probe
+from slimgate.core.latency.runtimes import check_workload
+from slimgate.core.models import teacher as teachers
+from slimgate.core.models.source import TeacherSource, locate_teacher
+from slimgate.core.progress import log
+from slimgate.core.pruning import search, student
+from slimgate.core.pruning.fastest import estimate_drop, lowest_budget
+from slimgate.core.pruning.importance import score_units
+from slimgate.core.pruning.limits import Limits
+from slimgate.core.pruning.refit import refit
+from slimgate.core.pruning.solver import solve
+from slimgate.core.pruning.student import GatedStudent
+from slimgate.core.pruning.tighten import tighten
+from slimgate.core.recipe import (
+    FinetuneConfig,
+    ImportanceConfig,
+    ProbeConfig,
+    QuantizeConfig,
+    Recipe,
+    RefitConfig,
+    SearchConfig,
+    Target,
+    TeacherTrainingConfig,
+    Workload,
+)
+from slimgate.core.training import distill, supervised
+
+_TRIAL_STEPS_SHARE = 0.1
+
+
+def fingerprint(recipe: Recipe) -> tuple[TeacherSource, TrainingData, Split]:
+    check_workload(recipe.workload)
+    device = pick_device(recipe.device).type
+    train, holdout, reporting = index_data(recipe.data)
+    data = TrainingData(train=train, holdout=holdout, augment=recipe.augment, seed=recipe.seed, device=device)
+    if recipe.finetune.label_loss and not data.classes:
+        raise InputError("finetune.label_loss needs labels, but the images are not in class folders.")
+    return locate_teacher(recipe.model), data, reporting
+
+
+def load_teacher(
+    source: TeacherSource,
+    data: TrainingData,
+    reporting: Split,
+    image_size: int | None,
+    keep_all_classes: bool,
+    train: bool | str,
+) -> tuple[Bundle, bool]:
+    loaded = teachers.load_teacher(
+        source, data.classes, image_size=image_size, keep_all_classes=keep_all_classes, train=train, seed=data.seed
+    )
+    check_images(data.train, data.holdout, reporting)
+    return loaded
+
+
+def train_teacher(
+    teacher: Bundle,
+    needed: bool,
+    pretrained: bool,
+    data: TrainingData,
+    config: TeacherTrainingConfig,
+    checkpoint: Path | None = None,
+) -> tuple[Bundle, History]:
+    feed, history = _feed(teacher, data), History(summary={"steps": 0})
+    if needed:
+        teacher, history = supervised.train_teacher(teacher, feed, config, pretrained, checkpoint)
+    elif not pretrained:
+        log.warning("The teacher has random weights and is not trained, so only the timings mean anything.")
+    supervised.check_teacher(teacher, feed, trained_here=needed)
+    return teacher, history
+
+
+def choose_precision(
+    teacher: Bundle, data: TrainingData, wanted: str, target: Target, workload: Workload, config: QuantizeConfig
+) -> PrecisionPlan:
+    return precision.choose_precision(teacher, _feed(teacher, data), wanted, target, workload, config)
+
+
+def choose_target(
+    teacher: Bundle,
+    data: TrainingData,
+    profile: Profile,
+    max_drop: float,
+    importance: ImportanceConfig,
+    refitting: RefitConfig,
+    finetuning: FinetuneConfig,
+    quantize: QuantizeConfig,
+) -> Target:
+    """The highest speed-up at which a trial cut keeps the limit. The real run trains longer: that is the margin."""
+    feed, limits = _feed(teacher, data), Limits(teacher.structure, profile.pruning)
+    damage, judge = score_units(teacher, feed, importance), Judge(teacher, feed)
+    refitting = refitting.model_copy(update={"rounds": min(1, refitting.rounds)})
+    finetuning = finetuning.model_copy(update={"steps": int(_TRIAL_STEPS_SHARE * finetuning.steps)})
+
+    def drop_at(budget: float) -> float:
+        plan = solve(student.initial_logits(damage, profile.cost, budget, limits), profile.cost, budget, limits)
+        trial, _ = distill.finetune(teacher, refit(teacher, teacher.pruned(plan), feed, refitting), feed, finetuning)
+        shipped = precision.ship(trial, profile.precision, feed, quantize)
+        drop = estimate_drop(judge, judge.file_logits(shipped, profile.workload.device))
+        log.info("A trial at %.2f× loses %.1f points.", 1 / budget, drop)
+        return drop
+
+    unpruned = min(1.0, profile.cost(teacher.structure.fractions({})))
+    budget = lowest_budget(drop_at, min(profile.floor, unpruned), unpruned, max_drop)
+    if budget is None:
+        log.info("No trial keeps the limit, so nothing is pruned.")
+    return Target(speedup=1 / budget if budget else 1)
+
+
+def build_gated_student(
+    teacher: Bundle, data: TrainingData, profile: Profile, target: Target, config: ImportanceConfig
+) -> GatedStudent:
+    profile.check_reachable(target)
+    return student.build_gated_student(teacher, _feed(teacher, data), profile, profile.budget(target), config)
+
+
+def lagrangian_train(
+    gated: GatedStudent,
+    data: TrainingData,
+    profile: Profile,
+    target: Target,
+    config: SearchConfig,
+    probes: ProbeConfig,
+    checkpoint: Path | None = None,
+) -> tuple[GatedStudent, History]:
+    teacher = gated.bundle
+    budget = profile.budget(target) / (1 + probes.margin)
+    limits = Limits(teacher.structure, profile.pruning)
+    probe = make_probe(teacher, profile, target) if probes.enabled else None
+    return search.lagrangian_train(gated, _feed(teacher, data), budget, limits, config, probe, probes.every, checkpoint)
+
+
+def export_pruned(
+    teacher: Bundle,
+    gated: GatedStudent,
+    data: TrainingData,
+    profile: Profile,
+    target: Target,
+    probes: ProbeConfig,
+    config: RefitConfig,
+) -> tuple[Bundle, History]:
+    if not gated.logits:
+        return teacher.pruned(teacher.structure.keep_all()), History()
+    limits = Limits(teacher.structure, profile.pruning)
+    probe = make_probe(teacher, profile, target) if probes.enabled else None
+    plan, history = tighten(gated.logits, gated.cost, profile.budget(target), limits, probe, probes)
+    if teacher.structure.removes_nothing(plan):
+        return teacher.pruned(plan), history
+
+    feed = _feed(teacher, data)
+    judge = Judge(teacher, feed)
+    candidates = {"cut": gated.bundle.pruned(plan)}
+    if config.rounds:
+        candidates["refit"] = refit(teacher, candidates["cut"], feed, config)
+    scores = {name: judge(candidate.working_copy(feed.device)) for name, candidate in candidates.items()}
+    for name, score in scores.items():
+        log.info("After the %s, %.1f%% of held-out answers agree with the teacher.", name, 100 * score.agreement)
+        history.summary.update({f"{name}_{figure}": value for figure, value in score.holdout_figures().items()})
+    return candidates[min(scores, key=lambda name: scores[name].kl)], history
+
+
+def kd_finetune(
+    teacher: Bundle, pruned: Bundle, data: TrainingData, config: FinetuneConfig, checkpoint: Path | None = None
+) -> tuple[Bundle, History]:
+    return distill.finetune(teacher, pruned, _feed(teacher, data), config, checkpoint)
+
+
+def export_onnx(model: Bundle, data: TrainingData, plan: PrecisionPlan, config: QuantizeConfig) -> Bundle:
+    return precision.ship(model, plan, _feed(model, data), config)
+
+
+def _feed(bundle: Bundle, data: TrainingData) -> Feed:
+    return Feed(data, bundle.spec.preprocessing, bundle.spec.labels)

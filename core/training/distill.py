@@ -1,0 +1,136 @@
+"""Fine-tune the pruned student on the teacher's logits and hidden features."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from slimgate.core.data.feed import Batch, Feed
+from slimgate.core.evaluation import Judge, holdout_logits
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.history import History
+from slimgate.core.hooks import on_outputs
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.progress import log
+from slimgate.core.pruning.sites import as_rows
+from slimgate.core.recipe import FinetuneConfig
+from slimgate.core.training.loop import Objective, count_steps, train
+from slimgate.core.training.losses import feature_loss, logit_losses
+from slimgate.core.training.modes import rebase_batchnorm, recalibrate_batchnorm
+from slimgate.core.training.schedule import progress, weight_groups
+from slimgate.core.training.whitening import plain_state, whiten
+
+_RELATIVE_RATE = 1e-3
+_RECALIBRATION_SAMPLES = 256
+
+
+def finetune(
+    teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig, checkpoint: Path | None = None
+) -> tuple[Bundle, History]:
+    """The result is never worse on held-out data than `student`."""
+    if not config.steps or teacher.structure.removes_nothing(student.spec.plan):
+        return student, History(summary={"steps": 0})
+    objective = Distillation(teacher, student, feed, config)
+    history = train(objective, feed, config, checkpoint)
+    if objective.best_step == 0:
+        log.info("Fine-tuning did not beat its starting point on held-out data, so that is kept.")
+    model = student.working_copy(torch.device("cpu"))
+    model.load_state_dict(objective.best_state)
+    history.add(0, objective.start)
+    history.summary["best_step"] = objective.best_step
+    history.summary.update(objective.best)
+    return student.with_model(model), history
+
+
+class Distillation(Objective):
+    name = "finetune"
+
+    def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig) -> None:
+        # Evaluation mode: dropout would blur the match, and statistics of small batches would undo the refit.
+        self.module = student.working_copy(feed.device).eval()
+        self._teacher = folded_copy(teacher, feed.device)
+        self._feed, self._config = feed, config
+        self._steps = count_steps(config, feed)
+        self._temperature = config.temperature
+        self._judge = Judge(teacher, feed)
+        plan = student.spec.plan
+        self._kept_channels = {
+            tap.module: torch.tensor(plan[tap.site], device=feed.device) if tap.site in plan else None
+            for tap in (teacher.structure.taps if config.features else ())
+        }
+        self.start = self.best = self._validate()
+        self.best_step = 0
+        self.best_state = plain_state(self.module)
+        if config.whiten:
+            whiten(self.module, self._calibration())
+        if config.batchnorm == "recalibrate":
+            rebase_batchnorm(self.module, self._calibration())
+            for module in self.module.modules():
+                module.training = isinstance(module, torch.nn.BatchNorm2d)
+
+    def _calibration(self) -> Iterator[torch.Tensor]:
+        return self._feed.inputs("batchnorm", _RECALIBRATION_SAMPLES, 64)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return weight_groups(self.module, self._config, _RELATIVE_RATE)
+
+    def begin_step(self, step: int) -> None:
+        first, last = self._config.temperature, self._config.final_temperature
+        self._temperature = first + (last - first) * progress(step, self._steps)
+
+    def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
+        config = self._config
+        wanted: dict[str, torch.Tensor] = {}
+        given: dict[str, torch.Tensor] = {}
+        with torch.no_grad(), on_outputs(self._teacher, self._kept_channels, wanted.__setitem__):
+            expected = self._teacher(batch.inputs)
+        with on_outputs(self.module, self._kept_channels, given.__setitem__):
+            logits = self.module(batch.inputs)
+
+        losses = logit_losses(logits, expected, self._temperature, config.logit_mse)
+        if given:
+            distances = [
+                feature_loss(given[name], _select(wanted[name], kept), config.feature_loss)
+                for name, kept in self._kept_channels.items()
+            ]
+            losses["features"] = config.features * torch.stack(distances).mean()
+        if config.label_loss:
+            assert batch.labels is not None
+            losses["labels"] = config.label_loss * functional.cross_entropy(logits.float(), batch.labels)
+        return losses
+
+    def end_step(self, step: int) -> dict[str, float]:
+        done = step + 1
+        if done % self._config.validate_every and done < self._steps:
+            return {}
+        if self._config.batchnorm == "recalibrate":
+            recalibrate_batchnorm(self.module, self._calibration())
+        figures = self._validate()
+        if figures["holdout_loss"] < self.best["holdout_loss"]:
+            self.best, self.best_step = figures, done
+            self.best_state = plain_state(self.module)
+        return figures | {"temperature": self._temperature}
+
+    def _validate(self) -> dict[str, float]:
+        """At temperature 1 whatever the schedule, so that steps can be compared."""
+        logits = holdout_logits(self.module, self._feed)
+        evaluation = self._judge.score(logits)
+        loss = evaluation.kl
+        if self._config.label_loss:
+            truth = self._feed.holdout_labels
+            assert truth is not None
+            loss += self._config.label_loss * functional.cross_entropy(logits, truth).item()
+        return {"holdout_loss": loss, **evaluation.holdout_figures()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"best": self.best, "best_step": self.best_step, "best_state": self.best_state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.best, self.best_step, self.best_state = state["best"], state["best_step"], state["best_state"]
+
+
+def _select(activation: torch.Tensor, channels: torch.Tensor | None) -> torch.Tensor:
+    return activation if channels is None else as_rows(activation).index_select(-1, channels)

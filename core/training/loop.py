@@ -1,0 +1,170 @@
+"""The one training loop. What it minimises is up to an Objective."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from slimgate.core.data.feed import Batch, Feed
+from slimgate.core.history import History
+from slimgate.core.progress import log, track
+from slimgate.core.recipe import LoopConfig
+from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint
+from slimgate.core.training.modes import autocast, compute_dtype
+from slimgate.core.training.schedule import learning_rate_factor
+
+_LOG_EVERY = 10
+
+
+class Objective(ABC):
+    name: str
+    module: nn.Module  # Holds every trained parameter.
+    finished = False
+
+    @abstractmethod
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """AdamW groups with their peak learning rates."""
+
+    @abstractmethod
+    def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Weighted terms, each a mean over the batch. Their sum is minimised."""
+
+    def begin_step(self, step: int) -> None:  # noqa: B027  Optional.
+        """Advances the objective's own schedules."""
+
+    def end_step(self, step: int) -> dict[str, float]:
+        """Runs after the update, and gives figures to record."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"module": self.module.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.module.load_state_dict(state["module"])
+
+
+def count_steps(config: LoopConfig, feed: Feed) -> int:
+    if config.epochs is None:
+        return config.steps
+    return min(config.steps, math.ceil(config.epochs * feed.size / config.batch_size))
+
+
+def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path | None = None) -> History:
+    """Resumes from `checkpoint` if it exists, and removes it when training is done."""
+    trainer = _Trainer(objective, feed, config)
+    if checkpoint and (state := load_checkpoint(checkpoint)):
+        trainer.load_state_dict(state)
+        log.info("Resuming %s at step %d.", objective.name, trainer.done)
+
+    with torch.random.fork_rng(devices=[feed.device] if feed.device.type == "cuda" else []):
+        for step in track(range(trainer.done, trainer.steps), objective.name):
+            trainer.step(step)
+            last = objective.finished or trainer.done == trainer.steps
+            saving = trainer.done % config.checkpoint_every == 0
+            if last or saving or trainer.done % _LOG_EVERY == 0:
+                trainer.record()
+            if last:
+                break
+            if saving and checkpoint:
+                save_checkpoint(checkpoint, trainer.state_dict())
+
+    if checkpoint:
+        checkpoint.unlink(missing_ok=True)
+    trainer.history.summary["steps"] = trainer.done
+    return trainer.history
+
+
+class _Trainer:
+    def __init__(self, objective: Objective, feed: Feed, config: LoopConfig) -> None:
+        self.objective, self.feed, self.config = objective, feed, config
+        self.steps = count_steps(config, feed)
+        self.done = 0
+        self.history = History()
+        self.optimizer = torch.optim.AdamW(objective.parameter_groups(), betas=(0.9, 0.99), fused=True)
+        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        half = compute_dtype(config.mixed_precision, feed.device) == torch.float16
+        self.scaler = torch.amp.GradScaler(feed.device.type, enabled=half)
+        # Values stay on the device until they are recorded, so that a step never waits for it.
+        self.window: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self.warned_of_zero_gradients = False
+
+    def step(self, step: int) -> None:
+        objective, config = self.objective, self.config
+        # Seeding each step makes a resumed run draw what an uninterrupted one would.
+        torch.manual_seed(int(np.random.SeedSequence((self.feed.seed, step)).generate_state(1)[0]))
+        factor = learning_rate_factor(step, self.steps, config.warmup, config.decay)
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * factor
+
+        objective.begin_step(step)
+        batch = self.feed.batch(objective.name, step, config.batch_size)
+        totals: dict[str, torch.Tensor] = {}
+        for part in batch.split(config.accumulation):
+            with autocast(config.mixed_precision, self.feed.device):
+                losses = objective.losses(part)
+            losses["loss"] = torch.stack(list(losses.values())).sum()
+            share = len(part) / len(batch)
+            self.scaler.scale(losses["loss"] * share).backward()
+            totals = {name: totals.get(name, 0) + loss.detach() * share for name, loss in losses.items()}
+
+        self.scaler.unscale_(self.optimizer)
+        totals["gradient_norm"] = nn.utils.clip_grad_norm_(self.parameters, config.clip_norm or math.inf)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+        for name, value in totals.items():
+            self.window[name].append(value)
+        self.done = step + 1
+        if self.feed.device.type == "cpu":
+            self._check_finite()
+        self.history.add(self.done, objective.end_step(step))
+
+    def record(self) -> None:
+        """Add the means since the last record to the curves."""
+        self._check_finite()
+        # fp16 overflows now and then by design; the scaler skips those steps.
+        means = {
+            name: torch.stack(v).nan_to_num(math.nan, math.nan).nanmean().item() for name, v in self.window.items()
+        }
+        if means["gradient_norm"] == 0 and not self.warned_of_zero_gradients:
+            log.warning("All gradients of %s are zero at step %d: nothing is learnt.", self.objective.name, self.done)
+            self.warned_of_zero_gradients = True
+        means["learning_rate"] = self.optimizer.param_groups[0]["lr"]
+        self.history.add(self.done, {name: mean for name, mean in means.items() if math.isfinite(mean)})
+        self.window.clear()
+
+    def _check_finite(self) -> None:
+        checked = self.window["loss"] + ([] if self.scaler.is_enabled() else self.window["gradient_norm"])
+        if not torch.stack(checked).isfinite().all():
+            raise FloatingPointError(
+                f"The loss of {self.objective.name} or its gradient is not finite at step {self.done}. "
+                "Lower the learning rate, or turn mixed_precision off."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "done": self.done,
+            "objective": self.objective.state_dict(),
+            "optimizer": self.optimizer.state_dict()["state"],
+            "scaler": self.scaler.state_dict(),
+            "history": self.history.model_dump(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done = state["done"]
+        self.objective.load_state_dict(state["objective"])
+        moments = {int(index): value for index, value in state["optimizer"].items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        # The fused kernel walks raw memory, so each moment needs the layout of its parameter.
+        for parameter, moment in self.optimizer.state.items():
+            for name in ("exp_avg", "exp_avg_sq"):
+                moment[name] = torch.empty_like(parameter).copy_(moment[name])
+        self.scaler.load_state_dict(state["scaler"])
+        self.history = History.model_validate(state["history"])

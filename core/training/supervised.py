@@ -1,0 +1,76 @@
+"""Teach the teacher the user's classes, and make sure that it knows them."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from slimgate.core.data.feed import Batch, Feed
+from slimgate.core.errors import InputError
+from slimgate.core.evaluation import holdout_logits, measure_quality
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.history import History
+from slimgate.core.progress import log
+from slimgate.core.recipe import TeacherTrainingConfig
+from slimgate.core.training.loop import Objective, train
+from slimgate.core.training.schedule import weight_groups
+
+_RELATIVE_RATE = 3e-3
+_FRESH_RATE = 2e-3  # For random weights, whose size says nothing about how far they must move.
+
+
+class _Supervised(Objective):
+    name = "train_teacher"
+
+    def __init__(self, model: nn.Module, config: TeacherTrainingConfig, pretrained: bool) -> None:
+        self.module = model.train()
+        self._config = config
+        self._fresh = set((model.get_classifier() if pretrained else model).parameters())  # type: ignore[operator]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        groups = weight_groups(self.module, self._config, _RELATIVE_RATE)
+        for group in groups:
+            if self._config.learning_rate == "auto" and group["params"][0] in self._fresh:
+                group["lr"] = _FRESH_RATE
+        return groups
+
+    def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
+        assert batch.labels is not None
+        logits = self.module(batch.inputs).float()
+        return {"labels": functional.cross_entropy(logits, batch.labels, label_smoothing=self._config.label_smoothing)}
+
+
+def train_teacher(
+    teacher: Bundle, feed: Feed, config: TeacherTrainingConfig, pretrained: bool, checkpoint: Path | None = None
+) -> tuple[Bundle, History]:
+    objective = _Supervised(teacher.working_copy(feed.device), config, pretrained)
+    history = train(objective, feed, config, checkpoint)
+    return teacher.with_model(objective.module), history
+
+
+def check_teacher(teacher: Bundle, feed: Feed, trained_here: bool) -> None:
+    """Stop when the teacher is near chance: the student could only learn its mistakes."""
+    truth = feed.holdout_labels
+    if truth is None:
+        return
+    logits = holdout_logits(teacher.working_copy(feed.device), feed)
+    accuracy = measure_quality(logits, truth, teacher.spec.labels).accuracy
+    assert accuracy is not None
+    log.info("The teacher gets %.1f%% of %d held-out images right.", 100 * accuracy, len(truth))
+
+    # What the same answers would score if they had nothing to do with the images.
+    given, wanted = (torch.bincount(x, minlength=logits.shape[1]) / len(x) for x in (logits.argmax(1), truth))
+    chance = min(float(given @ wanted), 1 - 1 / len(teacher.spec.labels))
+    chance = max(chance, 1 / len(teacher.spec.labels))
+    noise = math.sqrt(chance * (1 - chance) / len(truth))
+    if accuracy <= chance + min(max(2 * noise, 0.05 * (1 - chance)), 0.25 * (1 - chance)):
+        cause = (
+            "It has not learnt these classes; raise train_teacher.steps or check the labels."
+            if trained_here
+            else "Likely causes: class names that mean something else to the model, model.labels in the wrong "
+            "order, or an unsuitable workload.image_size. To train it on this data, set train_teacher.enabled=true."
+        )
+        raise InputError(f"The teacher is near chance on this data: {accuracy:.1%} against {chance:.1%}. {cause}")

@@ -1,0 +1,56 @@
+"""Train weights in coordinates in which their layer's input channels are uncorrelated.
+
+A pruned network's inputs share a large mean and a few strong directions. AdamW's noise along those
+undoes the refit at any learning rate that is high enough to learn along the rest.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from slimgate.core.pruning.innovations import measure_inputs
+from slimgate.core.pruning.sites import weighted_layers
+
+_DAMPING = 0.03
+
+
+class _Whitened(nn.Module):
+    """Maps the change of the trained tensor through `basis`, so that training starts at the same function."""
+
+    start: torch.Tensor
+    basis: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor, second_moment: torch.Tensor) -> None:
+        super().__init__()
+        power, directions = torch.linalg.eigh(second_moment)
+        root = (power.clamp_min(0) + _DAMPING * power.mean() + 1e-12).sqrt()
+        rows = weight.detach().movedim(1, -1).double()
+        # Keeps a relative step of the trained tensor the same relative change of the layer's output.
+        scale = (rows @ directions * root).norm() / rows.norm().clamp_min(1e-12)
+        self.register_buffer("start", weight.detach().clone(), persistent=False)
+        self.register_buffer("basis", (scale * directions / root @ directions.T).float(), persistent=False)
+
+    def forward(self, trained: torch.Tensor) -> torch.Tensor:
+        return self.start + ((trained - self.start).movedim(1, -1) @ self.basis).movedim(-1, 1)
+
+
+@torch.no_grad()
+def whiten(model: nn.Module, batches: Iterable[torch.Tensor]) -> None:
+    layers = {name: layer for name, layer in weighted_layers(model).items() if getattr(layer, "groups", 1) == 1}
+    for name, moments in measure_inputs(model, layers, batches).items():
+        parametrize.register_parametrization(layers[name], "weight", _Whitened(layers[name].weight, moments.second()))
+
+
+def plain_state(model: nn.Module) -> dict[str, torch.Tensor]:
+    """A copy of the model's state as it would be without whitening."""
+    suffix = ".parametrizations.weight.original"
+    state = {}
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name.endswith(suffix):
+                layer = name.removesuffix(suffix)
+                name, tensor = f"{layer}.weight", model.get_submodule(layer).weight
+            state[name] = tensor.clone()
+    return state
