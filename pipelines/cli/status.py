@@ -1,0 +1,7 @@
+"""Exit statuses."""
+
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+MISSED = 3
+INTERRUPTED = 130

@@ -1,0 +1,42 @@
+"""Open the workspace's runs and models in the MLflow UI."""
+
+import argparse
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from slimgate.core.errors import InputError
+
+_HOST = "127.0.0.1"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, default=5000, help="on loopback (default: 5000)")
+
+
+def execute(arguments: argparse.Namespace) -> NoReturn:
+    from slimgate.pipelines.workspace import Workspace
+
+    workspace = Workspace.at(arguments.workspace)
+    if not workspace.mlflow_database.exists():
+        raise InputError(f"{workspace.root} holds no runs. Start one with `slimgate run`, or give --workspace.")
+    try:
+        socket.create_server((_HOST, arguments.port)).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Port {arguments.port} is not free; choose another with --port.") from error
+    workspace.activate()
+    # Job workers serve features that slimgate does not use, and take 20 s and 1.6 GB.
+    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+
+    print(f"The MLflow UI is starting at http://{_HOST}:{arguments.port} (Ctrl-C stops it)", flush=True)
+    options = {
+        "--backend-store-uri": workspace.mlflow_uri,
+        "--default-artifact-root": workspace.mlflow_artifacts.as_uri(),
+        "--host": _HOST,
+        "--port": arguments.port,
+        "--workers": 1,
+        "--uvicorn-opts": "--log-level warning",
+    }
+    flags = [f"{name}={value}" for name, value in options.items()]
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "mlflow", "server", "--no-serve-artifacts", *flags])

@@ -1,0 +1,45 @@
+from zenml import pipeline
+from zenml.enums import ExecutionMode
+
+from slimgate import steps
+from slimgate.core.recipe import Recipe
+
+
+@pipeline(name="slimgate", execution_mode=ExecutionMode.FAIL_FAST)
+def compression_pipeline(recipe: Recipe) -> None:
+    workload, probes = recipe.workload, recipe.probes
+    source, data, reporting, code, hardware = steps.fingerprint(recipe)
+    loaded, needs_training = steps.load_teacher(
+        source, data, reporting, workload.image_size, recipe.model.keep_all_classes, recipe.train_teacher.enabled, code
+    )
+    teacher, teacher_history = steps.train_teacher(
+        loaded, needs_training, recipe.model.pretrained, data, recipe.train_teacher, code
+    )
+    precision = steps.choose_precision(
+        teacher, data, recipe.precision, recipe.target, workload, recipe.quantize, code, hardware
+    )
+    profile = steps.profile_latency(teacher, workload, precision, recipe.profile, recipe.pruning, code, hardware)
+    if recipe.target.limits_latency:
+        target = recipe.target.latency
+    else:
+        trials = (recipe.importance, recipe.refit, recipe.finetune, recipe.quantize)
+        target = steps.choose_target(teacher, data, profile, recipe.target.max_drop, *trials, code)
+
+    gated = steps.build_gated_student(teacher, data, profile, target, recipe.importance, code)
+    gated, search_history = steps.lagrangian_train(gated, data, profile, target, recipe.search, probes, code)
+    pruned, pruning_history = steps.export_pruned(teacher, gated, data, profile, target, probes, recipe.refit, code)
+
+    # `after` keeps other work off the machine while a benchmark runs.
+    pairs = recipe.benchmark.pairs
+    pruned_timing = steps.benchmark(teacher, pruned, profile, max(3, pairs // 4), code, hardware, id="benchmark_pruned")
+    student, finetune_history = steps.kd_finetune(
+        teacher, pruned, data, recipe.finetune, code, after="benchmark_pruned"
+    )
+    shipped = steps.export_onnx(student, data, precision, recipe.quantize, code, hardware)
+    timing = steps.benchmark(teacher, shipped, profile, pairs, code, hardware, id="benchmark")
+    evaluation = steps.evaluate(teacher, shipped, reporting, workload.device, code, hardware, after="benchmark")
+
+    histories = (teacher_history, search_history, pruning_history, finetune_history)
+    steps.publish(
+        recipe, shipped, profile, pruned_timing, timing, evaluation, *histories, source, data, reporting, code
+    )

@@ -1,0 +1,206 @@
+"""One ZenML step for each stage in core.
+
+ZenML's cache key covers a step's inputs and its own source, but not the code that it calls or the machine.
+So steps take `code` and, where they time or quantize, `hardware`, without reading them.
+ZenML also reads a step's `return` to count its outputs, so tuples are spelled out.
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+from zenml import step
+
+import slimgate.steps.materializers  # noqa: F401  Registers them.
+from slimgate import core
+from slimgate.core import evaluation, stages
+from slimgate.core.data.dataset import Split, TrainingData
+from slimgate.core.evaluation import Evaluation
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.quantize import PrecisionPlan
+from slimgate.core.hardware import Hardware, identify_hardware
+from slimgate.core.hashing import hash_code, library_versions
+from slimgate.core.history import History
+from slimgate.core.latency import benchmark as benchmarks
+from slimgate.core.latency import profile as profiles
+from slimgate.core.latency.benchmark import Benchmark
+from slimgate.core.latency.profile import Profile
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.progress import heading
+from slimgate.core.pruning.student import GatedStudent
+from slimgate.core.recipe import (
+    FinetuneConfig,
+    ImportanceConfig,
+    ProbeConfig,
+    ProfileConfig,
+    PruningConfig,
+    QuantizeConfig,
+    Recipe,
+    RefitConfig,
+    SearchConfig,
+    Target,
+    TeacherTrainingConfig,
+    Workload,
+)
+from slimgate.core.record import Record
+from slimgate.steps.context import checkpoint_path
+
+
+class Code(Record):
+    sha256: str
+    libraries: dict[str, str]
+
+
+@step(enable_cache=False)
+def fingerprint(
+    recipe: Recipe,
+) -> tuple[
+    Annotated[TeacherSource, "teacher_source"],
+    Annotated[TrainingData, "training_data"],
+    Annotated[Split, "reporting_data"],
+    Annotated[Code, "code"],
+    Annotated[Hardware, "hardware"],
+]:
+    heading("Fingerprinting the data, the teacher and this machine")
+    code = Code(sha256=hash_code(Path(core.__file__).parent, Path(__file__).parent), libraries=library_versions())
+    return *stages.fingerprint(recipe), code, identify_hardware()
+
+
+@step
+def load_teacher(
+    source: TeacherSource,
+    data: TrainingData,
+    reporting: Split,
+    image_size: int | None,
+    keep_all_classes: bool,
+    train: bool | str,
+    code: Code,
+) -> tuple[Annotated[Bundle, "loaded_teacher"], Annotated[bool, "needs_training"]]:
+    heading("Loading the teacher")
+    teacher, needs_training = stages.load_teacher(source, data, reporting, image_size, keep_all_classes, train)
+    return teacher, needs_training
+
+
+@step
+def train_teacher(
+    teacher: Bundle, needed: bool, pretrained: bool, data: TrainingData, config: TeacherTrainingConfig, code: Code
+) -> tuple[Annotated[Bundle, "teacher"], Annotated[History, "teacher_history"]]:
+    heading("Training the teacher" if needed else "Checking the teacher")
+    teacher, history = stages.train_teacher(teacher, needed, pretrained, data, config, checkpoint_path())
+    return teacher, history
+
+
+@step
+def choose_precision(
+    teacher: Bundle,
+    data: TrainingData,
+    wanted: str,
+    target: Target,
+    workload: Workload,
+    config: QuantizeConfig,
+    code: Code,
+    hardware: Hardware,
+) -> Annotated[PrecisionPlan, "precision"]:
+    heading("Choosing the precision")
+    return stages.choose_precision(teacher, data, wanted, target, workload, config)
+
+
+@step
+def profile_latency(
+    teacher: Bundle,
+    workload: Workload,
+    precision: PrecisionPlan,
+    config: ProfileConfig,
+    pruning: PruningConfig,
+    code: Code,
+    hardware: Hardware,
+) -> Annotated[Profile, "profile"]:
+    heading("Profiling latency")
+    return profiles.profile_latency(teacher, workload, precision, config, pruning)
+
+
+@step
+def choose_target(
+    teacher: Bundle,
+    data: TrainingData,
+    profile: Profile,
+    max_drop: float,
+    importance: ImportanceConfig,
+    refit: RefitConfig,
+    finetune: FinetuneConfig,
+    quantize: QuantizeConfig,
+    code: Code,
+) -> Annotated[Target, "chosen_target"]:
+    heading("Finding the highest speed-up inside the quality limit")
+    return stages.choose_target(teacher, data, profile, max_drop, importance, refit, finetune, quantize)
+
+
+@step
+def build_gated_student(
+    teacher: Bundle, data: TrainingData, profile: Profile, target: Target, config: ImportanceConfig, code: Code
+) -> Annotated[GatedStudent, "gated_student"]:
+    heading("Building the gated student")
+    return stages.build_gated_student(teacher, data, profile, target, config)
+
+
+@step
+def lagrangian_train(
+    gated: GatedStudent,
+    data: TrainingData,
+    profile: Profile,
+    target: Target,
+    config: SearchConfig,
+    probes: ProbeConfig,
+    code: Code,
+) -> tuple[Annotated[GatedStudent, "trained_gates"], Annotated[History, "search_history"]]:
+    heading("Training the gates")
+    gated, history = stages.lagrangian_train(gated, data, profile, target, config, probes, checkpoint_path())
+    return gated, history
+
+
+@step
+def export_pruned(
+    teacher: Bundle,
+    gated: GatedStudent,
+    data: TrainingData,
+    profile: Profile,
+    target: Target,
+    probes: ProbeConfig,
+    config: RefitConfig,
+    code: Code,
+) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[History, "pruning_history"]]:
+    heading("Cutting and refitting")
+    pruned, history = stages.export_pruned(teacher, gated, data, profile, target, probes, config)
+    return pruned, history
+
+
+@step
+def kd_finetune(
+    teacher: Bundle, pruned: Bundle, data: TrainingData, config: FinetuneConfig, code: Code
+) -> tuple[Annotated[Bundle, "finetuned_student"], Annotated[History, "finetune_history"]]:
+    heading("Distilling")
+    student, history = stages.kd_finetune(teacher, pruned, data, config, checkpoint_path())
+    return student, history
+
+
+@step
+def export_onnx(
+    model: Bundle, data: TrainingData, precision: PrecisionPlan, config: QuantizeConfig, code: Code, hardware: Hardware
+) -> Annotated[Bundle, "shipped_student"]:
+    heading(f"Exporting to ONNX in {precision.name}")
+    return stages.export_onnx(model, data, precision, config)
+
+
+@step
+def benchmark(
+    teacher: Bundle, student: Bundle, profile: Profile, pairs: int, code: Code, hardware: Hardware
+) -> Annotated[Benchmark, "benchmark"]:
+    heading("Benchmarking")
+    return benchmarks.benchmark(teacher, student, profile.precision, profile.workload, pairs)
+
+
+@step
+def evaluate(
+    teacher: Bundle, shipped: Bundle, reporting: Split, device: str, code: Code, hardware: Hardware
+) -> Annotated[Evaluation, "evaluation"]:
+    heading("Evaluating the ONNX file")
+    return evaluation.evaluate(teacher, shipped, reporting, device)
