@@ -1,0 +1,99 @@
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from slimgate.core import InputError
+from slimgate.core.data.images import Preprocessing, check_images, open_image
+from slimgate.core.data.sources import index_data
+from slimgate.core.recipe import DataConfig
+from tests.support import COLOURS, make_feed, write_images
+
+
+def index(folder):
+    return index_data(DataConfig(path=str(folder)))
+
+
+def test_without_split_folders_the_split_is_stratified_and_disjoint(images):
+    splits = index(images)
+    assert [len(split.samples) for split in splits] == [87, 9, 24]
+    assert len({name for split in splits for name, _ in split.samples}) == 120
+    assert all({label for _, label in split.samples} == set(COLOURS) for split in splits)
+
+
+def test_the_last_split_folder_is_only_reported_on(tmp_path):
+    for name in ("train", "val"):
+        write_images(tmp_path / name, count=5)
+    assert [split.samples[0].name.split("/")[0] for split in index(tmp_path)] == ["train", "train", "val"]
+    write_images(tmp_path / "test", count=5)
+    assert [split.samples[0].name.split("/")[0] for split in index(tmp_path)] == ["train", "val", "test"]
+
+
+def test_hidden_files_are_no_classes_and_no_images(tmp_path):
+    clean = index(write_images(tmp_path, count=5))
+    write_images(tmp_path, {".ipynb_checkpoints": (0, 0, 0), "red/.cache": (0, 0, 0), "__MACOSX": (0, 0, 0)}, 2)
+    (tmp_path / "red" / "._0.png").write_bytes(b"resource fork")
+    (tmp_path / ".DS_Store").write_bytes(b"")
+    (tmp_path / "red" / "loop").symlink_to(tmp_path)
+    assert index(tmp_path) == clean
+
+
+def test_the_digest_follows_content_and_not_location(tmp_path):
+    first = write_images(tmp_path / "first", count=5)
+    second = shutil.copytree(first, tmp_path / "second")
+    before = [split.digest for split in index(first)]
+    assert [split.digest for split in index(second)] == before
+    Image.new("RGB", (40, 32)).save(second / index(second)[2].samples[0].name)
+    assert [split.digest == old for split, old in zip(index(second), before, strict=True)] == [True, True, False]
+
+
+def test_a_flat_folder_has_no_labels(tmp_path):
+    train, _, _ = index(write_images(tmp_path) / "red")
+    assert {label for _, label in train.samples} == {None}
+
+
+def test_bad_folders_are_refused_with_the_cause(tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        index(tmp_path / "absent")
+    with pytest.raises(InputError, match="holds no images"):
+        index(tmp_path)
+    write_images(tmp_path, count=2)
+    with pytest.raises(InputError, match="too few images"):
+        index(tmp_path)
+    shutil.copy(tmp_path / "red" / "0.png", tmp_path / "stray.png")
+    with pytest.raises(InputError, match=r"no class, such as stray\.png"):
+        index(tmp_path)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 100])
+def test_a_broken_image_is_named(tmp_path, kept_bytes):
+    broken = write_images(tmp_path, count=5) / "red" / "3.png"
+    broken.write_bytes(broken.read_bytes()[:kept_bytes])
+    with pytest.raises(InputError, match=r"red/3\.png"):
+        check_images(*index(tmp_path))
+
+
+def test_sixteen_bit_images_keep_their_brightness(tmp_path):
+    Image.fromarray(np.full((4, 4), 0x4000, np.uint16)).save(tmp_path / "deep.png")
+    assert open_image(str(tmp_path), "deep.png").convert("RGB").getpixel((0, 0)) == (64, 64, 64)
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash"])
+def test_preprocessing_equals_timms(images, crop_mode):
+    shared = {"crop_pct": 0.9, "crop_mode": crop_mode, "interpolation": "bicubic", "mean": [0.4] * 3, "std": [0.3] * 3}
+    ours, image = Preprocessing(image_size=24, **shared), Image.open(images / "red" / "0.png")
+    expected = timm.data.create_transform(24, **shared)(image)
+    torch.testing.assert_close(ours.normalise(ours.center_crop(ours.resize(image))), expected)
+
+
+def test_batches_depend_on_seed_and_number_alone(teacher, images, feed):
+    feed.batch("x", 0, 8)
+    assert torch.equal(feed.batch("x", 20, 8).inputs, make_feed(teacher, images).batch("x", 20, 8).inputs)
+    assert not torch.equal(feed.batch("x", 20, 8).inputs, make_feed(teacher, images, seed=1).batch("x", 20, 8).inputs)
+
+
+def test_an_epoch_sees_each_image_once(feed):
+    assert feed.batch("x", 1, feed.size).labels.bincount().tolist() == [feed.size // 3] * 3

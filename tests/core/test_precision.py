@@ -1,0 +1,76 @@
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from slimgate.core import InputError
+from slimgate.core.evaluation import onnx_logits
+from slimgate.core.export.precision import choose_precision, rank_sensitivity, ship
+from slimgate.core.export.quantize import PrecisionPlan
+from slimgate.core.recipe import QuantizeConfig, Target, Workload
+from tests.support import make_feed, make_teacher
+
+CONFIG = QuantizeConfig(samples=16)
+
+
+def weight_elements(bundle, data_type):
+    tensors = onnx.load_from_string(bundle.onnx).graph.initializer
+    return sum(np.prod(tensor.dims) for tensor in tensors if tensor.data_type == data_type and len(tensor.dims) > 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "layer", "operation"),
+    [
+        ("basic", "int8", "layer2.0.downsample.0", "QuantizeLinear"),
+        ("vit", "int8", "blocks.1.mlp.fc2", "MatMulInteger"),
+        ("basic", "fp16", "layer1.1.conv2", "Cast"),
+    ],
+)
+def test_a_lower_precision_stays_close_and_spares_float_layers(kind, precision, layer, operation, images):
+    teacher = make_teacher(kind)
+    feed = make_feed(teacher, images)
+    whole, mixed = (ship(teacher, PrecisionPlan(name=precision, float_layers=x), feed, CONFIG) for x in ([], [layer]))
+    assert operation in {node.op_type for node in onnx.load_from_string(whole.onnx).graph.node}
+    narrow = onnx.TensorProto.INT8 if precision == "int8" else onnx.TensorProto.FLOAT16
+    spared = weight_elements(whole, narrow) - weight_elements(mixed, narrow)
+    assert spared == teacher.model.get_submodule(layer).weight.numel()
+    inputs = feed.batch("check", 0, 8).inputs
+    expected = teacher.model(inputs)
+    assert (onnx_logits(whole, [inputs], "cpu") - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    timing = SimpleNamespace(speedup=2.0, baseline=np.array([10.0]))
+    monkeypatch.setattr("slimgate.core.export.precision.time_against", lambda *_: timing)
+    return timing
+
+
+def choose(teacher, feed, wanted="auto", target=None, config=CONFIG):
+    return choose_precision(teacher, feed, wanted, target or Target(speedup=3), Workload(), config)
+
+
+def test_a_lower_precision_is_kept_only_if_it_measures_faster(teacher, feed, measured):
+    assert choose(teacher, feed).name == "int8"
+    measured.speedup = 0.9
+    assert choose(teacher, feed).name == "fp32"
+    with pytest.raises(InputError, match=r"0\.90×.*no gain"):
+        choose(teacher, feed, "int8")
+
+
+def test_auto_does_not_round_a_teacher_that_is_fast_enough(teacher, feed, measured):
+    assert choose(teacher, feed, target=Target(latency_ms=20)).name == "fp32"
+    assert choose(teacher, feed, target=Target(latency_ms=5)).name == "int8"
+
+
+def test_a_layer_with_outliers_stays_in_float(images, measured):
+    teacher = make_teacher("vit")
+    mlp = teacher.model.blocks[1].mlp
+    with torch.no_grad():
+        mlp.fc1.bias[0], mlp.fc2.weight[:, 0] = 5000, 0
+    feed = make_feed(teacher, images)
+    assert rank_sensitivity(teacher, "int8", feed)[0] == "blocks.1.mlp.fc2"
+    plan = choose(teacher, feed, config=QuantizeConfig(samples=16, max_kl=0.002))
+    assert plan == PrecisionPlan(name="int8", float_layers=["blocks.1.mlp.fc2"])

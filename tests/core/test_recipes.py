@@ -1,0 +1,65 @@
+import pytest
+
+from slimgate.core import InputError
+from slimgate.pipelines import load_recipe
+
+MINIMAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"finetune.stepz": 3}, "unknown key finetune.stepz (did you mean finetune.steps?)"),
+        ({"speedup": 3}, "did you mean target.speedup?"),
+        ({"finetune.steps": -1}, "finetune.steps: input should be greater than or equal to 0"),
+        ({"finetune.steps": True}, "finetune.steps: true is not a valid value"),
+        ({"finetune.learning_rate": "fast"}, "finetune.learning_rate: input should be a valid number"),
+        ({"finetune": 3}, "finetune is a section"),
+        ({"seed": 1, "seed.x": 1}, "seed holds a value"),
+        ({"finetune.accumulation": 99}, "cannot exceed batch_size"),
+        ({"target.speedup": "nan"}, "target.speedup: input should be a finite number"),
+        ({"target.speedup": 0.5}, "target.speedup: input should be greater than or equal to 1"),
+        ({"target.speedup": None}, "give one of --speedup"),
+        ({"target.latency_ms": 5}, "not both"),
+        ({"precision": "fp16"}, "fp16 is not available for onnxruntime on cpu"),
+        ({"precision": "int8", "workload.runtime": "pytorch"}, "int8 is not available for pytorch"),
+    ],
+)
+def test_a_bad_setting_gets_one_message_that_names_it(settings, message):
+    with pytest.raises(InputError) as raised:
+        load_recipe(None, MINIMAL | settings)
+    assert message in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+def test_missing_keys_name_their_flags():
+    with pytest.raises(InputError, match=r"give --model.*give --data"):
+        load_recipe()
+
+
+def test_settings_win_over_the_recipe():
+    recipe = load_recipe("quickstart", {"target.latency_ms": 3, "finetune.steps": 7})
+    assert (recipe.target.speedup, recipe.target.latency_ms) == (None, 3)
+    assert (recipe.finetune.steps, recipe.precision) == (7, "fp32")
+
+
+def test_a_file_is_read_as_its_author_meant(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(
+        "model: {id: timm/resnet18, labels: [0, 1]}\ndata: {path: images}\ntarget: {speedup: 2}\n"
+        "finetune: {learning_rate: 1e-4, mixed_precision: off}\nsearch:\n"
+    )
+    recipe = load_recipe(path)
+    assert (recipe.model.id, recipe.data.path) == ("timm/resnet18", str(tmp_path / "images"))
+    assert recipe.model.labels == ["0", "1"]
+    assert (recipe.finetune.learning_rate, recipe.finetune.mixed_precision) == (1e-4, "off")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("seed: 1\nseed: 2\n", "line 2: seed is given twice"), ("a: [1\n", "line 2"), ("- 1\n", "must hold keys")],
+)
+def test_a_malformed_file_is_refused(tmp_path, text, message):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "recipe.yaml")

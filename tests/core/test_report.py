@@ -1,0 +1,84 @@
+import json
+
+import pytest
+import torch
+
+from slimgate.core import InputError, compress, load, stages
+from slimgate.core.evaluation import score
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.latency.profile import Profile
+from slimgate.core.output import check_output
+from tests.support import ARCHITECTURES, BRIEF, mac_cost, same_weights
+
+TINY = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "workload.batch_size": 8}
+
+
+def test_scores_match_a_hand_count():
+    student = torch.tensor([[6.0, 5, 4, 3, 2, 1]]).repeat(4, 1)
+    teacher = torch.eye(6)[[0, 0, 4, 5]]
+    result = score(student, teacher, torch.tensor([0, 1, 4, 5]), list("abcdef"))
+    assert (result.student.accuracy, result.student.top5, result.teacher.accuracy) == (0.25, 0.75, 0.75)
+    assert result.student.per_class == {"a": 1, "b": 0, "e": 0, "f": 0}
+    assert (result.agreement, result.drop) == (0.5, 50)
+    assert score(student, torch.eye(6)[[0, 0, 0, 5]], None, list("abcdef")).drop == 25
+
+
+def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
+    (tmp_path / "model.onnx").write_text("precious")
+    with pytest.raises(InputError, match="not from slimgate"):
+        check_output(tmp_path)
+    with pytest.raises(InputError, match="Cannot write"):
+        check_output(tmp_path / "model.onnx" / "inside")
+
+
+@pytest.fixture
+def fixed_profile(monkeypatch):
+    def profile_latency(teacher, workload, precision, config, pruning):
+        cost = mac_cost(teacher)
+        return Profile(workload=workload, precision=precision, pruning=pruning, teacher_ms=1, cost=cost, floor=0.2)
+
+    monkeypatch.setattr("slimgate.core.in_process.profile_latency", profile_latency)
+    monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
+
+
+def run(images, out=None, target=None, **settings):
+    settings = TINY | {"probes.enabled": False} | settings
+    return compress("resnet18", images, precision="fp32", out=out, settings=settings, **target or {"speedup": 2})
+
+
+def test_without_probes_the_same_seed_gives_the_same_weights(images, fixed_profile, tmp_path):
+    first, second, other = run(images, tmp_path), run(images), run(images, seed=1)
+    assert same_weights(first.model, second.model)
+    assert first.onnx == second.onnx == (tmp_path / "model.onnx").read_bytes()
+    assert not same_weights(first.model, other.model)
+    assert same_weights(load(tmp_path), first.model)
+
+
+def test_the_verdict_is_on_the_final_file(images, fixed_profile, tmp_path, monkeypatch):
+    def export_onnx(model, *arguments, original=stages.export_onnx):
+        with torch.no_grad():
+            model.model.fc.bias[0] = 1e4
+        return original(Bundle(model.model, model.spec), *arguments)
+
+    monkeypatch.setattr(stages, "export_onnx", export_onnx)
+    (tmp_path / "notes.txt").write_text("mine")
+    report = run(images, tmp_path, {"speedup": 2, "max_drop": 5}).report
+    assert report.student.accuracy == pytest.approx(1 / 3)
+    assert not report.target_met
+    assert "quality dropped" in report.missed[-1]
+    assert json.loads((tmp_path / "report.json").read_text())["target_met"] is False
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_quality_limit_alone_finds_a_smaller_model_inside_it(images, fixed_profile):
+    report = run(images, target={"max_drop": 10}).report
+    assert "choose_target" in report.steps
+    assert report.target_met
+    assert report.student.macs < 0.7 * report.teacher.macs
+
+
+def test_a_speedup_of_one_ships_the_teacher_and_needs_no_labels(images, fixed_profile):
+    report = run(images / "red", target={"speedup": 1}).report
+    assert report.target_met
+    assert report.student.parameters == report.teacher.parameters
+    assert (report.teacher.accuracy, report.student.accuracy, report.agreement) == (None, None, 1)

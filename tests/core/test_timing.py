@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from slimgate.core import InputError
+from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.export.quantize import PrecisionPlan
+from slimgate.core.latency.benchmark import benchmark
+from slimgate.core.latency.cost import fit_cost_model
+from slimgate.core.latency.memory import peak_memory
+from slimgate.core.latency.onnx_runtime import open_session
+from slimgate.core.latency.runtimes import check_workload
+from slimgate.core.latency.timer import compare
+from slimgate.core.latency.work import count_work, total
+from slimgate.core.recipe import Workload
+from tests.support import make_limits, make_teacher
+
+
+class Machine:
+    """A clock, and runners whose work reaches it only when they are synchronised, as on a GPU."""
+
+    def __init__(self, slowdown=lambda call: 1):
+        self.now, self.calls, self.slowdown = 0.0, [], slowdown
+
+    def runner(self, name, seconds):
+        machine = self
+
+        class Runner:
+            cold, queued = 100, 0.0
+
+            def run(self):
+                self.queued, self.cold = seconds * self.cold * machine.slowdown(len(machine.calls)), 1
+                machine.calls.append(name)
+
+            def synchronize(self):
+                machine.now += self.queued
+
+        return Runner
+
+    def compare(self, pairs):
+        return compare(self.runner("teacher", 0.02), self.runner("student", 0.01), pairs, lambda: self.now)
+
+
+def test_the_timer_alternates_synchronises_and_discards_warm_up():
+    machine = Machine()
+    comparison = machine.compare(60)
+    assert machine.calls == ["teacher", "student"] * (len(machine.calls) // 2)
+    assert comparison.baseline.size == 60
+    np.testing.assert_allclose(comparison.baseline, 20)
+    np.testing.assert_allclose(comparison.candidate, 10)
+
+
+def test_a_machine_that_slows_down_does_not_change_the_ratio():
+    assert Machine(lambda call: 1 + call // 20).compare(60).speedup == pytest.approx(2)
+
+
+def test_the_interval_holds_the_true_ratio_and_widens_with_noise():
+    def interval(noise):
+        rng = np.random.default_rng(0)
+        return Machine(lambda call: rng.lognormal(0, noise)).compare(120).speedup_interval()
+
+    (low, high), (wide_low, wide_high) = interval(0.02), interval(0.2)
+    assert wide_low < low < 2 < high < wide_high
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_asking_for_cuda_without_it_is_an_error(teacher):
+    with pytest.raises(InputError, match="CUDA"):
+        check_workload(Workload(device="cuda"))
+    with pytest.raises(InputError, match="CUDAExecutionProvider"):
+        open_session(export_onnx(teacher).onnx, "cuda", 1)
+
+
+@pytest.mark.parametrize("workload", [Workload(sequence_length=128), Workload(threads=100_000)])
+def test_a_workload_that_cannot_be_timed_is_refused(workload):
+    with pytest.raises(InputError, match="workload"):
+        check_workload(workload)
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])
+def test_the_benchmark_counts_samples_bytes_and_work(teacher, runtime, tmp_path, monkeypatch):
+    student = export_onnx(teacher.pruned(make_limits(teacher).smallest_plan()))
+    module = "slimgate.core.latency.benchmark"
+    monkeypatch.setattr(f"{module}.time_against", lambda *_: Machine().compare(30))
+    monkeypatch.setattr(f"{module}.peak_memory", lambda *_: 1)
+    result = benchmark(teacher, student, PrecisionPlan(name="fp32"), Workload(runtime=runtime, batch_size=4), 30)
+    student.save(tmp_path)
+    served = tmp_path / ("model.onnx" if runtime == "onnxruntime" else "weights.safetensors")
+    assert result.student.size_bytes == served.stat().st_size
+    assert result.student.samples_per_second == pytest.approx(400)
+    assert (result.teacher.p95_ms, result.teacher.spread_ms) == pytest.approx((20, 0), abs=1e-6)
+    with FlopCounterMode(display=False) as counter:
+        student.model(student.example(1))
+    assert result.student.macs == counter.get_total_flops() // 2
+
+
+def test_memory_is_the_peak_and_so_includes_activations(teacher, tmp_path):
+    export_onnx(teacher).save(tmp_path)
+    stem_output = 1024 * 64 * 16 * 16 * 4
+    assert peak_memory(tmp_path, Workload(batch_size=1024), teacher.spec.preprocessing.shape) > stem_output
+
+
+@pytest.mark.parametrize("kind", ["basic", "vit"])
+def test_the_cost_model_predicts_unseen_plans_of_a_simulated_runtime(kind):
+    teacher, rng = make_teacher(kind), np.random.default_rng(0)
+    limits, work = make_limits(teacher), count_work(teacher)
+    efficiency = {sites: rng.uniform(0.6, 1.6) * macs for sites, macs in work["macs"].items()}
+
+    def latency(plan):
+        arithmetic = total(efficiency, plan) / sum(efficiency.values())
+        return 0.15 + 0.65 * arithmetic + 0.2 * total(work["written"], plan) / sum(work["written"].values())
+
+    def draw(count):
+        return [teacher.structure.fractions(limits.random_plan(rng, x)) for x in np.linspace(0.2, 0.95, count)]
+
+    seen = draw(24)
+    cost = fit_cost_model(work, seen, [latency(plan) * rng.normal(1, 0.02) for plan in seen])
+    assert np.median([abs(cost(plan) / latency(plan) - 1) for plan in draw(30)]) < 0.03
+    assert cost(dict.fromkeys(seen[0], 0.0)) > 0.05
+
+    fractions = {name: torch.tensor(0.7, requires_grad=True) for name in seen[0]}
+    cost(fractions).backward()
+    slopes = cost.slopes(dict.fromkeys(fractions, 0.7))
+    assert slopes == pytest.approx({name: value.grad.item() for name, value in fractions.items()}, abs=1e-5)

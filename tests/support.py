@@ -1,0 +1,124 @@
+"""Tiny models and image folders."""
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.layers import LayerScale
+from torch import nn
+
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.data.feed import Feed
+from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.sources import index_data
+from slimgate.core.export.bundle import Bundle, ModelSpec
+from slimgate.core.latency.cost import CostModel
+from slimgate.core.latency.work import count_work
+from slimgate.core.models.families import Architecture
+from slimgate.core.pruning.limits import Limits
+from slimgate.core.recipe import Augmentation, DataConfig, PruningConfig
+
+COLOURS = {"blue": (40, 40, 220), "green": (40, 200, 40), "red": (220, 40, 40)}
+VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 3}
+ARCHITECTURES = {
+    "basic": ("resnet18", {"channels": [16, 24, 32, 32]}),
+    "bottleneck": ("resnet26", {"channels": [8, 8, 16, 16]}),
+    "deep_stem": ("resnet18d", {"channels": [16, 24, 32, 32]}),
+    "grouped": ("resnext50_32x4d", {"layers": [2, 1, 1, 1], "channels": [16, 16, 32, 32]}),
+    "squeeze_excite": ("seresnet18", {"channels": [16, 24, 32, 32]}),
+    "vit": ("vit_tiny_patch16_224", VIT),
+    "vit_layer_scale": ("deit3_small_patch16_224", VIT),
+    "vit_pooled": ("vit_tiny_patch16_224", VIT | {"global_pool": "avg", "qk_norm": True, "reg_tokens": 1}),
+}
+
+
+def make_teacher(kind="basic", **args):
+    """Fresh norms are ones and zeros, which would hide slicing errors, so they are randomised."""
+    name, usual = ARCHITECTURES[kind]
+    architecture = Architecture(name=name, args=usual | {"num_classes": len(COLOURS)} | args)
+    model = architecture.build()
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm):
+                layer.weight.uniform_(0.5, 1.5, generator=generator)
+                layer.bias.normal_(0, 0.2, generator=generator)
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.running_mean.normal_(0, 0.2, generator=generator)
+                layer.running_var.uniform_(1, 2, generator=generator)
+            if isinstance(layer, LayerScale):
+                layer.gamma.uniform_(0.5, 1.5, generator=generator)
+            if isinstance(layer, nn.Linear):
+                layer.weight.normal_(0, layer.in_features**-0.5, generator=generator)
+    preprocessing = Preprocessing(
+        image_size=32, crop_pct=1.0, crop_mode="center", interpolation="bilinear", mean=[0.5] * 3, std=[0.25] * 3
+    )
+    return Bundle(model, ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=list(COLOURS)))
+
+
+def make_limits(teacher, **settings):
+    return Limits(teacher.structure, PruningConfig(**{"multiple": 4} | settings))
+
+
+def mac_cost(teacher, fixed=0.1):
+    """A deterministic stand-in for a profile: latency follows arithmetic."""
+    macs = count_work(teacher)["macs"]
+    whole = sum(macs.values())
+    return CostModel(terms=[((), fixed), *((sites, (1 - fixed) * amount / whole) for sites, amount in macs.items())])
+
+
+def write_images(folder, classes=COLOURS, count=20, seed=0):
+    """`classes` maps a folder name to the colour of its noisy pictures."""
+    rng = np.random.default_rng(seed)
+    for name, colour in classes.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            pixels = np.clip(rng.normal(colour, 60, (8, 10, 3)), 0, 255).astype(np.uint8)
+            Image.fromarray(pixels).resize((40, 32)).save(folder / name / f"{index}.png")
+    return folder
+
+
+def make_data(folder, seed=0, device="cpu"):
+    train, holdout, _ = index_data(DataConfig(path=str(folder), holdout=0.25))
+    return TrainingData(train=train, holdout=holdout, augment=Augmentation(), seed=seed, device=device)
+
+
+def make_feed(teacher, folder, **options):
+    return Feed(make_data(folder, **options), teacher.spec.preprocessing, teacher.spec.labels)
+
+
+def same_weights(first, second):
+    a, b = first.state_dict(), second.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def interrupt_at(monkeypatch, objective, at):
+    begin_step = objective.begin_step
+
+    def interrupted(self, step):
+        if step == at:
+            raise KeyboardInterrupt
+        begin_step(self, step)
+
+    monkeypatch.setattr(objective, "begin_step", interrupted)
+
+
+# Enough to pass through every stage. No test that uses these asserts a speed.
+BRIEF = {
+    "model.pretrained": False,
+    "workload.image_size": 32,
+    "train_teacher.steps": 60,
+    "train_teacher.batch_size": 16,
+    "profile.plans": 4,
+    "profile.pairs": 6,
+    "pruning.multiple": 8,
+    "importance.samples": 32,
+    "probes.pairs": 6,
+    "probes.attempts": 2,
+    "probes.every": 5,
+    "search.steps": 10,
+    "refit.rounds": 1,
+    "refit.samples": 64,
+    "finetune.steps": 10,
+    "quantize.samples": 16,
+    "benchmark.pairs": 6,
+}
