@@ -1,6 +1,7 @@
 """The folder that holds ZenML's and MLflow's databases and files."""
 
 import functools
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,8 @@ class Workspace:
         # The user's own ZenML server or stack has no say in an embedded run.
         for name in [name for name in os.environ if name.startswith(("ZENML_STORE_", "ZENML_ACTIVE_", "ZENML_LOCAL_"))]:
             del os.environ[name]
+        if os.environ.get("MLFLOW_TRACKING_URI", self.mlflow_uri) != self.mlflow_uri:
+            logging.getLogger("slimgate").warning("MLFLOW_TRACKING_URI is not used: runs are kept in %s.", self.root)
         os.environ.update(
             ZENML_CONFIG_PATH=str(self.root / "zenml"),
             # Otherwise ZenML looks for a .zen folder above the current one, and rewrites it.

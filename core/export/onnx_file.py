@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import torch
 
+from slimgate.core.export.attention import fuse_attention
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.latency.onnx_runtime import INPUT, OUTPUT, open_session
 
@@ -14,14 +15,14 @@ _TOLERANCE = 1e-3
 
 
 def export_onnx(bundle: Bundle) -> Bundle:
-    """The bundle with its fp32 ONNX file, in which BatchNorm is folded into the convolutions."""
+    """The bundle with its fp32 ONNX file, with BatchNorm folded into the convolutions and attention fused."""
     buffer = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         # Probes must time the very graph that ships, and a run makes dozens of them. The tracing
         # exporter takes a fraction of a second where the dynamo one takes five to ten.
         torch.onnx.export(
-            bundle.model,
+            fuse_attention(bundle.model),
             (bundle.example(2),),
             buffer,  # type: ignore[arg-type]
             dynamo=False,

@@ -1,6 +1,6 @@
 """Teach the teacher the user's classes, and make sure that it knows them."""
 
-import math
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.schedule import weight_groups
 
 _RELATIVE_RATE = 3e-3
+_LEAST_SKILL = 0.1  # The share of the way from chance to perfect.
 _FRESH_RATE = 2e-3  # For random weights, whose size says nothing about how far they must move.
 
 
@@ -56,17 +57,14 @@ def check_teacher(teacher: Bundle, feed: Feed, trained_here: bool) -> None:
     truth = feed.holdout_labels
     if truth is None:
         return
-    logits = holdout_logits(teacher.working_copy(feed.device), feed)
-    accuracy = measure_quality(logits, truth, teacher.spec.labels).accuracy
-    assert accuracy is not None
-    log.info("The teacher gets %.1f%% of %d held-out images right.", 100 * accuracy, len(truth))
+    labels = teacher.spec.labels
+    quality = measure_quality(holdout_logits(teacher.working_copy(feed.device), feed), truth, labels)
+    assert quality.accuracy is not None and quality.per_class is not None
+    log.info("The teacher gets %.1f%% of %d held-out images right.", 100 * quality.accuracy, len(truth))
 
-    # What the same answers would score if they had nothing to do with the images.
-    given, wanted = (torch.bincount(x, minlength=logits.shape[1]) / len(x) for x in (logits.argmax(1), truth))
-    chance = min(float(given @ wanted), 1 - 1 / len(teacher.spec.labels))
-    chance = max(chance, 1 / len(teacher.spec.labels))
-    noise = math.sqrt(chance * (1 - chance) / len(truth))
-    if accuracy <= chance + min(max(2 * noise, 0.05 * (1 - chance)), 0.25 * (1 - chance)):
+    # A mean over classes, or always answering the commonest one would pass.
+    accuracy, chance = statistics.fmean(quality.per_class.values()), 1 / len(labels)
+    if accuracy < chance + _LEAST_SKILL * (1 - chance):
         cause = (
             "It has not learnt these classes; raise train_teacher.steps or check the labels."
             if trained_here

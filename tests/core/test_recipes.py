@@ -1,6 +1,11 @@
+import re
+from pathlib import Path
+
 import pytest
+import yaml
 
 from slimgate.core import InputError
+from slimgate.core.settings import recipe_keys
 from slimgate.pipelines import load_recipe
 
 MINIMAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
@@ -63,3 +68,13 @@ def test_a_malformed_file_is_refused(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_recipe(tmp_path / "recipe.yaml")
+
+
+def test_the_reference_lists_every_key_with_its_default():
+    page = (Path(__file__).parents[2] / "docs" / "recipe.md").read_text(encoding="utf-8")
+    documented = {}
+    for key, default in re.findall(r"^\| `([\w.*]+)` \| (?:`(.*?)` )?\|", page, re.MULTILINE):
+        for section in ("train_teacher", "search", "finetune") if "*" in key else ("",):
+            documented[key.replace("*", section)] = yaml.safe_load(default)
+    assert sorted(documented) == sorted(recipe_keys())
+    assert load_recipe(None, documented | MINIMAL) == load_recipe(None, MINIMAL)

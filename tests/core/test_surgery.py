@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -119,6 +120,16 @@ def test_uneven_layers_export_and_reload_in_a_new_process(tmp_path):
     )
     output = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True)
     assert float(output.stdout) == pytest.approx(exported.model(torch.ones(1, 3, 32, 32))[0, 0].item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "operation", "count"),
+    [("basic", "BatchNormalization", 0), ("vit", "MultiHeadAttention", 2), ("vit_pooled", "Softmax", 2)],
+)
+def test_the_export_folds_and_fuses_where_that_is_exact(kind, operation, count):
+    exported = export_onnx(make_teacher(kind))
+    check_parity(exported, exported.example(3))
+    assert [node.op_type for node in onnx.load_from_string(exported.onnx).graph.node].count(operation) == count
 
 
 def test_an_onnx_file_of_other_weights_fails_the_parity_check(teacher):

@@ -1,0 +1,81 @@
+"""What each lever is worth. These figures chose the defaults, so they come from held-out training images."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import RESNET18, RESNET50, Setting
+from slimgate.core.evaluation import Judge
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.latency.profile import make_probe
+from slimgate.core.pruning.importance import score_units
+from slimgate.core.pruning.limits import Limits
+from slimgate.core.pruning.refit import refit
+from slimgate.core.pruning.search import lagrangian_train
+from slimgate.core.pruning.solver import solve
+from slimgate.core.pruning.student import GatedStudent, initial_logits
+from slimgate.core.recipe import FinetuneConfig, ImportanceConfig, PruningConfig, RefitConfig
+from slimgate.core.training.distill import finetune
+
+_STEPS = 200
+
+
+class _Study:
+    def __init__(self, model: str, data: Path) -> None:
+        self.setting = setting = Setting(model, data, {"data.holdout": 0.2})
+        self.teacher, self.feed, self.cost = setting.teacher, setting.feed, setting.profile.cost
+        self.damage = score_units(self.teacher, self.feed, ImportanceConfig())
+        self.rows: list[dict[str, Any]] = []
+        self._judge = Judge(self.teacher, self.feed)
+        self._probe = make_probe(self.teacher, setting.profile, setting.recipe.target)
+        self._start = time.perf_counter()
+
+    def cut(self, speedup: float = 2, damage: Any = None, search: bool = False, **pruning: Any) -> Bundle:
+        limits, budget = Limits(self.teacher.structure, PruningConfig(**pruning)), 1 / speedup
+        gated = GatedStudent(self.teacher, initial_logits(damage or self.damage, self.cost, budget, limits), self.cost)
+        if search:
+            gated, _ = lagrangian_train(gated, self.feed, budget, limits, self.setting.recipe.search, None, 1)
+        return gated.bundle.pruned(solve(gated.logits, self.cost, budget, limits))
+
+    def refit(self, cut: Bundle, rounds: int = 1) -> Bundle:
+        return refit(self.teacher, cut, self.feed, RefitConfig(rounds=rounds))
+
+    def record(self, variant: str, student: Bundle) -> Bundle:
+        seconds = time.perf_counter() - self._start
+        score = self._judge(student.working_copy(self.feed.device))
+        row = {"variant": variant, "speedup": 1 / self._probe(student.spec.plan, 30), "seconds": seconds}
+        dropped = sum(not kept for kept in student.spec.plan.values())
+        self.rows.append(row | score.holdout_figures() | {"dropped_blocks": dropped})
+        print(self.rows[-1], flush=True)
+        self._start = time.perf_counter()
+        return student
+
+
+def ablate_resnet18(data: Path) -> list[dict[str, Any]]:
+    study = _Study(RESNET18, data)
+    cut, rounds = study.cut(), RefitConfig().rounds
+    study.record("second-order cut, no refit", cut)
+    study.record("second-order cut, one refit round (A)", study.refit(cut))
+    magnitude = score_units(study.teacher, study.feed, ImportanceConfig(method="magnitude"))
+    study.record("A by magnitude", study.refit(study.cut(damage=magnitude)))
+    study.record("A with streams left whole", study.refit(study.cut(kinds=["channels", "block"])))
+    study.record("A with gate training", study.refit(study.cut(search=True)))
+    study.record("A by magnitude, with gate training", study.refit(study.cut(damage=magnitude, search=True)))
+    refitted = study.record(f"A with {rounds} refit rounds (B)", study.refit(cut, rounds))
+    for variant, settings in {
+        f"B with {_STEPS} distillation steps (C)": {},
+        "C without whitening": {"whiten": False},
+        "C without hidden features": {"features": 0},
+        "C with BatchNorm recalibrated": {"batchnorm": "recalibrate"},
+    }.items():
+        study.record(
+            variant, finetune(study.teacher, refitted, study.feed, FinetuneConfig(steps=_STEPS, **settings))[0]
+        )
+    return study.rows
+
+
+def ablate_blocks(data: Path) -> list[dict[str, Any]]:
+    study = _Study(RESNET50, data)
+    study.record("ResNet-50 at 4×, one refit round", study.refit(study.cut(4)))
+    study.record("the same with every block kept", study.refit(study.cut(4, max_dropped_blocks=0)))
+    return study.rows
