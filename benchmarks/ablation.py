@@ -1,6 +1,5 @@
 """What each lever is worth. These figures chose the defaults, so they come from held-out training images."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from slimgate.core.pruning.student import GatedStudent, initial_logits
 from slimgate.core.recipe import FinetuneConfig, ImportanceConfig, PruningConfig, RefitConfig
 from slimgate.core.training.distill import finetune
 
-_STEPS = 200
+_STEPS = 150
 
 
 class _Study:
@@ -28,7 +27,6 @@ class _Study:
         self.rows: list[dict[str, Any]] = []
         self._judge = Judge(self.teacher, self.feed)
         self._probe = make_probe(self.teacher, setting.profile, setting.recipe.target)
-        self._start = time.perf_counter()
 
     def cut(self, speedup: float = 2, damage: Any = None, search: bool = False, **pruning: Any) -> Bundle:
         limits, budget = Limits(self.teacher.structure, PruningConfig(**pruning)), 1 / speedup
@@ -41,13 +39,11 @@ class _Study:
         return refit(self.teacher, cut, self.feed, RefitConfig(rounds=rounds))
 
     def record(self, variant: str, student: Bundle) -> Bundle:
-        seconds = time.perf_counter() - self._start
         score = self._judge(student.working_copy(self.feed.device))
-        row = {"variant": variant, "speedup": 1 / self._probe(student.spec.plan, 30), "seconds": seconds}
+        row = {"variant": variant, "speedup": 1 / self._probe(student.spec.plan, 30)}
         dropped = sum(not kept for kept in student.spec.plan.values())
         self.rows.append(row | score.holdout_figures() | {"dropped_blocks": dropped})
         print(self.rows[-1], flush=True)
-        self._start = time.perf_counter()
         return student
 
 

@@ -100,7 +100,7 @@ def _targets(rows: list[dict[str, Any]]) -> str:
 
 def _ablation(rows: list[dict[str, Any]]) -> str:
     return _table(
-        ["variant", "speed-up", "blocks dropped", "KL", "agreement", "top-1", "seconds"],
+        ["variant", "speed-up", "blocks dropped", "KL", "agreement", "top-1"],
         (
             [
                 row["variant"],
@@ -109,7 +109,6 @@ def _ablation(rows: list[dict[str, Any]]) -> str:
                 f"{row['holdout_kl']:.3f}",
                 f"{100 * row['holdout_agreement']:.1f}",
                 f"{100 * row['holdout_accuracy']:.1f}",
-                f"{row['seconds']:.0f}",
             ]
             for row in rows
         ),

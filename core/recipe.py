@@ -100,7 +100,7 @@ class Workload(Section):
 
 class QuantizeConfig(Section):
     samples: PositiveInt = 128
-    max_kl: PositiveFloat = 0.02
+    kl_per_doubling: PositiveFloat = 0.1
 
 
 class ProfileConfig(Section):
@@ -185,7 +185,7 @@ class RefitConfig(Section):
 
 
 class FinetuneConfig(LoopConfig):
-    steps: NonNegativeInt = 1000
+    steps: NonNegativeInt = 700
     temperature: PositiveFloat = 2.0
     final_temperature: PositiveFloat = 1.0
     logit_mse: NonNegativeFloat = 0.0
@@ -194,7 +194,7 @@ class FinetuneConfig(LoopConfig):
     label_loss: NonNegativeFloat = 0.0
     whiten: bool = True
     batchnorm: Literal["frozen", "recalibrate"] = "frozen"
-    validate_every: PositiveInt = 200
+    validate_every: PositiveInt = 250
 
 
 class BenchmarkConfig(Section):

@@ -1,112 +1,89 @@
 """Choose the precision that ships by measuring its speed and its damage, and export in it."""
 
-import copy
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-import torch
 
 from slimgate.core.data.feed import Feed
 from slimgate.core.errors import InputError
 from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import check_parity, export_onnx
-from slimgate.core.export.quantize import PrecisionPlan, convert, weight_levels
-from slimgate.core.hooks import on_inputs
+from slimgate.core.export.quantize import PrecisionPlan, convert
+from slimgate.core.export.rounding import correct_biases, rank_sensitivity
 from slimgate.core.latency.runtimes import time_against
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.progress import log, track
-from slimgate.core.pruning.sites import weighted_layers
+from slimgate.core.progress import log
 from slimgate.core.recipe import Precision, QuantizeConfig, Target, Workload
-from slimgate.core.training.losses import kl_divergence
 
 _LEAST_GAIN = 1.05  # Less could be noise.
 _CLEAR_MARGIN = 1.2
 _TIMED_PAIRS = 30
-_SENSITIVITY_SAMPLES = 32
+_NEGLIGIBLE = 0.2  # Of a doubling. So little damage is not worth a search for sensitive layers.
 
 
 def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> Bundle:
     """The bundle with the ONNX file that is to be served."""
-    exported = export_onnx(bundle)
+    source = bundle
+    if plan.name == "int8":
+        source = correct_biases(bundle, plan, feed.inputs("calibration", config.samples), feed.device)
+    exported = export_onnx(source)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
-    return convert(exported, plan, feed.inputs("calibration", config.samples))
+    return replace(convert(exported, plan, feed.inputs("calibration", config.samples)), model=bundle.model)
 
 
 def choose_precision(
     teacher: Bundle, feed: Feed, wanted: str, target: Target, workload: Workload, config: QuantizeConfig
 ) -> PrecisionPlan:
+    """The candidate whose speed is worth most after its damage, at the rate that pruning would charge for it."""
     full = PrecisionPlan(name="fp32")
-    lower = workload.precisions[-1]
+    lower, free = workload.precisions[-1], wanted == "auto"
     if wanted == "fp32" or lower == "fp32":
         return full
 
     baseline = export_onnx(teacher)
-    if wanted == "auto" and _meets_target_already(baseline, target, workload):
+    needed = _needed_speedup(baseline, target, workload) if free else math.inf
+    if needed <= 1:
         log.info("The teacher meets the target as it is, so it stays in fp32.")
         return full
 
     judge = Judge(teacher, feed)
-    plan = PrecisionPlan(name=lower)
-    sensitive: list[str] = []
-    while True:
-        candidate = convert(baseline, plan, feed.inputs("calibration", config.samples))
+    best, best_worth = full, 0.0 if free else -math.inf
+    for plan in _candidates(teacher, lower, feed):
+        candidate = ship(teacher, plan, feed, config)
         speedup = time_against(baseline, candidate, workload, _TIMED_PAIRS).speedup
         damage = judge.score_file(candidate, workload.device)
-        outcome = (
-            f"{lower} with {len(plan.float_layers)} layers in float runs at {speedup:.2f}× "
-            f"and is {damage.kl:.4f} from the teacher in KL"
-        )
-        log.info("%s.", outcome)
-        if speedup < _LEAST_GAIN or len(plan.float_layers) == len(weighted_layers(teacher.model)):
+        spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
+        log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", lower, spared, speedup, damage.kl)
+        if speedup < _LEAST_GAIN:
             break
-        if damage.kl <= config.max_kl and (
-            target.max_drop is None or wanted != "auto" or damage.drop <= target.max_drop
-        ):
-            return plan
-        sensitive = sensitive or rank_sensitivity(teacher, lower, feed)
-        plan = PrecisionPlan(name=lower, float_layers=sensitive[: max(1, 2 * len(plan.float_layers))])
+        gain, loss = math.log2(min(speedup, needed)), damage.kl / config.kl_per_doubling
+        allowed = not free or target.max_drop is None or damage.drop <= target.max_drop
+        if allowed and gain - loss > best_worth:
+            best, best_worth = plan, gain - loss
+        # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
+        if gain <= best_worth or (allowed and loss < _NEGLIGIBLE):
+            break
 
-    if wanted != "auto":
-        hint = ", or raise quantize.max_kl" if plan.float_layers else ""
-        raise InputError(f"{outcome}, which is no gain. Use --precision fp32 or auto{hint}.")
-    log.info("That is no gain, so the model stays in fp32.")
-    return full
+    if best == full:
+        if not free:
+            raise InputError(f"{lower} runs at {speedup:.2f}×, which is no gain. Use --precision fp32 or auto.")
+        log.info("That does not pay, so the model stays in fp32.")
+    return best
 
 
-def _meets_target_already(baseline: Bundle, target: Target, workload: Workload) -> bool:
+def _candidates(teacher: Bundle, precision: Precision, feed: Feed) -> Iterator[PrecisionPlan]:
+    """Every layer rounded, and then the most sensitive 1, 2, 4… spared."""
+    yield PrecisionPlan(name=precision)
+    ranked, count = rank_sensitivity(teacher, precision, feed), 1
+    while count < len(ranked):
+        yield PrecisionPlan(name=precision, float_layers=ranked[:count])
+        count *= 2
+
+
+def _needed_speedup(baseline: Bundle, target: Target, workload: Workload) -> float:
     if target.latency_ms is None:
-        return target.speedup == 1
+        return target.speedup or math.inf
     teacher_ms = np.median(time_against(baseline, baseline, workload, _TIMED_PAIRS).baseline)
-    return bool(teacher_ms * _CLEAR_MARGIN <= target.latency_ms)
-
-
-@torch.no_grad()
-def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[str]:
-    """Layers by how far the output moves when each alone is rounded, the worst first."""
-    model = folded_copy(teacher, feed.device)
-    inputs = feed.batch("sensitivity", 0, _SENSITIVITY_SAMPLES).inputs
-    expected = model(inputs)
-
-    def round_input(_: str, x: torch.Tensor) -> torch.Tensor:
-        return x.half().float() if precision == "fp16" else _round_activation(x)
-
-    damage = {}
-    for name, layer in track(weighted_layers(model).items(), "ranking layers"):
-        rounded = copy.deepcopy(layer)
-        rounded.weight.copy_(layer.weight.half() if precision == "fp16" else _round_weight(layer.weight))
-        model.set_submodule(name, rounded)
-        with on_inputs(model, [name], round_input):
-            damage[name] = kl_divergence(model(inputs), expected).nan_to_num(torch.inf).item()
-        model.set_submodule(name, layer)
-    return sorted(damage, key=damage.__getitem__, reverse=True)
-
-
-def _round_weight(weight: torch.Tensor) -> torch.Tensor:
-    largest = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
-    step = largest.clamp_min(1e-12) / weight_levels()
-    return (weight / step).round() * step
-
-
-def _round_activation(x: torch.Tensor) -> torch.Tensor:
-    step = (x.max().clamp_min(0) - x.min().clamp_max(0)).clamp_min(1e-12) / 255
-    return (x / step).round() * step
+    return float(_CLEAR_MARGIN * teacher_ms / target.latency_ms)

@@ -80,8 +80,6 @@ def _quantize(model: onnx.ModelProto, excluded: list[str], calibration: Iterable
                 _Calibration(calibration),
                 quant_format=QuantFormat.QDQ,
                 activation_type=QuantType.QUInt8,
-                # The mean of each image's extremes clips rare outliers, which would waste most levels.
-                extra_options={"CalibMovingAverage": True},
                 **shared,
             )
         return target.read_bytes()

@@ -1,3 +1,4 @@
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,10 +8,13 @@ import torch
 
 from slimgate.core import InputError
 from slimgate.core.evaluation import onnx_logits
-from slimgate.core.export.precision import choose_precision, rank_sensitivity, ship
+from slimgate.core.export.precision import choose_precision, ship
 from slimgate.core.export.quantize import PrecisionPlan
+from slimgate.core.export.rounding import correct_biases, rank_sensitivity, round_weight
+from slimgate.core.hooks import on_outputs
+from slimgate.core.pruning.sites import as_rows, weighted_layers
 from slimgate.core.recipe import QuantizeConfig, Target, Workload
-from tests.support import make_feed, make_teacher
+from tests.support import make_feed, make_teacher, same_weights
 
 CONFIG = QuantizeConfig(samples=16)
 
@@ -41,6 +45,27 @@ def test_a_lower_precision_stays_close_and_spares_float_layers(kind, precision, 
     assert (onnx_logits(whole, [inputs], "cpu") - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.parametrize("name", ["layer1.0.conv1", "layer1.0.conv2", "fc"])
+def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images):
+    teacher = make_teacher("grouped")
+    inputs = make_feed(teacher, images).batch("calibration", 0, 16).inputs
+    plan = PrecisionPlan(name="int8", float_layers=sorted(set(weighted_layers(teacher.model)) - {name}))
+
+    def mean_output(model, rounded):
+        model, seen = copy.deepcopy(model), {}
+        if rounded:
+            model.get_submodule(name).weight.data = round_weight(model.get_submodule(name).weight.data)
+        with on_outputs(model, [name], seen.__setitem__):
+            model(inputs)
+        return as_rows(seen[name]).mean((0, 1))
+
+    corrected = correct_biases(teacher, plan, [inputs], torch.device("cpu"))
+    exact = mean_output(teacher.model, False)
+    before, after = ((mean_output(bundle.model, True) - exact).norm() for bundle in (teacher, corrected))
+    assert after < 0.3 * before
+    assert same_weights(teacher.model, make_teacher("grouped").model)
+
+
 @pytest.fixture
 def measured(monkeypatch):
     timing = SimpleNamespace(speedup=2.0, baseline=np.array([10.0]))
@@ -65,6 +90,17 @@ def test_auto_does_not_round_a_teacher_that_is_fast_enough(teacher, feed, measur
     assert choose(teacher, feed, target=Target(latency_ms=5)).name == "int8"
 
 
+@pytest.mark.parametrize(
+    ("wanted", "speedup", "chosen"), [("auto", 4, "int8"), ("auto", 1.2, "fp32"), ("int8", 1.2, "int8")]
+)
+def test_damage_is_weighed_against_the_pruning_that_it_saves(
+    teacher, feed, measured, monkeypatch, wanted, speedup, chosen
+):
+    monkeypatch.setattr("slimgate.core.evaluation.Judge.score_file", lambda *_: SimpleNamespace(kl=0.05, drop=1))
+    monkeypatch.setattr("slimgate.core.export.precision.rank_sensitivity", lambda *_: ["fc", "conv1"])
+    assert choose(teacher, feed, wanted, Target(speedup=speedup)) == PrecisionPlan(name=chosen)
+
+
 def test_a_layer_with_outliers_stays_in_float(images, measured):
     teacher = make_teacher("vit")
     mlp = teacher.model.blocks[1].mlp
@@ -72,5 +108,5 @@ def test_a_layer_with_outliers_stays_in_float(images, measured):
         mlp.fc1.bias[0], mlp.fc2.weight[:, 0] = 5000, 0
     feed = make_feed(teacher, images)
     assert rank_sensitivity(teacher, "int8", feed)[0] == "blocks.1.mlp.fc2"
-    plan = choose(teacher, feed, config=QuantizeConfig(samples=16, max_kl=0.002))
+    plan = choose(teacher, feed, config=QuantizeConfig(samples=16, kl_per_doubling=0.01))
     assert plan == PrecisionPlan(name="int8", float_layers=["blocks.1.mlp.fc2"])
