@@ -11,6 +11,7 @@ from benchmarks.latency_checks import check_cost_model, hit_targets
 from benchmarks.peer import run_peer
 from benchmarks.results import write_results
 from benchmarks.whole_runs import RUNS, whole_run
+from benchmarks.zoo import sweep_zoo
 
 SUITES = {
     **{name: partial(whole_run, name) for name in RUNS},
@@ -19,6 +20,7 @@ SUITES = {
     "cost-model": check_cost_model,
     "ablation": ablate_resnet18,
     "blocks": ablate_blocks,
+    "zoo": lambda _: sweep_zoo(),
 }
 
 

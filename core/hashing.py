@@ -7,7 +7,17 @@ from pathlib import Path
 
 import torch
 
-_NUMERIC_LIBRARIES = ("numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "pillow", "timm", "torch", "torchvision")
+_NUMERIC_LIBRARIES = (
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "pillow",
+    "timm",
+    "torch",
+    "torchvision",
+    "transformers",
+)
 
 
 def hash_parts(parts: Iterable[str | bytes]) -> str:

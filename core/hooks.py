@@ -7,14 +7,16 @@ from functools import partial
 import torch
 from torch import nn
 
+from slimgate.core.layers import takes_channels_last
+
 # Hooks get the module's name and a tensor. A returned tensor replaces it.
 Hook = Callable[[str, torch.Tensor], torch.Tensor | None]
 
 
 @contextmanager
 def on_inputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[None]:
-    def call(name: str, _: nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
-        changed = hook(name, args[0])
+    def call(name: str, layer: nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
+        changed = call_channels_first(hook, name, layer, args[0])
         return None if changed is None else (changed, *args[1:])
 
     with ExitStack() as hooks:
@@ -25,10 +27,17 @@ def on_inputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[No
 
 @contextmanager
 def on_outputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[None]:
-    def call(name: str, _: nn.Module, __: object, output: torch.Tensor) -> torch.Tensor | None:
-        return hook(name, output)
+    def call(name: str, layer: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor | None:
+        return call_channels_first(hook, name, layer, output)
 
     with ExitStack() as hooks:
         for name in names:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(call, name)))
         yield
+
+
+def call_channels_first(hook: Hook, name: str, layer: nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    if x.ndim != 4 or not takes_channels_last(layer):
+        return hook(name, x)
+    changed = hook(name, x.movedim(-1, 1))
+    return None if changed is None else changed.movedim(1, -1)

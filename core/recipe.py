@@ -47,6 +47,15 @@ class ModelConfig(Section):
     args: dict[str, JsonValue] = {}
     labels: list[str] | None = None
     keep_all_classes: bool = False
+    mean: list[float] | None = None
+    std: list[PositiveFloat] | None = None
+    crop_pct: float | None = Field(default=None, gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _one_of_each_for_a_channel(self) -> Self:
+        if (self.mean, self.std) != (None, None) and not len(self.mean or ()) == len(self.std or ()) in (1, 3):
+            raise ValueError("mean and std go together, with one value each or three")
+        return self
 
 
 class DataConfig(Section):

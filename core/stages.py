@@ -16,6 +16,7 @@ from slimgate.core.history import History
 from slimgate.core.latency.profile import Profile, make_probe
 from slimgate.core.latency.runtimes import check_workload
 from slimgate.core.models import teacher as teachers
+from slimgate.core.models.checks import check_supported
 from slimgate.core.models.source import TeacherSource, locate_teacher
 from slimgate.core.progress import log
 from slimgate.core.pruning import search, student
@@ -40,6 +41,7 @@ from slimgate.core.recipe import (
 )
 from slimgate.core.training import distill, supervised
 
+_REASONS_SHOWN = 5
 _TRIAL_STEPS_SHARE = 0.1
 
 
@@ -61,11 +63,18 @@ def load_teacher(
     keep_all_classes: bool,
     train: bool | str,
 ) -> tuple[Bundle, bool]:
-    loaded = teachers.load_teacher(
+    teacher, untaught = teachers.load_teacher(
         source, data.classes, image_size=image_size, keep_all_classes=keep_all_classes, train=train, seed=data.seed
     )
+    check_supported(teacher)
+    for name, reason in list(teacher.structure.left_whole.items())[:_REASONS_SHOWN]:
+        log.info("Left whole: %s (%s).", name, reason)
+    if (more := len(teacher.structure.left_whole) - _REASONS_SHOWN) > 0:
+        log.info("So are %d more; `slimgate inspect` lists them.", more)
+    if not data.classes:
+        log.info("The images have no labels, so the student is judged by its agreement with the teacher.")
     check_images(data.train, data.holdout, reporting)
-    return loaded
+    return teacher, untaught
 
 
 def train_teacher(

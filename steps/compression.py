@@ -18,7 +18,7 @@ from slimgate.core.evaluation import Evaluation
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.hardware import Hardware, identify_hardware
-from slimgate.core.hashing import hash_code, library_versions
+from slimgate.core.hashing import hash_code, hash_parts, library_versions
 from slimgate.core.history import History
 from slimgate.core.latency import benchmark as benchmarks
 from slimgate.core.latency import profile as profiles
@@ -61,8 +61,10 @@ def fingerprint(
     Annotated[Hardware, "hardware"],
 ]:
     heading("Fingerprinting the data, the teacher and this machine")
-    code = Code(sha256=hash_code(Path(core.__file__).parent, Path(__file__).parent), libraries=library_versions())
-    return *stages.fingerprint(recipe), code, identify_hardware()
+    source, data, reporting = stages.fingerprint(recipe)
+    ours = hash_code(Path(core.__file__).parent, Path(__file__).parent)
+    code = Code(sha256=hash_parts([ours, source.code_sha256 or ""]), libraries=library_versions())
+    return source, data, reporting, code, identify_hardware()
 
 
 @step

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from PIL import Image
-from timm.layers import LayerScale
+from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
 from slimgate.core.data.dataset import TrainingData
@@ -12,10 +12,13 @@ from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sources import index_data
 from slimgate.core.export.bundle import Bundle, ModelSpec
 from slimgate.core.latency.cost import CostModel
+from slimgate.core.latency.profile import Profile
 from slimgate.core.latency.work import count_work
-from slimgate.core.models.families import Architecture
+from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.source import locate_teacher
+from slimgate.core.models.teacher import load_teacher
 from slimgate.core.pruning.limits import Limits
-from slimgate.core.recipe import Augmentation, DataConfig, PruningConfig
+from slimgate.core.recipe import Augmentation, DataConfig, ModelConfig, PruningConfig
 
 COLOURS = {"blue": (40, 40, 220), "green": (40, 200, 40), "red": (220, 40, 40)}
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 3}
@@ -25,32 +28,66 @@ ARCHITECTURES = {
     "deep_stem": ("resnet18d", {"channels": [16, 24, 32, 32]}),
     "grouped": ("resnext50_32x4d", {"layers": [2, 1, 1, 1], "channels": [16, 16, 32, 32]}),
     "squeeze_excite": ("seresnet18", {"channels": [16, 24, 32, 32]}),
+    "depthwise": ("tf_mobilenetv3_small_075", {}),
+    "convnext": ("convnextv2_atto", {"depths": [1, 2, 1, 1], "dims": [16, 16, 24, 32], "conv_mlp": False}),
+    "layer_scale": ("convnext_atto", {"depths": [1, 2, 1, 1], "dims": [16, 16, 24, 32]}),
+    "dense": ("densenet121", {"block_config": [2, 2], "growth_rate": 8}),
+    "swin": (
+        "swin_tiny_patch4_window7_224",
+        {"img_size": 32, "window_size": 4, "embed_dim": 24, "depths": [2, 1], "num_heads": [2, 3]},
+    ),
     "vit": ("vit_tiny_patch16_224", VIT),
     "vit_layer_scale": ("deit3_small_patch16_224", VIT),
     "vit_pooled": ("vit_tiny_patch16_224", VIT | {"global_pool": "avg", "qk_norm": True, "reg_tokens": 1}),
 }
+HUGGING_FACE = {
+    "vit": {
+        "image_size": 32,
+        "patch_size": 8,
+        "hidden_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "intermediate_size": 64,
+        "num_labels": 3,
+    },
+    "resnet": {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 2], "num_labels": 3},
+}
+
+
+def load_model(model_id, classes, *, keep_all=False, train="auto", image_size=None, **config):
+    source = locate_teacher(ModelConfig(id=str(model_id), **config))
+    return load_teacher(source, classes, image_size=image_size, keep_all_classes=keep_all, train=train, seed=0)
 
 
 def make_teacher(kind="basic", **args):
-    """Fresh norms are ones and zeros, which would hide slicing errors, so they are randomised."""
     name, usual = ARCHITECTURES[kind]
-    architecture = Architecture(name=name, args=usual | {"num_classes": len(COLOURS)} | args)
+    return bundle_of(Architecture(name=name, args=usual | {"num_classes": len(COLOURS)} | args))
+
+
+def bundle_of(architecture, image_size=32):
+    """Fresh norms and scales are ones and zeros, which would hide slicing errors, so they are randomised."""
     model = architecture.build()
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for layer in model.modules():
-            if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm):
+            if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm | GlobalResponseNorm):
                 layer.weight.uniform_(0.5, 1.5, generator=generator)
                 layer.bias.normal_(0, 0.2, generator=generator)
             if isinstance(layer, nn.BatchNorm2d):
                 layer.running_mean.normal_(0, 0.2, generator=generator)
                 layer.running_var.uniform_(1, 2, generator=generator)
-            if isinstance(layer, LayerScale):
-                layer.gamma.uniform_(0.5, 1.5, generator=generator)
+            for name, parameter in layer.named_parameters(recurse=False):
+                if name in ("gamma", "layer_scale"):
+                    parameter.uniform_(0.5, 1.5, generator=generator)
             if isinstance(layer, nn.Linear):
                 layer.weight.normal_(0, layer.in_features**-0.5, generator=generator)
     preprocessing = Preprocessing(
-        image_size=32, crop_pct=1.0, crop_mode="center", interpolation="bilinear", mean=[0.5] * 3, std=[0.25] * 3
+        image_size=image_size,
+        crop_pct=1.0,
+        crop_mode="center",
+        interpolation="bilinear",
+        mean=[0.5] * 3,
+        std=[0.25] * 3,
     )
     return Bundle(model, ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=list(COLOURS)))
 
@@ -64,6 +101,11 @@ def mac_cost(teacher, fixed=0.1):
     macs = count_work(teacher)["macs"]
     whole = sum(macs.values())
     return CostModel(terms=[((), fixed), *((sites, (1 - fixed) * amount / whole) for sites, amount in macs.items())])
+
+
+def profile_by_macs(teacher, workload, precision, config, pruning):
+    cost = mac_cost(teacher)
+    return Profile(workload=workload, precision=precision, pruning=pruning, teacher_ms=1, cost=cost, floor=0.2)
 
 
 def write_images(folder, classes=COLOURS, count=20, seed=0):

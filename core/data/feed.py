@@ -63,7 +63,7 @@ class Reader:
 
     def collate(self, samples: Sequence[Sample], crops: list[torch.Tensor]) -> Batch:
         inputs = self.preprocessing.normalise(torch.stack(crops).to(self._device))
-        return Batch(inputs.contiguous(memory_format=torch.channels_last), self.labels(samples))
+        return Batch(inputs.contiguous(), self.labels(samples))
 
 
 class Feed:

@@ -1,6 +1,8 @@
-"""Export timm's attention as ONNX Runtime's one fused operator, not as a chain of reshapes and products."""
+"""Export attention as ONNX Runtime's one fused operator, not as a chain of reshapes and products."""
 
 import copy
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,26 +13,34 @@ from torch.nn import functional
 
 def fuse_attention(model: nn.Module) -> nn.Module:
     """A copy for export, or `model` itself if it has nothing to fuse."""
-    names = [
-        name
-        for name, layer in model.named_modules()
-        # The operator has no place for norms on queries and keys.
-        if isinstance(layer, Attention) and isinstance(layer.q_norm, nn.Identity)
-    ]
-    fused = copy.deepcopy(model) if names else model
-    for name in names:
-        fused.set_submodule(name, _FusedAttention(fused.get_submodule(name)).eval())
+    if not any(map(_fused_forward, model.modules())):
+        return model
+    fused = copy.deepcopy(model)
+    for layer in fused.modules():
+        if forward := _fused_forward(layer):
+            layer.forward = MethodType(forward, layer)
     return fused
 
 
-class _FusedAttention(nn.Module):
-    def __init__(self, attention: Any) -> None:
-        super().__init__()
-        self.qkv, self.proj, self.heads = attention.qkv, attention.proj, attention.num_heads
+def _fused_forward(layer: nn.Module) -> Callable[..., Any] | None:
+    if type(layer) is Attention:
+        # The operator has no place for norms or a gate.
+        plain = layer.gate is None and all(isinstance(x, nn.Identity) for x in (layer.q_norm, layer.k_norm, layer.norm))
+        return _timm_forward if plain else None
+    is_vit = type(layer).__module__ == "transformers.models.vit.modeling_vit" and hasattr(layer, "q_proj")
+    return _hugging_face_forward if is_vit else None
 
-    def forward(self, x: torch.Tensor, **_: Any) -> torch.Tensor:
-        query, key, value = self.qkv(x).split(self.proj.in_features, 2)
-        return self.proj(_MultiHeadAttention.apply(query, key, value, self.heads))
+
+def _timm_forward(layer: Any, x: torch.Tensor, attn_mask: Any = None, is_causal: bool = False) -> torch.Tensor:
+    if attn_mask is not None or is_causal:
+        return Attention.forward(layer, x, attn_mask, is_causal)
+    return layer.proj(_MultiHeadAttention.apply(*layer.qkv(x).split(layer.attn_dim, 2), layer.num_heads))
+
+
+def _hugging_face_forward(layer: Any, x: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, None]:
+    """Images have no padding, so the mask hides nothing."""
+    mixed = _MultiHeadAttention.apply(layer.q_proj(x), layer.k_proj(x), layer.v_proj(x), layer.num_attention_heads)
+    return layer.o_proj(mixed), None
 
 
 class _MultiHeadAttention(torch.autograd.Function):

@@ -3,7 +3,6 @@
 import copy
 import json
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,7 +13,8 @@ from torch import nn
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_file, hash_parts, hash_tensors
-from slimgate.core.models.families import Architecture, describe
+from slimgate.core.layers import crashes_channels_last
+from slimgate.core.models.architecture import Architecture
 from slimgate.core.pruning.sites import Plan, Structure
 from slimgate.core.pruning.surgery import apply_plan
 from slimgate.core.recipe import Precision
@@ -46,20 +46,19 @@ class Bundle:
     onnx: bytes | None = None
     precision: Precision = "fp32"
 
-    @cached_property
+    @property
     def structure(self) -> Structure:
         """The sites of the unpruned architecture, to which the plan refers."""
-        if not self.spec.plan:
-            return describe(self.model)
-        with torch.device("meta"):
-            return describe(self.spec.architecture.build())
+        return self.spec.architecture.structure(self.spec.preprocessing.shape)
 
     @property
     def digest(self) -> str:
         return hash_parts([self.spec.model_dump_json(), hash_tensors(self.model.state_dict()), self.onnx or b""])
 
     def working_copy(self, device: torch.device) -> nn.Module:
-        return copy.deepcopy(self.model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        fast = self.structure.any_layout and not any(map(crashes_channels_last, self.model.modules()))
+        layout = torch.channels_last if fast else torch.contiguous_format
+        return copy.deepcopy(self.model).to(device, memory_format=layout)  # type: ignore[call-overload]
 
     def with_model(self, model: nn.Module) -> "Bundle":
         """Take over a working copy, once its stage is done with it."""
@@ -76,7 +75,9 @@ class Bundle:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        save_file({name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}, folder / WEIGHTS)
+        # Copies, because safetensors refuses a tensor that the model holds under two names.
+        state = self.model.state_dict()
+        save_file({name: state[name].clone(memory_format=torch.contiguous_format) for name in state}, folder / WEIGHTS)
         names = [WEIGHTS]
         if self.onnx is not None:
             (folder / ONNX).write_bytes(self.onnx)
@@ -97,18 +98,25 @@ class Bundle:
                 raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
         model = manifest.architecture.build()
         try:
-            model = apply_plan(model, describe(model), manifest.plan)
+            model = apply_plan(model, manifest.architecture.structure(manifest.preprocessing.shape), manifest.plan)
             model.load_state_dict(load_file(folder / WEIGHTS))
-        except (IndexError, RuntimeError) as error:
+        except (RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
         spec = ModelSpec(**{name: getattr(manifest, name) for name in ModelSpec.model_fields})
         onnx = (folder / ONNX).read_bytes() if ONNX in manifest.files else None
         return cls(model.eval(), spec, onnx, manifest.precision)
 
 
-def load(folder: str | Path) -> nn.Module:
-    """The pruned model of a bundle, in fp32 and in evaluation mode."""
-    return Bundle.open(Path(folder).expanduser()).model
+def load(folder: str | Path, *, architecture: str | None = None) -> nn.Module:
+    """The pruned model of a bundle, in fp32 and in evaluation mode.
+
+    A bundle of your own module imports it only if `architecture` repeats its import path.
+    """
+    path = Path(folder).expanduser()
+    stored = _read_manifest(path / MANIFEST).architecture
+    if architecture != stored.name and (architecture or stored.library == "python"):
+        raise InputError(f"{path} is built by {stored.name}. If you trust that, pass architecture={stored.name!r}.")
+    return Bundle.open(path).model
 
 
 def _read_manifest(path: Path) -> Manifest:

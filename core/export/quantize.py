@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import re
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.families.tracing import trace
 from slimgate.core.hardware import cpu_features
 from slimgate.core.latency.onnx_runtime import INPUT
 from slimgate.core.recipe import Precision
@@ -36,10 +38,11 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[torch.T
         return exported
     assert exported.onnx is not None
     model = onnx.load_from_string(exported.onnx)
+    spared = _scopes(exported, plan.float_layers)
     excluded = [
         node.name
         for node in model.graph.node
-        if node.op_type in _WEIGHTED_OPERATIONS and _module_of(node) in plan.float_layers
+        if node.op_type in _WEIGHTED_OPERATIONS and node.name.rpartition("/")[0] in spared
     ]
     with _quiet():
         if plan.name == "fp16":
@@ -104,10 +107,14 @@ def _inline_shared_weights(model: onnx.ModelProto) -> None:
         model.graph.node.remove(node)
 
 
-def _module_of(node: onnx.NodeProto) -> str:
-    """`/layer1/layer1.0/conv1/Conv` comes from `layer1.0.conv1`: a numbered scope repeats its parent."""
-    scopes = node.name.split("/")[1:-1]
-    return ".".join(scope.rpartition(".")[2] if index else scope for index, scope in enumerate(scopes))
+def _scopes(bundle: Bundle, layers: list[str]) -> set[str]:
+    """What the exporter puts before the names of these layers' nodes, as in `/layer1/layer1.0/conv1`."""
+    if not layers:
+        return set()
+    nodes = trace(bundle.model, bundle.spec.preprocessing.shape).nodes
+    stacks = {node.scope[1:] for node in nodes if node.scope and node.scope[-1] in layers}
+    # Each running module gives the last word of its name, and the numbers after that.
+    return {"".join("/" + re.sub(r"^.*\.(?=\d*[^.\d])", "", name) for name in stack) for stack in stacks}
 
 
 @contextmanager

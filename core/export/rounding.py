@@ -10,10 +10,10 @@ from slimgate.core.data.feed import Feed
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.quantize import PrecisionPlan, weight_levels
 from slimgate.core.hooks import on_inputs
+from slimgate.core.layers import replace_module, weighted_layers
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.progress import track
 from slimgate.core.pruning.innovations import measure_inputs
-from slimgate.core.pruning.sites import weighted_layers
 from slimgate.core.recipe import Precision
 from slimgate.core.training.losses import kl_divergence
 
@@ -58,10 +58,10 @@ def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[
     for name, layer in track(weighted_layers(model).items(), "ranking layers"):
         rounded = copy.deepcopy(layer)
         rounded.weight.copy_(layer.weight.half() if precision == "fp16" else round_weight(layer.weight))
-        model.set_submodule(name, rounded)
+        replace_module(model, name, rounded)
         with on_inputs(model, [name], round_input):
             damage[name] = kl_divergence(model(inputs), expected).nan_to_num(torch.inf).item()
-        model.set_submodule(name, layer)
+        replace_module(model, name, layer)
     return sorted(damage, key=damage.__getitem__, reverse=True)
 
 

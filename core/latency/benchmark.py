@@ -11,7 +11,7 @@ from slimgate.core.export.quantize import PrecisionPlan, export_for_timing
 from slimgate.core.hardware import Hardware, identify_hardware
 from slimgate.core.latency.memory import peak_memory
 from slimgate.core.latency.runtimes import time_against
-from slimgate.core.latency.work import count_work, total
+from slimgate.core.latency.work import count_macs, count_work
 from slimgate.core.recipe import Workload
 from slimgate.core.record import Record
 
@@ -49,7 +49,7 @@ def benchmark(teacher: Bundle, student: Bundle, precision: PrecisionPlan, worklo
         converted = export_for_timing(teacher, precision)
         precision_speedup = time_against(baseline, converted, workload, max(3, pairs // 4)).speedup
 
-    macs = count_work(teacher)["macs"]
+    work = count_work(teacher)
 
     def performance(exported: Bundle, milliseconds: np.ndarray) -> Performance:
         low, median, high, p95 = np.quantile(milliseconds, [0.25, 0.5, 0.75, 0.95]).tolist()
@@ -65,7 +65,7 @@ def benchmark(teacher: Bundle, student: Bundle, precision: PrecisionPlan, worklo
             peak_memory_bytes=memory,
             size_bytes=size,
             parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
-            macs=round(total(macs, teacher.structure.fractions(exported.spec.plan))),
+            macs=count_macs(work, teacher.structure.fractions(exported.spec.plan)),
         )
 
     return Benchmark(

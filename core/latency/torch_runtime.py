@@ -14,8 +14,7 @@ class TorchRunner:
         self._threads = workload.threads
         dtype = torch.float16 if bundle.precision == "fp16" else torch.float32
         self._model = folded_copy(bundle, self._device).to(dtype)
-        example = bundle.example(workload.batch_size)
-        self._input = example.to(self._device, dtype).contiguous(memory_format=torch.channels_last)
+        self._input = bundle.example(workload.batch_size).to(self._device, dtype)
 
     def run(self) -> None:
         # The thread count is global, and training wants its own back.

@@ -1,8 +1,10 @@
 import torch
+from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from slimgate.core.export.bundle import Bundle
+from slimgate.core.layers import replace_module
 
 
 def folded_copy(bundle: Bundle, device: torch.device) -> nn.Module:
@@ -12,6 +14,7 @@ def folded_copy(bundle: Bundle, device: torch.device) -> nn.Module:
     for conv_name, norm_name in bundle.structure.folds:
         conv, norm = layers.get(conv_name), layers.get(norm_name)
         if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-            model.set_submodule(conv_name, fuse_conv_bn_eval(conv, norm))
-            model.set_submodule(norm_name, nn.Identity())
+            replace_module(model, conv_name, fuse_conv_bn_eval(conv, norm))
+            rest = nn.Sequential(norm.drop, norm.act) if isinstance(norm, BatchNormAct2d) else nn.Identity()
+            replace_module(model, norm_name, rest)
     return model.requires_grad_(False)

@@ -1,21 +1,23 @@
 """Load the teacher, with its own preprocessing and a head that fits the data."""
 
-import pickle
+from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from timm.models import load_state_dict
+from timm.layers import PatchEmbed
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.errors import InputError
 from slimgate.core.export.bundle import Bundle, ModelSpec
-from slimgate.core.models.families import Architecture, describe
+from slimgate.core.families.traced import find_heads
+from slimgate.core.models.architecture import Architecture, renew_head, select_outputs
 from slimgate.core.models.labels import Vocabulary, check_distinct
 from slimgate.core.models.source import TeacherSource
+from slimgate.core.models.weights import load_weights
 from slimgate.core.progress import log
 
+_PLAIN_RESIZE: dict[str, Any] = {"crop_pct": 1.0, "crop_mode": "center", "interpolation": "bilinear"}
 _TRAINING_HINT = "set train_teacher.enabled=true to train the model on these classes"
 
 
@@ -29,18 +31,10 @@ def load_teacher(
     seed: int,
 ) -> tuple[Bundle, bool]:
     """The teacher, and whether it has to be trained before it can teach."""
-    model, args = _build(source, seed)
-    structure = describe(model)
-    for name, reason in structure.left_whole.items():
-        log.info("Left whole: %s (%s).", name, reason)
-
-    preprocessing = _preprocessing(source, model, args, image_size)
-    if hasattr(model, "set_input_size"):
-        model.set_input_size(img_size=preprocessing.shape[1:])
-        args["img_size"] = preprocessing.image_size
-
+    model, architecture, preprocessing = _build(source, image_size, seed)
+    heads = [model.get_submodule(name) for name in architecture.heads]
     pretrained = source.weights is not None
-    vocabulary = Vocabulary.of(source.labels, model.get_classifier().out_features, pretrained)
+    vocabulary = Vocabulary.of(source.labels, len(heads[0].get_parameter("weight")), pretrained)
     labels = [names[0] for names in vocabulary.names]
     matched = vocabulary.match(classes) if pretrained else {}
     if train is True and not classes:
@@ -55,9 +49,8 @@ def load_teacher(
         if train is not True:
             _check_training_is_meant(source, classes, matched, len(labels), train)
         log.info("The model does not know these %d classes, so it gets a new head.", len(classes))
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            model.reset_classifier(len(classes))
+        for head in heads:
+            renew_head(head, len(classes), seed)
         labels = classes
     elif classes:
         check_distinct(matched)
@@ -71,65 +64,57 @@ def load_teacher(
                 len(labels),
             )
             outputs = sorted(matched.values())
-            _narrow(model.get_classifier(), outputs)
+            for head in heads:
+                select_outputs(head, outputs)
             labels = [labels[output] for output in outputs]
-    else:
-        log.info("The images have no labels, so the student is judged by its agreement with the teacher.")
 
-    architecture = Architecture(name=source.architecture.name, args=args | {"num_classes": len(labels)})
+    architecture = architecture.model_copy(update={"heads": dict.fromkeys(architecture.heads, len(labels))})
     spec = ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=labels)
     return Bundle(model.eval(), spec), needs_new_head or train is True
 
 
-def _build(source: TeacherSource, seed: int) -> tuple[Any, dict[str, Any]]:
-    name, args = source.architecture.name, dict(source.architecture.args)
-    model: Any = source.architecture.build(seed)
-    if source.weights is None:
-        return model, args
+def _build(source: TeacherSource, image_size: int | None, seed: int) -> tuple[nn.Module, Architecture, Preprocessing]:
+    architecture = source.architecture
+    model = architecture.build(seed)
+    preprocessing = _preprocessing(source, model, image_size)
+    # A ViT takes its weights at its own size, and only then has its position embedding resampled.
+    resizable = isinstance(model, VisionTransformer) and isinstance(model.patch_embed, PatchEmbed)
+    shape = (_preprocessing(source, model, None) if resizable else preprocessing).shape
     try:
-        state = load_state_dict(source.weights, weights_only=True)
-    except (AttributeError, EOFError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-        raise InputError(f"{source.weights} is not a safetensors file or a checkpoint of tensors alone.") from error
-
-    head = state.get(f"{model.pretrained_cfg['classifier']}.weight")
-    if head is None:
-        describe(model)
-        raise InputError(f"{source.weights} does not fit {name}: it holds no classifier.")
-    if len(head) != model.num_classes:
-        args["num_classes"] = len(head)
-        model = Architecture(name=name, args=args).build(seed)
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        first_problem = str(error).splitlines()[1].strip()
-        raise InputError(f"{source.weights} does not fit {name}: {first_problem[:200]}") from error
-    return model, args
+        heads = find_heads(model, shape)
+    except InputError:
+        raise
+    except Exception as error:  # The model's own code may raise anything.
+        raise InputError(f"{architecture.name} does not run on images of the shape {shape}: {error}") from error
+    if source.weights is not None:
+        load_weights(model, architecture, heads, Path(source.weights))
+    args = dict(architecture.args)
+    if isinstance(model, VisionTransformer) and shape != preprocessing.shape:
+        if preprocessing.image_size % (patch := model.patch_embed.patch_size[0]):
+            raise InputError(f"workload.image_size {image_size} is not a multiple of the patch size, {patch}.")
+        model.set_input_size(img_size=preprocessing.shape[1:])
+        args["img_size"] = preprocessing.image_size
+    outputs = {name: len(model.get_parameter(f"{name}.weight")) for name in heads}
+    return model, architecture.model_copy(update={"args": args, "heads": outputs}), preprocessing
 
 
-def _preprocessing(source: TeacherSource, model: Any, args: dict[str, Any], image_size: int | None) -> Preprocessing:
-    settings = model.pretrained_cfg | source.preprocessing
-    if settings.get("crop_mode", "center") not in ("center", "squash"):
+def _preprocessing(source: TeacherSource, model: Any, image_size: int | None) -> Preprocessing:
+    settings: Any = _PLAIN_RESIZE | getattr(model, "pretrained_cfg", {}) | source.preprocessing
+    own_size = getattr(getattr(model, "patch_embed", None), "img_size", None) or settings.get("input_size")
+    size = image_size or (own_size[-1] if isinstance(own_size, list | tuple) else own_size)
+    needed = {"model.mean": settings.get("mean"), "model.std": settings.get("std"), "workload.image_size": size}
+    if missing := [key for key, value in needed.items() if value is None]:
+        raise InputError(f"{source.architecture.name} does not say how it takes images. Set {', '.join(missing)}.")
+    if settings["crop_mode"] not in ("center", "squash"):
         raise InputError(f"The model's crop mode, {settings['crop_mode']}, is not supported.")
     mean, std = list(settings["mean"]), list(settings["std"])
-    channels = args.get("in_chans", len(mean))
+    channels = source.architecture.args.get("in_chans", len(mean))
     if channels not in (1, 3):
         raise InputError(f"The model takes {channels} channels; images have 1 or 3.")
+    assert isinstance(channels, int)
     if channels != len(mean):
         mean, std = [sum(mean) / len(mean)] * channels, [sum(std) / len(std)] * channels
-    own_size = model.patch_embed.img_size if hasattr(model, "patch_embed") else settings["input_size"]
-    size = image_size or own_size[-1]
-    if hasattr(model, "patch_embed") and size % model.patch_embed.patch_size[0]:
-        raise InputError(
-            f"workload.image_size {size} is not a multiple of the patch size, {model.patch_embed.patch_size[0]}."
-        )
-    return Preprocessing(
-        image_size=size,
-        crop_pct=settings["crop_pct"],
-        crop_mode=settings.get("crop_mode", "center"),
-        interpolation=settings["interpolation"],
-        mean=mean,
-        std=std,
-    )
+    return Preprocessing(image_size=size, mean=mean, std=std, **{key: settings[key] for key in _PLAIN_RESIZE})
 
 
 def _check_training_is_meant(
@@ -145,10 +130,3 @@ def _check_training_is_meant(
         )
     if train is False or 2 * len(matched) > len(classes):
         raise InputError(f"No single output of the model is named {listed}. Rename them, or {_TRAINING_HINT}.")
-
-
-def _narrow(head: nn.Linear, outputs: list[int]) -> None:
-    head.weight = nn.Parameter(head.weight.detach()[outputs])
-    if head.bias is not None:
-        head.bias = nn.Parameter(head.bias.detach()[outputs])
-    head.out_features = len(outputs)

@@ -13,10 +13,11 @@ from torch import nn
 from slimgate.core.data.feed import Feed
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hooks import on_inputs
+from slimgate.core.layers import channel_range
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.progress import track
 from slimgate.core.pruning.innovations import Innovations, Moments
-from slimgate.core.pruning.sites import Site
+from slimgate.core.pruning.sites import Site, Span
 from slimgate.core.recipe import ImportanceConfig
 from slimgate.core.training.modes import autocast
 
@@ -35,27 +36,37 @@ def score_units(teacher: Bundle, feed: Feed, config: ImportanceConfig) -> dict[s
         return {site.name: _magnitude(teacher.model, site) for site in sites}
 
     model = folded_copy(teacher, feed.device)
-    consumers = [name for site in sites for name in site.consumers]
+    consumers = teacher.structure.by_layer("consumers")
     seen = {name: (Moments(), Moments()) for name in consumers}
-    for signals in _signals(model, consumers, feed, "ranking units", config.samples):
+    for signals in _signals(model, list(consumers), feed, "ranking units", config.samples):
         for name, signal in signals.items():
             for moments, tensor in zip(seen[name], signal, strict=True):
                 moments.add(tensor)
 
     orders = {}
-    bases: dict[str, Innovations] = {}
+    bases: dict[Span, Innovations] = {}
     for site in sites:
-        orders[site.name] = _order_units(site, [seen[name] for name in site.consumers])
+        parts = {
+            span: (seen[span.layer][0].part(site.extent(span)), seen[span.layer][1].part(site.extent(span)))
+            for span in site.consumers
+        }
+        orders[site.name] = _order_units(site, list(parts.values()))
         channels = site.channels(orders[site.name])
-        bases |= {name: Innovations.of(seen.pop(name)[0], channels) for name in site.consumers}
+        bases |= {span: Innovations.of(inputs, channels) for span, (inputs, _) in parts.items()}
+    del seen
 
     # New images, so that directions which only fit the first ones get no credit.
     squares = {site.name: torch.zeros(site.size, device=feed.device) for site in sites}
-    for signals in _signals(model, consumers, feed, "weighing units", config.samples):
+    for signals in _signals(model, list(consumers), feed, "weighing units", config.samples):
         for site in sites:
-            with autocast("auto", feed.device):
-                effects = torch.stack([bases[name].effects(*signals[name]) for name in site.consumers]).sum(0)
-            squares[site.name] += effects.unflatten(1, (site.size, site.unit)).sum(2).square().sum(0)
+            effects = torch.zeros(_BATCH, site.size, device=feed.device)
+            for span in site.consumers:
+                with autocast("auto", feed.device):
+                    by_channel = bases[span].effects(
+                        *(channel_range(x, site.extent(span)) for x in signals[span.layer])
+                    )
+                effects += by_channel.reshape(_BATCH, -1, site.size, site.unit).sum((1, 3))
+            squares[site.name] += effects.square().sum(0)
     return {name: _descending(squares[name].cpu() / (2 * config.samples), orders[name]) for name in squares}
 
 
@@ -76,7 +87,7 @@ def _signals(model: nn.Module, consumers: list[str], feed: Feed, label: str, sam
         probabilities = (logits.detach() / _TEMPERATURE).softmax(1)
         noise = probabilities.sqrt() * torch.randn(logits.shape, generator=generator, device=feed.device).sign()
         direction = noise - probabilities * noise.sum(1, keepdim=True)
-        gradients = torch.autograd.grad(logits, list(inputs.values()), direction)
+        gradients = torch.autograd.grad(logits, list(inputs.values()), direction, materialize_grads=True)
         yield {name: (x.detach(), gradient) for (name, x), gradient in zip(inputs.items(), gradients, strict=True)}
 
 
@@ -123,6 +134,6 @@ def _descending(estimates: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 def _magnitude(model: nn.Module, site: Site) -> torch.Tensor:
     """Each unit's share of the squared weights that read it."""
-    weights = [model.get_parameter(f"{name}.weight").detach() for name in site.consumers]
+    weights = [model.get_parameter(f"{span.layer}.weight").detach()[:, site.extent(span)] for span in site.consumers]
     energy = torch.stack([weight.transpose(0, 1).reshape(site.size, -1).square().sum(1) for weight in weights]).sum(0)
     return (energy / energy.sum().clamp_min(1e-20)).clamp_min(1e-20)

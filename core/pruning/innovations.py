@@ -4,6 +4,8 @@ Removing the last channels and refitting the consumer loses only their innovatio
 their content is predicted from the kept channels.
 """
 
+import copy
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,7 +13,7 @@ import torch
 from torch import nn
 
 from slimgate.core.hooks import on_inputs
-from slimgate.core.pruning.sites import as_rows, channel_axis
+from slimgate.core.layers import as_rows, channel_axis
 from slimgate.core.training.modes import autocast
 
 _POSITIONS = 64  # For each image. Neighbouring positions say nearly the same about covariance.
@@ -35,6 +37,11 @@ class Moments:
         with torch.autocast(rows.device.type, enabled=False):
             self._products = self._products + rows.T @ rows
 
+    def part(self, channels: slice) -> "Moments":
+        part = copy.copy(self)
+        part._sum, part._products = self._sum[channels], self._products[channels, channels]
+        return part
+
     def mean(self) -> torch.Tensor:
         return self._sum / self._rows
 
@@ -55,12 +62,13 @@ class Moments:
 
 @torch.no_grad()
 def measure_inputs(model: nn.Module, layers: Iterable[str], batches: Iterable[torch.Tensor]) -> dict[str, Moments]:
-    moments = {name: Moments() for name in layers}
-    with on_inputs(model, moments, lambda name, x: moments[name].add(x)):
+    """Layers that never run, such as auxiliary heads, are left out."""
+    moments: dict[str, Moments] = defaultdict(Moments)
+    with on_inputs(model, layers, lambda name, x: moments[name].add(x)):
         for inputs in batches:
             with autocast("auto", inputs.device):
                 model(inputs)
-    return moments
+    return dict(moments)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def _allowed_sizes(site: Site, config: PruningConfig) -> list[int]:
         return [site.size]
     if site.kind == "block":
         return [0, 1] if config.max_dropped_blocks else [1]
-    step = 1 if site.kind == "heads" else config.multiple
+    step = 1 if site.kind == "heads" else config.multiple // math.gcd(config.multiple, site.unit)
     return [size for size in range(step, site.size, step) if size >= config.min_keep * site.size] + [site.size]
 
 

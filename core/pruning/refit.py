@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 import torch
+from timm.layers import Conv2dSame, pad_same
 from torch import nn
 from torch.nn import functional
 
 from slimgate.core.data.feed import Feed
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hooks import on_inputs, on_outputs
+from slimgate.core.layers import as_rows, weighted_layers
 from slimgate.core.progress import track
-from slimgate.core.pruning.sites import Branch, as_rows, weighted_layers
-from slimgate.core.pruning.surgery import output_channels
+from slimgate.core.pruning.sites import Branch, without
 from slimgate.core.recipe import RefitConfig
 from slimgate.core.training.modes import autocast
 
@@ -56,19 +57,14 @@ class _Fitter:
         self._teacher = teacher.working_copy(feed.device).eval()
         self._ridge = ridge
         self._generator = torch.Generator(feed.device).manual_seed(feed.seed)
-        sites, plan = teacher.structure.sites, student.spec.plan
-        consumers = {name for site in sites for name in site.consumers}
+        structure = teacher.structure
+        consumers = structure.by_layer("consumers")
         self._layers = {name: layer for name, layer in weighted_layers(self.model).items() if name in consumers}
         self._regressions = {name: _Regression(_matrix(layer)) for name, layer in self._layers.items()}
-        self._branches = {
-            site.branch.last: site.branch for site in sites if site.branch and site.branch.last in self._layers
-        }
-        self._kept_outputs = {
-            name: output_channels(site, site.kept(plan), len(self._teacher.get_parameter(f"{name}.weight")))
-            for site in sites
-            for name in site.producers
-            if name in self._layers
-        }
+        branches = [site.branch for site in structure.sites if site.branch]
+        self._branches = {branch.last: branch for branch in branches if branch.last in self._layers}
+        self._entries = {name: branch.entry for name, branch in self._branches.items() if branch.entry}
+        self._removed_outputs = structure.removed(student.spec.plan, "producers")
         # The positions that stand for each image in this round, by the number of positions in a layer.
         self._positions: dict[int, torch.Tensor] = {}
 
@@ -76,17 +72,16 @@ class _Fitter:
     def run_round(self, images: torch.Tensor) -> None:
         self._positions.clear()
         targets, wanted_streams = self._watch_teacher(images)
-        entries = [branch.entry for branch in self._branches.values()]
         streams: dict[str, torch.Tensor] = {}
 
         def fit(name: str, x: torch.Tensor) -> None:
-            layer, kept = self._layers[name], self._kept_outputs.get(name, slice(None))
-            target = targets.pop(name)[:, kept]
-            if branch := self._branches.get(name):
+            layer, removed = self._layers[name], self._removed_outputs.get(name)
+            target = without(targets.pop(name), 1, removed)
+            if entry := self._entries.get(name):
                 # The branch can also make up for what went wrong in the stream before it.
-                shortfall = wanted_streams.pop(branch.entry)[:, kept] - streams.pop(branch.entry)
-                target = target + shortfall * self._inverse_gain(branch, layer)
-            weights = self._regressions[name].solve(self._input_rows(layer, x), target, self._ridge)
+                shortfall = without(wanted_streams.pop(entry), 1, removed) - streams.pop(entry)
+                target = target + shortfall * self._inverse_gain(self._branches[name], layer)
+            weights = self._regressions[name].solve(self._input_rows(layer, x, len(images)), target, self._ridge)
             layer.weight.copy_(weights[:, : layer.weight[0].numel()].reshape(layer.weight.shape))
             if layer.bias is not None:
                 layer.bias.copy_(weights[:, -1])
@@ -94,13 +89,13 @@ class _Fitter:
         def keep_stream(name: str, x: torch.Tensor) -> None:
             streams[name] = self._rows(x, slice(None), len(images))
 
-        with on_inputs(self.model, entries, keep_stream), on_inputs(self.model, self._layers, fit):
+        with on_inputs(self.model, self._entries.values(), keep_stream), on_inputs(self.model, self._layers, fit):
             self.model(images)
 
     def _watch_teacher(self, images: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """Sampled rows of each layer's output, and of the stream where each branch starts."""
         outputs: dict[str, list[torch.Tensor]] = {name: [] for name in self._layers}
-        streams: dict[str, list[torch.Tensor]] = {branch.entry: [] for branch in self._branches.values()}
+        streams: dict[str, list[torch.Tensor]] = {entry: [] for entry in self._entries.values()}
         part = slice(0)
         with (
             on_outputs(self._teacher, outputs, lambda name, y: outputs[name].append(self._rows(y, part, len(images)))),
@@ -123,27 +118,30 @@ class _Fitter:
 
     def _rows(self, activation: torch.Tensor, part: slice, images: int) -> torch.Tensor:
         rows = as_rows(activation)
+        rows = rows.reshape(len(range(images)[part]), -1, rows.shape[2])  # Joins the windows of each image.
         chosen = self._sampled(rows.shape[1], images)[part]
         return rows[torch.arange(len(rows), device=rows.device)[:, None], chosen].flatten(0, 1)
 
-    def _input_rows(self, layer: nn.Conv2d | nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    def _input_rows(self, layer: nn.Conv2d | nn.Linear, x: torch.Tensor, images: int) -> torch.Tensor:
         """What the layer multiplies with its weights at the sampled positions, and a 1 for its bias."""
         if isinstance(layer, nn.Linear):
-            rows = self._rows(x, slice(None), len(x))
+            rows = self._rows(x, slice(None), images)
         else:
             windows = _windows(layer, x)
-            chosen = self._sampled(windows.shape[2] * windows.shape[3], len(x))
-            images = torch.arange(len(x), device=x.device)[:, None]
-            rows = windows[images, :, chosen // windows.shape[3], chosen % windows.shape[3]].flatten(0, 1).flatten(1)
+            chosen = self._sampled(windows.shape[2] * windows.shape[3], images)
+            image = torch.arange(images, device=x.device)[:, None]
+            rows = windows[image, :, chosen // windows.shape[3], chosen % windows.shape[3]].flatten(0, 1).flatten(1)
         return rows if layer.bias is None else functional.pad(rows, (0, 1), value=1.0)
 
     def _inverse_gain(self, branch: Branch, layer: nn.Conv2d | nn.Linear) -> torch.Tensor | float:
         """Undoes the per-channel scale after the branch's last layer, except where that is nearly zero."""
-        if branch.exit == branch.last:
+        if branch.exit == branch.last and not branch.scale:
             return 1.0
         ones = layer.weight.new_ones(1, len(layer.weight), *[1] * (layer.weight.ndim - 2))
-        affine = self.model.get_submodule(branch.exit)
+        affine = nn.Identity() if branch.exit == branch.last else self.model.get_submodule(branch.exit)
         gain = (affine(ones) - affine(0 * ones)).flatten()
+        if branch.scale:
+            gain = gain * self.model.get_parameter(branch.scale).flatten()
         return gain / (gain.square() + _LEAST_GAIN**2 * gain.square().mean() + 1e-12)
 
 
@@ -154,8 +152,11 @@ def _matrix(layer: nn.Conv2d | nn.Linear) -> torch.Tensor:
 
 def _windows(layer: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
     """A view of the input as (image, channel, row, column, kernel row, kernel column)."""
-    rows, columns = map(int, layer.padding)
-    windows = functional.pad(x, (columns, columns, rows, rows)) if rows or columns else x
+    windows, padding = x, layer._reversed_padding_repeated_twice
+    if isinstance(layer, Conv2dSame):
+        windows = pad_same(x, list(layer.kernel_size), list(layer.stride), list(layer.dilation))
+    elif any(padding):
+        windows = functional.pad(x, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
     for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         windows = windows.unfold(2 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
     return windows

@@ -16,6 +16,7 @@ from slimgate.core.pruning.gates import TrainableGates, expected_fractions, samp
 from slimgate.core.pruning.innovations import Innovations, measure_inputs
 from slimgate.core.pruning.limits import Limits
 from slimgate.core.pruning.masking import gated
+from slimgate.core.pruning.sites import Span
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.recipe import SearchConfig
@@ -83,12 +84,15 @@ class Search(Objective):
         self._settled = 0
         self._kept = self._kept_units()
 
-    def _measure_innovations(self, limits: Limits, feed: Feed) -> dict[str, Innovations]:
-        site_of = {name: site for site in limits.sites for name in site.consumers}
-        moments = measure_inputs(self._teacher, site_of, feed.inputs("innovations", _COVARIANCE_SAMPLES))
+    def _measure_innovations(self, limits: Limits, feed: Feed) -> dict[Span, Innovations]:
+        layers = limits.structure.by_layer("consumers")
+        moments = measure_inputs(self._teacher, layers, feed.inputs("innovations", _COVARIANCE_SAMPLES))
         return {
-            name: Innovations.of(moments.pop(name), site.channels(self.gates.order(site.name)))
-            for name, site in site_of.items()
+            span: Innovations.of(
+                moments[span.layer].part(site.extent(span)), site.channels(self.gates.order(site.name))
+            )
+            for site in limits.sites
+            for span in site.consumers
         }
 
     def parameter_groups(self) -> list[dict[str, Any]]:

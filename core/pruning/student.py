@@ -2,27 +2,24 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from scipy.optimize import brentq
 
 from slimgate.core.data.feed import Feed
-from slimgate.core.errors import InputError
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.latency.cost import CostModel
 from slimgate.core.latency.profile import Profile
+from slimgate.core.models.checks import check_surgery
 from slimgate.core.progress import log
 from slimgate.core.pruning.gates import GateLogits, expected_fractions, project
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.limits import Limits
-from slimgate.core.pruning.masking import gated, hard_gates
 from slimgate.core.recipe import ImportanceConfig
 
 _SHARPNESS = 3.0  # Logits for each factor of e in damage per latency.
 _BALANCING_ROUNDS = 8
 _HEADROOM = 1.1  # The gates start this far above the budget, and training decides what else goes.
 _CLEARLY_INSIDE = 0.85
-_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -89,18 +86,3 @@ def _block_damage(block: str, damage: dict[str, torch.Tensor], logits: GateLogit
     ]
     # A block with no inner site has no estimate, and starts as the most valuable.
     return torch.stack(remaining or [values.sum() for values in damage.values()] or [torch.ones(())]).max()[None]
-
-
-@torch.no_grad()
-def check_surgery(teacher: Bundle, limits: Limits) -> None:
-    """A model that is described wrongly must be refused here, not shipped broken."""
-    plan = limits.random_plan(np.random.default_rng(0), 0.6)
-    inputs = teacher.example(2)
-    try:
-        with gated(teacher.model, teacher.structure, hard_gates(teacher.structure, plan)):
-            expected = teacher.model(inputs)
-        error = (teacher.pruned(plan).model(inputs) - expected).abs().max() / expected.abs().max().clamp_min(1)
-    except (RuntimeError, TypeError) as failure:
-        raise InputError(f"This variant of the model cannot be sliced: {failure}") from failure
-    if not error <= _TOLERANCE:
-        raise InputError(f"This variant of the model cannot be sliced: its output changes by {error:.2g}.")

@@ -12,9 +12,10 @@ from slimgate.core.evaluation import Judge, holdout_logits
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.history import History
 from slimgate.core.hooks import on_outputs
+from slimgate.core.layers import as_rows
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.progress import log
-from slimgate.core.pruning.sites import as_rows
+from slimgate.core.pruning.sites import without
 from slimgate.core.recipe import FinetuneConfig
 from slimgate.core.training.loop import Objective, count_steps, train
 from slimgate.core.training.losses import feature_loss, logit_losses
@@ -55,11 +56,8 @@ class Distillation(Objective):
         self._steps = count_steps(config, feed)
         self._temperature = config.temperature
         self._judge = Judge(teacher, feed)
-        plan = student.spec.plan
-        self._kept_channels = {
-            tap.module: torch.tensor(plan[tap.site], device=feed.device) if tap.site in plan else None
-            for tap in (teacher.structure.taps if config.features else ())
-        }
+        self._taps = teacher.structure.taps if config.features else ()
+        self._removed = teacher.structure.removed(student.spec.plan, "taps")
         self.start = self.best = self._validate()
         self.best_step = 0
         self.best_state = plain_state(self.module)
@@ -84,16 +82,18 @@ class Distillation(Objective):
         config = self._config
         wanted: dict[str, torch.Tensor] = {}
         given: dict[str, torch.Tensor] = {}
-        with torch.no_grad(), on_outputs(self._teacher, self._kept_channels, wanted.__setitem__):
+        with torch.no_grad(), on_outputs(self._teacher, self._taps, wanted.__setitem__):
             expected = self._teacher(batch.inputs)
-        with on_outputs(self.module, self._kept_channels, given.__setitem__):
+        with on_outputs(self.module, self._taps, given.__setitem__):
             logits = self.module(batch.inputs)
 
         losses = logit_losses(logits, expected, self._temperature, config.logit_mse)
         if given:
             distances = [
-                feature_loss(given[name], _select(wanted[name], kept), config.feature_loss)
-                for name, kept in self._kept_channels.items()
+                feature_loss(
+                    given[name], without(as_rows(wanted[name]), 2, self._removed.get(name)), config.feature_loss
+                )
+                for name in self._taps
             ]
             losses["features"] = config.features * torch.stack(distances).mean()
         if config.label_loss:
@@ -130,7 +130,3 @@ class Distillation(Objective):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.best, self.best_step, self.best_state = state["best"], state["best_step"], state["best_state"]
-
-
-def _select(activation: torch.Tensor, channels: torch.Tensor | None) -> torch.Tensor:
-    return activation if channels is None else as_rows(activation).index_select(-1, channels)

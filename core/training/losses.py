@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from slimgate.core.pruning.sites import as_rows
+from slimgate.core.layers import as_rows
 
 
 def kl_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Teach the teacher the user's classes, and make sure that it knows them."""
 
 import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,10 @@ _FRESH_RATE = 2e-3  # For random weights, whose size says nothing about how far 
 class _Supervised(Objective):
     name = "train_teacher"
 
-    def __init__(self, model: nn.Module, config: TeacherTrainingConfig, pretrained: bool) -> None:
+    def __init__(self, model: nn.Module, config: TeacherTrainingConfig, fresh: Iterable[str]) -> None:
         self.module = model.train()
         self._config = config
-        self._fresh = set((model.get_classifier() if pretrained else model).parameters())  # type: ignore[operator]
+        self._fresh = {parameter for name in fresh for parameter in model.get_submodule(name).parameters()}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         groups = weight_groups(self.module, self._config, _RELATIVE_RATE)
@@ -40,14 +41,17 @@ class _Supervised(Objective):
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
         assert batch.labels is not None
-        logits = self.module(batch.inputs).float()
+        output = self.module(batch.inputs)
+        # In training mode, some models add the logits of auxiliary heads.
+        logits = (output[0] if isinstance(output, tuple) else output).float()
         return {"labels": functional.cross_entropy(logits, batch.labels, label_smoothing=self._config.label_smoothing)}
 
 
 def train_teacher(
     teacher: Bundle, feed: Feed, config: TeacherTrainingConfig, pretrained: bool, checkpoint: Path | None = None
 ) -> tuple[Bundle, History]:
-    objective = _Supervised(teacher.working_copy(feed.device), config, pretrained)
+    fresh = list(teacher.spec.architecture.heads) if pretrained else [""]
+    objective = _Supervised(teacher.working_copy(feed.device), config, fresh)
     history = train(objective, feed, config, checkpoint)
     return teacher.with_model(objective.module), history
 

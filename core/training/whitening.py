@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from slimgate.core.layers import is_grouped, tied_layers, weighted_layers
 from slimgate.core.pruning.innovations import measure_inputs
-from slimgate.core.pruning.sites import weighted_layers
 
 _DAMPING = 0.03
 
@@ -38,7 +38,8 @@ class _Whitened(nn.Module):
 
 @torch.no_grad()
 def whiten(model: nn.Module, batches: Iterable[torch.Tensor]) -> None:
-    layers = {name: layer for name, layer in weighted_layers(model).items() if getattr(layer, "groups", 1) == 1}
+    tied = tied_layers(model)
+    layers = {name: layer for name, layer in weighted_layers(model).items() if not (is_grouped(layer) or name in tied)}
     for name, moments in measure_inputs(model, layers, batches).items():
         parametrize.register_parametrization(layers[name], "weight", _Whitened(layers[name].weight, moments.second()))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from slimgate.core.errors import InputError
-from slimgate.pipelines.cli import run, ui
+from slimgate.pipelines.cli import inspect, run, ui
 from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED
 
 
@@ -16,12 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("slimgate"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("run", run), ("ui", ui)):
+    for name, module in (("run", run), ("inspect", inspect), ("ui", ui)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        command.add_argument(
-            "--workspace", metavar="DIR", default=".slimgate", help="holds the cache and the runs (default: .slimgate)"
-        )
         command.set_defaults(execute=module.execute)
     arguments = parser.parse_args(argv)
 

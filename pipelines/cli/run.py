@@ -2,9 +2,8 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-from slimgate.core.errors import InputError
+from slimgate.pipelines.cli.options import add_set_option, add_workspace_option, read_set_option
 from slimgate.pipelines.cli.status import DONE, MISSED
 from slimgate.pipelines.cli.terminal import own_the_terminal
 
@@ -20,7 +19,9 @@ _KEY_OF_FLAG = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file, or a built-in name: quickstart")
-    parser.add_argument("--model", metavar="ID", help="a timm id, a model folder or a checkpoint file")
+    parser.add_argument(
+        "--model", metavar="ID", help="a timm, Hugging Face or torchvision id, a folder or a checkpoint"
+    )
     parser.add_argument("--data", metavar="PATH", help="a folder of images")
     latency = parser.add_mutually_exclusive_group()
     latency.add_argument("--speedup", metavar="X", help="how many times faster than the teacher at fp32")
@@ -30,16 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--precision", choices=["fp32", "fp16", "int8", "auto"], help="default: auto")
     parser.add_argument("--out", metavar="DIR", default="out", help="receives the bundle and report (default: out)")
-    parser.add_argument(
-        "--set", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help="any recipe key: finetune.steps=500"
-    )
+    add_set_option(parser, "any recipe key: finetune.steps=500")
+    add_workspace_option(parser)
     parser.add_argument("--verbose", action="store_true", help="also show the messages of ZenML and MLflow")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from slimgate.pipelines.recipes import load_recipe
 
-    recipe = load_recipe(arguments.recipe, _settings(arguments))
+    flags = {key: value for flag, key in _KEY_OF_FLAG.items() if (value := getattr(arguments, flag)) is not None}
+    recipe = load_recipe(arguments.recipe, flags | read_set_option(arguments))
     own_the_terminal(arguments.verbose)
 
     from slimgate.pipelines.cli.summary import print_summary
@@ -50,15 +51,3 @@ def execute(arguments: argparse.Namespace) -> int:
     report = run_pipeline(recipe, Workspace.at(arguments.workspace), out)
     print_summary(report, out, arguments.workspace)
     return DONE if report.target_met else MISSED
-
-
-def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    from slimgate.pipelines.recipes import parse_yaml
-
-    settings = {key: value for flag, key in _KEY_OF_FLAG.items() if (value := getattr(arguments, flag)) is not None}
-    for assignment in arguments.set:
-        key, equals, value = assignment.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
-        settings[key.strip()] = parse_yaml(value, f"--set {key}")
-    return settings

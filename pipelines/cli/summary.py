@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from slimgate.core.report import Report
+from slimgate.pipelines.cli.options import DEFAULT_WORKSPACE
 
 # Title, field of the report, factor and format.
 _ROWS = (
@@ -49,5 +50,5 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     cached = sum(outcome == "cached" for outcome in report.steps.values())
     console.print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")
     console.print(f"Files:    {out / 'model.onnx'}, with weights.safetensors, manifest.json and report.json")
-    option = "" if workspace == ".slimgate" else f" --workspace {shlex.quote(workspace)}"
+    option = "" if workspace == DEFAULT_WORKSPACE else f" --workspace {shlex.quote(workspace)}"
     console.print(f"MLflow:   {report.registered_model}; open it with `slimgate ui{option}`")

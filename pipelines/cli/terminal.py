@@ -28,4 +28,5 @@ def own_the_terminal(verbose: bool) -> None:
             MLFLOW_LOGGING_LEVEL="ERROR",
             MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false",
             HF_HUB_VERBOSITY="error",
+            TRANSFORMERS_VERBOSITY="error",
         )

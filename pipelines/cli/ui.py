@@ -7,12 +7,14 @@ import sys
 from typing import NoReturn
 
 from slimgate.core.errors import InputError
+from slimgate.pipelines.cli.options import add_workspace_option
 
 _HOST = "127.0.0.1"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=5000, help="on loopback (default: 5000)")
+    add_workspace_option(parser)
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:

@@ -171,7 +171,7 @@ def test_a_cap_never_forces_a_drop():
 def test_only_the_named_kinds_are_pruned():
     limits = make_limits(TEACHER, kinds=["channels"])
     fractions = TEACHER.structure.fractions(solve(random_logits(limits), COST, 0, limits))
-    assert all((fraction < 1) == ("conv" in name) for name, fraction in fractions.items())
+    assert all((fraction < 1) == (TEACHER.structure[name].kind == "channels") for name, fraction in fractions.items())
 
 
 def test_projection_holds_floors_and_the_cap():

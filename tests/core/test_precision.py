@@ -12,7 +12,7 @@ from slimgate.core.export.precision import choose_precision, ship
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.export.rounding import correct_biases, rank_sensitivity, round_weight
 from slimgate.core.hooks import on_outputs
-from slimgate.core.pruning.sites import as_rows, weighted_layers
+from slimgate.core.layers import as_rows, weighted_layers
 from slimgate.core.recipe import QuantizeConfig, Target, Workload
 from tests.support import make_feed, make_teacher, same_weights
 

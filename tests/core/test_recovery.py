@@ -10,6 +10,7 @@ from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.innovations import Innovations, measure_inputs
 from slimgate.core.pruning.masking import gated, hard_gates
 from slimgate.core.pruning.refit import refit
+from slimgate.core.pruning.sites import Span
 from slimgate.core.recipe import ImportanceConfig, RefitConfig
 from tests.support import ARCHITECTURES, make_feed, make_limits, make_teacher, same_weights
 
@@ -50,7 +51,7 @@ def test_innovation_gates_are_the_teacher_when_open_and_read_only_kept_channels(
     inputs, structure = feed.batch("check", 0, 4).inputs, twins.structure
     moments = measure_inputs(twins.model, [CONSUMER], feed.inputs("moments", 64))[CONSUMER]
     kept = [0, *range(2, 16)]
-    innovations = {CONSUMER: Innovations.of(moments, torch.tensor([*kept, 1]))}
+    innovations = {Span(CONSUMER): Innovations.of(moments, torch.tensor([*kept, 1]))}
 
     def run(plan, compensation):
         with gated(twins.model, structure, {SITE: hard_gates(structure, plan)[SITE]}, compensation):

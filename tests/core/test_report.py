@@ -6,9 +6,8 @@ import torch
 from slimgate.core import InputError, compress, load, stages
 from slimgate.core.evaluation import score
 from slimgate.core.export.bundle import Bundle
-from slimgate.core.latency.profile import Profile
 from slimgate.core.output import check_output
-from tests.support import ARCHITECTURES, BRIEF, mac_cost, same_weights
+from tests.support import ARCHITECTURES, BRIEF, profile_by_macs, same_weights
 
 TINY = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "workload.batch_size": 8}
 
@@ -33,11 +32,7 @@ def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
 
 @pytest.fixture
 def fixed_profile(monkeypatch):
-    def profile_latency(teacher, workload, precision, config, pruning):
-        cost = mac_cost(teacher)
-        return Profile(workload=workload, precision=precision, pruning=pruning, teacher_ms=1, cost=cost, floor=0.2)
-
-    monkeypatch.setattr("slimgate.core.in_process.profile_latency", profile_latency)
+    monkeypatch.setattr("slimgate.core.in_process.profile_latency", profile_by_macs)
     monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
 
 

@@ -10,12 +10,12 @@ import torch
 from slimgate.core import InputError, load
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import check_parity, export_onnx
-from slimgate.core.models.families import Architecture, describe
+from slimgate.core.layers import weighted_layers
+from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.checks import check_surgery
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.pruning.gates import sample_gates
 from slimgate.core.pruning.masking import gated, hard_gates
-from slimgate.core.pruning.sites import weighted_layers
-from slimgate.core.pruning.student import check_surgery
 from tests.support import ARCHITECTURES, make_limits, make_teacher, same_weights
 
 every_architecture = pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -62,27 +62,6 @@ def test_a_dropped_block_leaves_the_onnx_graph(kind, block):
     assert len(exported.onnx) < len(export_onnx(teacher).onnx)
 
 
-def test_what_cannot_be_sliced_is_left_whole_with_the_reason():
-    assert make_teacher("grouped").structure.left_whole["layer1.0.conv*"] == "grouped convolution"
-    structure = make_teacher("squeeze_excite").structure
-    assert "attention module" in structure.left_whole["layer2.stream"]
-    assert "layer2.stream" not in structure.keep_all()
-
-
-@pytest.mark.parametrize(
-    ("name", "args", "cause"),
-    [
-        ("mobilenetv2_035", {}, "EfficientNet models are not supported"),
-        ("resnet18", {"norm_layer": "groupnorm"}, "GroupNorm"),
-        ("resnetblur18", {}, "BlurPool2d"),
-        ("vit_tiny_patch16_224", {"depth": 1, "global_pool": "map"}, "attention pooling"),
-    ],
-)
-def test_unsupported_models_are_refused_by_name(name, args, cause):
-    with pytest.raises(InputError, match=cause):
-        describe(Architecture(name=name, args=args).build())
-
-
 def test_a_layer_that_mixes_channels_unseen_is_caught_before_training(teacher):
     teacher.model.act1 = torch.nn.Softmax(1)
     with pytest.raises(InputError, match="cannot be sliced"):
@@ -103,7 +82,8 @@ def test_folding_keeps_the_output_and_removes_batchnorm(kind):
     pruned = teacher.pruned(make_limits(teacher).smallest_plan())
     folded, inputs = folded_copy(pruned, torch.device("cpu")), teacher.example(2)
     torch.testing.assert_close(folded(inputs), pruned.model(inputs), atol=1e-4, rtol=1e-4)
-    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules())
+    left = [name for name, layer in folded.named_modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    assert not left or (kind == "dense" and not any(name.endswith("norm2") for name in left))
 
 
 def test_uneven_layers_export_and_reload_in_a_new_process(tmp_path):

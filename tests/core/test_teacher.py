@@ -7,11 +7,9 @@ from safetensors.torch import save_file
 
 from slimgate.core import InputError
 from slimgate.core.export.bundle import Bundle
-from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.teacher import load_teacher
-from slimgate.core.recipe import ModelConfig, TeacherTrainingConfig
+from slimgate.core.recipe import TeacherTrainingConfig
 from slimgate.core.training.supervised import check_teacher, train_teacher
-from tests.support import ARCHITECTURES, make_feed, make_teacher, same_weights
+from tests.support import ARCHITECTURES, load_model, make_feed, make_teacher, same_weights
 
 
 def write_model(folder, kind="basic", outputs=4, labels=("zebra", "ant", "Sea Lion", "moth")):
@@ -24,14 +22,9 @@ def write_model(folder, kind="basic", outputs=4, labels=("zebra", "ant", "Sea Li
     return model
 
 
-def load(model_id, classes, *, keep_all=False, train="auto", image_size=None, **config):
-    source = locate_teacher(ModelConfig(id=str(model_id), **config))
-    return load_teacher(source, classes, image_size=image_size, keep_all_classes=keep_all, train=train, seed=0)
-
-
 def test_classes_map_by_name_and_the_head_is_narrowed(tmp_path, messages):
     original = write_model(tmp_path)
-    teacher, needs_training = load(tmp_path, ["ant", "sea_lion", "zebra"])
+    teacher, needs_training = load_model(tmp_path, ["ant", "sea_lion", "zebra"])
     assert teacher.spec.labels == ["zebra", "ant", "sea_lion"]
     assert not needs_training
     inputs = teacher.example(2)
@@ -41,46 +34,51 @@ def test_classes_map_by_name_and_the_head_is_narrowed(tmp_path, messages):
 
 def test_all_classes_stay_on_request_or_without_labels(tmp_path):
     write_model(tmp_path)
-    assert load(tmp_path, ["ant", "sea_lion"], keep_all=True)[0].spec.labels == ["zebra", "ant", "sea_lion", "moth"]
-    assert load(tmp_path, [])[0].spec.labels == ["zebra", "ant", "Sea Lion", "moth"]
+    assert load_model(tmp_path, ["ant", "sea_lion"], keep_all=True)[0].spec.labels == [
+        "zebra",
+        "ant",
+        "sea_lion",
+        "moth",
+    ]
+    assert load_model(tmp_path, [])[0].spec.labels == ["zebra", "ant", "Sea Lion", "moth"]
 
 
 def test_imagenet_classes_match_by_wordnet_id_or_name(tmp_path):
     original = write_model(tmp_path, outputs=1000, labels=None)
-    teacher, _ = load(tmp_path, ["golden_retriever", "n02086240"])
+    teacher, _ = load_model(tmp_path, ["golden_retriever", "n02086240"])
     assert teacher.spec.labels == ["n02086240", "golden_retriever"]
     assert torch.equal(teacher.model.fc.weight, original.fc.weight[[155, 207]])
     with pytest.raises(InputError, match="same output"):
-        load(tmp_path, ["Shih-Tzu", "n02086240"])
+        load_model(tmp_path, ["Shih-Tzu", "n02086240"])
 
 
 def test_preprocessing_comes_from_the_teachers_config(tmp_path):
     write_model(tmp_path)
-    own = load(tmp_path, [])[0].spec.preprocessing
+    own = load_model(tmp_path, [])[0].spec.preprocessing
     assert (own.mean, own.std, own.crop_pct, own.image_size) == ([0.1, 0.2, 0.3], [0.4, 0.5, 0.6], 0.8, 32)
-    assert load("timm/vit_tiny_patch16_224", [], pretrained=False)[0].spec.preprocessing.std == [0.5] * 3
+    assert load_model("timm/vit_tiny_patch16_224", [], pretrained=False)[0].spec.preprocessing.std == [0.5] * 3
 
 
 def test_a_vit_takes_another_image_size_and_reloads(tmp_path):
     write_model(tmp_path, "vit")
-    teacher, _ = load(tmp_path, [], image_size=48)
+    teacher, _ = load_model(tmp_path, [], image_size=48)
     teacher.save(tmp_path / "bundle")
     inputs = teacher.example(1)
     assert inputs.shape[-1] == 48
     torch.testing.assert_close(Bundle.open(tmp_path / "bundle").model(inputs), teacher.model(inputs))
     with pytest.raises(InputError, match="multiple of the patch size"):
-        load(tmp_path, [], image_size=50)
+        load_model(tmp_path, [], image_size=50)
 
 
 def test_unknown_classes_mean_training_but_a_slip_is_refused(tmp_path):
     write_model(tmp_path)
-    teacher, needs_training = load(tmp_path, ["rose", "tulip"])
+    teacher, needs_training = load_model(tmp_path, ["rose", "tulip"])
     assert needs_training
     assert teacher.spec.labels == ["rose", "tulip"]
     with pytest.raises(InputError, match="named zebbra"):
-        load(tmp_path, ["ant", "moth", "zebbra"])
+        load_model(tmp_path, ["ant", "moth", "zebbra"])
     with pytest.raises(InputError, match="named rose, tulip"):
-        load(tmp_path, ["rose", "tulip"], train=False)
+        load_model(tmp_path, ["rose", "tulip"], train=False)
 
 
 def test_a_bare_checkpoint_needs_its_architecture_and_labels(tmp_path):
@@ -88,12 +86,12 @@ def test_a_bare_checkpoint_needs_its_architecture_and_labels(tmp_path):
     torch.save({"state_dict": {f"module.{name}": value for name, value in model.state_dict().items()}}, path)
     classes, config = ["a", "b", "c"], {"architecture": "resnet18", "args": ARCHITECTURES["basic"][1]}
     with pytest.raises(InputError, match=r"model\.architecture"):
-        load(path, classes)
+        load_model(path, classes)
     with pytest.raises(InputError, match="does not fit resnet18"):
-        load(path, classes, architecture="resnet18")
+        load_model(path, classes, architecture="resnet18")
     with pytest.raises(InputError, match="order of folders"):
-        load(path, classes, **config)
-    teacher, _ = load(path, classes, labels=["c", "a", "b"], **config)
+        load_model(path, classes, **config)
+    teacher, _ = load_model(path, classes, labels=["c", "a", "b"], **config)
     assert teacher.spec.labels == ["c", "a", "b"]
     assert same_weights(teacher.model, model)
 
@@ -101,13 +99,13 @@ def test_a_bare_checkpoint_needs_its_architecture_and_labels(tmp_path):
 def test_a_pickled_object_is_not_loaded(tmp_path):
     torch.save({"parser": argparse.HelpFormatter}, tmp_path / "model.pt")
     with pytest.raises(InputError, match="tensors alone"):
-        load(tmp_path / "model.pt", [], architecture="resnet18")
+        load_model(tmp_path / "model.pt", [], architecture="resnet18")
 
 
 @pytest.mark.parametrize(("model_id", "cause"), [("timm/resnet18x", "Did you mean"), ("./gone.pth", "does not exist")])
 def test_a_wrong_id_is_refused(model_id, cause):
     with pytest.raises(InputError, match=cause):
-        load(model_id, [])
+        load_model(model_id, [])
 
 
 def test_training_teaches_the_classes_and_shuffled_labels_stop_the_run(teacher, feed, images):

@@ -1,0 +1,64 @@
+"""timm's Swin transformers."""
+
+from typing import Any
+
+from timm.layers import Mlp, PatchEmbed
+from timm.models.swin_transformer import PatchMerging, SwinTransformerBlock, WindowAttention
+from torch import nn
+
+from slimgate.core.families.sublayers import Sublayer, matches, stream_site, sublayer_sites
+from slimgate.core.pruning.sites import Site, Span, Structure, spans
+
+_MERGED_PATCHES = 4
+
+
+def describe_swin(model: Any) -> Structure | None:
+    stages = {
+        f"layers.{number}": [f"layers.{number}.blocks.{index}" for index in range(len(stage.blocks))]
+        for number, stage in enumerate(model.layers)
+    }
+    if not _is_plain(model, stages):
+        return None
+    sites: list[Site] = []
+    taps = []
+    writer, entry_norms = "patch_embed.proj", spans(["patch_embed.norm"])
+    for (stage, blocks), following in zip(stages.items(), [*list(stages)[1:], None], strict=True):
+        sublayers = [sublayer for block in blocks for sublayer in _sublayers(model, block)]
+        sites += [site for sublayer in sublayers for site in sublayer_sites(model, sublayer)]
+        width = len(model.get_parameter(f"{writer}.weight"))
+        # Patch merging lays four neighbours side by side, normalises them together and projects them.
+        starts = range(0, _MERGED_PATCHES * width, width) if following else range(1)
+        norm, reader = (
+            (f"{following}.downsample.norm", f"{following}.downsample.reduction") if following else ("norm", "head.fc")
+        )
+        norms, readers = (tuple(Span(layer, start) for start in starts) for layer in (norm, reader))
+        taps.append(writer if following else norm)
+        sites.append(
+            stream_site(f"{stage}.stream", width, sublayers, spans([writer]), readers, entry_norms + norms, (taps[-1],))
+        )
+        writer, entry_norms = reader, ()
+    return Structure(tuple(sites), tuple(taps), "dynamic")
+
+
+def _sublayers(model: nn.Module, block: str) -> list[Sublayer]:
+    table = "relative_position_bias_table"
+    attention = Sublayer(
+        f"{block}.attn",
+        f"{block}.norm1",
+        ("qkv",),
+        "proj",
+        heads=model.get_parameter(f"{block}.attn.{table}").shape[1],
+        counts=("num_heads",),
+        head_columns=(table,),
+        droppable=False,  # The block itself cuts the windows and joins them again.
+    )
+    return [attention, Sublayer(f"{block}.mlp", f"{block}.norm2", ("fc1",), "fc2")]
+
+
+def _is_plain(model: nn.Module, stages: dict[str, list[str]]) -> bool:
+    expected: dict[str, type[nn.Module]] = {"patch_embed": PatchEmbed, "norm": nn.LayerNorm, "head.fc": nn.Linear}
+    for number, (stage, blocks) in enumerate(stages.items()):
+        expected[f"{stage}.downsample"] = PatchMerging if number else nn.Identity
+        for block in blocks:
+            expected |= {block: SwinTransformerBlock, f"{block}.attn": WindowAttention, f"{block}.mlp": Mlp}
+    return matches(model, expected)

@@ -1,0 +1,68 @@
+"""How to build a model again, from names and plain values."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from pydantic import JsonValue, PositiveInt
+from torch import nn
+
+from slimgate.core.errors import InputError
+from slimgate.core.families.describe import describe
+from slimgate.core.models import hugging_face, own_module, timm_zoo, torchvision_zoo
+from slimgate.core.pruning.sites import Structure
+from slimgate.core.record import Record
+
+Library = Literal["timm", "torchvision", "transformers", "python"]
+
+_BUILDERS: dict[Library, Callable[[str, dict[str, Any]], nn.Module]] = {
+    "timm": timm_zoo.build,
+    "torchvision": torchvision_zoo.build,
+    "transformers": hugging_face.build,
+    "python": own_module.build,
+}
+
+
+class Architecture(Record):
+    library: Library = "timm"
+    name: str
+    args: dict[str, JsonValue] = {}
+    heads: dict[str, PositiveInt] = {}  # The layers that write the logits, and how many each writes.
+
+    def build(self, seed: int = 0) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            try:
+                model = _BUILDERS[self.library](self.name, copy.deepcopy(self.args))
+            except InputError:
+                raise
+            except (AssertionError, TypeError, ValueError) as error:
+                raise InputError(f"{self.name} cannot be built with {self.args}: {error}") from error
+        for name, outputs in self.heads.items():
+            if len(model.get_parameter(f"{name}.weight")) != outputs:
+                renew_head(model.get_submodule(name), outputs, seed)
+        return model.eval().requires_grad_(True)
+
+    def structure(self, shape: tuple[int, ...]) -> Structure:
+        return _structure(self.model_dump_json(), shape)
+
+
+def renew_head(head: Any, outputs: int, seed: int) -> None:
+    select_outputs(head, [0] * outputs)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        head.reset_parameters()
+
+
+def select_outputs(head: Any, outputs: list[int]) -> None:
+    head.weight = nn.Parameter(head.weight.detach()[outputs])
+    if head.bias is not None:
+        head.bias = nn.Parameter(head.bias.detach()[outputs])
+    setattr(head, "out_features" if isinstance(head, nn.Linear) else "out_channels", len(outputs))
+
+
+@functools.lru_cache(maxsize=16)
+def _structure(architecture: str, shape: tuple[int, ...]) -> Structure:
+    return describe(Architecture.model_validate_json(architecture).build(), shape)

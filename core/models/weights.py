@@ -1,0 +1,42 @@
+"""Load a checkpoint into a model. Nothing but tensors is unpickled."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from timm.models import load_state_dict
+from torch import nn
+
+from slimgate.core.errors import InputError
+from slimgate.core.models import hugging_face, torchvision_zoo
+from slimgate.core.models.architecture import Architecture, select_outputs
+
+
+def load_weights(model: nn.Module, architecture: Architecture, heads: list[str], path: Path) -> None:
+    """The heads take as many outputs as the checkpoint has."""
+    state, misfit = _read(architecture, path), f"{path} does not fit {architecture.name}"
+    for head in heads:
+        if f"{head}.weight" not in state:
+            raise InputError(f"{misfit}: it holds no classifier named {head}.")
+        select_outputs(model.get_submodule(head), [0] * len(state[f"{head}.weight"]))
+    # Older checkpoints store buffers that the model now computes.
+    computed = dict(model.named_buffers()).keys() - model.state_dict().keys()
+    try:
+        model.load_state_dict({key: tensor for key, tensor in state.items() if key not in computed})
+    except RuntimeError as error:
+        raise InputError(f"{misfit}: {str(error).splitlines()[1].strip()[:200]}") from error
+
+
+def _read(architecture: Architecture, path: Path) -> dict[str, torch.Tensor]:
+    try:
+        if architecture.library == "transformers":
+            return hugging_face.read_weights(path)
+        state = load_state_dict(str(path), weights_only=True)
+    except (AttributeError, EOFError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        if architecture.library == "transformers":
+            raise InputError(f"transformers cannot load {path}: {str(error).splitlines()[0]}") from error
+        raise InputError(f"{path} is not a safetensors file or a checkpoint of tensors alone.") from error
+    if architecture.library == "torchvision":
+        return {torchvision_zoo.current_name(key): tensor for key, tensor in state.items()}
+    return state

@@ -1,0 +1,54 @@
+"""Show what can be pruned in a model, where its time goes and how fast it can get."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from slimgate.pipelines.cli.options import add_set_option, read_set_option
+from slimgate.pipelines.cli.status import DONE
+from slimgate.pipelines.cli.terminal import own_the_terminal
+
+if TYPE_CHECKING:
+    from slimgate.core.inspection import Inspection
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="as for `run --model`")
+    add_set_option(parser, "model.*, workload.*, pruning.* and profile.* keys: workload.image_size=160")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    own_the_terminal(verbose=False)
+    settings = read_set_option(arguments)
+
+    from slimgate.core.inspection import inspect_model
+
+    inspection = inspect_model(arguments.model, settings)
+    if arguments.json:
+        print(inspection.model_dump_json(indent=2))
+    else:
+        _print(inspection)
+    return DONE
+
+
+def _print(inspection: "Inspection") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    figures = (Column(title, justify="right") for title in ("units", "fewest", "time"))
+    table = Table(Column("site", overflow="fold"), "kind", *figures, box=box.SIMPLE_HEAD)
+    for site in inspection.sites:
+        table.add_row(site.name, site.kind, str(site.units), str(site.fewest), f"{site.time_share:.1%}")
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(table)
+    console.print("A layer's time counts for each site that it reads, writes or lies in.\n")
+    for name, reason in inspection.left_whole.items():
+        console.print(f"Left whole: {name} ({reason})", soft_wrap=True)
+    workload = inspection.workload
+    console.print(
+        f"Teacher:    {inspection.teacher_ms:.3g} ms on {workload.runtime}, {workload.device}, "
+        f"{workload.image_size} px, batch {workload.batch_size}, threads {workload.threads}\n"
+        f"Reachable:  {inspection.best_speedup:.1f}× in fp32, with every site at its fewest units",
+        soft_wrap=True,
+    )
