@@ -46,6 +46,8 @@ def write_results() -> None:
         "## Ablation",
         "ResNet-18 at 2× unless a row says otherwise, on 600 held-out training images.",
         _ablation(read("ablation") + read("blocks")),
+        "## The timm zoo",
+        _zoo(read("zoo")),
     ]
     (_DOCS / "results.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     _plot(runs, peer)
@@ -113,6 +115,25 @@ def _ablation(rows: list[dict[str, Any]]) -> str:
             for row in rows
         ),
     )
+
+
+def _zoo(rows: list[dict[str, Any]]) -> str:
+    def cells(row: dict[str, Any]) -> list[Any]:
+        if "refused" in row:
+            return [row["model"], "refused", "", "", row["refused"].replace("|", "/")]
+        error = max(row["surgery_error"], row["reload_error"], row["onnx_error"])
+        whole = f"{row['left_whole']}, such as for {row['first_reason']}" if row["left_whole"] else ""
+        outcome = "shrinks" if row["correct"] else "**wrong**"
+        return [row["model"], outcome, f"{row['removable_macs']:.0%}", f"{error:.0e}", whole]
+
+    refused = sum("refused" in row for row in rows)
+    summary = (
+        f"{len(rows)} models of {len({row['family'] for row in rows})} families: "
+        f"{sum(row.get('correct', False) for row in rows)} shrink correctly, {refused} are refused and "
+        f"{sum(row.get('correct') is False for row in rows)} are wrong."
+    )
+    header = ["model", "outcome", "MACs that can go", "largest error", "left whole, or the refusal"]
+    return f"{summary}\n\n{_table(header, map(cells, rows))}"
 
 
 def _plot(runs: dict[str, Any], peer: dict[str, Any]) -> None:
