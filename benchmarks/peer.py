@@ -23,7 +23,7 @@ from slimgate.core.training.modes import recalibrate_batchnorm
 from slimgate.core.training.schedule import weight_groups
 
 _BATCH, _TEMPERATURE = 32, 2.0
-_TRIAL_STEPS = 80
+_TRIAL_STEPS = 60
 _RATES = (1e-3, 3e-3, 1e-2)
 
 

@@ -6,14 +6,16 @@ from pathlib import Path
 from slimgate.core.output import check_output, write_output
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report
+from slimgate.pipelines.startup import importing
 from slimgate.pipelines.workspace import Workspace
 
 
 def run_pipeline(recipe: Recipe, workspace: Workspace, out: Path) -> Report:
     check_output(out)
     workspace.activate()
-    workspace.open_stores(recipe.tracking.experiment)
-    from slimgate.pipelines.compression import compression_pipeline  # Imports ZenML, so only now.
+    with importing():
+        workspace.open_stores(recipe.tracking.experiment)
+        from slimgate.pipelines.compression import compression_pipeline  # Imports ZenML, so only now.
 
     run = compression_pipeline.with_options(
         run_name=f"slimgate-{{date}}-{{time}}-{uuid.uuid4().hex[:6]}",

@@ -1,6 +1,5 @@
 """The folder that holds ZenML's and MLflow's databases and files."""
 
-import functools
 import logging
 import os
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from slimgate.core.errors import InputError
+from slimgate.pipelines.startup import hasten_zenml
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ class Workspace:
 
         # With no code under the source root, steps are recorded by their installed names.
         source_utils.set_custom_source_root(str(self.root / "zenml" / "repository"))
-        # ZenML scans every installed distribution each time that it names a class.
-        source_utils._get_package_for_module = functools.cache(source_utils._get_package_for_module)
+        hasten_zenml()
 
         # Both libraries crash when two processes create their databases at once.
         with FileLock(self.root / "setup.lock"):

@@ -105,7 +105,8 @@ class Channels:
         flows = [self.flows[source] for source in node.inputs if source in self.flows]
         for flow in flows:
             flow.pin(reason)
-        self._lost[node] = reason if flows or not node.inputs else self._lost[node.inputs[0]]
+        is_cause = flows or not node.inputs or node.op.startswith(("conv", "linear"))
+        self._lost[node] = reason if is_cause else self._lost[node.inputs[0]]
 
     def _follow_layer(self, node: Node, layer: nn.Module) -> Flow | None:
         source = node.args[0]

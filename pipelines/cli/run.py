@@ -6,6 +6,7 @@ from pathlib import Path
 from slimgate.pipelines.cli.options import add_set_option, add_workspace_option, read_set_option
 from slimgate.pipelines.cli.status import DONE, MISSED
 from slimgate.pipelines.cli.terminal import own_the_terminal
+from slimgate.pipelines.startup import importing
 
 _KEY_OF_FLAG = {
     "model": "model.id",
@@ -43,9 +44,10 @@ def execute(arguments: argparse.Namespace) -> int:
     recipe = load_recipe(arguments.recipe, flags | read_set_option(arguments))
     own_the_terminal(arguments.verbose)
 
-    from slimgate.pipelines.cli.summary import print_summary
-    from slimgate.pipelines.runner import run_pipeline
-    from slimgate.pipelines.workspace import Workspace
+    with importing():
+        from slimgate.pipelines.cli.summary import print_summary
+        from slimgate.pipelines.runner import run_pipeline
+        from slimgate.pipelines.workspace import Workspace
 
     out = Path(arguments.out).expanduser()
     report = run_pipeline(recipe, Workspace.at(arguments.workspace), out)
