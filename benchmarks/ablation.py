@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import RESNET18, RESNET50, Setting
+from benchmarks.common import RESNET18, Setting
 from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.latency.profile import make_probe
@@ -71,7 +71,7 @@ def ablate_resnet18(data: Path) -> list[dict[str, Any]]:
 
 
 def ablate_blocks(data: Path) -> list[dict[str, Any]]:
-    study = _Study(RESNET50, data)
-    study.record("ResNet-50 at 4×, one refit round", study.refit(study.cut(4)))
-    study.record("the same with every block kept", study.refit(study.cut(4, max_dropped_blocks=0)))
+    study = _Study(RESNET18, data)
+    study.record("A at 6×", study.refit(study.cut(6)))
+    study.record("A at 6× with every block kept", study.refit(study.cut(6, max_dropped_blocks=0)))
     return study.rows

@@ -153,7 +153,7 @@ def _plot(runs: dict[str, Any], peer: dict[str, Any]) -> None:
         report, teacher = run["report"], resnet50 if "resnet50" in name else resnet18
         point(teacher, report["speedup"], report["student"]["accuracy"], _TITLES[name], "C0o")
     axes.set(xscale="log", xlabel="median latency (ms), ONNX Runtime CPU, batch 1, one thread", ylabel="top-1 (%)")
-    axes.set_xticks([5, 10, 20, 40], ["5", "10", "20", "40"])
+    axes.set_xticks([5, 10, 20, 40, 80], ["5", "10", "20", "40", "80"])
     axes.minorticks_off()
     axes.margins(0.13)
     axes.grid(alpha=0.3)
