@@ -12,6 +12,7 @@ from benchmarks.whole_runs import RUNS
 from slimgate.core.hashing import library_versions
 
 _DOCS = Path(__file__).parents[1] / "docs"
+HEADLINE = ("resnet18-2x", "resnet50-2x", "peer")  # The page needs these at least.
 _PLOT = "accuracy-latency.png"
 _TITLES = {
     "resnet18-2x": "ResNet-18, 2×, fp32",
@@ -21,14 +22,16 @@ _TITLES = {
 }
 
 
-def write_results() -> None:
-    runs, peer = {name: read(name) for name in RUNS}, read("peer")
+def write_results(missing: list[str]) -> None:
+    """`missing` names the parts that have not run. The page says so, and leaves their figures out."""
+    runs, peer = {name: read(name) for name in RUNS if name not in missing}, read("peer")
     hardware = runs["resnet18-2x"]["report"]["hardware"]
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
     sections = [
         "# Results",
         "`make benchmark` writes this page. [Benchmarks](benchmarks.md) gives the method and what follows from it.",
         f"Hardware: {hardware['cpu']}, {hardware['cores']} cores ({', '.join(hardware['features'])}). {versions}.",
+        *([f"These parts have no figures yet: {', '.join(missing)}."] if missing else []),
         "## Accuracy at a measured speed-up",
         _whole_runs(runs, peer),
         f"The peer took {peer['steps']} steps at a learning rate of {peer['learning_rate']:g}. Held-out KL of its "
@@ -36,21 +39,23 @@ def write_results() -> None:
         f"![Top-1 against latency]({_PLOT})",
         "## Seconds for each step",
         _step_seconds(runs),
-        "## Hitting the target",
-        _targets(read("targets")),
-        "## Cost model on unseen plans",
-        _table(
-            ["precision", "plans", "median error", "largest error"],
-            ([name, len(e), f"{statistics.median(e):.1%}", f"{max(e):.1%}"] for name, e in read("cost-model").items()),
-        ),
-        "## Ablation",
-        "ResNet-18 at 2× unless a row says otherwise, on 600 held-out training images.",
-        _ablation(read("ablation") + read("blocks")),
-        "## The timm zoo",
-        _zoo(read("zoo")),
     ]
+    for name, title, render in (
+        ("targets", "Hitting the target", _targets),
+        ("cost-model", "Cost model on unseen plans", _cost_model),
+        ("ablation", "Ablation: ResNet-18 at 2×, on 600 held-out training images", _ablation),
+        ("blocks", "Ablation of block dropping", _ablation),
+        ("zoo", "The timm zoo", _zoo),
+    ):
+        if name not in missing:
+            sections += [f"## {title}", render(read(name))]
     (_DOCS / "results.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     _plot(runs, peer)
+
+
+def _cost_model(errors: dict[str, list[float]]) -> str:
+    rows = ([name, len(e), f"{statistics.median(e):.1%}", f"{max(e):.1%}"] for name, e in errors.items())
+    return _table(["precision", "plans", "median error", "largest error"], rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -81,7 +86,9 @@ def _whole_runs(runs: dict[str, Any], peer: dict[str, Any]) -> str:
 
 def _step_seconds(runs: dict[str, Any]) -> str:
     seconds = [run["report"]["step_seconds"] for run in runs.values()]
-    return _table(["step", *_TITLES.values()], ([step, *(f"{s[step]:.0f}" for s in seconds)] for step in seconds[0]))
+    return _table(
+        ["step", *map(_TITLES.get, runs)], ([step, *(f"{s[step]:.0f}" for s in seconds)] for step in seconds[0])
+    )
 
 
 def _targets(rows: list[dict[str, Any]]) -> str:

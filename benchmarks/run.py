@@ -9,7 +9,7 @@ from benchmarks.ablation import ablate_blocks, ablate_resnet18
 from benchmarks.common import WORK, save
 from benchmarks.latency_checks import check_cost_model, hit_targets
 from benchmarks.peer import run_peer
-from benchmarks.results import write_results
+from benchmarks.results import HEADLINE, write_results
 from benchmarks.whole_runs import RUNS, whole_run
 from benchmarks.zoo import sweep_zoo
 
@@ -33,10 +33,11 @@ def main() -> None:
     for name in arguments.only:
         print(f"== {name}", flush=True)
         save(name, SUITES[name](arguments.data.resolve()))
-    if missing := [name for name in SUITES if not (WORK / f"{name}.json").exists()]:
-        print(f"The docs are not rewritten until these have run: {', '.join(missing)}")
+    missing = [name for name in SUITES if not (WORK / f"{name}.json").exists()]
+    if needed := [name for name in HEADLINE if name in missing]:
+        print(f"The docs are not rewritten until these have run: {', '.join(needed)}")
     else:
-        write_results()
+        write_results(missing)
 
 
 if __name__ == "__main__":
