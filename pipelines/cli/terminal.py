@@ -1,5 +1,6 @@
 """Show slimgate's own messages, and keep those of libraries away."""
 
+import io
 import logging
 import os
 import sys
@@ -20,6 +21,8 @@ def own_the_terminal(verbose: bool) -> None:
     log = logging.getLogger("slimgate")
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII locale must not fail a finished run over a ×.
     os.environ["ZENML_ENABLE_RICH_TRACEBACK"] = "false"
     if not verbose:
         warnings.simplefilter("ignore")
