@@ -21,9 +21,9 @@ lint: install
 	PYTHONPATH=.typing $(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# make benchmark DATA=path/to/imagewoof
+# make benchmark DATA=path/to/data; see docs/benchmarks.md.
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks.run $(DATA)

@@ -7,7 +7,10 @@ from slimgate.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from slimgate.core.export.bundle import load
+    from slimgate.core.families.sublayers import Sublayer
     from slimgate.core.in_process import compress
 
-__all__ = ["InputError", "compress", "load"]
-__getattr__ = lazy_exports(__name__, {"compress": "in_process", "load": "export.bundle"})
+__all__ = ["InputError", "Sublayer", "compress", "load"]
+__getattr__ = lazy_exports(
+    __name__, {"Sublayer": "families.sublayers", "compress": "in_process", "load": "export.bundle"}
+)

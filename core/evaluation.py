@@ -1,117 +1,80 @@
-"""Score a model against labels and against its teacher."""
+"""Run a model and its teacher over a split, and score them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
+from cachetools import LRUCache, cached
 from torch import nn
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.data.dataset import Split
-from slimgate.core.data.feed import Feed, Reader
+from slimgate.core.data.feed import Feed, open_reader
 from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.latency.onnx_runtime import INPUT, open_session
+from slimgate.core.export.onnx_file import export_baseline
+from slimgate.core.latency.onnx_runtime import OUTPUT, open_session, with_blank_cache
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.predictions import Logits, predict
 from slimgate.core.progress import track
-from slimgate.core.record import Record
-from slimgate.core.training.losses import kl_divergence
+from slimgate.core.scores import Evaluation, Quality, measure_quality, score
 from slimgate.core.training.modes import autocast, evaluating
 
-
-class Quality(Record):
-    """Shares from 0 to 1, or None without labels."""
-
-    accuracy: float | None = None
-    top5: float | None = None
-    per_class: dict[str, float] | None = None
-
-
-class Evaluation(Record):
-    samples: int
-    teacher: Quality
-    student: Quality
-    agreement: float
-    kl: float
-
-    @property
-    def drop(self) -> float:
-        """Points of top-1 that were lost or, without labels, points of disagreement."""
-        if self.teacher.accuracy is None or self.student.accuracy is None:
-            return round(100 * (1 - self.agreement), 6)
-        return round(100 * (self.teacher.accuracy - self.student.accuracy), 6)
-
-    def holdout_figures(self) -> dict[str, float]:
-        figures = {"holdout_kl": self.kl, "holdout_agreement": self.agreement}
-        return figures if self.student.accuracy is None else figures | {"holdout_accuracy": self.student.accuracy}
+# Gives a row of logits for each prediction.
+Predictor = Callable[[Inputs], torch.Tensor]
 
 
 def evaluate(teacher: Bundle, shipped: Bundle, split: Split, device: str) -> Evaluation:
     """Score the ONNX file that ships, beside the teacher's at fp32."""
-    labels = teacher.spec.labels
-    reader = Reader(split, teacher.spec.preprocessing, labels, torch.device("cpu"))
-    expected, actual = (
-        onnx_logits(exported, (batch.inputs for batch in track(reader, f"scoring the {role}")), device)
-        for role, exported in (("teacher", export_onnx(teacher)), ("student", shipped))
-    )
-    return score(actual, expected, reader.labels(split.samples), labels)
+    batches = open_reader(split, teacher.spec, torch.device("cpu")).batches(split.most_scored)
+    expected, actual = onnx_predictor(export_baseline(teacher), device), onnx_predictor(shipped, device)
+    logits = ((actual(batch.inputs), expected(batch.inputs), batch.targets) for batch in track(batches, "scoring"))
+    return score(logits, teacher.spec.labels)
 
 
-def score(student: torch.Tensor, teacher: torch.Tensor, truth: torch.Tensor | None, labels: list[str]) -> Evaluation:
-    if not student.isfinite().all():
-        raise RuntimeError("The student's logits are not finite.")
-    return Evaluation(
-        samples=len(student),
-        teacher=measure_quality(teacher, truth, labels),
-        student=measure_quality(student, truth, labels),
-        agreement=_share(student.argmax(1) == teacher.argmax(1)),
-        kl=kl_divergence(student, teacher).item(),
-    )
-
-
-def measure_quality(logits: torch.Tensor, truth: torch.Tensor | None, labels: list[str]) -> Quality:
-    if truth is None:
-        return Quality()
-    truth = truth.to(logits.device)
-    correct = logits.argmax(1) == truth
-    return Quality(
-        accuracy=_share(correct),
-        top5=_share((logits.topk(min(5, len(labels))).indices == truth[:, None]).any(1)),
-        per_class={labels[output]: _share(correct[truth == output]) for output in truth.unique().tolist()},
-    )
-
-
-def onnx_logits(exported: Bundle, batches: Iterable[torch.Tensor], device: str) -> torch.Tensor:
+def onnx_predictor(exported: Bundle, device: str) -> Predictor:
     assert exported.onnx is not None
     session = open_session(exported.onnx, device, torch.get_num_threads())
-    # Dynamic int8 scales by the whole batch, which would make an image's result depend on its neighbours.
-    alone = exported.precision == "int8" and exported.structure.int8 == "dynamic"
-    parts = (part for batch in batches for part in (batch.split(1) if alone else [batch]))
-    return torch.cat([torch.from_numpy(session.run(None, {INPUT: x.cpu().contiguous().numpy()})[0]) for x in parts])
 
+    def run(inputs: Inputs) -> torch.Tensor:
+        (logits,) = session.run([OUTPUT], with_blank_cache(session, inputs.arrays()))
+        return inputs.predicting(torch.from_numpy(logits))
 
-def holdout_logits(model: nn.Module, feed: Feed) -> torch.Tensor:
-    with torch.no_grad(), evaluating(model), autocast("auto", feed.device):
-        return torch.cat([model(batch.inputs).float() for batch in feed.holdout])
+    # Dynamic int8 scales by the whole batch, which would make a sample's result depend on its neighbours.
+    if exported.precision == "int8" and exported.structure.int8 == "dynamic":
+        return lambda inputs: torch.cat([run(sample) for sample in inputs.each()])
+    return run
 
 
 class Judge:
-    """Scores candidates on held-out training data. The teacher's logits are computed once."""
+    """Scores candidates on held-out training data."""
 
     def __init__(self, teacher: Bundle, feed: Feed) -> None:
-        self._feed = feed
-        self._labels = teacher.spec.labels
-        self.expected = holdout_logits(teacher.working_copy(feed.device), feed)
+        self._feed, self._labels = feed, teacher.spec.labels
+        self._expected = _teacher_logits(teacher, feed)
 
     def __call__(self, model: nn.Module) -> Evaluation:
-        return self.score(holdout_logits(model, self._feed))
-
-    def file_logits(self, exported: Bundle, device: str) -> torch.Tensor:
-        return onnx_logits(exported, (batch.inputs for batch in self._feed.holdout), device)
+        with evaluating(model):
+            return self._score(lambda inputs: _predict(model, inputs).compute())
 
     def score_file(self, exported: Bundle, device: str) -> Evaluation:
-        return self.score(self.file_logits(exported, device))
+        return self._score(onnx_predictor(exported, device))
 
-    def score(self, logits: torch.Tensor) -> Evaluation:
-        return score(logits.to(self.expected.device), self.expected, self._feed.holdout_labels, self._labels)
+    def teacher_quality(self) -> Quality:
+        return measure_quality(((logits.compute(), truth) for logits, truth in self._expected), self._labels)
+
+    @torch.no_grad()
+    def _score(self, predictor: Predictor) -> Evaluation:
+        batches = zip(self._feed.holdout, self._expected, strict=True)
+        return score(((predictor(x.inputs), logits.compute(), truth) for x, (logits, truth) in batches), self._labels)
 
 
-def _share(hits: torch.Tensor) -> float:
-    return int(hits.sum()) / len(hits)
+# Most stages judge, and in one process they share the teacher's pass.
+@cached(LRUCache(1), key=lambda teacher, feed: (teacher.digest, feed.data.digest))
+def _teacher_logits(teacher: Bundle, feed: Feed) -> list[tuple[Logits, torch.Tensor | None]]:
+    model = folded_copy(teacher, feed.device)
+    return [(_predict(model, batch.inputs), batch.targets) for batch in feed.holdout]
+
+
+@torch.no_grad()
+def _predict(model: nn.Module, inputs: Inputs) -> Logits:
+    with autocast("auto", inputs.device):
+        return predict(model, inputs)

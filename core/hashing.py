@@ -14,13 +14,14 @@ _NUMERIC_LIBRARIES = (
     "onnxruntime-gpu",
     "pillow",
     "timm",
+    "tokenizers",
     "torch",
     "torchvision",
     "transformers",
 )
 
 
-def hash_parts(parts: Iterable[str | bytes]) -> str:
+def hash_parts(parts: Iterable[str | bytes | memoryview]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
@@ -34,7 +35,7 @@ def hash_file(path: Path) -> str:
 
 def hash_tensors(tensors: dict[str, torch.Tensor]) -> str:
     return hash_parts(
-        hash_parts([name, str(tensor.shape), tensor.detach().cpu().numpy().tobytes()])
+        hash_parts([name, str(tensor.shape), tensor.detach().cpu().contiguous().flatten().numpy().data])
         for name, tensor in sorted(tensors.items())
     )
 

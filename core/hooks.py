@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,8 +28,11 @@ def on_inputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[No
 
 @contextmanager
 def on_outputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[None]:
-    def call(name: str, layer: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor | None:
-        return call_channels_first(hook, name, layer, output)
+    def call(name: str, layer: nn.Module, _: object, output: Any) -> Any:
+        if not isinstance(output, tuple):
+            return call_channels_first(hook, name, layer, output)
+        changed = call_channels_first(hook, name, layer, output[0])
+        return None if changed is None else (changed, *output[1:])
 
     with ExitStack() as hooks:
         for name in names:

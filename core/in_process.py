@@ -59,7 +59,7 @@ def compress(
 
     workload, probes = recipe.workload, recipe.probes
     source, training, reporting = run(stages.fingerprint, recipe)
-    head = (workload.image_size, recipe.model.keep_all_classes, recipe.train_teacher.enabled)
+    head = (workload.input_size, recipe.model.keep_all_classes, recipe.train_teacher.enabled)
     teacher, untaught = run(stages.load_teacher, source, training, reporting, *head)
     teacher, _ = run(stages.train_teacher, teacher, untaught, recipe.model.pretrained, training, recipe.train_teacher)
     plan = run(stages.choose_precision, teacher, training, recipe.precision, recipe.target, workload, recipe.quantize)
@@ -73,7 +73,7 @@ def compress(
     gated, _ = run(stages.lagrangian_train, gated, training, profile, goal, recipe.search, probes)
     student, _ = run(stages.export_pruned, teacher, gated, training, profile, goal, probes, recipe.refit)
     student, _ = run(stages.kd_finetune, teacher, student, training, recipe.finetune)
-    shipped = run(stages.export_onnx, student, training, plan, recipe.quantize)
+    shipped = run(stages.export_onnx, teacher, student, training, plan, recipe.quantize)
     timing = run(benchmark, teacher, shipped, plan, workload, recipe.benchmark.pairs)
     evaluation = run(evaluate, teacher, shipped, reporting, workload.device)
 

@@ -13,7 +13,7 @@ from slimgate.core.models.teacher import load_teacher
 from slimgate.core.pruning.limits import Limits
 from slimgate.core.recipe import SiteKind, Workload
 from slimgate.core.record import Record
-from slimgate.core.settings import make_recipe
+from slimgate.core.settings import check_task, make_recipe
 
 _SECTIONS = ("model", "workload", "pruning", "profile")
 
@@ -40,8 +40,9 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
         raise InputError(f"{unused[0]} has no bearing on an inspection.")
     check_workload(recipe.workload)
     source = locate_teacher(recipe.model)
+    check_task(recipe, source.architecture.task)
     teacher, _ = load_teacher(
-        source, [], image_size=recipe.workload.image_size, keep_all_classes=True, train=False, seed=0
+        source, [], input_size=recipe.workload.input_size, keep_all_classes=True, train=False, seed=0
     )
     check_supported(teacher)
     profile = profile_latency(teacher, recipe.workload, PrecisionPlan(name="fp32"), recipe.profile, recipe.pruning)
@@ -61,7 +62,7 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
     return Inspection(
         sites=sorted(sites, key=lambda site: -site.time_share),
         left_whole=structure.left_whole,
-        workload=recipe.workload.model_copy(update={"image_size": teacher.spec.preprocessing.image_size}),
+        workload=teacher.spec.sized(recipe.workload),
         teacher_ms=profile.teacher_ms,
         best_speedup=1 / profile.floor,
     )

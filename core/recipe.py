@@ -21,6 +21,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 PartialShare = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "fp16", "int8"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
+Task = Literal["image-classification", "text-classification", "text-generation"]
+Auto = Literal["auto"]
+Count = PositiveInt | Auto
+Pairs = Annotated[int, Field(ge=3)] | Auto
 
 
 class Section(Record):
@@ -61,6 +65,10 @@ class ModelConfig(Section):
 class DataConfig(Section):
     path: str = Field(min_length=1)
     holdout: float = Field(default=0.1, gt=0, le=0.5)
+    text_column: str | None = None
+    pair_column: str | None = None
+    label_column: str | None = None
+    report_windows: PositiveInt | None = 256
 
 
 class Augmentation(Section):
@@ -97,7 +105,18 @@ class Workload(Section):
     batch_size: PositiveInt = 1
     threads: PositiveInt = 1
     image_size: int | None = Field(default=None, ge=8)
-    sequence_length: PositiveInt | None = None
+    sequence_length: int | None = Field(default=None, ge=4)
+    phase: Literal["prefill", "decode"] = "prefill"
+
+    def __str__(self) -> str:
+        size = f"{self.image_size} px" if self.image_size else f"{self.sequence_length} tokens"
+        phase = ", decoding" if self.phase == "decode" else ""
+        return f"{self.runtime}, {self.device}, {size}{phase}, batch {self.batch_size}, threads {self.threads}"
+
+    @property
+    def input_size(self) -> int | None:
+        """Pixels or tokens, whichever the model takes."""
+        return self.image_size or self.sequence_length
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
@@ -108,13 +127,13 @@ class Workload(Section):
 
 
 class QuantizeConfig(Section):
-    samples: PositiveInt = 128
+    samples: Count = "auto"
     kl_per_doubling: PositiveFloat = 0.1
 
 
 class ProfileConfig(Section):
-    plans: int = Field(default=24, ge=4)
-    pairs: int = Field(default=16, ge=3)
+    plans: Annotated[int, Field(ge=4)] | Auto = "auto"
+    pairs: Pairs = "auto"
 
 
 class PruningConfig(Section):
@@ -126,23 +145,23 @@ class PruningConfig(Section):
 
 class ImportanceConfig(Section):
     method: Literal["second_order", "magnitude"] = "second_order"
-    samples: int = Field(default=512, ge=8)
+    samples: Annotated[int, Field(ge=8)] | Auto = "auto"
 
 
 class ProbeConfig(Section):
     enabled: bool = True
     every: PositiveInt = 20
-    pairs: int = Field(default=120, ge=3)
+    pairs: Pairs = "auto"
     attempts: PositiveInt = 8
     margin: float = Field(default=0.035, ge=0, le=0.5)
 
 
 class LoopConfig(Section):
-    steps: NonNegativeInt
+    steps: NonNegativeInt | Auto = "auto"
     epochs: PositiveFloat | None = None
-    batch_size: PositiveInt = 16
+    batch_size: Count = "auto"
     accumulation: PositiveInt = 1
-    learning_rate: PositiveFloat | Literal["auto"] = "auto"
+    learning_rate: PositiveFloat | Auto = "auto"
     weight_decay: NonNegativeFloat = 0.0
     warmup: PartialShare = 0.05
     decay: Literal["cosine", "linear"] = "cosine"
@@ -152,13 +171,13 @@ class LoopConfig(Section):
 
     @model_validator(mode="after")
     def _parts_are_not_empty(self) -> Self:
-        if self.accumulation > self.batch_size:
+        if self.batch_size != "auto" and self.accumulation > self.batch_size:
             raise ValueError("accumulation splits a batch, so it cannot exceed batch_size")
         return self
 
 
 class TeacherTrainingConfig(LoopConfig):
-    enabled: bool | Literal["auto"] = "auto"
+    enabled: bool | Auto = "auto"
     steps: PositiveInt = 400
     batch_size: PositiveInt = 32
     weight_decay: NonNegativeFloat = 0.05
@@ -174,8 +193,7 @@ class DualConfig(Section):
 
 
 class SearchConfig(LoopConfig):
-    steps: NonNegativeInt = 60
-    temperature: PositiveFloat = 2.0
+    temperature: PositiveFloat | Auto = "auto"
     logit_mse: NonNegativeFloat = 0.0
     gate_learning_rate: PositiveFloat = 0.2
     gate_decay: NonNegativeFloat = 1.0
@@ -189,25 +207,24 @@ class SearchConfig(LoopConfig):
 
 class RefitConfig(Section):
     rounds: NonNegativeInt = 3
-    samples: PositiveInt = 256
+    samples: Count = "auto"
     ridge: PositiveFloat = 0.05
 
 
 class FinetuneConfig(LoopConfig):
-    steps: NonNegativeInt = 700
-    temperature: PositiveFloat = 2.0
+    temperature: PositiveFloat | Auto = "auto"
     final_temperature: PositiveFloat = 1.0
     logit_mse: NonNegativeFloat = 0.0
-    features: NonNegativeFloat = 20.0
+    features: NonNegativeFloat | Auto = "auto"
     feature_loss: Literal["mse", "kl"] = "mse"
-    label_loss: NonNegativeFloat = 0.0
+    label_loss: NonNegativeFloat | Auto = "auto"
     whiten: bool = True
     batchnorm: Literal["frozen", "recalibrate"] = "frozen"
     validate_every: PositiveInt = 250
 
 
 class BenchmarkConfig(Section):
-    pairs: int = Field(default=240, ge=3)
+    pairs: Pairs = "auto"
 
 
 class TrackingConfig(Section):
@@ -219,9 +236,10 @@ class Recipe(Section):
     model: ModelConfig
     data: DataConfig
     target: Target
-    precision: Precision | Literal["auto"] = "auto"
+    precision: Precision | Auto = "auto"
     seed: int = Field(default=0, ge=0, lt=2**32)
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    effort: PositiveFloat = 1.0
     workload: Workload = Workload()
     augment: Augmentation = Augmentation()
     train_teacher: TeacherTrainingConfig = TeacherTrainingConfig()

@@ -4,13 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from slimgate.core.evaluation import Evaluation, Quality
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hardware import Hardware
 from slimgate.core.latency.benchmark import Benchmark, Performance
 from slimgate.core.latency.profile import Profile
 from slimgate.core.recipe import Precision, Target, Workload
 from slimgate.core.record import Record
+from slimgate.core.scores import Evaluation, Quality
 
 
 class ModelReport(Performance, Quality):

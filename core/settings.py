@@ -9,10 +9,25 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from slimgate.core.errors import InputError
-from slimgate.core.recipe import Recipe, Section
+from slimgate.core.recipe import Recipe, Section, Task
 
 _RIVAL_TARGET = {"target.speedup": "target.latency_ms", "target.latency_ms": "target.speedup"}
 _FLAG_OF_KEY = {"model.id": "--model", "data.path": "--data"}
+_TASKS_OF_KEYS: dict[tuple[Task, ...], tuple[str, ...]] = {
+    ("image-classification",): (
+        "model.mean",
+        "model.std",
+        "model.crop_pct",
+        "workload.image_size",
+        "augment.min_crop",
+        "augment.flip",
+        "finetune.batchnorm",
+    ),
+    ("text-classification",): ("data.pair_column", "data.label_column"),
+    ("text-generation",): ("data.report_windows", "workload.phase"),
+    ("text-classification", "text-generation"): ("data.text_column", "workload.sequence_length"),
+    ("image-classification", "text-classification"): ("model.labels", "model.keep_all_classes"),
+}
 
 
 def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
@@ -31,6 +46,16 @@ def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe
         for details in error.errors():
             problems.setdefault(*_explain(details))
         raise InputError("; ".join(problems.values())) from None
+
+
+def check_task(recipe: Recipe, task: Task) -> None:
+    """Refuse a setting that would do nothing for this kind of model."""
+    for tasks, keys in _TASKS_OF_KEYS.items():
+        for key in keys if task not in tasks else ():
+            section_name, name = key.split(".")
+            section = getattr(recipe, section_name)
+            if getattr(section, name) != type(section).model_fields[name].default:
+                raise InputError(f"{key} is for {' and '.join(tasks)}, and this model does {task}.")
 
 
 def recipe_keys(section: type[Section] = Recipe) -> list[str]:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+import torch
+
 from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.data.feed import Feed
-from slimgate.core.data.images import check_images
+from slimgate.core.data.feed import Feed, open_reader
 from slimgate.core.data.sources import index_data
 from slimgate.core.errors import InputError
 from slimgate.core.evaluation import Judge
@@ -39,7 +40,9 @@ from slimgate.core.recipe import (
     TeacherTrainingConfig,
     Workload,
 )
+from slimgate.core.settings import check_task
 from slimgate.core.training import distill, supervised
+from slimgate.core.training.loop import count_steps
 
 _REASONS_SHOWN = 5
 _TRIAL_STEPS_SHARE = 0.1
@@ -48,32 +51,41 @@ _TRIAL_STEPS_SHARE = 0.1
 def fingerprint(recipe: Recipe) -> tuple[TeacherSource, TrainingData, Split]:
     check_workload(recipe.workload)
     device = pick_device(recipe.device).type
-    train, holdout, reporting = index_data(recipe.data)
-    data = TrainingData(train=train, holdout=holdout, augment=recipe.augment, seed=recipe.seed, device=device)
-    if recipe.finetune.label_loss and not data.classes:
-        raise InputError("finetune.label_loss needs labels, but the images are not in class folders.")
-    return locate_teacher(recipe.model), data, reporting
+    source = locate_teacher(recipe.model)
+    task = source.architecture.task
+    check_task(recipe, task)
+    train, holdout, reporting = index_data(recipe.data, task)
+    data = TrainingData(
+        train=train, holdout=holdout, augment=recipe.augment, seed=recipe.seed, device=device, effort=recipe.effort
+    )
+    if not data.classes and task != "text-generation":
+        if recipe.finetune.label_loss not in ("auto", 0):
+            raise InputError("finetune.label_loss needs labels, but the data has none.")
+        if source.headless:
+            raise InputError(f"{recipe.model.id} has no classifier, and training one needs labels.")
+    return source, data, reporting
 
 
 def load_teacher(
     source: TeacherSource,
     data: TrainingData,
     reporting: Split,
-    image_size: int | None,
+    input_size: int | None,
     keep_all_classes: bool,
     train: bool | str,
 ) -> tuple[Bundle, bool]:
     teacher, untaught = teachers.load_teacher(
-        source, data.classes, image_size=image_size, keep_all_classes=keep_all_classes, train=train, seed=data.seed
+        source, data.classes, input_size=input_size, keep_all_classes=keep_all_classes, train=train, seed=data.seed
     )
     check_supported(teacher)
     for name, reason in list(teacher.structure.left_whole.items())[:_REASONS_SHOWN]:
         log.info("Left whole: %s (%s).", name, reason)
     if (more := len(teacher.structure.left_whole) - _REASONS_SHOWN) > 0:
         log.info("So are %d more; `slimgate inspect` lists them.", more)
-    if not data.classes:
-        log.info("The images have no labels, so the student is judged by its agreement with the teacher.")
-    check_images(data.train, data.holdout, reporting)
+    if not data.classes and not teacher.spec.generates:
+        log.info("The data has no labels, so the student is judged by its agreement with the teacher.")
+    for split in (data.train, data.holdout, reporting):
+        open_reader(split, teacher.spec, torch.device("cpu")).check()
     return teacher, untaught
 
 
@@ -85,7 +97,7 @@ def train_teacher(
     config: TeacherTrainingConfig,
     checkpoint: Path | None = None,
 ) -> tuple[Bundle, History]:
-    feed, history = _feed(teacher, data), History(summary={"steps": 0})
+    feed, history = Feed(data, teacher), History(summary={"steps": 0})
     if needed:
         teacher, history = supervised.train_teacher(teacher, feed, config, pretrained, checkpoint)
     elif not pretrained:
@@ -97,7 +109,7 @@ def train_teacher(
 def choose_precision(
     teacher: Bundle, data: TrainingData, wanted: str, target: Target, workload: Workload, config: QuantizeConfig
 ) -> PrecisionPlan:
-    return precision.choose_precision(teacher, _feed(teacher, data), wanted, target, workload, config)
+    return precision.choose_precision(teacher, Feed(data, teacher), wanted, target, workload, config)
 
 
 def choose_target(
@@ -111,16 +123,16 @@ def choose_target(
     quantize: QuantizeConfig,
 ) -> Target:
     """The highest speed-up at which a trial cut keeps the limit. The real run trains longer: that is the margin."""
-    feed, limits = _feed(teacher, data), Limits(teacher.structure, profile.pruning)
+    feed, limits = Feed(data, teacher), Limits(teacher.structure, profile.pruning)
     damage, judge = score_units(teacher, feed, importance), Judge(teacher, feed)
     refitting = refitting.model_copy(update={"rounds": min(1, refitting.rounds)})
-    finetuning = finetuning.model_copy(update={"steps": int(_TRIAL_STEPS_SHARE * finetuning.steps)})
+    finetuning = finetuning.model_copy(update={"steps": int(_TRIAL_STEPS_SHARE * count_steps(finetuning, feed))})
 
     def drop_at(budget: float) -> float:
         plan = solve(student.initial_logits(damage, profile.cost, budget, limits), profile.cost, budget, limits)
         trial, _ = distill.finetune(teacher, refit(teacher, teacher.pruned(plan), feed, refitting), feed, finetuning)
         shipped = precision.ship(trial, profile.precision, feed, quantize)
-        drop = estimate_drop(judge, judge.file_logits(shipped, profile.workload.device))
+        drop = estimate_drop(judge.score_file(shipped, profile.workload.device))
         log.info("A trial at %.2f× loses %.1f points.", 1 / budget, drop)
         return drop
 
@@ -135,7 +147,7 @@ def build_gated_student(
     teacher: Bundle, data: TrainingData, profile: Profile, target: Target, config: ImportanceConfig
 ) -> GatedStudent:
     profile.check_reachable(target)
-    return student.build_gated_student(teacher, _feed(teacher, data), profile, profile.budget(target), config)
+    return student.build_gated_student(teacher, Feed(data, teacher), profile, profile.budget(target), config)
 
 
 def lagrangian_train(
@@ -151,7 +163,7 @@ def lagrangian_train(
     budget = profile.budget(target) / (1 + probes.margin)
     limits = Limits(teacher.structure, profile.pruning)
     probe = make_probe(teacher, profile, target) if probes.enabled else None
-    return search.lagrangian_train(gated, _feed(teacher, data), budget, limits, config, probe, probes.every, checkpoint)
+    return search.lagrangian_train(gated, Feed(data, teacher), budget, limits, config, probe, probes.every, checkpoint)
 
 
 def export_pruned(
@@ -171,7 +183,7 @@ def export_pruned(
     if teacher.structure.removes_nothing(plan):
         return teacher.pruned(plan), history
 
-    feed = _feed(teacher, data)
+    feed = Feed(data, teacher)
     judge = Judge(teacher, feed)
     candidates = {"cut": gated.bundle.pruned(plan)}
     if config.rounds:
@@ -186,12 +198,10 @@ def export_pruned(
 def kd_finetune(
     teacher: Bundle, pruned: Bundle, data: TrainingData, config: FinetuneConfig, checkpoint: Path | None = None
 ) -> tuple[Bundle, History]:
-    return distill.finetune(teacher, pruned, _feed(teacher, data), config, checkpoint)
+    return distill.finetune(teacher, pruned, Feed(data, teacher), config, checkpoint)
 
 
-def export_onnx(model: Bundle, data: TrainingData, plan: PrecisionPlan, config: QuantizeConfig) -> Bundle:
-    return precision.ship(model, plan, _feed(model, data), config)
-
-
-def _feed(bundle: Bundle, data: TrainingData) -> Feed:
-    return Feed(data, bundle.spec.preprocessing, bundle.spec.labels)
+def export_onnx(
+    teacher: Bundle, model: Bundle, data: TrainingData, plan: PrecisionPlan, config: QuantizeConfig
+) -> Bundle:
+    return precision.ship(model, plan, Feed(data, teacher), config)

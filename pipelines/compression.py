@@ -10,7 +10,7 @@ def compression_pipeline(recipe: Recipe) -> None:
     workload, probes = recipe.workload, recipe.probes
     source, data, reporting, code, hardware = steps.fingerprint(recipe)
     loaded, needs_training = steps.load_teacher(
-        source, data, reporting, workload.image_size, recipe.model.keep_all_classes, recipe.train_teacher.enabled, code
+        source, data, reporting, workload.input_size, recipe.model.keep_all_classes, recipe.train_teacher.enabled, code
     )
     teacher, teacher_history = steps.train_teacher(
         loaded, needs_training, recipe.model.pretrained, data, recipe.train_teacher, code
@@ -30,13 +30,12 @@ def compression_pipeline(recipe: Recipe) -> None:
     pruned, pruning_history = steps.export_pruned(teacher, gated, data, profile, target, probes, recipe.refit, code)
 
     # `after` keeps other work off the machine while a benchmark runs.
-    pairs = recipe.benchmark.pairs
-    pruned_timing = steps.benchmark(teacher, pruned, profile, max(3, pairs // 4), code, hardware, id="benchmark_pruned")
+    pruned_timing = steps.benchmark(teacher, pruned, profile, recipe.benchmark, code, hardware, id="benchmark_pruned")
     student, finetune_history = steps.kd_finetune(
         teacher, pruned, data, recipe.finetune, code, after="benchmark_pruned"
     )
-    shipped = steps.export_onnx(student, data, precision, recipe.quantize, code, hardware)
-    timing = steps.benchmark(teacher, shipped, profile, pairs, code, hardware, id="benchmark")
+    shipped = steps.export_onnx(teacher, student, data, precision, recipe.quantize, code, hardware)
+    timing = steps.benchmark(teacher, shipped, profile, recipe.benchmark, code, hardware, id="benchmark")
     evaluation = steps.evaluate(teacher, shipped, reporting, workload.device, code, hardware, after="benchmark")
 
     histories = (teacher_history, search_history, pruning_history, finetune_history)

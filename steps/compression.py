@@ -14,7 +14,6 @@ import slimgate.steps.materializers  # noqa: F401  Registers them.
 from slimgate import core
 from slimgate.core import evaluation, stages
 from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.evaluation import Evaluation
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.hardware import Hardware, identify_hardware
@@ -28,6 +27,7 @@ from slimgate.core.models.source import TeacherSource
 from slimgate.core.progress import heading
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.recipe import (
+    BenchmarkConfig,
     FinetuneConfig,
     ImportanceConfig,
     ProbeConfig,
@@ -42,6 +42,7 @@ from slimgate.core.recipe import (
     Workload,
 )
 from slimgate.core.record import Record
+from slimgate.core.scores import Evaluation
 from slimgate.steps.context import checkpoint_path
 
 
@@ -63,7 +64,7 @@ def fingerprint(
     heading("Fingerprinting the data, the teacher and this machine")
     source, data, reporting = stages.fingerprint(recipe)
     ours = hash_code(Path(core.__file__).parent, Path(__file__).parent)
-    code = Code(sha256=hash_parts([ours, source.code_sha256 or ""]), libraries=library_versions())
+    code = Code(sha256=hash_parts([ours, source.code_sha256]), libraries=library_versions())
     return source, data, reporting, code, identify_hardware()
 
 
@@ -72,13 +73,13 @@ def load_teacher(
     source: TeacherSource,
     data: TrainingData,
     reporting: Split,
-    image_size: int | None,
+    input_size: int | None,
     keep_all_classes: bool,
     train: bool | str,
     code: Code,
 ) -> tuple[Annotated[Bundle, "loaded_teacher"], Annotated[bool, "needs_training"]]:
     heading("Loading the teacher")
-    teacher, needs_training = stages.load_teacher(source, data, reporting, image_size, keep_all_classes, train)
+    teacher, needs_training = stages.load_teacher(source, data, reporting, input_size, keep_all_classes, train)
     return teacher, needs_training
 
 
@@ -186,18 +187,24 @@ def kd_finetune(
 
 @step
 def export_onnx(
-    model: Bundle, data: TrainingData, precision: PrecisionPlan, config: QuantizeConfig, code: Code, hardware: Hardware
+    teacher: Bundle,
+    model: Bundle,
+    data: TrainingData,
+    precision: PrecisionPlan,
+    config: QuantizeConfig,
+    code: Code,
+    hardware: Hardware,
 ) -> Annotated[Bundle, "shipped_student"]:
     heading(f"Exporting to ONNX in {precision.name}")
-    return stages.export_onnx(model, data, precision, config)
+    return stages.export_onnx(teacher, model, data, precision, config)
 
 
 @step
 def benchmark(
-    teacher: Bundle, student: Bundle, profile: Profile, pairs: int, code: Code, hardware: Hardware
+    teacher: Bundle, student: Bundle, profile: Profile, config: BenchmarkConfig, code: Code, hardware: Hardware
 ) -> Annotated[Benchmark, "benchmark"]:
     heading("Benchmarking")
-    return benchmarks.benchmark(teacher, student, profile.precision, profile.workload, pairs)
+    return benchmarks.benchmark(teacher, student, profile.precision, profile.workload, config.pairs)
 
 
 @step

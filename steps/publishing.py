@@ -11,7 +11,6 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric
 from zenml import get_step_context, step
 
 from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.evaluation import Evaluation
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hashing import hash_parts
 from slimgate.core.history import History
@@ -22,6 +21,7 @@ from slimgate.core.output import REPORT
 from slimgate.core.progress import heading
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report, build_report
+from slimgate.core.scores import Evaluation
 from slimgate.core.settings import flatten
 from slimgate.steps.compression import Code
 from slimgate.steps.context import step_outcomes

@@ -1,11 +1,11 @@
 """Log the ONNX file as an MLflow model, and register it."""
 
 import re
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
 import mlflow
-import numpy as np
 import onnx
 import onnxruntime
 from mlflow.exceptions import MlflowException
@@ -14,7 +14,7 @@ from mlflow.models.model import ModelInfo
 from mlflow.types import Schema, TensorSpec
 
 from slimgate.core.export.bundle import Bundle
-from slimgate.core.latency.onnx_runtime import INPUT, OUTPUT, PROVIDERS
+from slimgate.core.latency.onnx_runtime import PROVIDERS
 from slimgate.core.recipe import Recipe, Workload
 
 _RESULT_TAG = "slimgate.result"
@@ -29,22 +29,27 @@ def model_name(recipe: Recipe) -> str:
 def log_model(shipped: Bundle, workload: Workload) -> ModelInfo:
     """Logs into the active run."""
     assert shipped.onnx is not None
-    float32, spec = np.dtype(np.float32), shipped.spec
+    model, spec = onnx.load_from_string(shipped.onnx), shipped.spec
     runtime = "onnxruntime-gpu" if workload.device == "cuda" else "onnxruntime"
     return mlflow.onnx.log_model(
-        onnx.load_from_string(shipped.onnx),
+        model,
         name="model",
-        signature=ModelSignature(
-            Schema([TensorSpec(float32, (-1, *spec.preprocessing.shape), INPUT)]),
-            Schema([TensorSpec(float32, (-1, len(spec.labels)), OUTPUT)]),
-        ),
+        signature=ModelSignature(_schema(model.graph.input), _schema(model.graph.output)),
         # Listed here because MLflow would start a process to guess them.
         pip_requirements=[f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"],
         onnx_execution_providers=[PROVIDERS[workload.device]],
         onnx_session_options={"intra_op_num_threads": workload.threads},
         save_as_external_data=False,
-        metadata={"labels": spec.labels, "preprocessing": spec.preprocessing.model_dump()},
+        metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},
     )
+
+
+def _schema(tensors: Iterable[onnx.ValueInfoProto]) -> Schema:
+    def describe(name: str, kind: onnx.TypeProto.Tensor) -> TensorSpec:
+        shape = tuple(dimension.dim_value or -1 for dimension in kind.shape.dim)
+        return TensorSpec(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type), shape, name)
+
+    return Schema([describe(tensor.name, tensor.type.tensor_type) for tensor in tensors])
 
 
 def register(model: ModelInfo, name: str, result_digest: str, tags: dict[str, str]) -> str:

@@ -56,7 +56,7 @@ HUGGING_FACE = {
 
 def load_model(model_id, classes, *, keep_all=False, train="auto", image_size=None, **config):
     source = locate_teacher(ModelConfig(id=str(model_id), **config))
-    return load_teacher(source, classes, image_size=image_size, keep_all_classes=keep_all, train=train, seed=0)
+    return load_teacher(source, classes, input_size=image_size, keep_all_classes=keep_all, train=train, seed=0)
 
 
 def make_teacher(kind="basic", **args):
@@ -119,13 +119,13 @@ def write_images(folder, classes=COLOURS, count=20, seed=0):
     return folder
 
 
-def make_data(folder, seed=0, device="cpu"):
-    train, holdout, _ = index_data(DataConfig(path=str(folder), holdout=0.25))
+def make_data(folder, seed=0, device="cpu", task="image-classification"):
+    train, holdout, _ = index_data(DataConfig(path=str(folder), holdout=0.25), task)
     return TrainingData(train=train, holdout=holdout, augment=Augmentation(), seed=seed, device=device)
 
 
 def make_feed(teacher, folder, **options):
-    return Feed(make_data(folder, **options), teacher.spec.preprocessing, teacher.spec.labels)
+    return Feed(make_data(folder, task=teacher.spec.architecture.task, **options), teacher)
 
 
 def same_weights(first, second):

@@ -1,4 +1,4 @@
-"""Which images a run uses. These records list files; they hold no pixels."""
+"""Which samples a run uses. These records hold texts, but of images only the names."""
 
 from typing import NamedTuple
 
@@ -10,12 +10,14 @@ from slimgate.core.record import Record
 class Sample(NamedTuple):
     name: str
     label: str | None
+    texts: tuple[str, ...] = ()  # One text, or a pair.
 
 
 class Split(Record):
     root: str
     samples: list[Sample]
-    # Covers the names, labels and bytes of the samples, but not where the root lies.
+    most_scored: int | None = None  # Of a language model's windows.
+    # Covers the samples and their bytes, but not where the root lies.
     digest: str
 
 
@@ -27,10 +29,11 @@ class TrainingData(Record):
     augment: Augmentation
     seed: int
     device: str
+    effort: float = 1.0
 
     @property
     def classes(self) -> list[str]:
-        return sorted({label for _, label in self.train.samples if label is not None})
+        return sorted({sample.label for sample in self.train.samples if sample.label is not None})
 
     @property
     def digest(self) -> str:

@@ -10,10 +10,9 @@ from PIL import Image, ImageOps
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from slimgate.core.data.dataset import Split
-from slimgate.core.data.sources import read_sample
+from slimgate.core.data.batch import IMAGES, Inputs
+from slimgate.core.data.image_files import read_image
 from slimgate.core.errors import InputError
-from slimgate.core.progress import track
 from slimgate.core.record import Record
 
 _WIDEST_CROP = 4 / 3
@@ -60,9 +59,12 @@ class Preprocessing(Record):
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         return transforms.normalize(pixels / 255, self.mean, self.std)
 
+    def example(self, batch_size: int, ragged: bool = False) -> Inputs:
+        return Inputs({IMAGES: torch.randn(batch_size, *self.shape, generator=torch.Generator().manual_seed(0))})
+
 
 def open_image(root: str, name: str) -> Image.Image:
-    content = read_sample(root, name)
+    content = read_image(root, name)
     try:
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
@@ -72,10 +74,3 @@ def open_image(root: str, name: str) -> Image.Image:
         # Pillow's own conversion clips at 255 and would turn the picture white.
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image
-
-
-def check_images(*splits: Split) -> None:
-    """Decode everything once, so that a broken file stops the run before it trains."""
-    files = [(split.root, name) for split in splits for name, _ in split.samples]
-    for root, name in track(files, "checking images"):
-        open_image(root, name)

@@ -1,7 +1,5 @@
 """Export attention as ONNX Runtime's one fused operator, not as a chain of reshapes and products."""
 
-import copy
-from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -10,45 +8,72 @@ from timm.layers import Attention
 from torch import nn
 from torch.nn import functional
 
+from slimgate.core.models.hugging_face import library
+from slimgate.core.models.wrappers import TextClassifier
 
-def fuse_attention(model: nn.Module) -> nn.Module:
-    """A copy for export, or `model` itself if it has nothing to fuse."""
-    if not any(map(_fused_forward, model.modules())):
-        return model
-    fused = copy.deepcopy(model)
-    for layer in fused.modules():
-        if forward := _fused_forward(layer):
-            layer.forward = MethodType(forward, layer)
-    return fused
+_HIDDEN = -1e4  # Enough for a softmax, and within the range of fp16.
 
 
-def _fused_forward(layer: nn.Module) -> Callable[..., Any] | None:
-    if type(layer) is Attention:
+def fuse_timm_attention(model: nn.Module) -> None:
+    for layer in model.modules():
         # The operator has no place for norms or a gate.
-        plain = layer.gate is None and all(isinstance(x, nn.Identity) for x in (layer.q_norm, layer.k_norm, layer.norm))
-        return _timm_forward if plain else None
-    is_vit = type(layer).__module__ == "transformers.models.vit.modeling_vit" and hasattr(layer, "q_proj")
-    return _hugging_face_forward if is_vit else None
+        is_plain = type(layer) is Attention and layer.gate is None
+        if is_plain and all(isinstance(norm, nn.Identity) for norm in (layer.q_norm, layer.k_norm, layer.norm)):
+            layer.forward = MethodType(_timm_forward, layer)
+
+
+def use_attention(model: Any, function: Any) -> None:
+    """Make a model of transformers attend by `function`. It then passes a 4-D mask on as it is."""
+    name = f"slimgate_{function.__name__}"
+    library().AttentionInterface.register(name, function)
+    model.config._attn_implementation = name
+
+
+def fused_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    heads, size = int(query.shape[1]), int(query.shape[3])
+    query, key, value = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
+    mixed = _MultiHeadAttention.apply(query, key, value, bias, heads, scaling or size**-0.5)
+    return mixed, None
+
+
+def attention_bias(visible: torch.Tensor) -> torch.Tensor:
+    return (1 - visible.float()) * _HIDDEN
+
+
+class BiasedClassifier(TextClassifier):
+    """Computes the fused operator's bias once, for all layers."""
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
+        bias = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
+        return super().forward(input_ids, bias, token_type_ids)
 
 
 def _timm_forward(layer: Any, x: torch.Tensor, attn_mask: Any = None, is_causal: bool = False) -> torch.Tensor:
     if attn_mask is not None or is_causal:
         return Attention.forward(layer, x, attn_mask, is_causal)
-    return layer.proj(_MultiHeadAttention.apply(*layer.qkv(x).split(layer.attn_dim, 2), layer.num_heads))
-
-
-def _hugging_face_forward(layer: Any, x: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, None]:
-    """Images have no padding, so the mask hides nothing."""
-    mixed = _MultiHeadAttention.apply(layer.q_proj(x), layer.k_proj(x), layer.v_proj(x), layer.num_attention_heads)
-    return layer.o_proj(mixed), None
+    query, key, value = layer.qkv(x).split(layer.attn_dim, 2)
+    return layer.proj(_MultiHeadAttention.apply(query, key, value, None, layer.num_heads, layer.scale))
 
 
 class _MultiHeadAttention(torch.autograd.Function):
     @staticmethod
-    def forward(_: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, heads: int) -> torch.Tensor:
+    def forward(_: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> torch.Tensor:
         query, key, value = (x.reshape(*x.shape[:2], heads, -1).transpose(1, 2) for x in (query, key, value))
-        return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        return functional.scaled_dot_product_attention(query, key, value, bias, scale=scale).transpose(1, 2).flatten(2)
 
     @staticmethod
-    def symbolic(graph: Any, query: Any, key: Any, value: Any, heads: int) -> Any:
-        return graph.op("com.microsoft::MultiHeadAttention", query, key, value, num_heads_i=heads).setType(query.type())
+    def symbolic(graph: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> Any:
+        inputs = [query, key, value]
+        if bias is not None:
+            absent = graph.op("prim::Constant").setType(torch._C.OptionalType.ofTensor())
+            inputs += [absent, absent, bias]
+        fused = graph.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads, scale_f=scale)
+        return fused.setType(query.type())

@@ -4,20 +4,23 @@ import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
 from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_file, hash_parts, hash_tensors
 from slimgate.core.layers import crashes_channels_last
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.pruning.sites import Plan, Structure
 from slimgate.core.pruning.surgery import apply_plan
-from slimgate.core.recipe import Precision
+from slimgate.core.recipe import Precision, Workload
 from slimgate.core.record import Record
 
 FORMAT_VERSION = 1
@@ -26,9 +29,25 @@ MANIFEST, WEIGHTS, ONNX = "manifest.json", "weights.safetensors", "model.onnx"
 
 class ModelSpec(Record):
     architecture: Architecture
-    preprocessing: Preprocessing
-    labels: list[str]
+    preprocessing: Preprocessing | Tokenization
+    labels: list[str]  # Empty for a language model.
     plan: Plan = {}
+
+    @property
+    def generates(self) -> bool:
+        return self.architecture.task == "text-generation"
+
+    @property
+    def tokenizer_files(self) -> dict[str, str]:
+        return self.preprocessing.files if isinstance(self.preprocessing, Tokenization) else {}
+
+    def portable_preprocessing(self) -> dict[str, Any]:
+        return self.preprocessing.model_dump(exclude={"files"})
+
+    def sized(self, workload: Workload) -> Workload:
+        """The workload with its input size spelled out."""
+        key = "sequence_length" if isinstance(self.preprocessing, Tokenization) else "image_size"
+        return workload.model_copy(update={key: self.preprocessing.shape[-1]})
 
 
 class Manifest(ModelSpec):
@@ -70,39 +89,53 @@ class Bundle:
         model = apply_plan(self.model, self.structure, plan)
         return Bundle(model, self.spec.model_copy(update={"plan": plan}))
 
-    def example(self, batch_size: int) -> torch.Tensor:
-        return torch.randn(batch_size, *self.spec.preprocessing.shape, generator=torch.Generator().manual_seed(0))
+    def example(self, batch_size: int, ragged: bool = False) -> Inputs:
+        """Random inputs of the workload's size or, if `ragged`, short texts with padding."""
+        return self.spec.preprocessing.example(batch_size, ragged)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # Copies, because safetensors refuses a tensor that the model holds under two names.
         state = self.model.state_dict()
         save_file({name: state[name].clone(memory_format=torch.contiguous_format) for name in state}, folder / WEIGHTS)
-        names = [WEIGHTS]
+        contents = {name: text.encode() for name, text in self.spec.tokenizer_files.items()}
         if self.onnx is not None:
-            (folder / ONNX).write_bytes(self.onnx)
-            names.append(ONNX)
+            contents[ONNX] = self.onnx
+        for name, content in contents.items():
+            (folder / name).write_bytes(content)
         manifest = Manifest(
             **dict(self.spec),
             format_version=FORMAT_VERSION,
             precision=self.precision,
-            files={name: hash_file(folder / name) for name in names},
+            files={name: hash_file(folder / name) for name in (WEIGHTS, *contents)},
         )
-        (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+        (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
         manifest = _read_manifest(folder / MANIFEST)
-        for name in (WEIGHTS, ONNX) if ONNX in manifest.files else (WEIGHTS,):
+        listed = [name for name in (ONNX, *TOKENIZER_FILES) if name in manifest.files]
+        for name in (WEIGHTS, *listed):
             if not (folder / name).is_file() or hash_file(folder / name) != manifest.files.get(name):
                 raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
-        model = manifest.architecture.build()
+        architecture, preprocessing = manifest.architecture, manifest.preprocessing
+        structure = architecture.structure(preprocessing.shape)
+        if unknown := sorted(manifest.plan.keys() - structure.keep_all().keys()):
+            raise InputError(
+                f"The plan in {folder / MANIFEST} cuts {unknown[0]}, which is no site here. "
+                "If a package added this model's family, install that."
+            )
         try:
-            model = apply_plan(model, manifest.architecture.structure(manifest.preprocessing.shape), manifest.plan)
+            model = apply_plan(architecture.blueprint(), structure, manifest.plan)
             model.load_state_dict(load_file(folder / WEIGHTS))
         except (RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
-        spec = ModelSpec(**{name: getattr(manifest, name) for name in ModelSpec.model_fields})
+        if isinstance(preprocessing, Tokenization):
+            files = {name: (folder / name).read_bytes().decode() for name in listed if name != ONNX}
+            preprocessing = preprocessing.model_copy(update={"files": files})
+        spec = ModelSpec(
+            architecture=architecture, preprocessing=preprocessing, labels=manifest.labels, plan=manifest.plan
+        )
         onnx = (folder / ONNX).read_bytes() if ONNX in manifest.files else None
         return cls(model.eval(), spec, onnx, manifest.precision)
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from slimgate.core.data.feed import Feed
+from slimgate.core.effort import Effort
 from slimgate.core.errors import InputError
 from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import check_parity, export_onnx
+from slimgate.core.export.onnx_file import check_parity, export_baseline, export_onnx
 from slimgate.core.export.quantize import PrecisionPlan, convert
 from slimgate.core.export.rounding import correct_biases, rank_sensitivity
 from slimgate.core.latency.runtimes import time_against
@@ -25,12 +26,13 @@ _NEGLIGIBLE = 0.2  # Of a doubling. So little damage is not worth a search for s
 
 def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> Bundle:
     """The bundle with the ONNX file that is to be served."""
-    source = bundle
+    source, calibration = bundle, []
     if plan.name == "int8":
-        source = correct_biases(bundle, plan, feed.inputs("calibration", config.samples), feed.device)
+        calibration = list(feed.inputs("calibration", feed.effort.count(config.samples, usual=128, least=16)))
+        source = correct_biases(bundle, plan, calibration, feed.device)
     exported = export_onnx(source)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
-    return replace(convert(exported, plan, feed.inputs("calibration", config.samples)), model=bundle.model)
+    return replace(convert(exported, plan, calibration), model=bundle.model)
 
 
 def choose_precision(
@@ -42,17 +44,17 @@ def choose_precision(
     if wanted == "fp32" or lower == "fp32":
         return full
 
-    baseline = export_onnx(teacher)
+    baseline = export_baseline(teacher)
     needed = _needed_speedup(baseline, target, workload) if free else math.inf
     if needed <= 1:
         log.info("The teacher meets the target as it is, so it stays in fp32.")
         return full
 
-    judge = Judge(teacher, feed)
+    judge, pairs = Judge(teacher, feed), Effort.of_timing(teacher, workload).count("auto", _TIMED_PAIRS, least=8)
     best, best_worth = full, 0.0 if free else -math.inf
     for plan in _candidates(teacher, lower, feed):
         candidate = ship(teacher, plan, feed, config)
-        speedup = time_against(baseline, candidate, workload, _TIMED_PAIRS).speedup
+        speedup = time_against(baseline, candidate, workload, pairs).speedup
         damage = judge.score_file(candidate, workload.device)
         spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
         log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", lower, spared, speedup, damage.kl)

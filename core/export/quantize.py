@@ -6,8 +6,9 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,10 @@ import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.families.tracing import trace
 from slimgate.core.hardware import cpu_features
-from slimgate.core.latency.onnx_runtime import INPUT
 from slimgate.core.recipe import Precision
 from slimgate.core.record import Record
 
@@ -32,7 +32,7 @@ class PrecisionPlan(Record):
     float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
 
 
-def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[torch.Tensor]) -> Bundle:
+def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]) -> Bundle:
     """`calibration` is read only for static int8."""
     if plan.name == "fp32":
         return exported
@@ -63,7 +63,7 @@ def weight_levels() -> int:
     return 64 if overflows else 127
 
 
-def _quantize(model: onnx.ModelProto, excluded: list[str], calibration: Iterable[torch.Tensor] | None) -> bytes:
+def _quantize(model: onnx.ModelProto, excluded: list[str], calibration: Iterable[Inputs] | None) -> bytes:
     _inline_shared_weights(model)
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
@@ -89,12 +89,11 @@ def _quantize(model: onnx.ModelProto, excluded: list[str], calibration: Iterable
 
 
 class _Calibration(CalibrationDataReader):
-    def __init__(self, batches: Iterable[torch.Tensor]) -> None:
-        self._images = (image[None].cpu().contiguous().numpy() for batch in batches for image in batch)
+    def __init__(self, batches: Iterable[Inputs]) -> None:
+        self._samples = (sample.arrays() for batch in batches for sample in batch.each())
 
     def get_next(self) -> dict[str, np.ndarray] | None:
-        image = next(self._images, None)
-        return None if image is None else {INPUT: image}
+        return next(self._samples, None)
 
 
 def _inline_shared_weights(model: onnx.ModelProto) -> None:
@@ -111,8 +110,22 @@ def _scopes(bundle: Bundle, layers: list[str]) -> set[str]:
     """What the exporter puts before the names of these layers' nodes, as in `/layer1/layer1.0/conv1`."""
     if not layers:
         return set()
-    nodes = trace(bundle.model, bundle.spec.preprocessing.shape).nodes
-    stacks = {node.scope[1:] for node in nodes if node.scope and node.scope[-1] in layers}
+    running: list[str] = []
+    stacks: set[tuple[str, ...]] = set()
+
+    def enter(name: str, *_: object) -> None:
+        running.append(name)
+
+    def leave(*_: object) -> None:
+        if running[-1] in layers:
+            stacks.add(tuple(running[1:]))
+        running.pop()
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in bundle.model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            hooks.enter_context(module.register_forward_hook(leave))
+        bundle.model(*bundle.example(1, ragged=True))
     # Each running module gives the last word of its name, and the numbers after that.
     return {"".join("/" + re.sub(r"^.*\.(?=\d*[^.\d])", "", name) for name in stack) for stack in stacks}
 

@@ -1,92 +1,108 @@
-"""The sites of pre-norm transformer layers, from short descriptions."""
+"""The sites of transformer layers, from short descriptions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 
 from torch import nn
 
-from slimgate.core.pruning.sites import Branch, Site, Span, spans
+from slimgate.core.errors import InputError
+from slimgate.core.pruning.sites import Branch, Site, Span, Structure, spans
 
 _TAPS = 4
 
 
 @dataclass(frozen=True)
 class Sublayer:
-    """Computes `x + scale(module(norm(x)))`. `firsts` and `last` are linear layers inside `module`."""
+    """The attention or the MLP of a transformer layer, whose result is added to the stream. See docs/families.md."""
 
-    module: str
-    norm: str
-    firsts: tuple[str, ...]
-    last: str
-    scale: str | None = None
-    heads: int | None = None  # None for an MLP.
-    counts: tuple[str, ...] = ()  # Attributes of `module` that are proportional to the number of heads.
-    head_columns: tuple[str, ...] = ()  # Parameters of `module` with one column for each head.
+    module: nn.Module
+    firsts: Sequence[nn.Linear]  # These read the stream,
+    last: nn.Linear  # and this writes to it. It lies in `module`, or runs straight after it.
+    _: KW_ONLY
+    norm: nn.Module | None = None  # Before `module`. A norm after the sum is no part of the sub-layer.
+    scale: nn.Module | None = None  # One factor for each channel, after `last`.
+    heads: int | None = None  # Of keys and values, which take their queries with them. None for an MLP.
+    counts: Sequence[str] = ()  # Attributes of `module` that are proportional to the number of heads.
+    head_columns: Sequence[str] = ()  # Parameters of `module` with one column for each head.
     paired: bool = False  # Whether `module` returns a pair.
     droppable: bool = True
 
-    def inside(self, names: tuple[str, ...]) -> list[str]:
-        return [f"{self.module}.{name}" for name in names]
 
-    @property
-    def writer(self) -> str:
-        return f"{self.module}.{self.last}"
+class Layers:
+    """A model's sub-layers, which this turns into sites."""
 
+    def __init__(self, model: nn.Module, sublayers: Sequence[Sublayer]) -> None:
+        self._sublayers = sublayers
+        self._names = {module: name for name, module in model.named_modules()}
+        for sublayer in sublayers:
+            if not all(isinstance(x, nn.Linear) and x in self._names for x in (*sublayer.firsts, sublayer.last)):
+                raise InputError(f"The description of {type(sublayer.module).__name__} must name its nn.Linear layers.")
 
-def sublayer_sites(model: nn.Module, sublayer: Sublayer) -> list[Site]:
-    name, width = sublayer.module, model.get_parameter(f"{sublayer.writer}.weight").shape[1]
-    size = sublayer.heads or width
-    # A fused QKV holds the site three times over.
-    producers = [
-        Span(first, start)
-        for first in sublayer.inside(sublayer.firsts)
-        for start in range(0, len(model.get_parameter(f"{first}.weight")), width)
-    ]
-    inner = Site(
-        f"{name}.heads" if sublayer.heads else f"{name}.units",
-        "heads" if sublayer.heads else "mlp",
-        size,
-        width // size,
-        producers=(*producers, *(Span(table, unit=1) for table in sublayer.inside(sublayer.head_columns))),
-        consumers=(Span(sublayer.writer),),
-        counts=tuple(sublayer.inside(sublayer.counts)),
-        block=name if sublayer.droppable else None,
-    )
-    if not sublayer.droppable:
-        return [inner]
-    branch = Branch(
-        (sublayer.norm, name, *filter(None, [sublayer.scale])),
-        sublayer.scale or sublayer.writer,
-        zeroed=(name,),
-        paired=sublayer.paired,
-        entry=sublayer.norm,
-        last=sublayer.writer,
-    )
-    return [Site(name, "block", 1, branch=branch), inner]
+    def sites(self) -> list[Site]:
+        return [site for sublayer in self._sublayers for site in self._sites(sublayer)]
 
+    def taps(self) -> tuple[str, ...]:
+        """A few of the layers that hold the sub-layers, spread over the depth."""
+        mlps = [self._names[sublayer.module] for sublayer in self._sublayers if not sublayer.heads]
+        layers = [name.rpartition(".")[0] for name in mlps if "." in name]
+        return tuple(dict.fromkeys(layers[-(-len(layers) * n // _TAPS) - 1] for n in range(1, _TAPS + 1) if layers))
 
-def stream_site(
-    name: str,
-    width: int,
-    sublayers: list[Sublayer],
-    producers: tuple[Span, ...],
-    consumers: tuple[Span, ...],
-    norms: tuple[Span, ...],
-    taps: tuple[str, ...],
-) -> Site:
-    """The residual stream of `sublayers`, which also runs through the given layers before and after them."""
-    return Site(
-        name,
-        "stream",
-        width,
-        producers=producers + spans(layer for each in sublayers for layer in (each.writer, each.scale) if layer),
-        consumers=spans(first for each in sublayers for first in each.inside(each.firsts)) + consumers,
-        norms=spans(each.norm for each in sublayers) + norms,
-        taps=spans(taps),
-    )
+    def stream(
+        self,
+        name: str,
+        producers: tuple[Span, ...],
+        consumers: tuple[Span, ...],
+        norms: tuple[Span, ...],
+        taps: tuple[str, ...],
+    ) -> Site:
+        """The residual stream, which also runs through the given layers before and after the sub-layers."""
+        return Site(
+            name,
+            "stream",
+            self._sublayers[0].last.out_features,
+            producers=producers + spans(x for each in self._sublayers for x in self._named(each.last, each.scale)),
+            consumers=spans(x for each in self._sublayers for x in self._named(*each.firsts)) + consumers,
+            norms=spans(x for each in self._sublayers for x in self._named(each.norm)) + norms,
+            taps=spans(taps),
+        )
 
+    def with_whole_stream(self) -> Structure:
+        return Structure(tuple(self.sites()), self.taps(), "dynamic", left_whole={"stream": "tied to the embeddings"})
 
-def spread_taps(layers: list[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(layers[-(-len(layers) * number // _TAPS) - 1] for number in range(1, _TAPS + 1)))
+    def _sites(self, sublayer: Sublayer) -> list[Site]:
+        name, last, width = self._names[sublayer.module], self._names[sublayer.last], sublayer.last.in_features
+        size = sublayer.heads or width
+        # A fused QKV holds the site three times over, and shared keys and values are narrower than it.
+        producers = [
+            Span(self._names[first], start, first.out_features // size if first.out_features < width else None)
+            for first in sublayer.firsts
+            for start in range(0, first.out_features, width)
+        ]
+        inner = Site(
+            f"{name}.heads" if sublayer.heads else f"{name}.units",
+            "heads" if sublayer.heads else "mlp",
+            size,
+            width // size,
+            producers=(*producers, *(Span(f"{name}.{table}", unit=1) for table in sublayer.head_columns)),
+            consumers=(Span(last),),
+            counts=tuple(f"{name}.{count}" for count in sublayer.counts),
+            block=name if sublayer.droppable else None,
+        )
+        if not sublayer.droppable:
+            return [inner]
+        outside = None if last.startswith(f"{name}.") else sublayer.last
+        branch = Branch(
+            self._named(sublayer.norm, sublayer.module, outside, sublayer.scale),
+            self._named(sublayer.scale, sublayer.last)[0],
+            zeroed=(name,),
+            paired=sublayer.paired,
+            entry=self._named(sublayer.norm, *sublayer.firsts)[0],
+            last=last,
+        )
+        return [Site(name, "block", 1, branch=branch), inner]
+
+    def _named(self, *modules: nn.Module | None) -> tuple[str, ...]:
+        return tuple(self._names[module] for module in modules if module is not None)
 
 
 def matches(model: nn.Module, expected: dict[str, type[nn.Module]]) -> bool:

@@ -6,7 +6,7 @@ from timm.layers import Mlp, PatchEmbed
 from timm.models.swin_transformer import PatchMerging, SwinTransformerBlock, WindowAttention
 from torch import nn
 
-from slimgate.core.families.sublayers import Sublayer, matches, stream_site, sublayer_sites
+from slimgate.core.families.sublayers import Layers, Sublayer, matches
 from slimgate.core.pruning.sites import Site, Span, Structure, spans
 
 _MERGED_PATCHES = 4
@@ -23,8 +23,8 @@ def describe_swin(model: Any) -> Structure | None:
     taps = []
     writer, entry_norms = "patch_embed.proj", spans(["patch_embed.norm"])
     for (stage, blocks), following in zip(stages.items(), [*list(stages)[1:], None], strict=True):
-        sublayers = [sublayer for block in blocks for sublayer in _sublayers(model, block)]
-        sites += [site for sublayer in sublayers for site in sublayer_sites(model, sublayer)]
+        layers = Layers(model, [sublayer for block in blocks for sublayer in _sublayers(model.get_submodule(block))])
+        sites += layers.sites()
         width = len(model.get_parameter(f"{writer}.weight"))
         # Patch merging lays four neighbours side by side, normalises them together and projects them.
         starts = range(0, _MERGED_PATCHES * width, width) if following else range(1)
@@ -33,26 +33,23 @@ def describe_swin(model: Any) -> Structure | None:
         )
         norms, readers = (tuple(Span(layer, start) for start in starts) for layer in (norm, reader))
         taps.append(writer if following else norm)
-        sites.append(
-            stream_site(f"{stage}.stream", width, sublayers, spans([writer]), readers, entry_norms + norms, (taps[-1],))
-        )
+        sites.append(layers.stream(f"{stage}.stream", spans([writer]), readers, entry_norms + norms, (taps[-1],)))
         writer, entry_norms = reader, ()
     return Structure(tuple(sites), tuple(taps), "dynamic")
 
 
-def _sublayers(model: nn.Module, block: str) -> list[Sublayer]:
-    table = "relative_position_bias_table"
+def _sublayers(block: Any) -> list[Sublayer]:
     attention = Sublayer(
-        f"{block}.attn",
-        f"{block}.norm1",
-        ("qkv",),
-        "proj",
-        heads=model.get_parameter(f"{block}.attn.{table}").shape[1],
-        counts=("num_heads",),
-        head_columns=(table,),
+        block.attn,
+        [block.attn.qkv],
+        block.attn.proj,
+        norm=block.norm1,
+        heads=block.attn.num_heads,
+        counts=["num_heads"],
+        head_columns=["relative_position_bias_table"],
         droppable=False,  # The block itself cuts the windows and joins them again.
     )
-    return [attention, Sublayer(f"{block}.mlp", f"{block}.norm2", ("fc1",), "fc2")]
+    return [attention, Sublayer(block.mlp, [block.mlp.fc1], block.mlp.fc2, norm=block.norm2)]
 
 
 def _is_plain(model: nn.Module, stages: dict[str, list[str]]) -> bool:

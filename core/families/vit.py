@@ -6,23 +6,28 @@ from timm.layers import Attention, LayerScale, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block
 from torch import nn
 
-from slimgate.core.families.sublayers import Sublayer, matches, spread_taps, stream_site, sublayer_sites
+from slimgate.core.families.sublayers import Layers, Sublayer, matches
 from slimgate.core.pruning.sites import Structure, spans
 
 
 def describe_timm_vit(model: Any) -> Structure | None:
-    blocks = [f"blocks.{index}" for index in range(len(model.blocks))]
-    if not _is_plain(model, blocks):
+    if not _is_plain(model, [f"blocks.{index}" for index in range(len(model.blocks))]):
         return None
     layers, sublayers = dict(model.named_modules()), []
-    for block in blocks:
-        first, second = (
-            name if isinstance(layers[name], LayerScale) else None for name in (f"{block}.ls1", f"{block}.ls2")
-        )
-        heads, counts = layers[f"{block}.attn"].num_heads, ("num_heads", "attn_dim")
+    for block in model.blocks:
+        attention, mlp, counts = block.attn, block.mlp, ("num_heads", "attn_dim")
+        first, second = (scale if isinstance(scale, LayerScale) else None for scale in (block.ls1, block.ls2))
         sublayers += [
-            Sublayer(f"{block}.attn", f"{block}.norm1", ("qkv",), "proj", first, heads, counts),
-            Sublayer(f"{block}.mlp", f"{block}.norm2", ("fc1",), "fc2", second),
+            Sublayer(
+                attention,
+                [attention.qkv],
+                attention.proj,
+                norm=block.norm1,
+                scale=first,
+                heads=attention.num_heads,
+                counts=counts,
+            ),
+            Sublayer(mlp, [mlp.fc1], mlp.fc2, norm=block.norm2, scale=second),
         ]
     tokens = [
         name for name in ("cls_token", "dist_token", "reg_token", "pos_embed") if getattr(model, name, None) is not None
@@ -31,45 +36,34 @@ def describe_timm_vit(model: Any) -> Structure | None:
     norms = [
         name for name in ("patch_embed.norm", "norm_pre", "norm", "fc_norm") if isinstance(layers[name], nn.LayerNorm)
     ]
-    return _structure(model, model.embed_dim, blocks, sublayers, ["patch_embed.proj", *tokens], classifiers, norms)
+    return _structure(Layers(model, sublayers), ["patch_embed.proj", *tokens], classifiers, norms)
 
 
-def describe_hugging_face_vit(model: Any) -> Structure:
-    config, sublayers = model.model.config, []
-    blocks = [f"model.vit.layers.{index}" for index in range(config.num_hidden_layers)]
-    for block in blocks:
+def describe_hugging_face_vit(wrapper: Any) -> Structure:
+    sublayers = []
+    for layer in wrapper.model.vit.layers:
+        attention, mlp = layer.attention, layer.mlp
         sublayers += [
             Sublayer(
-                f"{block}.attention",
-                f"{block}.layernorm_before",
-                ("q_proj", "k_proj", "v_proj"),
-                "o_proj",
-                heads=config.num_attention_heads,
-                counts=("num_attention_heads",),
+                attention,
+                [attention.q_proj, attention.k_proj, attention.v_proj],
+                attention.o_proj,
+                norm=layer.layernorm_before,
+                heads=attention.num_attention_heads,
+                counts=["num_attention_heads"],
                 paired=True,
             ),
-            Sublayer(f"{block}.mlp", f"{block}.layernorm_after", ("fc1",), "fc2"),
+            Sublayer(mlp, [mlp.fc1], mlp.fc2, norm=layer.layernorm_after),
         ]
     embeddings = [
         f"model.vit.embeddings.{name}" for name in ("patch_embeddings.projection", "cls_token", "position_embeddings")
     ]
-    return _structure(
-        model, config.hidden_size, blocks, sublayers, embeddings, ["model.classifier"], ["model.vit.layernorm"]
-    )
+    return _structure(Layers(wrapper, sublayers), embeddings, ["model.classifier"], ["model.vit.layernorm"])
 
 
-def _structure(
-    model: nn.Module,
-    width: int,
-    blocks: list[str],
-    sublayers: list[Sublayer],
-    embeddings: list[str],
-    classifiers: list[str],
-    norms: list[str],
-) -> Structure:
-    taps = spread_taps(blocks)
-    stream = stream_site("stream", width, sublayers, spans(embeddings), spans(classifiers), spans(norms), taps)
-    return Structure((*(site for each in sublayers for site in sublayer_sites(model, each)), stream), taps, "dynamic")
+def _structure(layers: Layers, embeddings: list[str], classifiers: list[str], norms: list[str]) -> Structure:
+    stream = layers.stream("stream", spans(embeddings), spans(classifiers), spans(norms), layers.taps())
+    return Structure((*layers.sites(), stream), layers.taps(), "dynamic")
 
 
 def _is_plain(model: Any, blocks: list[str]) -> bool:

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from slimgate.core.effort import Effort
 from slimgate.core.export.bundle import ONNX, WEIGHTS, Bundle
-from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.export.quantize import PrecisionPlan, export_for_timing
 from slimgate.core.hardware import Hardware, identify_hardware
 from slimgate.core.latency.memory import peak_memory
-from slimgate.core.latency.runtimes import time_against
+from slimgate.core.latency.runtimes import time_against, timed_inputs
 from slimgate.core.latency.work import count_macs, count_work
-from slimgate.core.recipe import Workload
+from slimgate.core.recipe import Count, Workload
 from slimgate.core.record import Record
 
 
@@ -25,6 +26,9 @@ class Performance(Record):
     size_bytes: int
     parameters: int
     macs: int  # For one sample.
+    # Medians of a language model: for all tokens at once, and for the last one with the others in the cache.
+    prefill_ms: float | None = None
+    decode_ms: float | None = None
 
 
 class Benchmark(Record):
@@ -39,24 +43,32 @@ class Benchmark(Record):
     student: Performance
 
 
-def benchmark(teacher: Bundle, student: Bundle, precision: PrecisionPlan, workload: Workload, pairs: int) -> Benchmark:
-    """Times the student's own ONNX file, or a quick export if it has none yet."""
-    baseline = export_onnx(teacher.pruned(teacher.structure.keep_all()))
+def benchmark(
+    teacher: Bundle, student: Bundle, precision: PrecisionPlan, workload: Workload, pairs: Count
+) -> Benchmark:
+    """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
+    pairs = Effort.of_timing(teacher, workload).count(pairs, usual=240, least=60)
+    baseline, few = export_baseline(teacher), max(3, pairs // 4)
     shipped = student if student.onnx else export_for_timing(student, precision)
-    comparison = time_against(baseline, shipped, workload, pairs)
+    comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
+    phases = {}
+    if teacher.spec.generates:
+        other = workload.model_copy(update={"phase": "decode" if workload.phase == "prefill" else "prefill"})
+        phases = {workload.phase: comparison, other.phase: time_against(baseline, shipped, other, few)}
     precision_speedup = None
     if precision.name != "fp32":
         converted = export_for_timing(teacher, precision)
-        precision_speedup = time_against(baseline, converted, workload, max(3, pairs // 4)).speedup
+        precision_speedup = time_against(baseline, converted, workload, few).speedup
 
     work = count_work(teacher)
 
-    def performance(exported: Bundle, milliseconds: np.ndarray) -> Performance:
+    def performance(exported: Bundle, role: str) -> Performance:
+        milliseconds = getattr(comparison, role)
         low, median, high, p95 = np.quantile(milliseconds, [0.25, 0.5, 0.75, 0.95]).tolist()
         with tempfile.TemporaryDirectory() as folder:
             exported.save(Path(folder))
             size = Path(folder, ONNX if workload.runtime == "onnxruntime" else WEIGHTS).stat().st_size
-            memory = peak_memory(Path(folder), workload, exported.spec.preprocessing.shape)
+            memory = peak_memory(Path(folder), workload, timed_inputs(exported, workload).arrays())
         return Performance(
             median_ms=median,
             p95_ms=p95,
@@ -66,15 +78,16 @@ def benchmark(teacher: Bundle, student: Bundle, precision: PrecisionPlan, worklo
             size_bytes=size,
             parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
             macs=count_macs(work, teacher.structure.fractions(exported.spec.plan)),
+            **{f"{phase}_ms": float(np.median(getattr(timed, role))) for phase, timed in phases.items()},
         )
 
     return Benchmark(
-        workload=workload.model_copy(update={"image_size": teacher.spec.preprocessing.image_size}),
+        workload=teacher.spec.sized(workload),
         hardware=identify_hardware(),
         pairs=comparison.baseline.size,
         speedup=comparison.speedup,
         speedup_interval=comparison.speedup_interval(),
         precision_speedup=precision_speedup,
-        teacher=performance(baseline, comparison.baseline),
-        student=performance(shipped, comparison.candidate),
+        teacher=performance(baseline, "baseline"),
+        student=performance(shipped, "candidate"),
     )

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,26 +17,28 @@ from slimgate.core.recipe import Workload
 _CALLS = 3
 
 
-def peak_memory(bundle_folder: Path, workload: Workload, shape: tuple[int, ...]) -> int:
+def peak_memory(bundle_folder: Path, workload: Workload, example: dict[str, np.ndarray]) -> int:
     """Bytes that loading and running the model add, in the memory of the workload's device."""
     # -P keeps the user's own modules in the current folder from hiding installed ones.
     command = [sys.executable, "-P", "-m", __name__, str(bundle_folder), workload.model_dump_json()]
-    result = subprocess.run([*command, *map(str, shape)], capture_output=True, text=True, check=False)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "example.npz")
+        np.savez(path, allow_pickle=False, **example)
+        result = subprocess.run([*command, str(path)], capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(f"Measuring memory failed:\n{result.stderr}")
     return int(result.stdout.split()[-1])
 
 
-def _measure(folder: Path, workload: Workload, shape: list[int]) -> int:
+def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -> int:
     open_runner: Callable[[], Runner]
     if workload.runtime == "pytorch":
         # Imported here so that measuring ONNX Runtime does not wait for PyTorch.
         from slimgate.core.export.bundle import Bundle
-        from slimgate.core.latency.torch_runtime import TorchRunner
+        from slimgate.core.latency.runtimes import open_runner as open_bundle
 
-        open_runner = partial(TorchRunner, Bundle.open(folder), workload)
+        open_runner = partial(open_bundle, Bundle.open(folder), workload)
     else:
-        example = np.ones((workload.batch_size, *shape), np.float32)
         open_runner = partial(OnnxRunner, (folder / "model.onnx").read_bytes(), workload, example)
 
     growth = _watch_cuda() if workload.device == "cuda" else _watch_host()
@@ -70,4 +73,4 @@ def _watch_host() -> Callable[[], int]:
 
 
 if __name__ == "__main__":
-    print(_measure(Path(sys.argv[1]), Workload.model_validate_json(sys.argv[2]), list(map(int, sys.argv[3:]))))
+    print(_measure(Path(sys.argv[1]), Workload.model_validate_json(sys.argv[2]), dict(np.load(sys.argv[3]))))

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from slimgate.core.effort import Effort
 from slimgate.core.errors import InputError
 from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.export.quantize import PrecisionPlan, export_for_timing
 from slimgate.core.latency.cost import CostModel, fit_cost_model
 from slimgate.core.latency.runtimes import time_against
@@ -15,11 +16,11 @@ from slimgate.core.latency.work import count_work
 from slimgate.core.progress import log, track
 from slimgate.core.pruning.limits import Limits
 from slimgate.core.pruning.sites import Plan
-from slimgate.core.recipe import ProfileConfig, PruningConfig, Target, Workload
+from slimgate.core.recipe import Count, ProfileConfig, PruningConfig, Target, Workload
 from slimgate.core.record import Record
 
 # Takes a plan and a number of timed pairs. Gives latency as a share of the teacher's at fp32.
-Probe = Callable[[Plan, int], float]
+Probe = Callable[[Plan, Count], float]
 
 
 class Profile(Record):
@@ -53,7 +54,7 @@ class Prober:
         self._teacher = teacher
         self._workload = workload
         self._precision = precision
-        self._baseline = export_onnx(teacher)
+        self._baseline = export_baseline(teacher)
 
     def __call__(self, plan: Plan, pairs: int) -> Comparison:
         candidate = export_for_timing(self._teacher.pruned(plan), self._precision)
@@ -62,12 +63,13 @@ class Prober:
 
 def make_probe(teacher: Bundle, profile: Profile, target: Target) -> Probe:
     prober = Prober(teacher, profile.workload, profile.precision)
-    if target.latency_ms is None:
-        return lambda plan, pairs: 1 / prober(plan, pairs).speedup
+    effort = Effort.of_timing(teacher, profile.workload)
 
-    def probe(plan: Plan, pairs: int) -> float:
+    def probe(plan: Plan, pairs: Count) -> float:
+        comparison = prober(plan, effort.count(pairs, usual=120, least=30))
+        if target.latency_ms is None:
+            return 1 / comparison.speedup
         # A machine's speed drifts, and a limit in milliseconds has to hold in its slower moments too.
-        comparison = prober(plan, pairs)
         return max(1.0, float(np.median(comparison.baseline)) / profile.teacher_ms) / comparison.speedup
 
     return probe
@@ -77,11 +79,12 @@ def profile_latency(
     teacher: Bundle, workload: Workload, precision: PrecisionPlan, config: ProfileConfig, pruning: PruningConfig
 ) -> Profile:
     limits = Limits(teacher.structure, pruning)
-    rng = np.random.default_rng(0)
-    levels = np.linspace(0.2, 0.95, config.plans - 2)
+    rng, effort = np.random.default_rng(0), Effort.of_timing(teacher, workload)
+    levels = np.linspace(0.2, 0.95, effort.count(config.plans, usual=24, least=8) - 2)
+    pairs = effort.count(config.pairs, usual=16, least=6)
     plans = [limits.smallest_plan(), teacher.structure.keep_all(), *(limits.random_plan(rng, x) for x in levels)]
     prober = Prober(teacher, workload, precision)
-    comparisons = [prober(plan, config.pairs) for plan in track(plans, "timing plans")]
+    comparisons = [prober(plan, pairs) for plan in track(plans, "timing plans")]
 
     latencies = [1 / comparison.speedup for comparison in comparisons]
     cost = fit_cost_model(count_work(teacher), [teacher.structure.fractions(plan) for plan in plans], latencies)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from slimgate.core.data.batch import IDS, Inputs
 from slimgate.core.errors import InputError
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hardware import identify_hardware, pick_device
@@ -13,17 +14,22 @@ from slimgate.core.recipe import Workload
 
 def check_workload(workload: Workload) -> None:
     pick_device(workload.device)
-    if workload.sequence_length is not None:
-        raise InputError("workload.sequence_length is for text models; image models take workload.image_size.")
     if workload.threads > (cores := identify_hardware().cores):
         raise InputError(f"workload.threads is {workload.threads}, but this machine has {cores} cores to time on.")
 
 
+def timed_inputs(bundle: Bundle, workload: Workload) -> Inputs:
+    """In decoding, all tokens but the last are in the cache."""
+    inputs = bundle.example(workload.batch_size)
+    return Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, -1:]}) if workload.phase == "decode" else inputs
+
+
 def open_runner(exported: Bundle, workload: Workload) -> Runner:
+    inputs = timed_inputs(exported, workload)
     if workload.runtime == "pytorch":
-        return TorchRunner(exported, workload)
+        return TorchRunner(exported, workload, inputs)
     assert exported.onnx is not None
-    return OnnxRunner(exported.onnx, workload, exported.example(workload.batch_size).numpy())
+    return OnnxRunner(exported.onnx, workload, inputs.arrays())
 
 
 def time_against(baseline: Bundle, candidate: Bundle, workload: Workload, pairs: int) -> Comparison:

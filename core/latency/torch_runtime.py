@@ -2,19 +2,24 @@
 
 import torch
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.kv_cache import CachedStep
 from slimgate.core.hardware import pick_device
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.recipe import Workload
 
 
 class TorchRunner:
-    def __init__(self, bundle: Bundle, workload: Workload) -> None:
+    def __init__(self, bundle: Bundle, workload: Workload, inputs: Inputs) -> None:
         self._device = pick_device(workload.device)
         self._threads = workload.threads
         dtype = torch.float16 if bundle.precision == "fp16" else torch.float32
         self._model = folded_copy(bundle, self._device).to(dtype)
-        self._input = bundle.example(workload.batch_size).to(self._device, dtype)
+        if workload.phase == "decode":
+            self._model = step = CachedStep(self._model.model)
+            inputs = step.with_blank_cache(inputs)
+        self._inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs.to(self._device)]
 
     def run(self) -> None:
         # The thread count is global, and training wants its own back.
@@ -22,7 +27,7 @@ class TorchRunner:
         torch.set_num_threads(self._threads)
         try:
             with torch.inference_mode():
-                self._model(self._input)
+                self._model(*self._inputs)
         finally:
             torch.set_num_threads(threads)
 

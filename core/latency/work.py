@@ -21,7 +21,7 @@ def count_work(teacher: Bundle) -> dict[str, Amounts]:
     layers, structure = weighted_layers(teacher.model), teacher.structure
     calls: list[tuple[str, torch.Size]] = []
     with torch.no_grad(), on_outputs(teacher.model, layers, lambda name, y: calls.append((name, as_rows(y).shape))):
-        teacher.model(teacher.example(1))
+        teacher.model(*teacher.example(1))
 
     consumers, producers = structure.by_layer("consumers"), structure.by_layer("producers")
     work: dict[str, Amounts] = defaultdict(lambda: defaultdict(float))

@@ -10,9 +10,10 @@ from pydantic import JsonValue, PositiveInt
 from torch import nn
 
 from slimgate.core.errors import InputError
-from slimgate.core.families.describe import describe
+from slimgate.core.families.registry import describe
 from slimgate.core.models import hugging_face, own_module, timm_zoo, torchvision_zoo
 from slimgate.core.pruning.sites import Structure
+from slimgate.core.recipe import Task
 from slimgate.core.record import Record
 
 Library = Literal["timm", "torchvision", "transformers", "python"]
@@ -20,22 +21,23 @@ Library = Literal["timm", "torchvision", "transformers", "python"]
 _BUILDERS: dict[Library, Callable[[str, dict[str, Any]], nn.Module]] = {
     "timm": timm_zoo.build,
     "torchvision": torchvision_zoo.build,
-    "transformers": hugging_face.build,
     "python": own_module.build,
 }
 
 
 class Architecture(Record):
     library: Library = "timm"
+    task: Task = "image-classification"
     name: str
     args: dict[str, JsonValue] = {}
-    heads: dict[str, PositiveInt] = {}  # The layers that write the logits, and how many each writes.
+    heads: dict[str, PositiveInt] = {}  # The layers that write a classifier's logits, and how many each writes.
 
     def build(self, seed: int = 0) -> nn.Module:
+        builder = _BUILDERS.get(self.library) or functools.partial(hugging_face.build, task=self.task)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             try:
-                model = _BUILDERS[self.library](self.name, copy.deepcopy(self.args))
+                model = builder(self.name, copy.deepcopy(self.args))
             except InputError:
                 raise
             except (AssertionError, TypeError, ValueError) as error:
@@ -44,6 +46,10 @@ class Architecture(Record):
             if len(model.get_parameter(f"{name}.weight")) != outputs:
                 renew_head(model.get_submodule(name), outputs, seed)
         return model.eval().requires_grad_(True)
+
+    def blueprint(self) -> nn.Module:
+        """A model that all callers share, and so must copy. Random weights take longer to draw than to copy."""
+        return _blueprint(self.model_dump_json())
 
     def structure(self, shape: tuple[int, ...]) -> Structure:
         return _structure(self.model_dump_json(), shape)
@@ -63,6 +69,11 @@ def select_outputs(head: Any, outputs: list[int]) -> None:
     setattr(head, "out_features" if isinstance(head, nn.Linear) else "out_channels", len(outputs))
 
 
+@functools.lru_cache(maxsize=1)
+def _blueprint(architecture: str) -> nn.Module:
+    return Architecture.model_validate_json(architecture).build()
+
+
 @functools.lru_cache(maxsize=16)
 def _structure(architecture: str, shape: tuple[int, ...]) -> Structure:
-    return describe(Architecture.model_validate_json(architecture).build(), shape)
+    return describe(_blueprint(architecture), shape)

@@ -1,4 +1,4 @@
-"""Image classifiers of Hugging Face's transformers library. A repository's own code is never run."""
+"""Models of Hugging Face's transformers library. A repository's own code is never run."""
 
 import functools
 import statistics
@@ -6,103 +6,73 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from timm.data import ImageNetInfo
 from torch import nn
 
 from slimgate.core.errors import InputError
 from slimgate.core.models.hub import fetch
 from slimgate.core.models.listing import Listing
+from slimgate.core.models.processors import read_image_processor, read_tokenizer
+from slimgate.core.models.wrappers import ImageClassifier, LanguageModel, TextClassifier, Wrapper
+from slimgate.core.recipe import Task
 
 _NOT_ARCHITECTURE = frozenset(
     {"attn_implementation", "auto_map", "dtype", "id2label", "label2id", "model_type", "torch_dtype"}
 )
-_UNCROPPED_FROM = 384  # ConvNeXt's image processor, which ResNets use too, squashes from this size on.
+_CLASSES: dict[Task, tuple[str, type[Wrapper]]] = {
+    "image-classification": ("AutoModelForImageClassification", ImageClassifier),
+    "text-classification": ("AutoModelForSequenceClassification", TextClassifier),
+    "text-generation": ("AutoModelForCausalLM", LanguageModel),
+}
+_BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
-class LogitsOnly(nn.Module):
-    """Gives the model the call that all others have: images in, logits out."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.model(pixel_values=images, return_dict=True).logits
-
-
-def build(name: str, args: dict[str, Any]) -> nn.Module:
-    library = _transformers()
-    config = library.AutoConfig.for_model(_checked(name), **_architecture(args))
-    return LogitsOnly(library.AutoModelForImageClassification.from_config(config, trust_remote_code=False))
+def build(name: str, args: dict[str, Any], task: Task) -> nn.Module:
+    factory, wrapper = _CLASSES[task]
+    model = getattr(library(), factory).from_config(_config(name, args), trust_remote_code=False)
+    return wrapper(_with_linear_layers(model))
 
 
 def list_saved(repository: str | Path, config: dict[str, Any]) -> Listing:
-    name = _checked(config["model_type"])
+    name, saved_as = config["model_type"], (config.get("architectures") or ["Model"])[0]
+    task, args = _task(name, saved_as), _architecture(config)
+    if task == "text-generation":
+        return Listing(name, args, read_tokenizer(library(), repository, _config(name, args)), task=task)
+
     named = {int(output): label for output, label in config.get("id2label", {}).items()}
     labels = [named[output] for output in sorted(named)]
-    args = _architecture(config) | ({"num_labels": len(labels)} if labels else {})
+    args |= {"num_labels": len(labels)} if labels else {}
     unnamed = all(label.startswith("LABEL_") for label in labels) or _is_imagenet(labels)
-    preprocessing = _preprocessing(fetch(repository, "preprocessor_config.json"))
-    return Listing(name, args, preprocessing, None if unnamed else labels)
+    if len(labels) == 1 or config.get("problem_type") in ("regression", "multi_label_classification"):
+        raise InputError(f"{repository} gives scores or several labels, and slimgate's classifiers choose one class.")
+    if task == "image-classification":
+        preprocessing = read_image_processor(library(), fetch(repository, "preprocessor_config.json"))
+    else:
+        preprocessing = read_tokenizer(library(), repository, _config(name, args))
+    headless = task == "text-classification" and saved_as.endswith(_BACKBONES)
+    return Listing(name, args, preprocessing, None if unnamed else labels, task=task, headless=headless)
 
 
-def read_weights(weights: Path) -> dict[str, torch.Tensor]:
+def read_weights(weights: Path, task: Task) -> dict[str, torch.Tensor]:
     """Through the library, which renames the tensors of older checkpoints."""
-    model, info = _transformers().AutoModelForImageClassification.from_pretrained(
+    model, info = getattr(library(), _CLASSES[task][0]).from_pretrained(
         weights.parent, dtype=torch.float32, local_files_only=True, trust_remote_code=False, output_loading_info=True
     )
-    return {f"model.{key}": tensor for key, tensor in model.state_dict().items() if key not in info["missing_keys"]}
+    state = _with_linear_layers(model).state_dict()
+    return {f"model.{key}": tensor for key, tensor in state.items() if key not in info["missing_keys"]}
 
 
-def _architecture(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE and not key.startswith("_")}
+def in_backbone(wrapper: Any, name: str) -> bool:
+    return name.startswith(f"model.{wrapper.model.base_model_prefix}.")
 
 
-def _checked(model_type: str) -> str:
-    known = _transformers().models.auto.modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
-    if model_type not in known:
-        raise InputError(f"Models of the type {model_type} do not classify images, and slimgate prunes no others.")
-    return model_type
-
-
-def _is_imagenet(labels: list[str]) -> bool:
-    """ImageNet's own vocabulary is better: it knows WordNet ids, and tells the two cranes apart."""
-    usual = ImageNetInfo().label_descriptions()
-    return len(labels) == len(usual) and statistics.fmean(map(str.__eq__, labels, usual)) > 0.9
-
-
-def _preprocessing(path: Path) -> dict[str, Any]:
-    try:
-        processor = _transformers().AutoImageProcessor.from_pretrained(path.parent, trust_remote_code=False)
-        side, square = processor.size.get("shortest_edge"), processor.size.get("height")
-        size, crop_pct = side or square, getattr(processor, "crop_pct", None)
-        squash = side is None or (crop_pct is not None and size >= _UNCROPPED_FROM)
-        if squash:
-            crop_pct = None
-        if getattr(processor, "do_center_crop", None):
-            size, crop_pct = processor.crop_size["height"], processor.crop_size["height"] / size
-        scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
-        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
-        unusual = [
-            key for key in ("do_flip_channel_order", "rescale_offset", "include_top") if getattr(processor, key, 0)
-        ]
-        if unusual or (square and square != processor.size["width"]) or not (squash or crop_pct):
-            raise ValueError(unusual[0] if unusual else "its images are not square")
-        return {
-            "input_size": [len(mean), size, size],
-            "crop_pct": crop_pct or 1.0,
-            "crop_mode": "squash" if squash else "center",
-            "interpolation": Image.Resampling(processor.resample).name.lower(),
-            "mean": [value / scale for value in mean],
-            "std": [value / scale for value in std],
-        }
-    except (AttributeError, OSError, TypeError, ValueError) as error:
-        raise InputError(f"slimgate cannot follow the preprocessing in {path}: {error}") from error
+def head_state(wrapper: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors that a classifier has and its backbone's checkpoint may lack."""
+    return {key: x for key, x in wrapper.state_dict().items() if not in_backbone(wrapper, key) or ".pooler." in key}
 
 
 @functools.cache
-def _transformers() -> Any:
+def library() -> Any:
     try:
         import transformers
     except ImportError as error:
@@ -111,3 +81,43 @@ def _transformers() -> Any:
         ) from error
     transformers.utils.logging.disable_progress_bar()
     return transformers
+
+
+def _task(model_type: str, saved_as: str) -> Task:
+    known = library().models.auto.modeling_auto
+    if model_type in known.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+        return "image-classification"
+    is_encoder = model_type in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if saved_as.endswith(("ForSequenceClassification", *(_BACKBONES if is_encoder else ()))):
+        if not saved_as.endswith("LMHeadModel") and model_type in known.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            return "text-classification"
+    elif saved_as.endswith(("ForCausalLM", "Model")) and model_type in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return "text-generation"
+    raise InputError(
+        f"This is a {saved_as} of the type {model_type}. "
+        "slimgate prunes image classifiers, text classifiers and causal language models."
+    )
+
+
+def _config(name: str, args: dict[str, Any]) -> Any:
+    return library().AutoConfig.for_model(name, **_architecture(args))
+
+
+def _architecture(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE and not key.startswith("_")}
+
+
+def _with_linear_layers(model: nn.Module) -> nn.Module:
+    """GPT-2 stores its matrices transposed, in a layer of its own."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, library().pytorch_utils.Conv1D):
+            linear = nn.Linear(layer.nx, layer.nf, device="meta")
+            linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias
+            model.set_submodule(name, linear)
+    return model
+
+
+def _is_imagenet(labels: list[str]) -> bool:
+    """ImageNet's own vocabulary is better: it knows WordNet ids, and tells the two cranes apart."""
+    usual = ImageNetInfo().label_descriptions()
+    return len(labels) == len(usual) and statistics.fmean(map(str.__eq__, labels, usual)) > 0.9

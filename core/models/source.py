@@ -4,12 +4,15 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from pydantic import JsonValue
 
 from slimgate.core.errors import InputError
+from slimgate.core.families.registry import find_family, hash_plugins
 from slimgate.core.hashing import hash_file, hash_parts
 from slimgate.core.models import hugging_face, own_module, timm_zoo, torchvision_zoo
 from slimgate.core.models.architecture import Architecture, Library
+from slimgate.core.models.checks import check_size
 from slimgate.core.models.hub import WEIGHT_FILES, fetch, read_json
 from slimgate.core.models.listing import Listing
 from slimgate.core.recipe import ModelConfig
@@ -24,7 +27,8 @@ class TeacherSource(Record):
     labels: list[str] | None
     weights: str | None  # None for random weights.
     weights_sha256: str | None
-    code_sha256: str | None  # Of the user's own module.
+    headless: bool
+    code_sha256: str  # Of the user's own module, and of the families that other packages add.
 
     @property
     def digest(self) -> str:
@@ -33,16 +37,18 @@ class TeacherSource(Record):
 
 def locate_teacher(config: ModelConfig) -> TeacherSource:
     library, listing = _look_up(config)
-    architecture = Architecture(library=library, name=listing.name, args=listing.args | config.args)
+    architecture = Architecture(library=library, task=listing.task, name=listing.name, args=listing.args | config.args)
     given = config.model_dump(include={"mean", "std", "crop_pct"}, exclude_none=True)
     weights = listing.weights if config.pretrained else None
+    own_code = own_module.hash_source(listing.name, architecture.build()) if library == "python" else ""
     return TeacherSource(
         architecture=architecture,
         preprocessing=json.loads(json.dumps(listing.preprocessing | given)),
         labels=config.labels or listing.labels,
         weights=str(weights.absolute()) if weights else None,
         weights_sha256=hash_file(weights) if weights else None,
-        code_sha256=own_module.hash_source(listing.name, architecture.build()) if library == "python" else None,
+        headless=listing.headless,
+        code_sha256=hash_parts([own_code, hash_plugins()]),
     )
 
 
@@ -84,4 +90,12 @@ def _saved(repository: str | Path, pretrained: bool) -> tuple[Library, Listing]:
     if "architecture" in config:
         return "timm", timm_zoo.list_saved(config, fetch(repository, *WEIGHT_FILES) if pretrained else None)
     listing = hugging_face.list_saved(repository, config)
+    if listing.task != "image-classification":
+        # With no memory behind its tensors, so that a refusal comes before gigabytes are fetched.
+        with torch.device("meta"):
+            outline = Architecture(
+                library="transformers", task=listing.task, name=listing.name, args=listing.args
+            ).build()
+        find_family(outline)
+        check_size(outline)
     return "transformers", replace(listing, weights=fetch(repository, *WEIGHT_FILES) if pretrained else None)

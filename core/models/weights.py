@@ -13,9 +13,13 @@ from slimgate.core.models import hugging_face, torchvision_zoo
 from slimgate.core.models.architecture import Architecture, select_outputs
 
 
-def load_weights(model: nn.Module, architecture: Architecture, heads: list[str], path: Path) -> None:
+def load_weights(
+    model: nn.Module, architecture: Architecture, heads: list[str], path: Path, headless: bool = False
+) -> None:
     """The heads take as many outputs as the checkpoint has."""
     state, misfit = _read(architecture, path), f"{path} does not fit {architecture.name}"
+    if headless:
+        state = hugging_face.head_state(model) | state
     for head in heads:
         if f"{head}.weight" not in state:
             raise InputError(f"{misfit}: it holds no classifier named {head}.")
@@ -31,7 +35,7 @@ def load_weights(model: nn.Module, architecture: Architecture, heads: list[str],
 def _read(architecture: Architecture, path: Path) -> dict[str, torch.Tensor]:
     try:
         if architecture.library == "transformers":
-            return hugging_face.read_weights(path)
+            return hugging_face.read_weights(path, architecture.task)
         state = load_state_dict(str(path), weights_only=True)
     except (AttributeError, EOFError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         if architecture.library == "transformers":

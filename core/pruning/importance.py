@@ -10,19 +10,20 @@ import torch
 from scipy.optimize import isotonic_regression
 from torch import nn
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.data.feed import Feed
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hooks import on_inputs
 from slimgate.core.layers import channel_range
 from slimgate.core.models.folding import folded_copy
+from slimgate.core.predictions import predict
 from slimgate.core.progress import track
 from slimgate.core.pruning.innovations import Innovations, Moments
 from slimgate.core.pruning.sites import Site, Span
 from slimgate.core.recipe import ImportanceConfig
+from slimgate.core.training.losses import random_direction, usual_temperature
 from slimgate.core.training.modes import autocast
 
-_BATCH = 16
-_TEMPERATURE = 2.0
 _ELIMINATION_ROUNDS = 24
 
 # For each consumer: its input, and the gradient of the loss there.
@@ -35,13 +36,14 @@ def score_units(teacher: Bundle, feed: Feed, config: ImportanceConfig) -> dict[s
     if config.method == "magnitude":
         return {site.name: _magnitude(teacher.model, site) for site in sites}
 
-    model = folded_copy(teacher, feed.device)
+    model, temperature = folded_copy(teacher, feed.device), usual_temperature(teacher.spec.generates)
+    samples = feed.effort.count(config.samples, usual=512, least=96)
     consumers = teacher.structure.by_layer("consumers")
     seen = {name: (Moments(), Moments()) for name in consumers}
-    for signals in _signals(model, list(consumers), feed, "ranking units", config.samples):
+    for batch, signals in _signals(model, list(consumers), feed, "ranking units", samples, temperature):
         for name, signal in signals.items():
             for moments, tensor in zip(seen[name], signal, strict=True):
-                moments.add(tensor)
+                moments.add(batch.real(tensor))
 
     orders = {}
     bases: dict[Span, Innovations] = {}
@@ -55,40 +57,45 @@ def score_units(teacher: Bundle, feed: Feed, config: ImportanceConfig) -> dict[s
         bases |= {span: Innovations.of(inputs, channels) for span, (inputs, _) in parts.items()}
     del seen
 
-    # New images, so that directions which only fit the first ones get no credit.
+    # New samples, so that directions which only fit the first ones get no credit. Padding has no gradient.
     squares = {site.name: torch.zeros(site.size, device=feed.device) for site in sites}
-    for signals in _signals(model, list(consumers), feed, "weighing units", config.samples):
+    for batch, signals in _signals(model, list(consumers), feed, "weighing units", samples, temperature):
         for site in sites:
-            effects = torch.zeros(_BATCH, site.size, device=feed.device)
+            effects = torch.zeros(batch.samples, site.size, device=feed.device)
             for span in site.consumers:
                 with autocast("auto", feed.device):
                     by_channel = bases[span].effects(
                         *(channel_range(x, site.extent(span)) for x in signals[span.layer])
                     )
-                effects += by_channel.reshape(_BATCH, -1, site.size, site.unit).sum((1, 3))
+                effects += by_channel.reshape(batch.samples, -1, site.size, site.unit).sum((1, 3))
             squares[site.name] += effects.square().sum(0)
-    return {name: _descending(squares[name].cpu() / (2 * config.samples), orders[name]) for name in squares}
+    return {name: _descending(squares[name].cpu() / (2 * samples), orders[name]) for name in squares}
 
 
-def _signals(model: nn.Module, consumers: list[str], feed: Feed, label: str, samples: int) -> Iterator[Signals]:
-    generator = torch.Generator(feed.device).manual_seed(feed.seed)
-    inputs: dict[str, torch.Tensor] = {}
+def _signals(
+    model: nn.Module, consumers: list[str], feed: Feed, label: str, samples: int, temperature: float
+) -> Iterator[tuple[Inputs, Signals]]:
+    generator, size = torch.Generator(feed.device).manual_seed(feed.seed), feed.effort.batch_size
+    seen: dict[str, torch.Tensor] = {}
 
     def keep(name: str, x: torch.Tensor) -> torch.Tensor:
         # A view of its own, so that a stream's gradient here leaves out the shortcut's share.
-        inputs[name] = x.view_as(x)
-        return inputs[name]
+        seen[name] = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        return seen[name]
 
-    for number in track(range(-(-samples // _BATCH)), label):
-        images = feed.batch(label, number, _BATCH).inputs.requires_grad_()
+    def projection(logits: torch.Tensor, _: slice) -> dict[str, torch.Tensor]:
+        return {label: (logits * random_direction(logits, temperature, generator)).sum(1).mean()}
+
+    for number in track(range(-(-samples // size)), label):
+        inputs = feed.batch(label, number, size).inputs
         with on_inputs(model, consumers, keep), autocast("auto", feed.device):
-            logits = model(images).float()
-        # A random direction whose covariance is the Hessian of the KD loss at these logits.
-        probabilities = (logits.detach() / _TEMPERATURE).softmax(1)
-        noise = probabilities.sqrt() * torch.randn(logits.shape, generator=generator, device=feed.device).sign()
-        direction = noise - probabilities * noise.sum(1, keepdim=True)
-        gradients = torch.autograd.grad(logits, list(inputs.values()), direction, materialize_grads=True)
-        yield {name: (x.detach(), gradient) for (name, x), gradient in zip(inputs.items(), gradients, strict=True)}
+            logits = predict(model, inputs)
+            total = logits.mean(projection)[label] * len(logits.rows)
+        gradients = torch.autograd.grad(total, list(seen.values()), materialize_grads=True)
+        yield (
+            inputs,
+            {name: (x.detach(), gradient) for (name, x), gradient in zip(seen.items(), gradients, strict=True)},
+        )
 
 
 def _order_units(site: Site, consumers: list[tuple[Moments, Moments]]) -> list[int]:

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.hooks import on_inputs
 from slimgate.core.layers import as_rows, channel_axis
+from slimgate.core.predictions import predict
 from slimgate.core.training.modes import autocast
 
 _POSITIONS = 64  # For each image. Neighbouring positions say nearly the same about covariance.
@@ -61,13 +63,13 @@ class Moments:
 
 
 @torch.no_grad()
-def measure_inputs(model: nn.Module, layers: Iterable[str], batches: Iterable[torch.Tensor]) -> dict[str, Moments]:
-    """Layers that never run, such as auxiliary heads, are left out."""
+def measure_inputs(model: nn.Module, layers: Iterable[str], batches: Iterable[Inputs]) -> dict[str, Moments]:
+    """Layers that never run, such as auxiliary heads, are left out, and so is a language model's head."""
     moments: dict[str, Moments] = defaultdict(Moments)
-    with on_inputs(model, layers, lambda name, x: moments[name].add(x)):
+    with on_inputs(model, layers, lambda name, x: moments[name].add(inputs.real(x))):
         for inputs in batches:
             with autocast("auto", inputs.device):
-                model(inputs)
+                predict(model, inputs)
     return dict(moments)
 
 
@@ -94,8 +96,10 @@ class Innovations:
         """`inputs` without the innovations of closed (sample, channel) gates."""
         axis = channel_axis(inputs)
         rows = as_rows(inputs)
-        lost = (self._split(rows) * (1 - gates[:, None]).to(rows)) @ self.synthesise
+        # A fully open gate loses nothing and has no gradient. Finding those would stall a GPU.
+        closing = (gates < 1).any(0) if gates.is_cpu else slice(None)
+        lost = (self._split(rows, closing) * (1 - gates[:, None, closing]).to(rows)) @ self.synthesise[closing]
         return inputs - lost.reshape(inputs.movedim(axis, -1).shape).movedim(-1, axis)
 
-    def _split(self, rows: torch.Tensor) -> torch.Tensor:
-        return (rows - self.mean.to(rows)) @ self.analyse
+    def _split(self, rows: torch.Tensor, channels: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+        return (rows - self.mean.to(rows)) @ self.analyse[:, channels]

@@ -7,10 +7,12 @@ from timm.layers import Conv2dSame, pad_same
 from torch import nn
 from torch.nn import functional
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.data.feed import Feed
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hooks import on_inputs, on_outputs
 from slimgate.core.layers import as_rows, weighted_layers
+from slimgate.core.predictions import predict
 from slimgate.core.progress import track
 from slimgate.core.pruning.sites import Branch, without
 from slimgate.core.recipe import RefitConfig
@@ -18,17 +20,18 @@ from slimgate.core.training.modes import autocast
 
 _ROWS = 8192  # For each layer and round.
 _ACTIVATION_BYTES = 320 * 2**20
-_TEACHER_BATCH = 32
 _MEMORY = 0.7  # Earlier rounds count for less, because the layers before have changed since.
 _LEAST_GAIN = 0.1
+_OUTLIER = 8  # Times the median size of a row.
 
 
 def refit(teacher: Bundle, student: Bundle, feed: Feed, config: RefitConfig) -> Bundle:
     """Each round is one pass in which a layer is refitted just before it runs, so later ones see the result."""
     fitter = _Fitter(teacher, student, feed, config.ridge)
-    samples = min(config.samples, max(1, _ACTIVATION_BYTES // _largest_activation(teacher)))
+    samples = feed.effort.count(config.samples, usual=256, least=64)
     for number in track(range(config.rounds), "refitting"):
-        fitter.run_round(feed.batch("refit", number, samples).inputs)
+        inputs = feed.batch("refit", number, samples).inputs
+        fitter.run_round(inputs[: max(1, _ACTIVATION_BYTES // _largest_activation(teacher, inputs))])
     return student.with_model(fitter.model)
 
 
@@ -55,7 +58,7 @@ class _Fitter:
     def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, ridge: float) -> None:
         self.model = student.working_copy(feed.device).eval()
         self._teacher = teacher.working_copy(feed.device).eval()
-        self._ridge = ridge
+        self._ridge, self._teacher_batch = ridge, 2 * feed.effort.batch_size
         self._generator = torch.Generator(feed.device).manual_seed(feed.seed)
         structure = teacher.structure
         consumers = structure.by_layer("consumers")
@@ -67,44 +70,53 @@ class _Fitter:
         self._removed_outputs = structure.removed(student.spec.plan, "producers")
         # The positions that stand for each image in this round, by the number of positions in a layer.
         self._positions: dict[int, torch.Tensor] = {}
+        self._tokens: torch.Tensor | None = None  # For texts, a mask of the tokens that count in this round.
 
     @torch.no_grad()
-    def run_round(self, images: torch.Tensor) -> None:
+    def run_round(self, inputs: Inputs) -> None:
         self._positions.clear()
-        targets, wanted_streams = self._watch_teacher(images)
+        if (mask := inputs.mask) is not None:
+            draws = torch.rand(mask.shape, generator=self._generator, device=mask.device)
+            self._tokens = mask & (draws < _ROWS / mask.sum())
+        targets, wanted_streams = self._watch_teacher(inputs)
         streams: dict[str, torch.Tensor] = {}
 
         def fit(name: str, x: torch.Tensor) -> None:
             layer, removed = self._layers[name], self._removed_outputs.get(name)
             target = without(targets.pop(name), 1, removed)
+            sizes = target.float().norm(dim=1)
             if entry := self._entries.get(name):
+                sizes += wanted_streams[entry].norm(dim=1)
                 # The branch can also make up for what went wrong in the stream before it.
                 shortfall = without(wanted_streams.pop(entry), 1, removed) - streams.pop(entry)
                 target = target + shortfall * self._inverse_gain(self._branches[name], layer)
-            weights = self._regressions[name].solve(self._input_rows(layer, x, len(images)), target, self._ridge)
+            # A language model's first token is huge, and would decide the fit alone. The next norm shrinks its errors.
+            trust = ((_OUTLIER * sizes.median() + 1e-12) / sizes).clamp_max(1)[:, None]
+            rows = self._input_rows(layer, x, inputs.samples)
+            weights = self._regressions[name].solve(trust * rows, trust * target, self._ridge)
             layer.weight.copy_(weights[:, : layer.weight[0].numel()].reshape(layer.weight.shape))
             if layer.bias is not None:
                 layer.bias.copy_(weights[:, -1])
 
         def keep_stream(name: str, x: torch.Tensor) -> None:
-            streams[name] = self._rows(x, slice(None), len(images))
+            streams[name] = self._rows(x, slice(None), inputs.samples)
 
         with on_inputs(self.model, self._entries.values(), keep_stream), on_inputs(self.model, self._layers, fit):
-            self.model(images)
+            predict(self.model, inputs)
 
-    def _watch_teacher(self, images: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    def _watch_teacher(self, inputs: Inputs) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """Sampled rows of each layer's output, and of the stream where each branch starts."""
         outputs: dict[str, list[torch.Tensor]] = {name: [] for name in self._layers}
         streams: dict[str, list[torch.Tensor]] = {entry: [] for entry in self._entries.values()}
-        part = slice(0)
+        part, samples = slice(0), inputs.samples
         with (
-            on_outputs(self._teacher, outputs, lambda name, y: outputs[name].append(self._rows(y, part, len(images)))),
-            on_inputs(self._teacher, streams, lambda name, x: streams[name].append(self._rows(x, part, len(images)))),
-            autocast("auto", images.device),
+            on_outputs(self._teacher, outputs, lambda name, y: outputs[name].append(self._rows(y, part, samples))),
+            on_inputs(self._teacher, streams, lambda name, x: streams[name].append(self._rows(x, part, samples))),
+            autocast("auto", inputs.device),
         ):
-            for start in range(0, len(images), _TEACHER_BATCH):
-                part = slice(start, start + _TEACHER_BATCH)
-                self._teacher(images[part])
+            for start in range(0, samples, self._teacher_batch):
+                part = slice(start, start + self._teacher_batch)
+                predict(self._teacher, inputs[part])
         return (
             {name: torch.cat(outputs.pop(name)) for name in list(outputs)},
             {name: torch.cat(streams.pop(name)) for name in list(streams)},
@@ -117,6 +129,8 @@ class _Fitter:
         return self._positions[positions]
 
     def _rows(self, activation: torch.Tensor, part: slice, images: int) -> torch.Tensor:
+        if self._tokens is not None:
+            return activation[self._tokens[part, : activation.shape[1]]]
         rows = as_rows(activation)
         rows = rows.reshape(len(range(images)[part]), -1, rows.shape[2])  # Joins the windows of each image.
         chosen = self._sampled(rows.shape[1], images)[part]
@@ -163,8 +177,9 @@ def _windows(layer: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _largest_activation(bundle: Bundle) -> int:
+def _largest_activation(bundle: Bundle, inputs: Inputs) -> int:
+    """The bytes for one sample, with its padding."""
     sizes: list[int] = []
     with on_outputs(bundle.model, weighted_layers(bundle.model), lambda _, y: sizes.append(y.nbytes)):
-        bundle.model(bundle.example(1))
+        predict(bundle.model, Inputs({name: x[:1].cpu() for name, x in inputs.tensors.items()}))
     return max(sizes)

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimgate.core.data.feed import Batch, Feed
+from slimgate.core.data.batch import Batch
+from slimgate.core.data.feed import Feed
+from slimgate.core.effort import or_auto
 from slimgate.core.history import History
 from slimgate.core.latency.profile import Probe
 from slimgate.core.models.folding import folded_copy
+from slimgate.core.predictions import freeze_vocabulary, predict
 from slimgate.core.progress import log
 from slimgate.core.pruning.dual import Dual
 from slimgate.core.pruning.gates import TrainableGates, expected_fractions, sample_gates
@@ -21,11 +24,11 @@ from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.recipe import SearchConfig
 from slimgate.core.training.loop import Objective, count_steps, train
-from slimgate.core.training.losses import logit_losses
+from slimgate.core.training.losses import logit_losses, usual_temperature
 from slimgate.core.training.schedule import weight_groups
 
 _RELATIVE_RATE = 5e-4
-_COVARIANCE_SAMPLES = 512
+_FEWEST_STEPS = 25  # In fewer, λ cannot settle.
 _LOSS_MEMORY = 0.8
 _GATE_BETAS = (0.5, 0.99)  # Momentum is delay, and delay makes λ overshoot.
 _PROBE_PAIRS = 16
@@ -44,7 +47,11 @@ def lagrangian_train(
     probe_every: int,
     checkpoint: Path | None = None,
 ) -> tuple[GatedStudent, History]:
-    if not config.steps or not student.logits:
+    steps = count_steps(config, feed) if student.logits else 0
+    if config.steps == "auto" and 0 < steps < _FEWEST_STEPS:
+        log.info("At this effort the gates are not trained, and importance decides. search.steps overrides that.")
+        steps = 0
+    if not steps:
         return student, History(summary={"steps": 0})
     search = Search(student, feed, budget, limits, config, probe, probe_every)
     history = train(search, feed, config, checkpoint)
@@ -67,7 +74,8 @@ class Search(Objective):
         probe: Probe | None,
         probe_every: int,
     ) -> None:
-        self.model = student.bundle.working_copy(feed.device).eval()
+        self.model = freeze_vocabulary(student.bundle.working_copy(feed.device).eval())
+        self._weights = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.gates = TrainableGates(student.logits, limits).to(feed.device)
         self.module = nn.ModuleList([self.model, self.gates])
         self.cost = student.cost
@@ -76,7 +84,8 @@ class Search(Objective):
         self._innovations = self._measure_innovations(limits, feed)
         self._budget, self._limits, self._config = budget, limits, config
         self._probe, self._probe_every = probe, probe_every
-        self._steps = count_steps(config, feed)
+        self._steps, self._batch_size = count_steps(config, feed), feed.effort.batch_size_of(config)
+        self._temperature = or_auto(config.temperature, usual_temperature(student.bundle.spec.generates))
         self._warmup = int(config.gate_warmup * self._steps)
         self._start = self._target = max(budget, self._expected_latency().item())
         self._gate_turn = False
@@ -85,8 +94,8 @@ class Search(Objective):
         self._kept = self._kept_units()
 
     def _measure_innovations(self, limits: Limits, feed: Feed) -> dict[Span, Innovations]:
-        layers = limits.structure.by_layer("consumers")
-        moments = measure_inputs(self._teacher, layers, feed.inputs("innovations", _COVARIANCE_SAMPLES))
+        layers, samples = limits.structure.by_layer("consumers"), feed.effort.count("auto", usual=512, least=64)
+        moments = measure_inputs(self._teacher, layers, feed.inputs("innovations", samples))
         return {
             span: Innovations.of(
                 moments[span.layer].part(site.extent(span)), site.channels(self.gates.order(site.name))
@@ -108,7 +117,8 @@ class Search(Objective):
     def begin_step(self, step: int) -> None:
         since_warmup = step - self._warmup
         self._gate_turn = since_warmup >= 0 and since_warmup % 2 == 0
-        self.model.requires_grad_(not self._gate_turn)
+        for weight in self._weights:
+            weight.requires_grad_(not self._gate_turn)
         self.gates.requires_grad_(self._gate_turn)
         ramp_steps = self._config.ramp * (self._steps - self._warmup)
         remaining = min(1.0, max(0.0, 1 - since_warmup / ramp_steps)) if ramp_steps else 0.0
@@ -117,10 +127,10 @@ class Search(Objective):
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
         config = self._config
         with torch.no_grad():
-            expected = self._teacher(batch.inputs)
+            expected = predict(self._teacher, batch.inputs)
         gates = {name: sample_gates(values, len(batch)) for name, values in self.gates().items()}
         with gated(self.model, self._limits.structure, gates, self._innovations):
-            losses = logit_losses(self.model(batch.inputs), expected, config.temperature, config.logit_mse)
+            losses = logit_losses(predict(self.model, batch.inputs), expected, self._temperature, config.logit_mse)
         self._task_loss = self._task_loss + torch.stack(list(losses.values())).sum().detach() * len(batch)
         if self._gate_turn:
             # In units of the task loss, so that one range of λ and of the penalties suits every model.
@@ -133,7 +143,7 @@ class Search(Objective):
     @torch.no_grad()
     def end_step(self, step: int) -> dict[str, float]:
         memory = min(_LOSS_MEMORY, step / (step + 1))
-        self._typical_loss = memory * self._typical_loss + (1 - memory) * self._task_loss / self._config.batch_size
+        self._typical_loss = memory * self._typical_loss + (1 - memory) * self._task_loss / self._batch_size
         self._task_loss = torch.zeros_like(self._task_loss)
         figures = self._take_probe() if (step + 1) % self._probe_every == 0 else {}
         if not self._gate_turn:

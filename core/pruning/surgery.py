@@ -19,8 +19,8 @@ class Zero(nn.Module):
         super().__init__()
         self.paired = paired
 
-    def forward(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor | tuple[torch.Tensor, None]:
-        zero = torch.zeros((), dtype=x.dtype, device=x.device)
+    def forward(self, *_: Any, **__: Any) -> torch.Tensor | tuple[torch.Tensor, None]:
+        zero = torch.zeros(())  # A scalar adds to a tensor of any type, on any device.
         return (zero, None) if self.paired else zero
 
 

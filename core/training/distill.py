@@ -5,33 +5,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn import functional
 
-from slimgate.core.data.feed import Batch, Feed
-from slimgate.core.evaluation import Judge, holdout_logits
+from slimgate.core.data.batch import Batch, Inputs
+from slimgate.core.data.feed import Feed
+from slimgate.core.effort import or_auto
+from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.history import History
 from slimgate.core.hooks import on_outputs
 from slimgate.core.layers import as_rows
 from slimgate.core.models.folding import folded_copy
+from slimgate.core.predictions import freeze_vocabulary, predict
 from slimgate.core.progress import log
 from slimgate.core.pruning.sites import without
 from slimgate.core.recipe import FinetuneConfig
 from slimgate.core.training.loop import Objective, count_steps, train
-from slimgate.core.training.losses import feature_loss, logit_losses
+from slimgate.core.training.losses import feature_loss, logit_losses, usual_temperature
 from slimgate.core.training.modes import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import plain_state, whiten
 
 _RELATIVE_RATE = 1e-3
-_RECALIBRATION_SAMPLES = 256
 
 
 def finetune(
     teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig, checkpoint: Path | None = None
 ) -> tuple[Bundle, History]:
     """The result is never worse on held-out data than `student`."""
-    if not config.steps or teacher.structure.removes_nothing(student.spec.plan):
+    if not count_steps(config, feed) or teacher.structure.removes_nothing(student.spec.plan):
         return student, History(summary={"steps": 0})
     objective = Distillation(teacher, student, feed, config)
     history = train(objective, feed, config, checkpoint)
@@ -50,13 +51,17 @@ class Distillation(Objective):
 
     def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig) -> None:
         # Evaluation mode: dropout would blur the match, and statistics of small batches would undo the refit.
-        self.module = student.working_copy(feed.device).eval()
+        self.module = freeze_vocabulary(student.working_copy(feed.device).eval())
         self._teacher = folded_copy(teacher, feed.device)
         self._feed, self._config = feed, config
         self._steps = count_steps(config, feed)
-        self._temperature = config.temperature
+        generates = teacher.spec.generates
+        self._temperature = self._first_temperature = or_auto(config.temperature, usual_temperature(generates))
+        # A language model has a target for every token, and needs less help from its hidden features.
+        self._feature_weight = or_auto(config.features, 2.0 if generates else 20.0)
+        self._label_weight = or_auto(config.label_loss, 1.0 if generates else 0.0)
         self._judge = Judge(teacher, feed)
-        self._taps = teacher.structure.taps if config.features else ()
+        self._taps = teacher.structure.taps if self._feature_weight else ()
         self._removed = teacher.structure.removed(student.spec.plan, "taps")
         self.start = self.best = self._validate()
         self.best_step = 0
@@ -68,14 +73,15 @@ class Distillation(Objective):
             for module in self.module.modules():
                 module.training = isinstance(module, torch.nn.BatchNorm2d)
 
-    def _calibration(self) -> Iterator[torch.Tensor]:
-        return self._feed.inputs("batchnorm", _RECALIBRATION_SAMPLES, 64)
+    def _calibration(self) -> Iterator[Inputs]:
+        effort = self._feed.effort
+        return self._feed.inputs("batchnorm", effort.count("auto", usual=256, least=32), 2 * effort.batch_size)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return weight_groups(self.module, self._config, _RELATIVE_RATE)
 
     def begin_step(self, step: int) -> None:
-        first, last = self._config.temperature, self._config.final_temperature
+        first, last = self._first_temperature, self._config.final_temperature
         self._temperature = first + (last - first) * progress(step, self._steps)
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
@@ -83,22 +89,17 @@ class Distillation(Objective):
         wanted: dict[str, torch.Tensor] = {}
         given: dict[str, torch.Tensor] = {}
         with torch.no_grad(), on_outputs(self._teacher, self._taps, wanted.__setitem__):
-            expected = self._teacher(batch.inputs)
+            expected = predict(self._teacher, batch.inputs)
         with on_outputs(self.module, self._taps, given.__setitem__):
-            logits = self.module(batch.inputs)
+            logits = predict(self.module, batch.inputs)
 
-        losses = logit_losses(logits, expected, self._temperature, config.logit_mse)
+        losses = logit_losses(logits, expected, self._temperature, config.logit_mse, self._label_weight, batch.targets)
         if given:
+            kept = {name: without(as_rows(wanted[name]), 2, self._removed.get(name)) for name in given}
             distances = [
-                feature_loss(
-                    given[name], without(as_rows(wanted[name]), 2, self._removed.get(name)), config.feature_loss
-                )
-                for name in self._taps
+                feature_loss(given[name], kept[name], config.feature_loss, batch.inputs.mask) for name in given
             ]
-            losses["features"] = config.features * torch.stack(distances).mean()
-        if config.label_loss:
-            assert batch.labels is not None
-            losses["labels"] = config.label_loss * functional.cross_entropy(logits.float(), batch.labels)
+            losses["features"] = self._feature_weight * torch.stack(distances).mean()
         return losses
 
     def end_step(self, step: int) -> dict[str, float]:
@@ -115,13 +116,8 @@ class Distillation(Objective):
 
     def _validate(self) -> dict[str, float]:
         """At temperature 1 whatever the schedule, so that steps can be compared."""
-        logits = holdout_logits(self.module, self._feed)
-        evaluation = self._judge.score(logits)
-        loss = evaluation.kl
-        if self._config.label_loss:
-            truth = self._feed.holdout_labels
-            assert truth is not None
-            loss += self._config.label_loss * functional.cross_entropy(logits, truth).item()
+        evaluation = self._judge(self.module)
+        loss = evaluation.kl + self._label_weight * (evaluation.student.cross_entropy or 0)
         return {"holdout_loss": loss, **evaluation.holdout_figures()}
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from slimgate.core.data.feed import Batch, Feed
+from slimgate.core.data.batch import Batch
+from slimgate.core.data.feed import Feed
 from slimgate.core.history import History
 from slimgate.core.progress import log, track
-from slimgate.core.recipe import LoopConfig
+from slimgate.core.recipe import FinetuneConfig, LoopConfig, SearchConfig
 from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint
 from slimgate.core.training.modes import autocast, compute_dtype
 from slimgate.core.training.schedule import learning_rate_factor
 
 _LOG_EVERY = 10
+_USUAL_STEPS: dict[type[LoopConfig], int] = {SearchConfig: 60, FinetuneConfig: 700}
 
 
 class Objective(ABC):
@@ -49,9 +51,10 @@ class Objective(ABC):
 
 
 def count_steps(config: LoopConfig, feed: Feed) -> int:
+    steps = feed.effort.steps(_USUAL_STEPS[type(config)]) if config.steps == "auto" else config.steps
     if config.epochs is None:
-        return config.steps
-    return min(config.steps, math.ceil(config.epochs * feed.size / config.batch_size))
+        return steps
+    return min(steps, math.ceil(config.epochs * feed.size / feed.effort.batch_size_of(config)))
 
 
 def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path | None = None) -> History:
@@ -103,7 +106,7 @@ class _Trainer:
             group["lr"] = peak * factor
 
         objective.begin_step(step)
-        batch = self.feed.batch(objective.name, step, config.batch_size)
+        batch = self.feed.batch(objective.name, step, self.feed.effort.batch_size_of(config))
         totals: dict[str, torch.Tensor] = {}
         for part in batch.split(config.accumulation):
             with autocast(config.mixed_precision, self.feed.device):

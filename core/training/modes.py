@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.hardware import cpu_features
 
 
@@ -36,7 +37,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def recalibrate_batchnorm(model: nn.Module, batches: Iterable[torch.Tensor]) -> None:
+def recalibrate_batchnorm(model: nn.Module, batches: Iterable[Inputs]) -> None:
     """Replace the running statistics with their plain mean over `batches`, with dropout off."""
     momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, nn.BatchNorm2d)}
     with evaluating(model):
@@ -45,13 +46,13 @@ def recalibrate_batchnorm(model: nn.Module, batches: Iterable[torch.Tensor]) -> 
             norm.momentum = None
             norm.train()
         for inputs in batches:
-            model(inputs)
+            model(*inputs)
     for norm, momentum in momenta.items():
         norm.momentum = momentum
 
 
 @torch.no_grad()
-def rebase_batchnorm(model: nn.Module, batches: Iterable[torch.Tensor]) -> None:
+def rebase_batchnorm(model: nn.Module, batches: Iterable[Inputs]) -> None:
     """Recalibrate without changing what the model computes: scale and shift absorb the difference.
 
     After a refit the stored statistics are the teacher's, so a plain switch to batch statistics would undo it.
@@ -66,7 +67,7 @@ def rebase_batchnorm(model: nn.Module, batches: Iterable[torch.Tensor]) -> None:
         for norm in norms:
             hooks.enter_context(norm.register_forward_pre_hook(watch))
         for inputs in batches:
-            model(inputs)
+            model(*inputs)
     for norm in norms:
         assert norm.running_mean is not None and norm.running_var is not None
         variance, mean = torch.stack(seen[norm]).mean(0)

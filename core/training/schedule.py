@@ -26,13 +26,13 @@ def learning_rate_factor(step: int, steps: int, warmup: float, decay: str) -> fl
 
 
 def weight_groups(model: nn.Module, config: LoopConfig, relative_rate: float) -> list[dict[str, Any]]:
-    """One group for each tensor.
+    """One group for each tensor that is not frozen.
 
     Trained checkpoints differ tenfold in the size of their weights, so no one rate suits them all.
     `learning_rate: auto` moves each tensor by `relative_rate` of its own root mean square.
     """
     groups = []
-    for parameter in model.parameters():
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         rate = config.learning_rate
         if rate == "auto":
             rate = relative_rate * max(_LEAST_SCALE, parameter.detach().square().mean().sqrt().item())

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from slimgate.core.data.feed import Batch, Feed
+from slimgate.core.data.batch import Batch
+from slimgate.core.data.feed import Feed
 from slimgate.core.errors import InputError
-from slimgate.core.evaluation import holdout_logits, measure_quality
+from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.history import History
+from slimgate.core.predictions import predict
 from slimgate.core.progress import log
 from slimgate.core.recipe import TeacherTrainingConfig
 from slimgate.core.training.loop import Objective, train
@@ -40,11 +42,11 @@ class _Supervised(Objective):
         return groups
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
-        assert batch.labels is not None
-        output = self.module(batch.inputs)
-        # In training mode, some models add the logits of auxiliary heads.
-        logits = (output[0] if isinstance(output, tuple) else output).float()
-        return {"labels": functional.cross_entropy(logits, batch.labels, label_smoothing=self._config.label_smoothing)}
+        targets, smoothing = batch.targets, self._config.label_smoothing
+        assert targets is not None
+        return predict(self.module, batch.inputs).mean(
+            lambda logits, part: {"labels": functional.cross_entropy(logits, targets[part], label_smoothing=smoothing)}
+        )
 
 
 def train_teacher(
@@ -58,13 +60,12 @@ def train_teacher(
 
 def check_teacher(teacher: Bundle, feed: Feed, trained_here: bool) -> None:
     """Stop when the teacher is near chance: the student could only learn its mistakes."""
-    truth = feed.holdout_labels
-    if truth is None:
+    labels, quality = teacher.spec.labels, Judge(teacher, feed).teacher_quality()
+    if quality.perplexity is not None:
+        log.info("The teacher's perplexity on held-out text is %.1f.", quality.perplexity)
+    if quality.accuracy is None or quality.per_class is None:
         return
-    labels = teacher.spec.labels
-    quality = measure_quality(holdout_logits(teacher.working_copy(feed.device), feed), truth, labels)
-    assert quality.accuracy is not None and quality.per_class is not None
-    log.info("The teacher gets %.1f%% of %d held-out images right.", 100 * quality.accuracy, len(truth))
+    log.info("The teacher gets %.1f%% of the held-out samples right.", 100 * quality.accuracy)
 
     # A mean over classes, or always answering the commonest one would pass.
     accuracy, chance = statistics.fmean(quality.per_class.values()), 1 / len(labels)
@@ -73,6 +74,6 @@ def check_teacher(teacher: Bundle, feed: Feed, trained_here: bool) -> None:
             "It has not learnt these classes; raise train_teacher.steps or check the labels."
             if trained_here
             else "Likely causes: class names that mean something else to the model, model.labels in the wrong "
-            "order, or an unsuitable workload.image_size. To train it on this data, set train_teacher.enabled=true."
+            "order, or an unsuitable input size. To train it on this data, set train_teacher.enabled=true."
         )
         raise InputError(f"The teacher is near chance on this data: {accuracy:.1%} against {chance:.1%}. {cause}")

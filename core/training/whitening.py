@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.layers import is_grouped, tied_layers, weighted_layers
 from slimgate.core.pruning.innovations import measure_inputs
 
@@ -37,9 +38,10 @@ class _Whitened(nn.Module):
 
 
 @torch.no_grad()
-def whiten(model: nn.Module, batches: Iterable[torch.Tensor]) -> None:
+def whiten(model: nn.Module, batches: Iterable[Inputs]) -> None:
     tied = tied_layers(model)
-    layers = {name: layer for name, layer in weighted_layers(model).items() if not (is_grouped(layer) or name in tied)}
+    trained = {name: layer for name, layer in weighted_layers(model).items() if layer.weight.requires_grad}
+    layers = {name: layer for name, layer in trained.items() if not (is_grouped(layer) or name in tied)}
     for name, moments in measure_inputs(model, layers, batches).items():
         parametrize.register_parametrization(layers[name], "weight", _Whitened(layers[name].weight, moments.second()))
 

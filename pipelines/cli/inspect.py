@@ -45,10 +45,8 @@ def _print(inspection: "Inspection") -> None:
     console.print("A layer's time counts for each site that it reads, writes or lies in.\n")
     for name, reason in inspection.left_whole.items():
         console.print(f"Left whole: {name} ({reason})", soft_wrap=True)
-    workload = inspection.workload
     console.print(
-        f"Teacher:    {inspection.teacher_ms:.3g} ms on {workload.runtime}, {workload.device}, "
-        f"{workload.image_size} px, batch {workload.batch_size}, threads {workload.threads}\n"
+        f"Teacher:    {inspection.teacher_ms:.3g} ms on {inspection.workload}\n"
         f"Reachable:  {inspection.best_speedup:.1f}× in fp32, with every site at its fewest units",
         soft_wrap=True,
     )

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="ID", help="a timm, Hugging Face or torchvision id, a folder or a checkpoint"
     )
-    parser.add_argument("--data", metavar="PATH", help="a folder of images")
+    parser.add_argument("--data", metavar="PATH", help="a folder of images, or text files: tables or plain text")
     latency = parser.add_mutually_exclusive_group()
     latency.add_argument("--speedup", metavar="X", help="how many times faster than the teacher at fp32")
     latency.add_argument("--latency-ms", metavar="MS", help="the median latency of one batch")

@@ -13,6 +13,9 @@ from slimgate.pipelines.cli.options import DEFAULT_WORKSPACE
 # Title, field of the report, factor and format.
 _ROWS = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
+    ("perplexity", "perplexity", 1, "{:.2f}"),
+    ("prefill", "prefill_ms", 1, "{:.3g} ms"),
+    ("decoding, one token", "decode_ms", 1, "{:.3g} ms"),
     ("latency, median", "median_ms", 1, "{:.3g} ms"),
     ("latency, p95", "p95_ms", 1, "{:.3g} ms"),
     ("samples per second", "samples_per_second", 1, "{:,.1f}"),
@@ -36,11 +39,8 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(table)
-    workload, (low, high) = report.workload, report.speedup_interval
-    console.print(
-        f"Speed-up: {report.speedup:.2f}× (95% interval {low:.2f} to {high:.2f}) on {workload.runtime}, "
-        f"{workload.device}, batch {workload.batch_size}, threads {workload.threads}"
-    )
+    low, high = report.speedup_interval
+    console.print(f"Speed-up: {report.speedup:.2f}× (95% interval {low:.2f} to {high:.2f}) on {report.workload}")
     if report.precision_speedup is not None:
         console.print(f"          {report.precision} alone gives {report.precision_speedup:.2f}×")
     if report.target_met:
@@ -49,6 +49,6 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
         console.print(f"Target:   MISSED: {'; '.join(report.missed)}", style="bold red")
     cached = sum(outcome == "cached" for outcome in report.steps.values())
     console.print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")
-    console.print(f"Files:    {out / 'model.onnx'}, with weights.safetensors, manifest.json and report.json")
+    console.print(f"Files:    {out / 'model.onnx'}, with the rest of the bundle and report.json")
     option = "" if workspace == DEFAULT_WORKSPACE else f" --workspace {shlex.quote(workspace)}"
     console.print(f"MLflow:   {report.registered_model}; open it with `slimgate ui{option}`")

@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 
 from slimgate.core import InputError
-from slimgate.core.data.images import Preprocessing, check_images, open_image
+from slimgate.core.data.feed import open_reader
+from slimgate.core.data.images import Preprocessing, open_image
 from slimgate.core.data.sources import index_data
 from slimgate.core.recipe import DataConfig
 from tests.support import COLOURS, make_feed, write_images
@@ -20,8 +21,8 @@ def index(folder):
 def test_without_split_folders_the_split_is_stratified_and_disjoint(images):
     splits = index(images)
     assert [len(split.samples) for split in splits] == [87, 9, 24]
-    assert len({name for split in splits for name, _ in split.samples}) == 120
-    assert all({label for _, label in split.samples} == set(COLOURS) for split in splits)
+    assert len({sample.name for split in splits for sample in split.samples}) == 120
+    assert all({sample.label for sample in split.samples} == set(COLOURS) for split in splits)
 
 
 def test_the_last_split_folder_is_only_reported_on(tmp_path):
@@ -52,7 +53,7 @@ def test_the_digest_follows_content_and_not_location(tmp_path):
 
 def test_a_flat_folder_has_no_labels(tmp_path):
     train, _, _ = index(write_images(tmp_path) / "red")
-    assert {label for _, label in train.samples} == {None}
+    assert {sample.label for sample in train.samples} == {None}
 
 
 def test_bad_folders_are_refused_with_the_cause(tmp_path):
@@ -61,7 +62,7 @@ def test_bad_folders_are_refused_with_the_cause(tmp_path):
     with pytest.raises(InputError, match="holds no images"):
         index(tmp_path)
     write_images(tmp_path, count=2)
-    with pytest.raises(InputError, match="too few images"):
+    with pytest.raises(InputError, match="too few samples"):
         index(tmp_path)
     shutil.copy(tmp_path / "red" / "0.png", tmp_path / "stray.png")
     with pytest.raises(InputError, match=r"no class, such as stray\.png"):
@@ -69,11 +70,12 @@ def test_bad_folders_are_refused_with_the_cause(tmp_path):
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 100])
-def test_a_broken_image_is_named(tmp_path, kept_bytes):
+def test_a_broken_image_is_named(teacher, tmp_path, kept_bytes):
     broken = write_images(tmp_path, count=5) / "red" / "3.png"
     broken.write_bytes(broken.read_bytes()[:kept_bytes])
     with pytest.raises(InputError, match=r"red/3\.png"):
-        check_images(*index(tmp_path))
+        for split in index(tmp_path):
+            open_reader(split, teacher.spec, torch.device("cpu")).check()
 
 
 def test_sixteen_bit_images_keep_their_brightness(tmp_path):
@@ -91,8 +93,8 @@ def test_preprocessing_equals_timms(images, crop_mode):
 
 def test_batches_depend_on_seed_and_number_alone(teacher, images, feed):
     feed.batch("x", 0, 8)
-    assert torch.equal(feed.batch("x", 20, 8).inputs, make_feed(teacher, images).batch("x", 20, 8).inputs)
-    assert not torch.equal(feed.batch("x", 20, 8).inputs, make_feed(teacher, images, seed=1).batch("x", 20, 8).inputs)
+    assert torch.equal(*feed.batch("x", 20, 8).inputs, *make_feed(teacher, images).batch("x", 20, 8).inputs)
+    assert not torch.equal(*feed.batch("x", 20, 8).inputs, *make_feed(teacher, images, seed=1).batch("x", 20, 8).inputs)
 
 
 def test_an_epoch_sees_each_image_once(feed):

@@ -70,7 +70,7 @@ def test_the_macs_of_a_plan_are_those_of_the_sliced_model(kind):
             macs.append(2 * len(output) * output.shape[1] ** 2 * layer.proj.in_features)
 
     with torch.nn.modules.module.register_module_forward_hook(count):
-        pruned.model(teacher.example(1))
+        pruned.model(*teacher.example(1))
     assert count_macs(count_work(teacher), teacher.structure.fractions(pruned.spec.plan)) == sum(macs)
 
 
@@ -123,7 +123,7 @@ def test_layers_with_two_names_fold_and_tied_ones_stay_whole(tmp_path):
     assert teacher.structure.left_whole["reduce.0"] == "reduce.1 shares its weights"
     pruned, inputs = assert_slices(teacher), teacher.example(2)
     pruned.save(tmp_path)
-    torch.testing.assert_close(folded_copy(Bundle.open(tmp_path), torch.device("cpu"))(inputs), pruned.model(inputs))
+    torch.testing.assert_close(folded_copy(Bundle.open(tmp_path), torch.device("cpu"))(*inputs), pruned.model(*inputs))
 
 
 def test_a_model_that_would_crash_in_channels_last_keeps_the_usual_layout():
@@ -169,4 +169,4 @@ def test_other_libraries_slice_refit_export_and_reload(architecture, expected, i
     exported = export_onnx(refit(teacher, cut, make_feed(teacher, images), RefitConfig(rounds=1, samples=32)))
     check_parity(exported, inputs)
     exported.save(tmp_path)
-    torch.testing.assert_close(Bundle.open(tmp_path).model(inputs), exported.model(inputs))
+    torch.testing.assert_close(Bundle.open(tmp_path).model(*inputs), exported.model(*inputs))

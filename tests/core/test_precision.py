@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from slimgate.core import InputError
-from slimgate.core.evaluation import onnx_logits
+from slimgate.core.evaluation import onnx_predictor
 from slimgate.core.export.precision import choose_precision, ship
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.export.rounding import correct_biases, rank_sensitivity, round_weight
@@ -41,8 +41,8 @@ def test_a_lower_precision_stays_close_and_spares_float_layers(kind, precision, 
     spared = weight_elements(whole, narrow) - weight_elements(mixed, narrow)
     assert spared == teacher.model.get_submodule(layer).weight.numel()
     inputs = feed.batch("check", 0, 8).inputs
-    expected = teacher.model(inputs)
-    assert (onnx_logits(whole, [inputs], "cpu") - expected).norm() < 0.1 * expected.norm()
+    expected = teacher.model(*inputs)
+    assert (onnx_predictor(whole, "cpu")(inputs) - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("name", ["layer1.0.conv1", "layer1.0.conv2", "fc"])
@@ -56,7 +56,7 @@ def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images
         if rounded:
             model.get_submodule(name).weight.data = round_weight(model.get_submodule(name).weight.data)
         with on_outputs(model, [name], seen.__setitem__):
-            model(inputs)
+            model(*inputs)
         return as_rows(seen[name]).mean((0, 1))
 
     corrected = correct_biases(teacher, plan, [inputs], torch.device("cpu"))

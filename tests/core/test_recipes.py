@@ -21,7 +21,7 @@ MINIMAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
         ({"finetune.learning_rate": "fast"}, "finetune.learning_rate: input should be a valid number"),
         ({"finetune": 3}, "finetune is a section"),
         ({"seed": 1, "seed.x": 1}, "seed holds a value"),
-        ({"finetune.accumulation": 99}, "cannot exceed batch_size"),
+        ({"finetune.accumulation": 99, "finetune.batch_size": 16}, "cannot exceed batch_size"),
         ({"target.speedup": "nan"}, "target.speedup: input should be a finite number"),
         ({"target.speedup": 0.5}, "target.speedup: input should be greater than or equal to 1"),
         ({"target.speedup": None}, "give one of --speedup"),

@@ -43,7 +43,7 @@ def test_the_refit_hands_a_removed_channels_work_to_its_twin(twins, feed):
     cut = twins.pruned({SITE: [0, *range(2, 16)]})
     inputs = feed.batch("check", 0, 16).inputs
     refitted = refit(twins, cut, feed, RefitConfig(rounds=2, samples=128, ridge=1e-3))
-    before, after = ((bundle.model(inputs) - twins.model(inputs)).abs().mean() for bundle in (cut, refitted))
+    before, after = ((bundle.model(*inputs) - twins.model(*inputs)).abs().mean() for bundle in (cut, refitted))
     assert after < 0.1 * before
 
 
@@ -55,9 +55,9 @@ def test_innovation_gates_are_the_teacher_when_open_and_read_only_kept_channels(
 
     def run(plan, compensation):
         with gated(twins.model, structure, {SITE: hard_gates(structure, plan)[SITE]}, compensation):
-            return twins.model(inputs)
+            return twins.model(*inputs)
 
-    expected = twins.model(inputs)
+    expected = twins.model(*inputs)
     torch.testing.assert_close(run({}, innovations), expected)
     closed = run({SITE: kept}, innovations)
     assert (closed - expected).abs().mean() < 0.1 * (run({SITE: kept}, None) - expected).abs().mean()
@@ -75,6 +75,6 @@ def test_the_refit_recovers_most_of_a_random_cut(kind, images):
     cut = teacher.pruned(plan | {block: [] for block in blocks[:1]})
     before, inputs = copy.deepcopy(cut.model), feed.batch("check", 0, 32).inputs
     refitted = refit(teacher, cut, feed, RefitConfig(rounds=1, samples=128))
-    errors = [(bundle.model(inputs) - teacher.model(inputs)).square().mean() for bundle in (cut, refitted)]
+    errors = [(bundle.model(*inputs) - teacher.model(*inputs)).square().mean() for bundle in (cut, refitted)]
     assert errors[1] < 0.3 * errors[0]
     assert same_weights(cut.model, before)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from slimgate.core import InputError, compress, load, stages
-from slimgate.core.evaluation import score
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.output import check_output
+from slimgate.core.scores import score
 from tests.support import ARCHITECTURES, BRIEF, profile_by_macs, same_weights
 
 TINY = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "workload.batch_size": 8}
@@ -15,11 +15,12 @@ TINY = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "workload.batch_size": 
 def test_scores_match_a_hand_count():
     student = torch.tensor([[6.0, 5, 4, 3, 2, 1]]).repeat(4, 1)
     teacher = torch.eye(6)[[0, 0, 4, 5]]
-    result = score(student, teacher, torch.tensor([0, 1, 4, 5]), list("abcdef"))
+    truth = torch.tensor([0, 1, 4, 5])
+    result = score([(student[part], teacher[part], truth[part]) for part in (slice(1), slice(1, 4))], list("abcdef"))
     assert (result.student.accuracy, result.student.top5, result.teacher.accuracy) == (0.25, 0.75, 0.75)
     assert result.student.per_class == {"a": 1, "b": 0, "e": 0, "f": 0}
     assert (result.agreement, result.drop) == (0.5, 50)
-    assert score(student, torch.eye(6)[[0, 0, 0, 5]], None, list("abcdef")).drop == 25
+    assert score([(student, torch.eye(6)[[0, 0, 0, 5]], None)], list("abcdef")).drop == 25
 
 
 def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
@@ -50,10 +51,10 @@ def test_without_probes_the_same_seed_gives_the_same_weights(images, fixed_profi
 
 
 def test_the_verdict_is_on_the_final_file(images, fixed_profile, tmp_path, monkeypatch):
-    def export_onnx(model, *arguments, original=stages.export_onnx):
+    def export_onnx(teacher, model, *arguments, original=stages.export_onnx):
         with torch.no_grad():
             model.model.fc.bias[0] = 1e4
-        return original(Bundle(model.model, model.spec), *arguments)
+        return original(teacher, Bundle(model.model, model.spec), *arguments)
 
     monkeypatch.setattr(stages, "export_onnx", export_onnx)
     (tmp_path / "notes.txt").write_text("mine")

@@ -23,7 +23,7 @@ every_architecture = pytest.mark.parametrize("kind", ARCHITECTURES)
 
 def run_gated(teacher, plan, inputs):
     with gated(teacher.model, teacher.structure, hard_gates(teacher.structure, plan)):
-        return teacher.model(inputs)
+        return teacher.model(*inputs)
 
 
 def count_parameters(model):
@@ -34,7 +34,7 @@ def count_parameters(model):
 def test_open_gates_and_the_keep_all_export_equal_the_teacher(kind):
     teacher = make_teacher(kind)
     inputs, plan = teacher.example(3), teacher.structure.keep_all()
-    torch.testing.assert_close(run_gated(teacher, plan, inputs), teacher.model(inputs), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(run_gated(teacher, plan, inputs), teacher.model(*inputs), atol=1e-5, rtol=1e-5)
     assert same_weights(teacher.pruned(plan).model, teacher.model)
 
 
@@ -46,8 +46,8 @@ def test_hard_gates_equal_the_sliced_model(kind):
     plans = [limits.random_plan(np.random.default_rng(seed), 0.5) for seed in range(4)] + [limits.smallest_plan()]
     for plan in plans:
         pruned = teacher.pruned(plan).model
-        torch.testing.assert_close(pruned(inputs), run_gated(teacher, plan, inputs), atol=1e-4, rtol=1e-4)
-        assert not torch.allclose(pruned(inputs), teacher.model(inputs), atol=1e-3)
+        torch.testing.assert_close(pruned(*inputs), run_gated(teacher, plan, inputs), atol=1e-4, rtol=1e-4)
+        assert not torch.allclose(pruned(*inputs), teacher.model(*inputs), atol=1e-3)
         assert count_parameters(pruned) < count_parameters(teacher.model)
     assert same_weights(teacher.model, before)
 
@@ -81,7 +81,7 @@ def test_folding_keeps_the_output_and_removes_batchnorm(kind):
     teacher = make_teacher(kind)
     pruned = teacher.pruned(make_limits(teacher).smallest_plan())
     folded, inputs = folded_copy(pruned, torch.device("cpu")), teacher.example(2)
-    torch.testing.assert_close(folded(inputs), pruned.model(inputs), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(folded(*inputs), pruned.model(*inputs), atol=1e-4, rtol=1e-4)
     left = [name for name, layer in folded.named_modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     assert not left or (kind == "dense" and not any(name.endswith("norm2") for name in left))
 

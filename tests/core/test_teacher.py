@@ -28,7 +28,7 @@ def test_classes_map_by_name_and_the_head_is_narrowed(tmp_path, messages):
     assert teacher.spec.labels == ["zebra", "ant", "sea_lion"]
     assert not needs_training
     inputs = teacher.example(2)
-    torch.testing.assert_close(teacher.model(inputs), original(inputs)[:, :3])
+    torch.testing.assert_close(teacher.model(*inputs), original(*inputs)[:, :3])
     assert "3 of the model's 4 classes" in messages.text
 
 
@@ -64,8 +64,8 @@ def test_a_vit_takes_another_image_size_and_reloads(tmp_path):
     teacher, _ = load_model(tmp_path, [], image_size=48)
     teacher.save(tmp_path / "bundle")
     inputs = teacher.example(1)
-    assert inputs.shape[-1] == 48
-    torch.testing.assert_close(Bundle.open(tmp_path / "bundle").model(inputs), teacher.model(inputs))
+    assert inputs.tensors["images"].shape[-1] == 48
+    torch.testing.assert_close(Bundle.open(tmp_path / "bundle").model(*inputs), teacher.model(*inputs))
     with pytest.raises(InputError, match="multiple of the patch size"):
         load_model(tmp_path, [], image_size=50)
 
@@ -89,7 +89,7 @@ def test_a_bare_checkpoint_needs_its_architecture_and_labels(tmp_path):
         load_model(path, classes)
     with pytest.raises(InputError, match="does not fit resnet18"):
         load_model(path, classes, architecture="resnet18")
-    with pytest.raises(InputError, match="order of folders"):
+    with pytest.raises(InputError, match="order of the classes"):
         load_model(path, classes, **config)
     teacher, _ = load_model(path, classes, labels=["c", "a", "b"], **config)
     assert teacher.spec.labels == ["c", "a", "b"]

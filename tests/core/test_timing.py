@@ -72,10 +72,9 @@ def test_asking_for_cuda_without_it_is_an_error(teacher):
         open_session(export_onnx(teacher).onnx, "cuda", 1)
 
 
-@pytest.mark.parametrize("workload", [Workload(sequence_length=128), Workload(threads=100_000)])
-def test_a_workload_that_cannot_be_timed_is_refused(workload):
+def test_a_workload_that_cannot_be_timed_is_refused():
     with pytest.raises(InputError, match="workload"):
-        check_workload(workload)
+        check_workload(Workload(threads=100_000))
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])
@@ -91,14 +90,14 @@ def test_the_benchmark_counts_samples_bytes_and_work(teacher, runtime, tmp_path,
     assert result.student.samples_per_second == pytest.approx(400)
     assert (result.teacher.p95_ms, result.teacher.spread_ms) == pytest.approx((20, 0), abs=1e-6)
     with FlopCounterMode(display=False) as counter:
-        student.model(student.example(1))
+        student.model(*student.example(1))
     assert result.student.macs == counter.get_total_flops() // 2
 
 
 def test_memory_is_the_peak_and_so_includes_activations(teacher, tmp_path):
     export_onnx(teacher).save(tmp_path)
     stem_output = 1024 * 64 * 16 * 16 * 4
-    assert peak_memory(tmp_path, Workload(batch_size=1024), teacher.spec.preprocessing.shape) > stem_output
+    assert peak_memory(tmp_path, Workload(batch_size=1024), teacher.example(1024).arrays()) > stem_output
 
 
 @pytest.mark.parametrize("kind", ["basic", "vit"])

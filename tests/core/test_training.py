@@ -32,7 +32,7 @@ class Probe(Objective):
         self.step = step
 
     def losses(self, batch):
-        loss = nn.functional.cross_entropy(self.module(batch.inputs).float(), batch.labels)
+        loss = nn.functional.cross_entropy(self.module(*batch.inputs).float(), batch.labels)
         return {"labels": self.scale(self.step) * loss}
 
 
@@ -116,16 +116,18 @@ def test_kl_is_a_mean_over_samples():
 @pytest.mark.parametrize("kind", ["mse", "kl"])
 def test_feature_losses_ignore_the_scale_of_a_layer(kind):
     student, teacher = torch.randn(2, 2, 8, 3, 3, generator=torch.Generator().manual_seed(0))
-    assert feature_loss(teacher, teacher, kind).item() == pytest.approx(0, abs=1e-6)
-    assert feature_loss(student, teacher, kind) > 0.1
-    torch.testing.assert_close(feature_loss(50 * student, 50 * teacher, kind), feature_loss(student, teacher, kind))
+    assert feature_loss(teacher, teacher, kind, None).item() == pytest.approx(0, abs=1e-6)
+    assert feature_loss(student, teacher, kind, None) > 0.1
+    torch.testing.assert_close(
+        feature_loss(50 * student, 50 * teacher, kind, None), feature_loss(student, teacher, kind, None)
+    )
 
 
 def test_recalibration_resets_statistics_with_dropout_off_and_restores_the_mode():
     model = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm2d(1)).train()
     model[1].running_mean.fill_(100)
     model[1].eval()
-    recalibrate_batchnorm(model, [torch.full((4, 1, 2, 2), value) for value in (1.0, 3.0)])
+    recalibrate_batchnorm(model, [[torch.full((4, 1, 2, 2), value)] for value in (1.0, 3.0)])
     assert (model[1].running_mean.item(), model[1].running_var.item()) == (2, 0)
     assert (model[0].training, model[1].training, model[1].momentum) == (True, False, 0.1)
 
@@ -133,8 +135,8 @@ def test_recalibration_resets_statistics_with_dropout_off_and_restores_the_mode(
 def test_rebasing_moves_the_statistics_but_not_the_function(teacher):
     model, inputs = copy.deepcopy(teacher.model), teacher.example(16)
     rebase_batchnorm(model, [inputs])
-    torch.testing.assert_close(model(inputs), teacher.model(inputs), atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(model.bn1.running_mean, model.conv1(inputs).mean((0, 2, 3)))
+    torch.testing.assert_close(model(*inputs), teacher.model(*inputs), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model.bn1.running_mean, model.conv1(*inputs).mean((0, 2, 3)))
 
 
 def distil(teacher, feed, checkpoint=None, **settings):

@@ -1,0 +1,78 @@
+"""What a model is called with."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+IMAGES, IDS, MASK, TYPES = "images", "input_ids", "attention_mask", "token_type_ids"
+NO_TARGET = -1
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of `model(*inputs)`, under their names in the ONNX file. Texts are padded on the right."""
+
+    tensors: dict[str, torch.Tensor]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(self.tensors.values())
+
+    def __getitem__(self, samples: slice) -> "Inputs":
+        """Some of the samples, without the padding that only the others needed."""
+        length = None if self.mask is None else int(self.mask[samples].sum(1).max())
+        return Inputs({name: tensor[samples, :length] for name, tensor in self.tensors.items()})
+
+    @property
+    def samples(self) -> int:
+        return len(next(iter(self)))
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self)).device
+
+    @property
+    def mask(self) -> torch.Tensor | None:
+        """True for the tokens that are not padding. Images have none."""
+        return self.tensors[MASK].bool() if MASK in self.tensors else None
+
+    def to(self, device: torch.device | str) -> "Inputs":
+        return Inputs({name: tensor.to(device) for name, tensor in self.tensors.items()})
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: tensor.cpu().contiguous().numpy() for name, tensor in self.tensors.items()}
+
+    def each(self) -> Iterator["Inputs"]:
+        return (self[index : index + 1] for index in range(self.samples))
+
+    def real(self, activation: torch.Tensor) -> torch.Tensor:
+        """An activation without its padding: that of tokens becomes (token, channel)."""
+        return activation[self.mask] if self.mask is not None and activation.ndim == 3 else activation
+
+    def predicting(self, activation: torch.Tensor) -> torch.Tensor:
+        """One row for each prediction: of a sample's class, or of each token that follows another."""
+        if self.mask is None or activation.ndim == 2:
+            return activation
+        return activation[functional.pad(self.mask[:, 1:], (0, 1)).to(activation.device)]
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Inputs
+    labels: torch.Tensor | None  # The output of each sample or, for a language model, each next token.
+
+    def __len__(self) -> int:
+        return self.inputs.samples
+
+    @property
+    def targets(self) -> torch.Tensor | None:
+        """The right answer to each prediction."""
+        return self.labels if self.labels is None or self.labels.ndim == 1 else self.labels[self.labels != NO_TARGET]
+
+    def split(self, parts: int) -> list["Batch"]:
+        if parts == 1:
+            return [self]
+        ranges = (slice(len(self) * part // parts, len(self) * (part + 1) // parts) for part in range(parts))
+        return [Batch(self.inputs[part], None if self.labels is None else self.labels[part]) for part in ranges]

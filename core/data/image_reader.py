@@ -1,0 +1,48 @@
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from slimgate.core.data.batch import IMAGES, Batch, Inputs
+from slimgate.core.data.dataset import Split
+from slimgate.core.data.images import Preprocessing, open_image
+from slimgate.core.data.reader import Reader
+from slimgate.core.progress import track
+from slimgate.core.recipe import Augmentation
+
+_DECODED_BYTES = 384 * 2**20
+
+
+class ImageReader(Reader):
+    """Keeps decoded images while they fit in a fixed amount of memory."""
+
+    def __init__(
+        self, split: Split, labels: list[str], device: torch.device, preprocessing: Preprocessing, augment: Augmentation
+    ) -> None:
+        super().__init__(split, labels, device)
+        self._preprocessing, self._augment = preprocessing, augment
+        self._decoded: dict[int, torch.Tensor] = {}
+        self._room = _DECODED_BYTES
+
+    def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
+        images = map(self._pixels, indices)
+        crops = map(self._random_crop, images, draws) if draws else map(self._preprocessing.center_crop, images)
+        pixels = self._preprocessing.normalise(torch.stack(list(crops)).to(self.device))
+        return Batch(Inputs({IMAGES: pixels.contiguous()}), self.labels(indices))
+
+    def check(self) -> None:
+        for sample in track(self.split.samples, "checking images"):
+            open_image(self.split.root, sample.name)
+
+    def _pixels(self, index: int) -> torch.Tensor:
+        if index in self._decoded:
+            return self._decoded[index]
+        pixels = self._preprocessing.resize(open_image(self.split.root, self.split.samples[index].name))
+        if pixels.numel() <= self._room:
+            self._room -= pixels.numel()
+            self._decoded[index] = pixels
+        return pixels
+
+    def _random_crop(self, pixels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+        crop = self._preprocessing.random_crop(pixels, self._augment.min_crop, rng)
+        return crop.flip(-1) if self._augment.flip and rng.random() < 0.5 else crop

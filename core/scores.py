@@ -1,0 +1,112 @@
+"""Score logits against labels and against the teacher's. They stream through, a few numbers of each stay."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch.nn import functional
+
+from slimgate.core.predictions import chunks
+from slimgate.core.record import Record
+
+
+class Quality(Record):
+    """All None without labels. Shares run from 0 to 1. A language model's labels are the next tokens."""
+
+    accuracy: float | None = None
+    top5: float | None = None
+    per_class: dict[str, float] | None = None
+    cross_entropy: float | None = None
+    perplexity: float | None = None
+
+
+class Evaluation(Record):
+    samples: int  # Predictions: for a language model, tokens.
+    teacher: Quality
+    student: Quality
+    agreement: float
+    kl: float
+    expected_drop: float  # In points, if the teacher's probabilities were the truth.
+
+    @property
+    def drop(self) -> float:
+        """Points of top-1 that were lost or, without labels, points of disagreement."""
+        if self.teacher.accuracy is None or self.student.accuracy is None:
+            return round(100 * (1 - self.agreement), 6)
+        return round(100 * (self.teacher.accuracy - self.student.accuracy), 6)
+
+    def holdout_figures(self) -> dict[str, float]:
+        student = {"accuracy": self.student.accuracy, "perplexity": self.student.perplexity}
+        figures = {"kl": self.kl, "agreement": self.agreement, **student}
+        return {f"holdout_{name}": value for name, value in figures.items() if value is not None}
+
+
+def score(batches: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]], labels: list[str]) -> Evaluation:
+    """Takes the student's logits, the teacher's and the right answers. A language model has no `labels`."""
+    students, teachers, both = _Tally(), _Tally(), _Tally()
+    for student, teacher, truth in batches:
+        if not student.isfinite().all():
+            raise RuntimeError("The student's logits are not finite.")
+        for part in chunks(*student.shape):
+            actual, expected = (logits[part].to(teacher.device).log_softmax(1) for logits in (student, teacher))
+            if truth is not None:
+                students.judge(actual, truth[part])
+                teachers.judge(expected, truth[part])
+            probabilities, choice = expected.exp(), actual.argmax(1)
+            both.add(
+                agrees=choice == expected.argmax(1),
+                kl=(probabilities * (expected - actual)).sum(1),
+                loss=probabilities.amax(1) - probabilities.gather(1, choice[:, None])[:, 0],
+            )
+    return Evaluation(
+        samples=len(both["kl"]),
+        teacher=teachers.quality(labels),
+        student=students.quality(labels),
+        agreement=both.mean("agrees"),
+        kl=both.mean("kl"),
+        expected_drop=100 * both.mean("loss"),
+    )
+
+
+def measure_quality(batches: Iterable[tuple[torch.Tensor, torch.Tensor | None]], labels: list[str]) -> Quality:
+    tally = _Tally()
+    for logits, truth in batches:
+        if truth is not None:
+            for part in chunks(*logits.shape):
+                tally.judge(logits[part].log_softmax(1), truth[part])
+    return tally.quality(labels)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._columns: dict[str, list[torch.Tensor]] = defaultdict(list)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return torch.cat(self._columns[name])
+
+    def add(self, **values: torch.Tensor) -> None:
+        for name, value in values.items():
+            self._columns[name].append(value.detach())
+
+    def mean(self, name: str) -> float:
+        return self[name].double().mean().item()
+
+    def judge(self, log_probabilities: torch.Tensor, truth: torch.Tensor) -> None:
+        truth = truth.to(log_probabilities.device)
+        best = log_probabilities.topk(min(5, log_probabilities.shape[1])).indices
+        surprise = functional.nll_loss(log_probabilities, truth, reduction="none")
+        self.add(truth=truth, top1=best[:, 0] == truth, top5=(best == truth[:, None]).any(1), surprise=surprise)
+
+    def quality(self, labels: list[str]) -> Quality:
+        if not self._columns:
+            return Quality()
+        truth, correct = self["truth"], self["top1"].double()
+        present = truth.unique().tolist() if labels else []
+        return Quality(
+            accuracy=self.mean("top1"),
+            top5=self.mean("top5"),
+            per_class={labels[output]: correct[truth == output].mean().item() for output in present} or None,
+            cross_entropy=self.mean("surprise"),
+            perplexity=None if labels else math.exp(self.mean("surprise")),
+        )

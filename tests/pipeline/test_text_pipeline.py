@@ -1,0 +1,46 @@
+"""A language model through the command line, on the real ZenML, MLflow and ONNX Runtime."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import torch
+
+from slimgate import core
+from tests.support import BRIEF
+from tests.texts import LENGTH, save_text_model, write_prose
+
+
+def test_a_llama_is_compressed_registered_and_served_with_its_cache(tmp_path):
+    save_text_model(tmp_path / "model", "llama", initializer_range=0.02, hidden_size=96, intermediate_size=1024)
+    write_prose(tmp_path / "prose.txt")
+    settings = BRIEF | {"workload.image_size": None, "workload.sequence_length": LENGTH, "workload.batch_size": 8}
+    flags = ["--model", "model", "--data", "prose.txt", "--speedup", "1.2", "--precision", "fp32", "--set"]
+    command = [
+        Path(sys.executable).with_name("slimgate"),
+        "run",
+        *flags,
+        *(f"{x}={json.dumps(y)}" for x, y in settings.items()),
+    ]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode in (0, 3), result.stderr
+    assert all(row in result.stdout for row in ("perplexity", "prefill", "decoding", f"{LENGTH} tokens"))
+
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert report["student"]["parameters"] < report["teacher"]["parameters"]
+    uri = f"sqlite:///{tmp_path}/.slimgate/mlflow.db"
+    client = mlflow.MlflowClient(uri, uri)
+    assert client.get_run(report["mlflow_run_id"]).data.metrics["student.perplexity"] == report["student"]["perplexity"]
+    version = client.get_model_version(*report["registered_model"].split("/")[1:])
+    served = mlflow.pyfunc.load_model(
+        client.get_logged_model(version.source.removeprefix("models:/")).artifact_location
+    )
+    ids = np.array([[0, 11, 7]])
+    cache = {
+        x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), x.type) for x in served.metadata.signature.inputs.inputs[2:]
+    }
+    logits = served.predict({"input_ids": ids, "attention_mask": np.ones_like(ids), **cache})["logits"]
+    np.testing.assert_allclose(logits, core.load(tmp_path / "out")(torch.from_numpy(ids)).detach(), atol=1e-3)
