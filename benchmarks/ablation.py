@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import RESNET18, Setting
+from benchmarks.common import Setting
 from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.latency.profile import make_probe
@@ -20,8 +20,8 @@ _STEPS = 150
 
 
 class _Study:
-    def __init__(self, model: str, data: Path) -> None:
-        self.setting = setting = Setting(model, data, {"data.holdout": 0.2})
+    def __init__(self, data: Path) -> None:
+        self.setting = setting = Setting(data, settings={"data.holdout": 0.2})
         self.teacher, self.feed, self.cost = setting.teacher, setting.feed, setting.profile.cost
         self.damage = score_units(self.teacher, self.feed, ImportanceConfig())
         self.rows: list[dict[str, Any]] = []
@@ -48,7 +48,7 @@ class _Study:
 
 
 def ablate_resnet18(data: Path) -> list[dict[str, Any]]:
-    study = _Study(RESNET18, data)
+    study = _Study(data)
     cut, rounds = study.cut(), RefitConfig().rounds
     study.record("second-order cut, no refit", cut)
     study.record("second-order cut, one refit round (A)", study.refit(cut))
@@ -71,7 +71,7 @@ def ablate_resnet18(data: Path) -> list[dict[str, Any]]:
 
 
 def ablate_blocks(data: Path) -> list[dict[str, Any]]:
-    study = _Study(RESNET18, data)
+    study = _Study(data)
     study.record("A at 6×", study.refit(study.cut(6)))
     study.record("A at 6× with every block kept", study.refit(study.cut(6, max_dropped_blocks=0)))
     return study.rows

@@ -1,6 +1,7 @@
-"""The setting that all benchmarks share."""
+"""The runs that are benchmarked, and the setting that their rivals share."""
 
 import json
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,50 @@ from slimgate.core.settings import make_recipe
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 IMAGE_SIZE = 160
 WORK = Path(__file__).parent / "work"
+_DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_SMALL_IMAGES = {"workload.image_size": IMAGE_SIZE}
+
+
+@dataclass(frozen=True)
+class Run:
+    title: str
+    model: str
+    data: str
+    speedup: float
+    precision: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def keys(self, data: Path) -> dict[str, Any]:
+        usual = {"model.id": self.model, "data.path": str(data / self.data), "target.speedup": self.speedup}
+        return usual | {"precision": self.precision} | self.settings
+
+
+# A speed-up of 1 prunes nothing.
+RESNETS = {
+    "resnet18-2x": Run("ResNet-18, 2×, fp32", RESNET18, "imagewoof", 2, "fp32", _SMALL_IMAGES),
+    "resnet18-4x": Run("ResNet-18, 4×, auto", RESNET18, "imagewoof", 4, "auto", _SMALL_IMAGES),
+    "resnet18-int8": Run("ResNet-18, int8 alone", RESNET18, "imagewoof", 1, "int8", _SMALL_IMAGES),
+    "resnet50-2x": Run("ResNet-50, 2×, fp32", RESNET50, "imagewoof", 2, "fp32", _SMALL_IMAGES),
+}
+TRANSFORMERS = {
+    "distilbert-2x": Run("DistilBERT, 2×, fp32", _DISTILBERT, "sst2", 2, "fp32"),
+    "distilbert-4x": Run("DistilBERT, 4×, auto", _DISTILBERT, "sst2", 4, "auto"),
+    "vit": Run("ViT-B, 1.5×, fp32", "google/vit-base-patch16-224", "imagewoof", 1.5, "fp32"),
+    "smollm": Run("SmolLM2, 1.25×, fp32", "HuggingFaceTB/SmolLM2-135M-Instruct", "wikitext2", 1.25, "fp32"),
+}
+RUNS = RESNETS | TRANSFORMERS
 
 
 class Setting:
     """A teacher with its data, for benchmarks that call the stages themselves."""
 
-    def __init__(self, model: str, data: Path, settings: dict[str, Any] | None = None) -> None:
-        usual = {"model.id": model, "data.path": str(data), "target.speedup": 2, "workload.image_size": IMAGE_SIZE}
-        self.recipe = make_recipe({}, usual | (settings or {}))
+    def __init__(self, data: Path, run: str = "resnet18-2x", settings: dict[str, Any] | None = None) -> None:
+        self.recipe = make_recipe({}, RUNS[run].keys(data) | (settings or {}))
         source, self.data, self.reporting = stages.fingerprint(self.recipe)
-        self.teacher, _ = stages.load_teacher(source, self.data, self.reporting, IMAGE_SIZE, False, False)
-        self.feed = Feed(self.data, self.teacher.spec.preprocessing, self.teacher.spec.labels)
+        self.teacher, _ = stages.load_teacher(
+            source, self.data, self.reporting, self.recipe.workload.input_size, False, False
+        )
+        self.feed = Feed(self.data, self.teacher)
 
     @cached_property
     def profile(self) -> Profile:
@@ -41,4 +75,6 @@ def save(name: str, result: Any) -> None:
 
 
 def read(name: str) -> Any:
+    if not (WORK / f"{name}.json").exists():
+        raise SystemExit(f"Run the part {name} first, on this machine.")
     return json.loads((WORK / f"{name}.json").read_text())

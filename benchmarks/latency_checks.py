@@ -29,7 +29,7 @@ _UNSEEN_PLANS = 16
 def hit_targets(data: Path) -> list[dict[str, Any]]:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        for source in (data / "train").iterdir():
+        for source in (data / "imagewoof" / "train").iterdir():
             Path(folder, source.name).mkdir()
             for image in sorted(source.iterdir())[:20]:
                 Path(folder, source.name, image.name).symlink_to(image)
@@ -43,7 +43,7 @@ def hit_targets(data: Path) -> list[dict[str, Any]]:
 
 
 def check_cost_model(data: Path) -> dict[str, list[float]]:
-    setting, errors = Setting(RESNET18, data), {}
+    setting, errors = Setting(data), {}
     structure = setting.teacher.structure
     limits, rng = Limits(structure, setting.recipe.pruning), np.random.default_rng(1)
     for precision in (PrecisionPlan(name="fp32"), PrecisionPlan(name="int8")):

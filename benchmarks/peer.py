@@ -1,7 +1,6 @@
 """Torch-Pruning at its best, with slimgate's measured speed-up and wall time."""
 
 import copy
-import time
 from pathlib import Path
 from typing import Any
 
@@ -9,74 +8,51 @@ import torch
 import torch_pruning
 from torch import nn
 
-from benchmarks.common import RESNET18, Setting, read
-from slimgate.core.data.feed import Batch
+from benchmarks.common import Setting, read
+from benchmarks.plain_distillation import distil
 from slimgate.core.evaluation import Judge, evaluate
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import export_onnx
 from slimgate.core.latency.runtimes import time_against
-from slimgate.core.models.folding import folded_copy
 from slimgate.core.recipe import LoopConfig
-from slimgate.core.training.loop import Objective, train
-from slimgate.core.training.losses import kl_divergence
 from slimgate.core.training.modes import recalibrate_batchnorm
-from slimgate.core.training.schedule import weight_groups
 
-_BATCH, _TEMPERATURE = 32, 2.0
+_BATCH = 32
 _TRIAL_STEPS = 60
-_RATES = (1e-3, 3e-3, 1e-2)
-
-
-class _Distillation(Objective):
-    name = "peer"
-
-    def __init__(self, setting: Setting, student: Bundle, config: LoopConfig) -> None:
-        self.module = student.working_copy(setting.feed.device).train()
-        self._teacher = folded_copy(setting.teacher, setting.feed.device)
-        self._config = config
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        return weight_groups(self.module, self._config, 0)
-
-    def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
-        return {"kd": kl_divergence(self.module(batch.inputs), self._teacher(batch.inputs), _TEMPERATURE)}
+_RATES = (3e-4, 1e-3, 3e-3)
 
 
 def run_peer(data: Path) -> dict[str, Any]:
     """The search for the ratio and for the learning rate is not charged to the peer's time."""
-    ours, setting = read("resnet18-2x"), Setting(RESNET18, data)
+    ours, setting = read("resnet18-2x"), Setting(data)
     teacher, feed, workload = setting.teacher, setting.feed, setting.recipe.workload
     baseline, judge = export_onnx(teacher), Judge(teacher, feed)
 
     scored = copy.deepcopy(teacher.model)
     for number in range(16):
         batch = feed.batch("taylor", number, _BATCH)
-        nn.functional.cross_entropy(scored(batch.inputs), batch.labels).backward()
+        nn.functional.cross_entropy(scored(*batch.inputs), batch.labels).backward()
 
     candidates, low, high = [], 0.1, 0.6
     for _ in range(7):
         ratio = (low + high) / 2
-        cut = Bundle(_prune(scored, teacher.example(1), ratio), teacher.spec)
+        cut = Bundle(_prune(scored, *teacher.example(1), ratio), teacher.spec)
         speedup = time_against(baseline, export_onnx(cut), workload, 60).speedup
         candidates.append((abs(speedup - ours["report"]["speedup"]), ratio, cut))
         low, high = (ratio, high) if speedup < ours["report"]["speedup"] else (low, ratio)
     _, ratio, cut = min(candidates, key=lambda candidate: candidate[0])
     recalibrate_batchnorm(cut.model, feed.inputs("batchnorm", 512, 64))
 
-    def distil(rate: float, steps: int) -> tuple[Bundle, float]:
-        start = time.perf_counter()
-        config = LoopConfig(steps=steps, batch_size=_BATCH, learning_rate=rate)
-        objective = _Distillation(setting, cut, config)
-        train(objective, feed, config)
-        seconds = time.perf_counter() - start
-        recalibrate_batchnorm(objective.module, feed.inputs("batchnorm", 512, 64))
-        return cut.with_model(objective.module), seconds
+    def recover(rate: float, steps: int) -> tuple[Bundle, float]:
+        student, seconds = distil(setting, cut, LoopConfig(steps=steps, batch_size=_BATCH, learning_rate=rate))
+        recalibrate_batchnorm(student.model, feed.inputs("batchnorm", 512, 64))
+        return student, seconds
 
-    trials = {rate: distil(rate, _TRIAL_STEPS) for rate in _RATES}
+    trials = {rate: recover(rate, _TRIAL_STEPS) for rate in _RATES}
     trial_kl = {rate: judge(trial.model).kl for rate, (trial, _) in trials.items()}
     rate = min(trial_kl, key=trial_kl.__getitem__)
     steps = round(ours["seconds"] * _TRIAL_STEPS / min(seconds for _, seconds in trials.values()))
-    student, seconds = distil(rate, steps)
+    student, seconds = recover(rate, steps)
     shipped = export_onnx(student)
     timing, evaluation = (
         time_against(baseline, shipped, workload, 240),

@@ -1,98 +1,114 @@
-"""Write docs/results.md and its plot from the saved results."""
+"""Put the figures of a part into docs/results.md."""
 
 import statistics
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.common import read
-from benchmarks.whole_runs import RUNS
-from slimgate.core.hashing import library_versions
+from benchmarks.common import RESNETS, RUNS, read
+from benchmarks.magnitude import training_seconds
+from benchmarks.page import DOCS, Page, table
+from slimgate.core.hardware import identify_hardware
 
-_DOCS = Path(__file__).parents[1] / "docs"
-HEADLINE = ("resnet18-2x", "resnet50-2x", "peer")  # The page needs these at least.
-_PLOT = "accuracy-latency.png"
-_TITLES = {
-    "resnet18-2x": "ResNet-18, 2×, fp32",
-    "resnet18-4x": "ResNet-18, 4×, auto",
-    "resnet18-int8": "ResNet-18, int8 alone",
-    "resnet50-2x": "ResNet-50, 2×, fp32",
-}
+_RESNETS, _TRANSFORMERS = "ResNets", "Transformers"
+_PEER = "Torch-Pruning"
 
 
-def write_results(missing: list[str]) -> None:
-    """`missing` names the parts that have not run. The page says so, and leaves their figures out."""
-    runs, peer = {name: read(name) for name in RUNS if name not in missing}, read("peer")
-    hardware = runs["resnet18-2x"]["report"]["hardware"]
-    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
-    sections = [
-        "# Results",
-        "`make benchmark` writes this page. [Benchmarks](benchmarks.md) gives the method and what follows from it.",
-        f"Hardware: {hardware['cpu']}, {hardware['cores']} cores ({', '.join(hardware['features'])}). {versions}.",
-        *([f"These parts have no figures yet: {', '.join(missing)}."] if missing else []),
-        "## Accuracy at a measured speed-up",
-        _whole_runs(runs, peer),
-        f"The peer took {peer['steps']} steps at a learning rate of {peer['learning_rate']:g}. Held-out KL of its "
-        "trials, by rate: " + ", ".join(f"{rate}: {kl:.2f}" for rate, kl in peer["trial_kl"].items()) + ".",
-        f"![Top-1 against latency]({_PLOT})",
-        "## Seconds for each step",
-        _step_seconds(runs),
-    ]
-    for name, title, render in (
-        ("targets", "Hitting the target", _targets),
-        ("cost-model", "Cost model on unseen plans", _cost_model),
-        ("ablation", "Ablation: ResNet-18 at 2×, on 600 held-out training images", _ablation),
-        ("blocks", "Ablation of block dropping", _ablation),
-        ("zoo", "The timm zoo", _zoo),
-    ):
-        if name not in missing:
-            sections += [f"## {title}", render(read(name))]
-    (_DOCS / "results.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    _plot(runs, peer)
+def record(part: str, result: Any) -> None:
+    page = Page()
+    sections = {
+        "peer": ("The peer's trials", _peer_trials),
+        "targets": ("Hitting the target", _targets),
+        "cost-model": ("Cost model on unseen plans", _cost_model),
+        "ablation": ("Ablation: ResNet-18 at 2×, on 600 held-out training images", _ablation),
+        "blocks": ("Ablation of block dropping", _ablation),
+        "zoo": ("The timm zoo", _zoo),
+        "smollm": ("The language model", _language_model),
+    }
+    if part in sections:
+        title, render = sections[part]
+        page.set_section(title, f"On {_cpu()}.\n\n{render(result)}")
+    if part in RUNS:
+        seconds = {step: f"{value:.0f}" for step, value in result["report"]["step_seconds"].items()}
+        page.set_row("Seconds for each step", {"run": RUNS[part].title, **seconds})
+    if part in RESNETS or part == "peer":
+        page.set_row(_RESNETS, _resnet_row(part, result))
+        _plot(page.rows(_RESNETS))
+    elif part.removesuffix("-magnitude") in RUNS:
+        page.set_row(_TRANSFORMERS, _transformer_row(part, result))
+
+
+def _cpu() -> str:
+    hardware = identify_hardware()
+    features = [name for name in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if name in hardware.features]
+    return f"{hardware.cpu.split()[0]}, {hardware.cores} cores, {', '.join(features[-1:])}"
+
+
+def _resnet_row(part: str, result: dict[str, Any]) -> dict[str, str]:
+    ours = part != "peer"
+    report = (result if ours else read("resnet18-2x"))["report"]
+    figures = report | report["student"] if ours else result
+    return {
+        "run": RUNS[part].title if ours else f"{RUNS['resnet18-2x'].title}, by {_PEER}",
+        "teacher": f"{100 * report['teacher']['accuracy']:.1f}",
+        "top-1": f"{100 * figures['accuracy']:.1f}",
+        "speed-up": f"{figures['speedup']:.2f}×",
+        "independent timing": f"{result['independent_speedup']:.2f}×" if ours else "",
+        "agreement": f"{100 * figures['agreement']:.1f}",
+        "time": f"{result['seconds'] / 60:.1f} min",
+        "memory": f"{result['peak_bytes'] / 1e9:.1f} GB" if ours else "",
+        "cached run": f"{result['cached_seconds']:.0f} s" if ours else "",
+        "CPU": _cpu(),
+    }
+
+
+def _transformer_row(part: str, result: dict[str, Any]) -> dict[str, str]:
+    def quality(figures: dict[str, Any]) -> str:
+        return (
+            f"perplexity {figures['perplexity']:.1f}" if figures["perplexity"] else f"{100 * figures['accuracy']:.1f}"
+        )
+
+    run = part.removesuffix("-magnitude")
+    ours, report = run == part, read(run)["report"]
+    return {
+        "run": RUNS[run].title + ("" if ours else ", by magnitude"),
+        "teacher": quality(report["teacher"]),
+        "student": quality(report["student"] if ours else result["quality"]),
+        "speed-up": f"{(report if ours else result)['speedup']:.2f}×",
+        "precision": report["precision"],
+        "training": f"{(training_seconds(report) if ours else result['seconds']) / 60:.1f} min",
+        "whole run": f"{result['seconds'] / 60:.1f} min" if ours else "",
+        "memory": f"{result['peak_bytes'] / 1e9:.1f} GB" if ours else "",
+        "CPU": _cpu(),
+    }
+
+
+def _language_model(result: dict[str, Any]) -> str:
+    report, generation = result["report"], result["generation"]
+    rows = (
+        [role, f"{x['prefill_ms']:.0f} ms", f"{x['decode_ms']:.1f} ms", f"{100 * x['accuracy']:.1f}"]
+        for role, x in ((role, report[role]) for role in ("teacher", "student"))
+    )
+    return (
+        f"{table(['SmolLM2', 'prefill of 128 tokens', 'decoding the 128th', 'next-token top-1'], rows)}\n\n"
+        f"On {report['samples']:,} tokens, the student is {report['kl']:.2f} from the teacher in KL, and their first "
+        f"choices agree for {report['agreement']:.0%}. In greedy generation, {generation['same']} of "
+        f"{generation['tokens']} tokens are the same in PyTorch and in ONNX Runtime."
+    )
+
+
+def _peer_trials(peer: dict[str, Any]) -> str:
+    trials = ", ".join(f"{rate}: {kl:.2f}" for rate, kl in peer["trial_kl"].items())
+    return f"Held-out KL by learning rate: {trials}. It then took {peer['steps']} steps at {peer['learning_rate']:g}."
 
 
 def _cost_model(errors: dict[str, list[float]]) -> str:
     rows = ([name, len(e), f"{statistics.median(e):.1%}", f"{max(e):.1%}"] for name, e in errors.items())
-    return _table(["precision", "plans", "median error", "largest error"], rows)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def _whole_runs(runs: dict[str, Any], peer: dict[str, Any]) -> str:
-    def row(title: str, teacher: float, figures: dict[str, Any], seconds: float) -> list[str]:
-        shares = (teacher, figures["accuracy"], figures["agreement"])
-        return [title, *(f"{100 * x:.1f}" for x in shares), f"{seconds / 60:.1f} min", f"{figures['speedup']:.2f}×"]
-
-    rows = []
-    for name, run in runs.items():
-        report = run["report"]
-        rows.append(
-            [
-                *row(_TITLES[name], report["teacher"]["accuracy"], report | report["student"], run["seconds"]),
-                f"{run['independent_speedup']:.2f}×",
-                f"{run['peak_bytes'] / 1e9:.1f} GB",
-                f"{run['cached_seconds']:.0f} s",
-            ]
-        )
-    teacher = runs["resnet18-2x"]["report"]["teacher"]["accuracy"]
-    rows.insert(1, [*row("the same by Torch-Pruning", teacher, peer, peer["seconds"]), "", "", ""])
-    header = ["run", "teacher", "top-1", "agreement", "time", "speed-up", "independent timing", "memory", "cached run"]
-    return _table(header, rows)
-
-
-def _step_seconds(runs: dict[str, Any]) -> str:
-    seconds = [run["report"]["step_seconds"] for run in runs.values()]
-    return _table(
-        ["step", *map(_TITLES.get, runs)], ([step, *(f"{s[step]:.0f}" for s in seconds)] for step in seconds[0])
-    )
+    return table(["precision", "plans", "median error", "largest error"], rows)
 
 
 def _targets(rows: list[dict[str, Any]]) -> str:
-    return _table(
+    return table(
         ["target", "seed", "reported", "independent timing", "past the target"],
         (
             [
@@ -108,7 +124,7 @@ def _targets(rows: list[dict[str, Any]]) -> str:
 
 
 def _ablation(rows: list[dict[str, Any]]) -> str:
-    return _table(
+    return table(
         ["variant", "speed-up", "blocks dropped", "KL", "agreement", "top-1"],
         (
             [
@@ -140,29 +156,25 @@ def _zoo(rows: list[dict[str, Any]]) -> str:
         f"{sum(row.get('correct') is False for row in rows)} are wrong."
     )
     header = ["model", "outcome", "MACs that can go", "largest error", "left whole, or the refusal"]
-    return f"{summary}\n\n{_table(header, map(cells, rows))}"
+    return f"{summary}\n\n{table(header, map(cells, rows))}"
 
 
-def _plot(runs: dict[str, Any], peer: dict[str, Any]) -> None:
+def _plot(rows: list[list[str]]) -> None:
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
-    resnet18, resnet50 = (runs[name]["report"]["teacher"] for name in ("resnet18-2x", "resnet50-2x"))
 
-    def point(teacher: dict[str, Any], speedup: float, accuracy: float, label: str, style: str) -> None:
-        place = (teacher["median_ms"] / speedup, 100 * accuracy)
-        axes.plot(*place, style, markersize=8)
-        axes.annotate(label, place, xytext=(7, -3), textcoords="offset points", fontsize=9)
+    def point(label: str, latency: float, accuracy: str, style: str) -> None:
+        axes.plot(latency, float(accuracy), style, markersize=8)
+        axes.annotate(label, (latency, float(accuracy)), xytext=(7, -3), textcoords="offset points", fontsize=9)
 
-    point(resnet18, 1, resnet18["accuracy"], "ResNet-18", "ks")
-    point(resnet50, 1, resnet50["accuracy"], "ResNet-50", "ks")
-    point(resnet18, peer["speedup"], peer["accuracy"], "Torch-Pruning, ResNet-18, 2×", "C1^")
-    for name, run in runs.items():
-        report, teacher = run["report"], resnet50 if "resnet50" in name else resnet18
-        point(teacher, report["speedup"], report["student"]["accuracy"], _TITLES[name], "C0o")
-    axes.set(xscale="log", xlabel="median latency (ms), ONNX Runtime CPU, batch 1, one thread", ylabel="top-1 (%)")
-    axes.set_xticks([5, 10, 20, 40, 80], ["5", "10", "20", "40", "80"])
-    axes.minorticks_off()
-    axes.margins(0.13)
+    for name, accuracy in {title.partition(",")[0]: teacher for title, teacher, *_ in rows}.items():
+        point(name, 1, accuracy, "ks")
+    for title, _, accuracy, speedup, *_ in rows:
+        point(title, 1 / float(speedup.rstrip("×")), accuracy, "C1^" if _PEER in title else "C0o")
+    axes.set(
+        xlim=(0, 1.15), xlabel="latency as a share of its teacher's, ONNX Runtime CPU, batch 1", ylabel="top-1 (%)"
+    )
+    axes.margins(y=0.1)
     axes.grid(alpha=0.3)
     axes.set_title("Imagewoof at 160 px: teachers (squares), slimgate (circles), peer (triangle)", fontsize=10)
-    figure.savefig(_DOCS / _PLOT, dpi=110)
+    figure.savefig(DOCS / "accuracy-latency.png", dpi=110)

@@ -9,34 +9,45 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import IMAGE_SIZE, RESNET18, RESNET50, WORK
-from benchmarks.independent import independent_speedup
+from transformers import AutoTokenizer
 
-# Teacher, speed-up and precision. A speed-up of 1 prunes nothing.
-RUNS = {
-    "resnet18-2x": (RESNET18, 2, "fp32"),
-    "resnet18-4x": (RESNET18, 4, "auto"),
-    "resnet18-int8": (RESNET18, 1, "int8"),
-    "resnet50-2x": (RESNET50, 2, "fp32"),
-}
+from benchmarks.common import RESNETS, RUNS, WORK
+from benchmarks.generation import generate_greedily
+from benchmarks.independent import independent_speedup
+from slimgate.core import load
+
+_PROMPTS = ["The history of the city begins", "In 1990 , the band released", "She was born in", "The main reason is"]
+_NEW_TOKENS = 32
 
 
 def whole_run(name: str, data: Path) -> dict[str, Any]:
-    model, speedup, precision = RUNS[name]
-    folder = WORK / name
+    run, folder = RUNS[name], WORK / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    flags = f"--model {model} --speedup {speedup} --precision {precision} --set workload.image_size={IMAGE_SIZE}"
-    command = [str(Path(sys.executable).with_name("slimgate")), "run", "--data", str(data), *flags.split()]
+    assignments = [f"{key}={json.dumps(value)}" for key, value in run.keys(data).items()]
+    command = [str(Path(sys.executable).with_name("slimgate")), "run", "--set", *assignments]
     seconds, peak_bytes = _measure(command, folder)
     report = json.loads((folder / "out" / "report.json").read_text())
+    result = {"report": report, "seconds": seconds, "peak_bytes": peak_bytes}
+    if name in RESNETS:
+        result["cached_seconds"] = _measure(command, folder)[0]
+        result["independent_speedup"] = independent_speedup(run.model, (folder / "out" / "model.onnx").read_bytes())
+    if report["student"]["perplexity"]:
+        result["generation"] = _compare_generation(folder / "out")
+    return result
+
+
+def _compare_generation(bundle: Path) -> dict[str, Any]:
+    tokenizer = AutoTokenizer.from_pretrained(bundle)
+    prompts = tokenizer(_PROMPTS, padding=True, padding_side="left", return_tensors="pt")
+    expected = load(bundle).generate(**prompts, max_new_tokens=_NEW_TOKENS, do_sample=False, eos_token_id=None)
+    onnx = (bundle / "model.onnx").read_bytes()
+    actual = generate_greedily(onnx, prompts.input_ids.numpy(), prompts.attention_mask.numpy(), _NEW_TOKENS)
+    same = actual[:, -_NEW_TOKENS:] == expected[:, -_NEW_TOKENS:].numpy()
     return {
-        "teacher": model,
-        "report": report,
-        "seconds": seconds,
-        "peak_bytes": peak_bytes,
-        "cached_seconds": _measure(command, folder)[0],
-        "independent_speedup": independent_speedup(model, (folder / "out" / "model.onnx").read_bytes()),
+        "same": int(same.sum()),
+        "tokens": same.size,
+        "texts": tokenizer.batch_decode(actual, skip_special_tokens=True),
     }
 
 

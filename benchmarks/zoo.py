@@ -12,9 +12,10 @@ import timm
 import torch
 
 from slimgate.core import InputError, load
+from slimgate.core.data.batch import IMAGES
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.latency.onnx_runtime import INPUT, open_session
+from slimgate.core.latency.onnx_runtime import open_session
 from slimgate.core.latency.work import count_macs, count_work
 from slimgate.core.models.checks import check_supported, surgery_error
 from slimgate.core.models.source import locate_teacher
@@ -101,7 +102,7 @@ def _prune(name: str, folder: Path) -> dict[str, Any]:
     row: dict[str, Any] = {"model": name, "family": timm.model_entrypoint(name).__module__.rpartition(".")[2]}
     try:
         source = locate_teacher(ModelConfig(id=name, pretrained=False))
-        teacher, _ = load_teacher(source, [], image_size=None, keep_all_classes=True, train=False, seed=0)
+        teacher, _ = load_teacher(source, [], input_size=None, keep_all_classes=True, train=False, seed=0)
         _randomise(teacher)
         check_supported(teacher)
     except InputError as error:
@@ -112,7 +113,7 @@ def _prune(name: str, folder: Path) -> dict[str, Any]:
     pruned, inputs = export_onnx(teacher.pruned(plan)), teacher.example(1)
     pruned.save(folder)
     with torch.no_grad():
-        np.savez(folder / "example.npz", inputs=inputs, logits=pruned.model(inputs))
+        np.savez(folder / "example.npz", inputs=inputs.tensors[IMAGES], logits=pruned.model(*inputs))
     whole, smallest = (count_macs(work, structure.fractions(each)) for each in ({}, limits.smallest_plan()))
     return row | {
         "sites": len(limits.sites),
@@ -143,7 +144,7 @@ def _reload(folder: Path) -> dict[str, float]:
     outputs = {
         "reload_error": load(folder)(torch.from_numpy(example["inputs"])).numpy(),
         "onnx_error": open_session((folder / "model.onnx").read_bytes(), "cpu", 1).run(
-            None, {INPUT: example["inputs"]}
+            None, {IMAGES: example["inputs"]}
         )[0],
     }
     return {name: float(abs(y - example["logits"]).max() / abs(example["logits"]).max()) for name, y in outputs.items()}

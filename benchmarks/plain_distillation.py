@@ -1,0 +1,45 @@
+"""Ordinary distillation on the logits, with which the rivals recover from their cuts."""
+
+import time
+from typing import Any
+
+import torch
+
+from benchmarks.common import Setting
+from slimgate.core.data.batch import Batch
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.predictions import freeze_vocabulary, predict
+from slimgate.core.recipe import LoopConfig
+from slimgate.core.training.loop import Objective, train
+from slimgate.core.training.losses import logit_losses, usual_temperature
+from slimgate.core.training.schedule import weight_groups
+
+_RELATIVE_RATE = 2e-3  # For `learning_rate: auto`. About 1e-4 for BERT's matrices.
+
+
+def distil(setting: Setting, cut: Bundle, config: LoopConfig) -> tuple[Bundle, float]:
+    """The student, and the seconds that its steps took."""
+    objective = _Distillation(setting, cut, config)
+    start = time.perf_counter()
+    train(objective, setting.feed, config)
+    return cut.with_model(objective.module), time.perf_counter() - start
+
+
+class _Distillation(Objective):
+    name = "peer"
+
+    def __init__(self, setting: Setting, student: Bundle, config: LoopConfig) -> None:
+        self.module = freeze_vocabulary(student.working_copy(setting.feed.device).eval())
+        for layer in self.module.modules():
+            layer.training = isinstance(layer, torch.nn.BatchNorm2d)
+        self._teacher = folded_copy(setting.teacher, setting.feed.device)
+        self._config, self._generates = config, student.spec.generates
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return weight_groups(self.module, self._config, _RELATIVE_RATE)
+
+    def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """A language model learns the text as well, as it does in slimgate."""
+        student, teacher = predict(self.module, batch.inputs), predict(self._teacher, batch.inputs)
+        return logit_losses(student, teacher, usual_temperature(self._generates), 0, self._generates, batch.targets)
