@@ -37,7 +37,7 @@ def table_samples(path: Path, config: DataConfig, classifying: bool) -> list[Sam
     for place, row in table.items():
         where = f"{path}, {place}"
         content = tuple(_cell(row, column, where) for column in texts)
-        name = None if label is None else re.sub(r"^(-?\d+)\.0+$", r"\1", _cell(row, label, where).strip())
+        name = None if label is None else _label(_cell(row, label, where).strip())
         if not "".join(content).strip():
             empty.append(place)
         elif name == "":
@@ -84,6 +84,12 @@ def _cell(row: dict[str, Any], column: str, where: str) -> str:
     if re.search("[\ud800-\udfff]", text):
         raise InputError(f"{where}: the column {column} holds half of a Unicode surrogate pair.")
     return text
+
+
+def _label(text: str) -> str:
+    """pandas and NumPy write whole numbers as 1.0 or 1.0e+00."""
+    is_whole = re.fullmatch(r"-?\d+\.\d+(e[-+]\d\d)?", text, re.IGNORECASE) and float(text).is_integer()
+    return str(int(float(text))) if is_whole else text
 
 
 def _simplify(column: str) -> str:

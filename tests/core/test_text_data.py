@@ -34,7 +34,7 @@ def index(path, task="text-classification", **settings):
     ("name", "content"),
     [
         ("a.csv", 'text,label\n"""fine"" is, it; ""é""",1\nNA,0\n'),
-        ("a.CSV", '\ufeff Label ;TEXT\r\n1.0;"""fine"" is, it; ""é"""\r\n;\r\n\r\n0;NA'),
+        ("a.CSV", '\ufeff Label ;TEXT\r\n1.0;"""fine"" is, it; ""é"""\r\n;\r\n\r\n0.00e+00;NA'),
         ("a.tsv", 'sentence\tlabel\n"fine" is, it; "é"\t1\nNA\t0\n'),
         ("a.tsv", '\ttext\tlabel\n0\t"""fine"" is, it; ""é"""\t1\n1\tNA\t0\n'),
         ("a.csv", 'tweet,sentiment\n"""fine"" is, it; ""é""",1\nNA,0\n'),
