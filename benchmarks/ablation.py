@@ -62,6 +62,7 @@ def ablate_resnet18(data: Path) -> list[dict[str, Any]]:
         f"B with {_STEPS} distillation steps (C)": {},
         "C without whitening": {"whiten": False},
         "C without hidden features": {"features": 0},
+        "C without labels": {"label_loss": 0},
         "C with BatchNorm recalibrated": {"batchnorm": "recalibrate"},
     }.items():
         study.record(

@@ -1,4 +1,4 @@
-"""Ordinary distillation on the logits, with which the rivals recover from their cuts."""
+"""Ordinary distillation on the logits and the labels, with which the rivals recover from their cuts."""
 
 import time
 from typing import Any
@@ -40,6 +40,5 @@ class _Distillation(Objective):
         return weight_groups(self.module, self._config, _RELATIVE_RATE)
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """A language model learns the text as well, as it does in slimgate."""
         student, teacher = predict(self.module, batch.inputs), predict(self._teacher, batch.inputs)
-        return logit_losses(student, teacher, usual_temperature(self._generates), 0, self._generates, batch.targets)
+        return logit_losses(student, teacher, usual_temperature(self._generates), 0, 1, batch.targets)

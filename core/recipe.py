@@ -72,7 +72,7 @@ class DataConfig(Section):
 
 
 class Augmentation(Section):
-    min_crop: float = Field(default=0.5, gt=0, le=1)
+    min_crop: float = Field(default=0.3, gt=0, le=1)
     flip: bool = True
 
 

@@ -25,7 +25,7 @@ from slimgate.core.training.modes import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import plain_state, whiten
 
-_RELATIVE_RATE = 1e-3
+_RELATIVE_RATE = 2e-3
 
 
 def finetune(
@@ -58,8 +58,8 @@ class Distillation(Objective):
         generates = teacher.spec.generates
         self._temperature = self._first_temperature = or_auto(config.temperature, usual_temperature(generates))
         # A language model has a target for every token, and needs less help from its hidden features.
-        self._feature_weight = or_auto(config.features, 2.0 if generates else 20.0)
-        self._label_weight = or_auto(config.label_loss, 1.0 if generates else 0.0)
+        self._feature_weight = or_auto(config.features, 2.0 if generates else 200.0)
+        self._label_weight = or_auto(config.label_loss, 1.0 if generates or feed.data.classes else 0.0)
         self._judge = Judge(teacher, feed)
         self._taps = teacher.structure.taps if self._feature_weight else ()
         self._removed = teacher.structure.removed(student.spec.plan, "taps")

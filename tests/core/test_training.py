@@ -149,7 +149,7 @@ def distil(teacher, feed, checkpoint=None, **settings):
 def test_distillation_closes_the_gap_and_changes_no_input(kind, images):
     teacher = make_teacher(kind)
     feed, before = make_feed(teacher, images), copy.deepcopy(teacher.model)
-    student, tuned, history = distil(teacher, feed, steps=40, learning_rate=2e-3, validate_every=20)
+    student, tuned, history = distil(teacher, feed, steps=40, learning_rate=2e-3, validate_every=20, label_loss=0)
     judge = Judge(teacher, feed)
     assert judge(tuned.model).kl < 0.5 * judge(student.model).kl
     assert history.summary["holdout_kl"] == pytest.approx(judge(tuned.model).kl, rel=0.1, abs=1e-3)
@@ -162,7 +162,7 @@ def test_distillation_closes_the_gap_and_changes_no_input(kind, images):
 def test_a_harmful_fine_tune_returns_what_went_in(teacher, feed, monkeypatch):
     losses = Distillation.losses
     monkeypatch.setattr(Distillation, "losses", lambda self, batch: {"harm": -losses(self, batch)["kd"]})
-    student, tuned, history = distil(teacher, feed)
+    student, tuned, history = distil(teacher, feed, label_loss=0)
     assert history.summary["best_step"] == 0
     assert same_weights(tuned.model, student.model)
 
@@ -180,7 +180,7 @@ def test_validation_does_not_follow_the_temperature(teacher, feed):
         {"logit_mse": 3},
         {"features": 0},
         {"feature_loss": "kl"},
-        {"label_loss": 1},
+        {"label_loss": 0},
         {"whiten": False},
         {"batchnorm": "recalibrate"},
     ],
