@@ -60,6 +60,7 @@ class Preprocessing(Record):
         return transforms.normalize(pixels / 255, self.mean, self.std)
 
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:
+        """Random pixels. Images are never ragged."""
         return Inputs({IMAGES: torch.randn(batch_size, *self.shape, generator=torch.Generator().manual_seed(0))})
 
 

@@ -3,22 +3,20 @@
 from dataclasses import dataclass
 
 import torch
-from timm.layers import Conv2dSame, pad_same
 from torch import nn
-from torch.nn import functional
 
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.feed import Feed
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hooks import on_inputs, on_outputs
-from slimgate.core.layers import as_rows, weighted_layers
+from slimgate.core.layers import weighted_layers
 from slimgate.core.predictions import predict
 from slimgate.core.progress import track
+from slimgate.core.pruning.rows import RowSampler
 from slimgate.core.pruning.sites import Branch, without
 from slimgate.core.recipe import RefitConfig
 from slimgate.core.training.modes import autocast
 
-_ROWS = 8192  # For each layer and round.
 _ACTIVATION_BYTES = 320 * 2**20
 _MEMORY = 0.7  # Earlier rounds count for less, because the layers before have changed since.
 _LEAST_GAIN = 0.1
@@ -68,17 +66,11 @@ class _Fitter:
         self._branches = {branch.last: branch for branch in branches if branch.last in self._layers}
         self._entries = {name: branch.entry for name, branch in self._branches.items() if branch.entry}
         self._removed_outputs = structure.removed(student.spec.plan, "producers")
-        # The positions that stand for each image in this round, by the number of positions in a layer.
-        self._positions: dict[int, torch.Tensor] = {}
-        self._tokens: torch.Tensor | None = None  # For texts, a mask of the tokens that count in this round.
 
     @torch.no_grad()
     def run_round(self, inputs: Inputs) -> None:
-        self._positions.clear()
-        if (mask := inputs.mask) is not None:
-            draws = torch.rand(mask.shape, generator=self._generator, device=mask.device)
-            self._tokens = mask & (draws < _ROWS / mask.sum())
-        targets, wanted_streams = self._watch_teacher(inputs)
+        sampler = RowSampler(inputs, self._generator)
+        targets, wanted_streams = self._watch_teacher(inputs, sampler)
         streams: dict[str, torch.Tensor] = {}
 
         def fit(name: str, x: torch.Tensor) -> None:
@@ -92,60 +84,37 @@ class _Fitter:
                 target = target + shortfall * self._inverse_gain(self._branches[name], layer)
             # A language model's first token is huge, and would decide the fit alone. The next norm shrinks its errors.
             trust = ((_OUTLIER * sizes.median() + 1e-12) / sizes).clamp_max(1)[:, None]
-            rows = self._input_rows(layer, x, inputs.samples)
+            rows = sampler.input_rows(layer, x)
             weights = self._regressions[name].solve(trust * rows, trust * target, self._ridge)
             layer.weight.copy_(weights[:, : layer.weight[0].numel()].reshape(layer.weight.shape))
             if layer.bias is not None:
                 layer.bias.copy_(weights[:, -1])
 
         def keep_stream(name: str, x: torch.Tensor) -> None:
-            streams[name] = self._rows(x, slice(None), inputs.samples)
+            streams[name] = sampler.rows(x)
 
         with on_inputs(self.model, self._entries.values(), keep_stream), on_inputs(self.model, self._layers, fit):
             predict(self.model, inputs)
 
-    def _watch_teacher(self, inputs: Inputs) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    def _watch_teacher(
+        self, inputs: Inputs, sampler: RowSampler
+    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """Sampled rows of each layer's output, and of the stream where each branch starts."""
         outputs: dict[str, list[torch.Tensor]] = {name: [] for name in self._layers}
         streams: dict[str, list[torch.Tensor]] = {entry: [] for entry in self._entries.values()}
-        part, samples = slice(0), inputs.samples
+        part = slice(0)
         with (
-            on_outputs(self._teacher, outputs, lambda name, y: outputs[name].append(self._rows(y, part, samples))),
-            on_inputs(self._teacher, streams, lambda name, x: streams[name].append(self._rows(x, part, samples))),
+            on_outputs(self._teacher, outputs, lambda name, y: outputs[name].append(sampler.rows(y, part))),
+            on_inputs(self._teacher, streams, lambda name, x: streams[name].append(sampler.rows(x, part))),
             autocast("auto", inputs.device),
         ):
-            for start in range(0, samples, self._teacher_batch):
+            for start in range(0, inputs.samples, self._teacher_batch):
                 part = slice(start, start + self._teacher_batch)
                 predict(self._teacher, inputs[part])
         return (
             {name: torch.cat(outputs.pop(name)) for name in list(outputs)},
             {name: torch.cat(streams.pop(name)) for name in list(streams)},
         )
-
-    def _sampled(self, positions: int, images: int) -> torch.Tensor:
-        if positions not in self._positions:
-            order = torch.rand(images, positions, generator=self._generator, device=self._generator.device).argsort()
-            self._positions[positions] = order[:, : max(1, _ROWS // images)]
-        return self._positions[positions]
-
-    def _rows(self, activation: torch.Tensor, part: slice, images: int) -> torch.Tensor:
-        if self._tokens is not None:
-            return activation[self._tokens[part, : activation.shape[1]]]
-        rows = as_rows(activation)
-        rows = rows.reshape(len(range(images)[part]), -1, rows.shape[2])  # Joins the windows of each image.
-        chosen = self._sampled(rows.shape[1], images)[part]
-        return rows[torch.arange(len(rows), device=rows.device)[:, None], chosen].flatten(0, 1)
-
-    def _input_rows(self, layer: nn.Conv2d | nn.Linear, x: torch.Tensor, images: int) -> torch.Tensor:
-        """What the layer multiplies with its weights at the sampled positions, and a 1 for its bias."""
-        if isinstance(layer, nn.Linear):
-            rows = self._rows(x, slice(None), images)
-        else:
-            windows = _windows(layer, x)
-            chosen = self._sampled(windows.shape[2] * windows.shape[3], images)
-            image = torch.arange(images, device=x.device)[:, None]
-            rows = windows[image, :, chosen // windows.shape[3], chosen % windows.shape[3]].flatten(0, 1).flatten(1)
-        return rows if layer.bias is None else functional.pad(rows, (0, 1), value=1.0)
 
     def _inverse_gain(self, branch: Branch, layer: nn.Conv2d | nn.Linear) -> torch.Tensor | float:
         """Undoes the per-channel scale after the branch's last layer, except where that is nearly zero."""
@@ -162,18 +131,6 @@ class _Fitter:
 def _matrix(layer: nn.Conv2d | nn.Linear) -> torch.Tensor:
     columns = [layer.weight.flatten(1)] + ([] if layer.bias is None else [layer.bias[:, None]])
     return torch.cat(columns, 1).detach()
-
-
-def _windows(layer: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
-    """A view of the input as (image, channel, row, column, kernel row, kernel column)."""
-    windows, padding = x, layer._reversed_padding_repeated_twice
-    if isinstance(layer, Conv2dSame):
-        windows = pad_same(x, list(layer.kernel_size), list(layer.stride), list(layer.dilation))
-    elif any(padding):
-        windows = functional.pad(x, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
-    for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
-        windows = windows.unfold(2 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
-    return windows
 
 
 @torch.no_grad()
