@@ -41,7 +41,7 @@ def record(part: str, result: Any) -> None:
 def _cpu() -> str:
     hardware = identify_hardware()
     features = [name for name in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if name in hardware.features]
-    return f"{hardware.cpu.split()[0]}, {hardware.cores} cores, {', '.join(features[-1:])}"
+    return f"{hardware.cpu.split()[0].removesuffix('(R)')}, {hardware.cores} cores, {', '.join(features[-1:])}"
 
 
 def _resnet_row(part: str, result: dict[str, Any]) -> dict[str, str]:

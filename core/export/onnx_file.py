@@ -72,7 +72,7 @@ def _served(bundle: Bundle) -> tuple[nn.Module, Inputs]:
     if isinstance(model, LanguageModel):
         step = CachedStep(model.model)
         return step, step.with_blank_cache(Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, 1:]}))
-    if isinstance(model, Wrapper) and any(site.kind == "heads" for site in bundle.structure.sites):
+    if isinstance(model, Wrapper) and bundle.structure.has_heads:
         use_attention(model.model, fused_attention)
         return BiasedClassifier(model.model) if isinstance(model, TextClassifier) else model, inputs
     return model, inputs

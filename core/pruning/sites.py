@@ -88,6 +88,10 @@ class Structure:
     def __getitem__(self, name: str) -> Site:
         return next(site for site in self.sites if site.name == name)
 
+    @property
+    def has_heads(self) -> bool:
+        return any(site.kind == "heads" for site in self.sites)
+
     def keep_all(self) -> Plan:
         return {site.name: list(range(site.size)) for site in self.sites}
 

@@ -26,6 +26,7 @@ from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import plain_state, whiten
 
 _RELATIVE_RATE = 2e-3
+_TRANSFORMER_RATE = 4e-4  # Whitening magnifies their steps more, and the usual rate undoes their refit.
 
 
 def finetune(
@@ -60,6 +61,7 @@ class Distillation(Objective):
         # A language model has a target for every token, and needs less help from its hidden features.
         self._feature_weight = or_auto(config.features, 2.0 if generates else 200.0)
         self._label_weight = or_auto(config.label_loss, 1.0 if generates or feed.data.classes else 0.0)
+        self._rate = _TRANSFORMER_RATE if teacher.structure.has_heads else _RELATIVE_RATE
         self._judge = Judge(teacher, feed)
         self._taps = teacher.structure.taps if self._feature_weight else ()
         self._removed = teacher.structure.removed(student.spec.plan, "taps")
@@ -78,7 +80,7 @@ class Distillation(Objective):
         return self._feed.inputs("batchnorm", effort.count("auto", usual=256, least=32), 2 * effort.batch_size)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return weight_groups(self.module, self._config, _RELATIVE_RATE)
+        return weight_groups(self.module, self._config, self._rate)
 
     def begin_step(self, step: int) -> None:
         first, last = self._first_temperature, self._config.final_temperature
