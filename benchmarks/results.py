@@ -165,7 +165,7 @@ def _plot(rows: list[list[str]]) -> None:
 
     def point(label: str, latency: float, accuracy: str, style: str) -> None:
         axes.plot(latency, float(accuracy), style, markersize=8)
-        axes.annotate(label, (latency, float(accuracy)), xytext=(7, -3), textcoords="offset points", fontsize=9)
+        axes.annotate(label, (latency, float(accuracy)), xytext=(6, -10), textcoords="offset points", fontsize=9)
 
     for name, accuracy in {title.partition(",")[0]: teacher for title, teacher, *_ in rows}.items():
         point(name, 1, accuracy, "ks")

@@ -12,6 +12,8 @@ from slimgate.core.recipe import Precision, Target, Workload
 from slimgate.core.record import Record
 from slimgate.core.scores import Evaluation, Quality
 
+_SLOWER_MACHINE = 1.25
+
 
 class ModelReport(Performance, Quality):
     pass
@@ -51,6 +53,11 @@ def build_report(
         missed.append(f"the speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×")
     if target.latency_ms is not None and benchmark.student.median_ms > target.latency_ms:
         missed.append(f"the latency is {benchmark.student.median_ms:.4g} ms, and the target was {target.latency_ms:g}")
+    if missed and benchmark.teacher.median_ms > _SLOWER_MACHINE * profile.teacher_ms:
+        missed[-1] += (
+            f" (the machine seems busy: the teacher took {benchmark.teacher.median_ms:.3g} ms, against "
+            f"{profile.teacher_ms:.3g} in the profile; another benchmark.pairs times it again)"
+        )
     if target.max_drop is not None and evaluation.drop > target.max_drop:
         missed.append(f"the quality dropped by {evaluation.drop:.2f} points, and the limit was {target.max_drop:g}")
 

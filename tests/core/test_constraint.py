@@ -82,7 +82,9 @@ def test_probes_correct_a_cost_model_that_is_30_percent_off_and_the_target_is_re
     trained, history = search(feed, runtime(1.3), steps=160, patience=None)
     assert trained.cost(TEACHER.structure.fractions({})) == pytest.approx(1.3, rel=0.01)
     assert history.curves["measured_latency"][0][1] > 0.8
-    assert history.curves["predicted_latency"][-1][1] == pytest.approx(0.5, rel=0.05)
+    latency, multiplier = (history.curves[name][-1][1] for name in ("predicted_latency", "lambda"))
+    # The constraint is an inequality: under the budget λ must let go, and the export hands the slack back.
+    assert latency == pytest.approx(0.5, rel=0.05) or (0.4 < latency < 0.5 and multiplier == 0)
 
 
 def test_the_search_stops_early_once_it_has_settled(feed):

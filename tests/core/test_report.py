@@ -1,11 +1,17 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
 from slimgate.core import InputError, compress, load, stages
 from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.quantize import PrecisionPlan
+from slimgate.core.latency.benchmark import benchmark
+from slimgate.core.latency.timer import Comparison
 from slimgate.core.output import check_output
+from slimgate.core.recipe import PruningConfig, Target, Workload
+from slimgate.core.report import build_report
 from slimgate.core.scores import score
 from tests.support import ARCHITECTURES, BRIEF, profile_by_macs, same_weights
 
@@ -35,6 +41,22 @@ def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
 def fixed_profile(monkeypatch):
     monkeypatch.setattr("slimgate.core.in_process.profile_latency", profile_by_macs)
     monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
+
+
+@pytest.mark.parametrize(("teacher_ms", "busy"), [(1.1, False), (1.6, True)])
+def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
+    teacher, fixed_profile, monkeypatch, teacher_ms, busy
+):
+    timed = Comparison(np.full((1, 3), teacher_ms), np.full((1, 3), 1.0))
+    monkeypatch.setattr("slimgate.core.latency.benchmark.time_against", lambda *_: timed)
+    plan = PrecisionPlan(name="fp32")
+    profile = profile_by_macs(teacher, Workload(), plan, None, PruningConfig())
+    timing, evaluation = (
+        benchmark(teacher, teacher, plan, Workload(), 3),
+        score([(torch.eye(3), torch.eye(3), None)], []),
+    )
+    (miss,) = build_report(Target(speedup=2), teacher, profile, timing, evaluation).missed
+    assert ("seems busy" in miss) == busy
 
 
 def run(images, out=None, target=None, **settings):
