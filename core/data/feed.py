@@ -33,11 +33,12 @@ def open_reader(split: Split, spec: ModelSpec, device: torch.device, augment: Au
 class Feed:
     def __init__(self, data: TrainingData, teacher: Bundle) -> None:
         self.data, self.seed, self.device = data, data.seed, pick_device(data.device)
-        self._train = open_reader(data.train, teacher.spec, self.device, data.augment)
+        self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment)
         self.size = len(self._train)
         self.effort = Effort.of_training(teacher, data.device, self._train.mean_length(), data.effort)
         self._spec = teacher.spec
-        self._epoch = functools.lru_cache(maxsize=2)(lambda *seed: self._train.shuffled(np.random.default_rng(seed)))
+        # Not through `self`: that cycle would keep a finished stage's decoded images until the collector runs.
+        self._epoch = functools.lru_cache(maxsize=2)(lambda *seed: train.shuffled(np.random.default_rng(seed)))
 
     @functools.cached_property
     def holdout(self) -> Batches:
