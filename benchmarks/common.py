@@ -16,7 +16,8 @@ RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 IMAGE_SIZE = 160
 WORK = Path(__file__).parent / "work"
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_SMALL_IMAGES = {"workload.image_size": IMAGE_SIZE}
+_VIT, _SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SMALL_IMAGES, _HALF_EFFORT = {"workload.image_size": IMAGE_SIZE}, {"effort": 0.5}
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ RESNETS = {
 TRANSFORMERS = {
     "distilbert-2x": Run("DistilBERT, 2×, fp32", _DISTILBERT, "sst2", 2, "fp32"),
     "distilbert-4x": Run("DistilBERT, 4×, auto", _DISTILBERT, "sst2", 4, "auto"),
-    "vit": Run("ViT-B, 1.5×, fp32", "google/vit-base-patch16-224", "imagewoof", 1.5, "fp32"),
-    "smollm": Run("SmolLM2, 1.25×, fp32", "HuggingFaceTB/SmolLM2-135M-Instruct", "wikitext2", 1.25, "fp32"),
+    "vit": Run("ViT-B, 1.5×, fp32, effort 0.5", _VIT, "imagewoof", 1.5, "fp32", _HALF_EFFORT),
+    "smollm": Run("SmolLM2, 1.25×, fp32, effort 0.5", _SMOLLM, "wikitext2", 1.25, "fp32", _HALF_EFFORT),
 }
 RUNS = RESNETS | TRANSFORMERS
 
