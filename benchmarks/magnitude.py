@@ -24,6 +24,7 @@ from slimgate.core.scores import measure_quality
 
 _TRAINING_STEPS = ("build_gated_student", "lagrangian_train", "export_pruned", "kd_finetune")
 _PACE_SHARE = 0.04  # Of the training time, for a trial that sets the number of steps.
+_SLOW_STEPS = 2
 _PAIRS = 30
 
 
@@ -46,7 +47,9 @@ def prune_by_magnitude(run: str, data: Path) -> dict[str, Any]:
 
     cut, allowed = teacher.pruned(plan), training_seconds(ours)
     trial = max(3, round(_PACE_SHARE * feed.effort.steps(700)))
-    steps = round(allowed * trial / distil(setting, cut, LoopConfig(steps=trial))[1])
+    # The first steps are slow, so two trials are subtracted.
+    longer, shorter = (distil(setting, cut, LoopConfig(steps=_SLOW_STEPS + more))[1] for more in (trial, 0))
+    steps = round(allowed * trial / (longer - shorter))
     student, seconds = distil(setting, cut, LoopConfig(steps=steps))
     shipped = ship(student, precision, feed, setting.recipe.quantize)
     batches = open_reader(setting.reporting, teacher.spec, torch.device("cpu")).batches(setting.reporting.most_scored)
