@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install quickstart test lint benchmark
+.PHONY: install quickstart test lint stress benchmark
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ lint: install
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+stress: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress
 
 # make benchmark DATA=path/to/data; see docs/benchmarks.md.
 benchmark: install

@@ -43,6 +43,9 @@ class Effort:
         """`least` stands for a number of tokens, so it takes more texts when they are short."""
         return or_auto(setting, math.ceil(self.factor * max(self.share * usual, least * USUAL_LENGTH / self.length)))
 
+    def verdict_pairs(self, setting: Count) -> int:
+        return self.count(setting, usual=240, least=60)
+
     @property
     def batch_size(self) -> int:
         size = _USUAL_BATCH * USUAL_LENGTH / self.length * (1 if self.share >= 0.5 else 0.5)

@@ -9,7 +9,7 @@ from torch import nn
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.feed import Feed, open_reader
-from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.bundle import Bundle, Stored
 from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.latency.onnx_runtime import OUTPUT, open_session, with_blank_cache
 from slimgate.core.models.folding import folded_copy
@@ -30,7 +30,7 @@ def evaluate(teacher: Bundle, shipped: Bundle, split: Split, device: str) -> Eva
     return score(logits, teacher.spec.labels)
 
 
-def onnx_predictor(exported: Bundle, device: str) -> Predictor:
+def onnx_predictor(exported: Bundle | Stored, device: str) -> Predictor:
     assert exported.onnx is not None
     session = open_session(exported.onnx, device, torch.get_num_threads())
 
@@ -39,7 +39,7 @@ def onnx_predictor(exported: Bundle, device: str) -> Predictor:
         return inputs.predicting(torch.from_numpy(logits))
 
     # Dynamic int8 scales by the whole batch, which would make a sample's result depend on its neighbours.
-    if exported.precision == "int8" and exported.structure.int8 == "dynamic":
+    if exported.precision == "int8" and b"DynamicQuantize" in exported.onnx:
         return lambda inputs: torch.cat([run(sample) for sample in inputs.each()])
     return run
 

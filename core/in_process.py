@@ -9,11 +9,12 @@ from typing import Any, ParamSpec, TypeVar
 from torch import nn
 
 from slimgate.core import stages
+from slimgate.core.errors import InputError
 from slimgate.core.evaluation import evaluate
 from slimgate.core.latency.benchmark import benchmark
 from slimgate.core.latency.profile import profile_latency
 from slimgate.core.output import check_output, write_output
-from slimgate.core.report import Report, build_report
+from slimgate.core.report import Report, build_report, held_out_by_stage
 from slimgate.core.settings import make_recipe
 
 Arguments = ParamSpec("Arguments")
@@ -46,6 +47,8 @@ def compress(
     target = {"speedup": speedup, "latency_ms": latency_ms, "max_drop": max_drop}
     base = {"model": {"id": str(model)}, "data": {"path": str(data)}, "target": target, "precision": precision}
     recipe = make_recipe(base, settings or {})
+    if unused := [key for key in settings or {} if key.partition(".")[0] in ("tracking", "promotion")]:
+        raise InputError(f"{unused[0]} is for the pipeline: compress tracks and promotes nothing.")
     folder = None if out is None else Path(out).expanduser()
     if folder:
         check_output(folder)
@@ -61,7 +64,9 @@ def compress(
     source, training, reporting = run(stages.fingerprint, recipe)
     head = (workload.input_size, recipe.model.keep_all_classes, recipe.train_teacher.enabled)
     teacher, untaught = run(stages.load_teacher, source, training, reporting, *head)
-    teacher, _ = run(stages.train_teacher, teacher, untaught, recipe.model.pretrained, training, recipe.train_teacher)
+    teacher, teaching = run(
+        stages.train_teacher, teacher, untaught, recipe.model.pretrained, training, recipe.train_teacher
+    )
     plan = run(stages.choose_precision, teacher, training, recipe.precision, recipe.target, workload, recipe.quantize)
     profile = run(profile_latency, teacher, workload, plan, recipe.profile, recipe.pruning)
     goal = recipe.target
@@ -71,13 +76,14 @@ def compress(
         goal = run(stages.choose_target, teacher, training, profile, goal.max_drop, *trials)
     gated = run(stages.build_gated_student, teacher, training, profile, goal, recipe.importance)
     gated, _ = run(stages.lagrangian_train, gated, training, profile, goal, recipe.search, probes)
-    student, _ = run(stages.export_pruned, teacher, gated, training, profile, goal, probes, recipe.refit)
-    student, _ = run(stages.kd_finetune, teacher, student, training, recipe.finetune)
+    student, pruning = run(stages.export_pruned, teacher, gated, training, profile, goal, probes, recipe.refit)
+    student, finetuning = run(stages.kd_finetune, teacher, student, training, recipe.finetune)
     shipped = run(stages.export_onnx, teacher, student, training, plan, recipe.quantize)
     timing = run(benchmark, teacher, shipped, plan, workload, recipe.benchmark.pairs)
     evaluation = run(evaluate, teacher, shipped, reporting, workload.device)
 
-    report = build_report(recipe.target, shipped, profile, timing, evaluation)
+    held_out = held_out_by_stage(teaching, pruning, finetuning)
+    report = build_report(recipe.target, shipped, profile, timing, evaluation, held_out)
     report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
     if folder:
         write_output(folder, shipped, report)

@@ -7,39 +7,51 @@ from pathlib import Path
 from slimgate.core.data.tokens import TOKENIZER_FILES
 from slimgate.core.errors import InputError
 from slimgate.core.export.bundle import MANIFEST, ONNX, WEIGHTS, Bundle
+from slimgate.core.replacing import replace_files
 from slimgate.core.report import Report
+from slimgate.core.report_page import GENERATOR, render_report
 
-REPORT = "report.json"
+REPORT, REPORT_PAGE = "report.json", "report.html"
 # The manifest goes first: it marks the folder as ours, and its hashes expose a mix of old and new.
-_FILES = (MANIFEST, ONNX, WEIGHTS, *TOKENIZER_FILES, REPORT)
+_FILES = (MANIFEST, ONNX, WEIGHTS, *TOKENIZER_FILES, REPORT, REPORT_PAGE)
 
 
 def check_output(folder: Path) -> None:
     """Refuse now what would fail, or destroy somebody's files, at the end of the run."""
+    check_writable(folder)
+    ours = _our_files(folder)
+    if foreign := [name for name in _FILES if (folder / name).exists() and name not in ours]:
+        raise InputError(f"{folder / foreign[0]} is not from slimgate and would be overwritten. Choose another folder.")
+
+
+def check_writable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
         with tempfile.TemporaryFile(dir=nearest):
             pass
     except OSError as error:
         raise InputError(f"Cannot write to the output folder {folder}: {error.strerror}.") from error
-    ours = _our_files(folder)
-    if foreign := [name for name in _FILES if (folder / name).exists() and name not in ours]:
-        raise InputError(f"{folder / foreign[0]} is not from slimgate and would be overwritten. Choose another folder.")
 
 
 def write_output(folder: Path, shipped: Bundle, report: Report) -> None:
-    """All files are written before any replaces an earlier one. Other files in the folder stay."""
-    check_output(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".unfinished-") as staging:
-        shipped.save(Path(staging))
-        Path(staging, REPORT).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        for name in _FILES:
-            if not Path(staging, name).exists():
-                (folder / name).unlink(missing_ok=True)
-        for name in _FILES:
-            if Path(staging, name).exists():
-                Path(staging, name).replace(folder / name)
+    def write(staging: Path) -> None:
+        check_output(folder)  # Here, because no other run writes to the folder now.
+        shipped.save(staging)
+        save_report(staging, report)
+
+    replace_files(folder, _FILES, write)
+
+
+def save_report(folder: Path, report: Report) -> None:
+    (folder / REPORT).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (folder / REPORT_PAGE).write_text(render_report(report), encoding="utf-8")
+
+
+def read_report(folder: Path) -> Report:
+    try:
+        return Report.model_validate_json((folder / REPORT).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder / REPORT} is missing, or is not a report of slimgate.") from error
 
 
 def _our_files(folder: Path) -> set[str]:
@@ -47,5 +59,8 @@ def _our_files(folder: Path) -> set[str]:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return set()
-    is_ours = isinstance(manifest, dict) and {"format_version", "architecture", "plan", "files"} <= manifest.keys()
-    return {MANIFEST, REPORT, *manifest["files"]} if is_ours else set()
+    if not isinstance(manifest, dict) or not {"format_version", "architecture", "plan", "files"} <= manifest.keys():
+        return set()
+    page = folder / REPORT_PAGE
+    pages = [REPORT_PAGE] if page.is_file() and GENERATOR.encode() in page.read_bytes() else []
+    return {MANIFEST, REPORT, *pages, *manifest["files"]}

@@ -232,6 +232,14 @@ class TrackingConfig(Section):
     model_name: str | None = Field(default=None, pattern=r"^[\w.\- ]+$")
 
 
+class PromotionConfig(Section):
+    mode: Literal["auto", "manual", "off"] = "auto"
+    max_drop: Annotated[float, Field(ge=0, le=100)] | Auto = "auto"
+    prefer: Literal["quality", "speed"] | Auto = "auto"
+    significance: float = Field(default=0.025, gt=0, lt=0.5)
+    min_speedup: float = Field(default=1.05, ge=1)
+
+
 class Recipe(Section):
     model: ModelConfig
     data: DataConfig
@@ -253,6 +261,7 @@ class Recipe(Section):
     finetune: FinetuneConfig = FinetuneConfig()
     benchmark: BenchmarkConfig = BenchmarkConfig()
     tracking: TrackingConfig = TrackingConfig()
+    promotion: PromotionConfig = PromotionConfig()
 
     @model_validator(mode="after")
     def _precision_has_kernels(self) -> Self:

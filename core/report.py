@@ -1,18 +1,37 @@
 """The verdict of a run, and the figures behind it."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field
 
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hardware import Hardware
+from slimgate.core.history import History
 from slimgate.core.latency.benchmark import Benchmark, Performance
 from slimgate.core.latency.profile import Profile
-from slimgate.core.recipe import Precision, Target, Workload
+from slimgate.core.promotion.policy import Promotion
+from slimgate.core.recipe import Precision, PromotionConfig, Target, Workload
 from slimgate.core.record import Record
 from slimgate.core.scores import Evaluation, Quality
 
 _SLOWER_MACHINE = 1.25
+_LENIENT_DROP = 5.0
+_STAGE_FIGURES = ("accuracy", "perplexity", "agreement", "kl")
+# Title, field, factor and format.
+_FIGURES = (
+    ("top-1", "accuracy", 100, "{:.1f}%"),
+    ("perplexity", "perplexity", 1, "{:.2f}"),
+    ("prefill", "prefill_ms", 1, "{:.3g} ms"),
+    ("decoding, one token", "decode_ms", 1, "{:.3g} ms"),
+    ("latency, median", "median_ms", 1, "{:.3g} ms"),
+    ("latency, p95", "p95_ms", 1, "{:.3g} ms"),
+    ("samples per second", "samples_per_second", 1, "{:,.1f}"),
+    ("peak memory", "peak_memory_bytes", 1e-6, "{:,.0f} MB"),
+    ("file size", "size_bytes", 1e-6, "{:,.1f} MB"),
+    ("parameters", "parameters", 1e-6, "{:,.2f} M"),
+    ("MACs", "macs", 1e-6, "{:,.1f} M"),
+)
 
 
 class ModelReport(Performance, Quality):
@@ -32,7 +51,9 @@ class Report(Record):
     student: ModelReport
     agreement: float
     kl: float
+    drop: float | None = None  # Points of top-1 that were lost or, without labels, points of disagreement.
     samples: int
+    stages: dict[str, dict[str, float]] = {}  # Figures on held-out data, after each stage that ran.
     kept: dict[str, tuple[int, int]]
     workload: Workload
     hardware: Hardware
@@ -40,19 +61,66 @@ class Report(Record):
     step_seconds: dict[str, float] = Field(default_factory=dict)
     mlflow_run_id: str | None = None
     registered_model: str | None = None
+    promotion: Promotion | None = None
+
+    @property
+    def quality(self) -> str:
+        student = self.student
+        if student.perplexity is not None:
+            return f"perplexity {student.perplexity:.2f}"
+        return f"agreement {self.agreement:.1%}" if student.accuracy is None else f"top-1 {student.accuracy:.1%}"
+
+    def broken_limits(self, config: PromotionConfig) -> list[str]:
+        """What bars this model from service. A run with no quality limit of its own gets a lenient one."""
+        usual = _LENIENT_DROP if self.target.max_drop is None else None
+        limit = usual if config.max_drop == "auto" else config.max_drop
+        if limit is None or self.drop is None or self.drop <= limit:
+            return self.missed
+        return [*self.missed, f"the quality dropped by {self.drop:.2f} points, and promotion.max_drop is {limit:g}"]
+
+
+def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
+    """For each figure that all the models have, its title and their values as text."""
+    for title, field, factor, form in _FIGURES:
+        values = [value for model in models if (value := getattr(model, field, None)) is not None]
+        if len(values) == len(models):
+            yield title, *(form.format(factor * value) for value in values)
+
+
+def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> list[str]:
+    # A model timed against itself gives 1 only up to noise.
+    is_teacher = shipped.structure.removes_nothing(shipped.spec.plan) and shipped.precision == "fp32"
+    if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
+        return [f"the speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×"]
+    if target.latency_ms is not None and benchmark.student.median_ms > target.latency_ms:
+        return [f"the latency is {benchmark.student.median_ms:.4g} ms, and the target was {target.latency_ms:g}"]
+    return []
+
+
+def held_out_by_stage(teaching: History, pruning: History, finetuning: History) -> dict[str, dict[str, float]]:
+    sources = {
+        "teacher": (teaching, "holdout_"),
+        "cut": (pruning, "cut_holdout_"),
+        "refit": (pruning, "refit_holdout_"),
+        "fine-tune": (finetuning, "holdout_"),
+    }
+    stages = {
+        stage: {name: history.summary[prefix + name] for name in _STAGE_FIGURES if prefix + name in history.summary}
+        for stage, (history, prefix) in sources.items()
+    }
+    return {stage: figures for stage, figures in stages.items() if figures}
 
 
 def build_report(
-    target: Target, shipped: Bundle, profile: Profile, benchmark: Benchmark, evaluation: Evaluation
+    target: Target,
+    shipped: Bundle,
+    profile: Profile,
+    benchmark: Benchmark,
+    evaluation: Evaluation,
+    stages: dict[str, dict[str, float]],
 ) -> Report:
     plan, structure = shipped.spec.plan, shipped.structure
-    # A model timed against itself gives 1 only up to noise.
-    is_teacher = structure.removes_nothing(plan) and shipped.precision == "fp32"
-    missed = []
-    if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
-        missed.append(f"the speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×")
-    if target.latency_ms is not None and benchmark.student.median_ms > target.latency_ms:
-        missed.append(f"the latency is {benchmark.student.median_ms:.4g} ms, and the target was {target.latency_ms:g}")
+    missed = missed_latency(target, shipped, benchmark)
     if missed and benchmark.teacher.median_ms > _SLOWER_MACHINE * profile.teacher_ms:
         missed[-1] += (
             f" (the machine seems busy: the teacher took {benchmark.teacher.median_ms:.3g} ms, against "
@@ -75,7 +143,9 @@ def build_report(
         student=ModelReport(**dict(benchmark.student), **dict(evaluation.student)),
         agreement=evaluation.agreement,
         kl=evaluation.kl,
+        drop=evaluation.drop,
         samples=evaluation.samples,
+        stages=stages,
         kept={site.name: (0 if site.block in dropped else len(site.kept(plan)), site.size) for site in structure.sites},
         workload=benchmark.workload,
         hardware=benchmark.hardware,

@@ -20,6 +20,10 @@ class Quality(Record):
     cross_entropy: float | None = None
     perplexity: float | None = None
 
+    def holdout_figures(self) -> dict[str, float]:
+        figures = {"holdout_accuracy": self.accuracy, "holdout_perplexity": self.perplexity}
+        return {name: value for name, value in figures.items() if value is not None}
+
 
 class Evaluation(Record):
     samples: int  # Predictions: for a language model, tokens.
@@ -37,9 +41,7 @@ class Evaluation(Record):
         return round(100 * (self.teacher.accuracy - self.student.accuracy), 6)
 
     def holdout_figures(self) -> dict[str, float]:
-        student = {"accuracy": self.student.accuracy, "perplexity": self.student.perplexity}
-        figures = {"kl": self.kl, "agreement": self.agreement, **student}
-        return {f"holdout_{name}": value for name, value in figures.items() if value is not None}
+        return {"holdout_kl": self.kl, "holdout_agreement": self.agreement, **self.student.holdout_figures()}
 
 
 def score(batches: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]], labels: list[str]) -> Evaluation:

@@ -103,6 +103,7 @@ def train_teacher(
     elif not pretrained:
         log.warning("The teacher has random weights and is not trained, so only the timings mean anything.")
     supervised.check_teacher(teacher, feed, trained_here=needed)
+    history.summary.update(Judge(teacher, feed).teacher_quality().holdout_figures())
     return teacher, history
 
 

@@ -2,11 +2,11 @@ from zenml import pipeline
 from zenml.enums import ExecutionMode
 
 from slimgate import steps
-from slimgate.core.recipe import Recipe
+from slimgate.core.recipe import Recipe, Target
 
 
 @pipeline(name="slimgate", execution_mode=ExecutionMode.FAIL_FAST)
-def compression_pipeline(recipe: Recipe) -> None:
+def compression_pipeline(recipe: Recipe, mlflow_run_id: str | None = None) -> None:
     workload, probes = recipe.workload, recipe.probes
     source, data, reporting, code, hardware = steps.fingerprint(recipe)
     loaded, needs_training = steps.load_teacher(
@@ -15,9 +15,9 @@ def compression_pipeline(recipe: Recipe) -> None:
     teacher, teacher_history = steps.train_teacher(
         loaded, needs_training, recipe.model.pretrained, data, recipe.train_teacher, code
     )
-    precision = steps.choose_precision(
-        teacher, data, recipe.precision, recipe.target, workload, recipe.quantize, code, hardware
-    )
+    # The target has a say only in `auto`, so runs at one named precision share this step.
+    aim = recipe.target if recipe.precision == "auto" else Target(speedup=1)
+    precision = steps.choose_precision(teacher, data, recipe.precision, aim, workload, recipe.quantize, code, hardware)
     profile = steps.profile_latency(teacher, workload, precision, recipe.profile, recipe.pruning, code, hardware)
     if recipe.target.limits_latency:
         target = recipe.target.latency
@@ -39,6 +39,6 @@ def compression_pipeline(recipe: Recipe) -> None:
     evaluation = steps.evaluate(teacher, shipped, reporting, workload.device, code, hardware, after="benchmark")
 
     histories = (teacher_history, search_history, pruning_history, finetune_history)
-    steps.publish(
-        recipe, shipped, profile, pruned_timing, timing, evaluation, *histories, source, data, reporting, code
-    )
+    measured = (profile, pruned_timing, timing, evaluation, *histories)
+    report = steps.publish(recipe, shipped, *measured, source, data, reporting, code, mlflow_run_id)
+    steps.promote(recipe, report, teacher, reporting, code)

@@ -1,32 +1,48 @@
-"""Run the pipeline in a workspace, and fetch its result."""
+"""Run the pipeline in an active workspace, and fetch its result."""
 
-import uuid
 from pathlib import Path
 
-from slimgate.core.output import check_output, write_output
+from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
+
+from slimgate.core.output import write_output
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report
+from slimgate.pipelines.liveness import live_run
 from slimgate.pipelines.startup import importing
 from slimgate.pipelines.workspace import Workspace
+from slimgate.steps.tracking.runs import log_recipe, run_name
 
 
-def run_pipeline(recipe: Recipe, workspace: Workspace, out: Path) -> Report:
-    check_output(out)
-    workspace.activate()
+def run_pipeline(
+    recipe: Recipe, workspace: Workspace, out: Path, parent_run_id: str | None = None, remark: str = ""
+) -> Report:
+    """`remark` is added to the name of the MLflow run."""
     with importing():
-        workspace.open_stores(recipe.tracking.experiment)
-        from slimgate.pipelines.compression import compression_pipeline  # Imports ZenML, so only now.
+        workspace.open_zenml()
+        # These import ZenML, so only now.
+        from slimgate.pipelines.compression import compression_pipeline
+        from slimgate.steps.integrity import check_cache_hits
 
-    run = compression_pipeline.with_options(
-        run_name=f"slimgate-{{date}}-{{time}}-{uuid.uuid4().hex[:6]}",
-        # Capturing the terminal would break the progress bars, and the figures travel as artifacts.
-        enable_step_logs=False,
-        enable_pipeline_logs=False,
-        enable_artifact_metadata=False,
-        enable_artifact_visualization=False,
-    )(recipe)
-    assert run is not None
-    published = run.steps["publish"]
-    report: Report = published.output.load()
-    write_output(out, published.regular_inputs["shipped"][0].load(), report)
+    check_cache_hits()
+    name = f"{run_name(recipe)} {remark}".strip()
+    family = {"mlflow.parentRunId": parent_run_id} if parent_run_id else {}
+    with live_run(workspace, recipe.tracking.experiment, name, family) as live:
+        log_recipe(live.mlflow_id, recipe)
+        monitor = SystemMetricsMonitor(live.mlflow_id)
+        monitor.start()
+        try:
+            run = compression_pipeline.with_options(
+                run_name=live.key,
+                # Capturing the terminal would break the progress bars, and the figures travel as artifacts.
+                enable_step_logs=False,
+                enable_pipeline_logs=False,
+                enable_artifact_metadata=False,
+                enable_artifact_visualization=False,
+            )(recipe, live.mlflow_id)
+        finally:
+            monitor.finish()
+        assert run is not None
+        steps = run.steps
+        report: Report = steps["promote"].output.load()
+        write_output(out, steps["export_onnx"].output.load(), report)
     return report

@@ -10,7 +10,6 @@ from typing import Annotated
 
 from zenml import step
 
-import slimgate.steps.materializers  # noqa: F401  Registers them.
 from slimgate import core
 from slimgate.core import evaluation, stages
 from slimgate.core.data.dataset import Split, TrainingData
@@ -44,6 +43,7 @@ from slimgate.core.recipe import (
 from slimgate.core.record import Record
 from slimgate.core.scores import Evaluation
 from slimgate.steps.context import checkpoint_path
+from slimgate.steps.materializers import FlagMaterializer  # The import registers the others.
 
 
 class Code(Record):
@@ -68,7 +68,7 @@ def fingerprint(
     return source, data, reporting, code, identify_hardware()
 
 
-@step
+@step(output_materializers={"needs_training": FlagMaterializer})
 def load_teacher(
     source: TeacherSource,
     data: TrainingData,

@@ -5,8 +5,11 @@ import pytest
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # The tests download nothing.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", ZENML_ANALYTICS_OPT_IN="false", no_proxy="127.0.0.1")
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):  # They must not touch a developer's own server.
+    os.environ.pop(name, None)
 
-from tests.support import make_feed, make_teacher, write_images
+from tests.support import make_feed, make_teacher, write_images  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")

@@ -18,16 +18,7 @@ MOST_HELD_OUT = 1000
 
 def index_data(config: DataConfig, task: Task = "image-classification") -> tuple[Split, Split, Split]:
     """The training, held-out and reporting splits."""
-    if config.path == DIGITS and task == "image-classification":
-        root, splits = DIGITS, [list_digits()]
-    else:
-        path = Path(config.path).expanduser().resolve()
-        if not path.exists():
-            raise InputError(f"The data {path} does not exist.")
-        root = str(path)
-        splits = list_image_splits(path) if task == "image-classification" else list_text_splits(path, config, task)
-
-    train, *rest = splits
+    root, (train, *rest) = _list_splits(config, task)
     _check_labels(train, list(itertools.chain(*rest)), root)
     if rest:
         reporting = rest.pop()
@@ -43,6 +34,24 @@ def index_data(config: DataConfig, task: Task = "image-classification") -> tuple
 
     most_scored = config.report_windows if task == "text-generation" else None
     return _fingerprint(root, train), _fingerprint(root, holdout), _fingerprint(root, reporting, most_scored)
+
+
+def index_for_scoring(config: DataConfig, task: Task) -> Split:
+    """The reporting split or, where the data has no splits, all of it."""
+    root, (*_, samples) = _list_splits(config, task)
+    _check_labels(samples, [], root)
+    return _fingerprint(root, samples, config.report_windows if task == "text-generation" else None)
+
+
+def _list_splits(config: DataConfig, task: Task) -> tuple[str, list[list[Sample]]]:
+    if config.path == DIGITS and task == "image-classification":
+        return DIGITS, [list_digits()]
+    path = Path(config.path).expanduser().resolve()
+    if not path.exists():
+        raise InputError(f"The data {path} does not exist.")
+    return str(path), list_image_splits(path) if task == "image-classification" else list_text_splits(
+        path, config, task
+    )
 
 
 def _check_labels(train: list[Sample], others: list[Sample], root: str) -> None:

@@ -57,6 +57,31 @@ class Manifest(ModelSpec):
 
 
 @dataclass(frozen=True)
+class Stored:
+    """A bundle's files, checked against their hashes. No model is built, so none of its code is needed."""
+
+    spec: ModelSpec
+    onnx: bytes | None
+    precision: Precision
+
+    @classmethod
+    def open(cls, folder: Path) -> "Stored":
+        manifest = _read_manifest(folder / MANIFEST)
+        listed = [name for name in (ONNX, *TOKENIZER_FILES) if name in manifest.files]
+        for name in (WEIGHTS, *listed):
+            if not (folder / name).is_file() or hash_file(folder / name) != manifest.files.get(name):
+                raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
+        preprocessing = manifest.preprocessing
+        if isinstance(preprocessing, Tokenization):
+            files = {name: (folder / name).read_bytes().decode() for name in listed if name != ONNX}
+            preprocessing = preprocessing.model_copy(update={"files": files})
+        spec = ModelSpec(
+            architecture=manifest.architecture, preprocessing=preprocessing, labels=manifest.labels, plan=manifest.plan
+        )
+        return cls(spec, (folder / ONNX).read_bytes() if ONNX in manifest.files else None, manifest.precision)
+
+
+@dataclass(frozen=True)
 class Bundle:
     """The model lies on the CPU in evaluation mode, and nothing changes it: stages work on copies."""
 
@@ -113,31 +138,31 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
-        manifest = _read_manifest(folder / MANIFEST)
-        listed = [name for name in (ONNX, *TOKENIZER_FILES) if name in manifest.files]
-        for name in (WEIGHTS, *listed):
-            if not (folder / name).is_file() or hash_file(folder / name) != manifest.files.get(name):
-                raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
-        architecture, preprocessing = manifest.architecture, manifest.preprocessing
-        structure = architecture.structure(preprocessing.shape)
-        if unknown := sorted(manifest.plan.keys() - structure.keep_all().keys()):
+        stored = Stored.open(folder)
+        spec = stored.spec
+        structure = spec.architecture.structure(spec.preprocessing.shape)
+        if unknown := sorted(spec.plan.keys() - structure.keep_all().keys()):
             raise InputError(
                 f"The plan in {folder / MANIFEST} cuts {unknown[0]}, which is no site here. "
                 "If a package added this model's family, install that."
             )
         try:
-            model = apply_plan(architecture.blueprint(), structure, manifest.plan)
+            model = apply_plan(spec.architecture.blueprint(), structure, spec.plan)
             model.load_state_dict(load_file(folder / WEIGHTS))
         except (RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
-        if isinstance(preprocessing, Tokenization):
-            files = {name: (folder / name).read_bytes().decode() for name in listed if name != ONNX}
-            preprocessing = preprocessing.model_copy(update={"files": files})
-        spec = ModelSpec(
-            architecture=architecture, preprocessing=preprocessing, labels=manifest.labels, plan=manifest.plan
-        )
-        onnx = (folder / ONNX).read_bytes() if ONNX in manifest.files else None
-        return cls(model.eval(), spec, onnx, manifest.precision)
+        return cls(model.eval(), spec, stored.onnx, stored.precision)
+
+    @classmethod
+    def open_trusting(cls, folder: Path, architecture: str | None) -> "Bundle":
+        """For a bundle from outside the run, which imports a module only if `architecture` names it."""
+        stored = _read_manifest(folder / MANIFEST).architecture
+        if architecture != stored.name and (architecture or stored.library == "python"):
+            raise InputError(
+                f"{folder} is built by {stored.name}. If you trust that, pass architecture={stored.name!r}, "
+                f"or --set model.architecture={stored.name} on the command line."
+            )
+        return cls.open(folder)
 
 
 def load(folder: str | Path, *, architecture: str | None = None) -> nn.Module:
@@ -145,11 +170,7 @@ def load(folder: str | Path, *, architecture: str | None = None) -> nn.Module:
 
     A bundle of your own module imports it only if `architecture` repeats its import path.
     """
-    path = Path(folder).expanduser()
-    stored = _read_manifest(path / MANIFEST).architecture
-    if architecture != stored.name and (architecture or stored.library == "python"):
-        raise InputError(f"{path} is built by {stored.name}. If you trust that, pass architecture={stored.name!r}.")
-    return Bundle.open(path).model
+    return Bundle.open_trusting(Path(folder).expanduser(), architecture).model
 
 
 def _read_manifest(path: Path) -> Manifest:

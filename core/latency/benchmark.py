@@ -16,6 +16,8 @@ from slimgate.core.latency.work import count_macs, count_work
 from slimgate.core.recipe import Count, Workload
 from slimgate.core.record import Record
 
+_LATENCIES_KEPT = 200
+
 
 class Performance(Record):
     median_ms: float
@@ -29,6 +31,7 @@ class Performance(Record):
     # Medians of a language model: for all tokens at once, and for the last one with the others in the cache.
     prefill_ms: float | None = None
     decode_ms: float | None = None
+    latencies_ms: list[float] = []  # Timed calls in rising order, thinned evenly.
 
 
 class Benchmark(Record):
@@ -47,7 +50,7 @@ def benchmark(
     teacher: Bundle, student: Bundle, precision: PrecisionPlan, workload: Workload, pairs: Count
 ) -> Benchmark:
     """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
-    pairs = Effort.of_timing(teacher, workload).count(pairs, usual=240, least=60)
+    pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
     baseline, few = export_baseline(teacher), max(3, pairs // 4)
     shipped = student if student.onnx else export_for_timing(student, precision)
     comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
@@ -60,7 +63,7 @@ def benchmark(
         converted = export_for_timing(teacher, precision)
         precision_speedup = time_against(baseline, converted, workload, few).speedup
 
-    work = count_work(teacher)
+    work, shares = count_work(teacher), np.linspace(0, 1, min(comparison.baseline.size, _LATENCIES_KEPT))
 
     def performance(exported: Bundle, role: str) -> Performance:
         milliseconds = getattr(comparison, role)
@@ -78,6 +81,7 @@ def benchmark(
             size_bytes=size,
             parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
             macs=count_macs(work, teacher.structure.fractions(exported.spec.plan)),
+            latencies_ms=np.quantile(milliseconds, shares, method="nearest").round(5).tolist(),
             **{f"{phase}_ms": float(np.median(getattr(timed, role))) for phase, timed in phases.items()},
         )
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from slimgate.core.data.batch import IDS, Inputs
 from slimgate.core.errors import InputError
-from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.bundle import Bundle, Stored
 from slimgate.core.hardware import identify_hardware, pick_device
 from slimgate.core.latency.onnx_runtime import OnnxRunner
 from slimgate.core.latency.timer import Comparison, Runner, compare
@@ -18,19 +18,20 @@ def check_workload(workload: Workload) -> None:
         raise InputError(f"workload.threads is {workload.threads}, but this machine has {cores} cores to time on.")
 
 
-def timed_inputs(bundle: Bundle, workload: Workload) -> Inputs:
+def timed_inputs(bundle: Bundle | Stored, workload: Workload) -> Inputs:
     """In decoding, all tokens but the last are in the cache."""
-    inputs = bundle.example(workload.batch_size)
+    inputs = bundle.spec.preprocessing.example(workload.batch_size)
     return Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, -1:]}) if workload.phase == "decode" else inputs
 
 
-def open_runner(exported: Bundle, workload: Workload) -> Runner:
+def open_runner(exported: Bundle | Stored, workload: Workload) -> Runner:
     inputs = timed_inputs(exported, workload)
     if workload.runtime == "pytorch":
+        assert isinstance(exported, Bundle)
         return TorchRunner(exported, workload, inputs)
     assert exported.onnx is not None
     return OnnxRunner(exported.onnx, workload, inputs.arrays())
 
 
-def time_against(baseline: Bundle, candidate: Bundle, workload: Workload, pairs: int) -> Comparison:
+def time_against(baseline: Bundle | Stored, candidate: Bundle | Stored, workload: Workload, pairs: int) -> Comparison:
     return compare(partial(open_runner, baseline, workload), partial(open_runner, candidate, workload), pairs)

@@ -58,7 +58,7 @@ def count_steps(config: LoopConfig, feed: Feed) -> int:
 
 
 def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path | None = None) -> History:
-    """Resumes from `checkpoint` if it exists, and removes it when training is done."""
+    """Resumes from `checkpoint` if it exists. The caller removes it, once the result is safely stored."""
     trainer = _Trainer(objective, feed, config)
     if checkpoint and (state := load_checkpoint(checkpoint)):
         trainer.load_state_dict(state)
@@ -76,8 +76,6 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
             if saving and checkpoint:
                 save_checkpoint(checkpoint, trainer.state_dict())
 
-    if checkpoint:
-        checkpoint.unlink(missing_ok=True)
     trainer.history.summary["steps"] = trainer.done
     return trainer.history
 

@@ -3,9 +3,9 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from slimgate.pipelines.cli.options import add_set_option, read_set_option
+from slimgate.pipelines.cli.options import add_json_option, add_set_option, read_set_option
 from slimgate.pipelines.cli.status import DONE
-from slimgate.pipelines.cli.terminal import own_the_terminal
+from slimgate.pipelines.cli.terminal import own_the_terminal, print_table
 
 if TYPE_CHECKING:
     from slimgate.core.inspection import Inspection
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="as for `run --model`")
     add_set_option(parser, "model.*, workload.*, pruning.* and profile.* keys: workload.image_size=160")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    add_json_option(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -32,21 +32,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _print(inspection: "Inspection") -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    figures = (Column(title, justify="right") for title in ("units", "fewest", "time"))
-    table = Table(Column("site", overflow="fold"), "kind", *figures, box=box.SIMPLE_HEAD)
-    for site in inspection.sites:
-        table.add_row(site.name, site.kind, str(site.units), str(site.fewest), f"{site.time_share:.1%}")
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(table)
-    console.print("A layer's time counts for each site that it reads, writes or lies in.\n")
+    rows = [(site.name, site.kind, site.units, site.fewest, f"{site.time_share:.1%}") for site in inspection.sites]
+    print_table(("site", "kind", "units", "fewest", "time"), rows, right=(2, 3, 4))
+    print("A layer's time counts for each site that it reads, writes or lies in.\n")
     for name, reason in inspection.left_whole.items():
-        console.print(f"Left whole: {name} ({reason})", soft_wrap=True)
-    console.print(
-        f"Teacher:    {inspection.teacher_ms:.3g} ms on {inspection.workload}\n"
-        f"Reachable:  {inspection.best_speedup:.1f}× in fp32, with every site at its fewest units",
-        soft_wrap=True,
-    )
+        print(f"Left whole: {name} ({reason})")
+    print(f"Teacher:    {inspection.teacher_ms:.3g} ms on {inspection.workload}")
+    print(f"Reachable:  {inspection.best_speedup:.1f}× in fp32, with every site at its fewest units")

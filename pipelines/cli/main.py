@@ -1,13 +1,35 @@
 """The `slimgate` command. Each subcommand imports its libraries only when it runs."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import NoReturn
 
-from slimgate.core.errors import InputError
-from slimgate.pipelines.cli import inspect, run, ui
-from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED
+from slimgate.core.errors import Fault, InputError
+from slimgate.pipelines.cli import (
+    benchmark,
+    compare,
+    evaluate,
+    gc,
+    inspect,
+    models,
+    promote,
+    rollback,
+    run,
+    runs,
+    sweep,
+    ui,
+)
+from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, TERMINATED
+from slimgate.steps.faults import explain_outage
+
+_COMMANDS = (run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, gc)
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,20 +38,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("slimgate"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("run", run), ("inspect", inspect), ("ui", ui)):
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
     arguments = parser.parse_args(argv)
 
+    usual = signal.signal(signal.SIGTERM, _terminate)
     try:
         return int(arguments.execute(arguments))
-    except (InputError, FloatingPointError) as error:
-        print(f"slimgate: error: {error}", file=sys.stderr)
-        return BAD_INPUT if isinstance(error, InputError) else FAILED
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("slimgate: interrupted", file=sys.stderr)
-        return INTERRUPTED
+        return TERMINATED if isinstance(stop, _Terminated) else INTERRUPTED
+    except Exception as error:
+        outage = explain_outage(error)
+        if not outage and not isinstance(error, InputError | Fault | FloatingPointError):
+            raise
+        print(f"slimgate: error: {outage or error}", file=sys.stderr)
+        return BAD_INPUT if isinstance(error, InputError) and not outage else FAILED
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
 
 
 if __name__ == "__main__":

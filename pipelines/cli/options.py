@@ -1,11 +1,38 @@
 """Options that several subcommands share."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from slimgate.core.errors import InputError
+from slimgate.pipelines.cli.terminal import own_the_terminal
 
 DEFAULT_WORKSPACE = ".slimgate"
+SOURCE_FLAGS = {"model": "model.id", "data": "data.path"}
+TARGET_FLAGS = {
+    "speedup": "target.speedup",
+    "latency_ms": "target.latency_ms",
+    "max_drop": "target.max_drop",
+    "precision": "precision",
+}
+
+
+def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> None:
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file, or a built-in name: quickstart")
+    parser.add_argument(
+        "--model", metavar="ID", help="a timm, Hugging Face or torchvision id, a folder or a checkpoint"
+    )
+    parser.add_argument("--data", metavar="PATH", help="a folder of images, or text files: tables or plain text")
+    latency = parser.add_mutually_exclusive_group()
+    latency.add_argument("--speedup", metavar="X", help="how many times faster than the teacher at fp32", **of_targets)
+    latency.add_argument("--latency-ms", metavar="MS", help="the median latency of one batch", **of_targets)
+    meaning = "top-1 that may be lost; alone, it asks for the fastest model inside it"
+    parser.add_argument("--max-drop", metavar="POINTS", help=meaning, **of_targets)
+    parser.add_argument("--precision", metavar="P", help="fp32, fp16, int8 or auto (default: auto)", **of_targets)
+    parser.add_argument("--out", metavar="DIR", default="out", help="receives the bundle and report (default: out)")
+    add_set_option(parser, "any recipe key: finetune.steps=500")
+    add_workspace_option(parser)
+    parser.add_argument("--verbose", action="store_true", help="also show the messages of ZenML and MLflow")
 
 
 def add_workspace_option(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +44,40 @@ def add_set_option(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--set", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help=meaning)
 
 
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) <= 100_000:
+            raise argparse.ArgumentTypeError(f"give a number from {least} to 100000")
+        return value
+
+    return number
+
+
+def read_flags(arguments: argparse.Namespace, keys: dict[str, str]) -> dict[str, Any]:
+    return {key: value for flag, key in keys.items() if (value := getattr(arguments, flag)) is not None}
+
+
 def read_set_option(arguments: argparse.Namespace) -> dict[str, Any]:
     from slimgate.pipelines.recipes import parse_yaml
 
-    settings = {}
-    for assignment in arguments.set:
-        key, equals, value = assignment.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
-        settings[key.strip()] = parse_yaml(value, f"--set {key}")
-    return settings
+    assignments = (split_assignment("--set", assignment) for assignment in arguments.set)
+    return {key: parse_yaml(value, f"--set {key}") for key, value in assignments}
+
+
+def split_assignment(flag: str, assignment: str) -> tuple[str, str]:
+    key, equals, value = assignment.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"{flag} takes KEY=VALUE, not {assignment!r}.")
+    return key.strip(), value
+
+
+def open_tracking(arguments: argparse.Namespace) -> None:
+    """For subcommands that work on the runs and models that MLflow has already."""
+    from slimgate.pipelines.workspace import Workspace
+
+    own_the_terminal(verbose=False)
+    Workspace.at(arguments.workspace).activate_for_reading()

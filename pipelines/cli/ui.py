@@ -8,8 +8,10 @@ from typing import NoReturn
 
 from slimgate.core.errors import InputError
 from slimgate.pipelines.cli.options import add_workspace_option
+from slimgate.steps.faults import tracking_address
 
 _HOST = "127.0.0.1"
+_RUNS_PAGE = "#/experiments/1/runs?workflowType=machine_learning"  # The front page is for tracing chat applications.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,17 +23,17 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
     from slimgate.pipelines.workspace import Workspace
 
     workspace = Workspace.at(arguments.workspace)
-    if not workspace.mlflow_database.exists():
-        raise InputError(f"{workspace.root} holds no runs. Start one with `slimgate run`, or give --workspace.")
+    if not workspace.holds_mlflow:
+        raise InputError(f"Runs are kept at {tracking_address()}. Open that, or unset MLFLOW_TRACKING_URI.")
+    workspace.activate_for_reading()
     try:
         socket.create_server((_HOST, arguments.port)).close()
     except (OSError, OverflowError) as error:
         raise InputError(f"Port {arguments.port} is not free; choose another with --port.") from error
-    workspace.activate()
     # Job workers serve features that slimgate does not use, and take 20 s and 1.6 GB.
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
 
-    print(f"The MLflow UI is starting at http://{_HOST}:{arguments.port} (Ctrl-C stops it)", flush=True)
+    print(f"The MLflow UI is starting at http://{_HOST}:{arguments.port}/{_RUNS_PAGE} (Ctrl-C stops it)", flush=True)
     options = {
         "--backend-store-uri": workspace.mlflow_uri,
         "--default-artifact-root": workspace.mlflow_artifacts.as_uri(),

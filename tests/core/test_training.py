@@ -71,7 +71,17 @@ def test_a_non_finite_loss_stops_the_run_and_resuming_equals_no_interruption(fee
     assert "Resuming probe at step 8" in messages.text
     assert same_weights(resumed, straight)
     assert resumed_history == history
-    assert not checkpoint.exists()
+
+
+def test_one_flipped_bit_in_a_checkpoint_is_noticed(feed, tmp_path, messages):
+    checkpoint = tmp_path / "state.safetensors"
+    run(feed, checkpoint)
+    assert load_checkpoint(checkpoint)["done"] == 8
+    content = bytearray(checkpoint.read_bytes())
+    content[-1] ^= 1
+    checkpoint.write_bytes(content)
+    assert load_checkpoint(checkpoint) is None
+    assert "damaged" in messages.text
 
 
 def test_a_damaged_checkpoint_starts_the_stage_again(feed, tmp_path, messages):

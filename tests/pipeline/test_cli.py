@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from slimgate.core import InputError
-from slimgate.pipelines.cli.main import main
+from slimgate.pipelines.variants import list_variants
 from slimgate.pipelines.workspace import Workspace
 
 
@@ -28,12 +28,21 @@ def test_help_imports_no_heavy_library():
         (["run", "quickstart", "--speedup", "fast"], "target.speedup"),
         (["run", "quikstart"], "built-in recipe (quickstart)"),
         (["ui"], "holds no runs"),
+        (["gc"], "is no workspace"),
+        (["sweep", "quickstart"], "several values"),
+        (["sweep", "quickstart", "--speedup", "2,0.5"], "target.speedup"),
+        (["sweep", "quickstart", "--speedup", "2", "2"], "none twice"),
+        (["sweep", "quickstart", "--over", "sead=1,2"], "did you mean seed?"),
+        (["sweep", "quickstart", "--over", "promotion.mode=auto,manual"], "a sweep promotes nothing"),
+        (["models"], "holds no runs"),
+        (["benchmark", "nowhere"], "is not a folder"),
     ],
 )
-def test_bad_input_is_one_line_and_exit_2_before_any_work(arguments, message, tmp_path, monkeypatch, capsys):
+def test_bad_input_is_one_line_and_exit_2_before_any_work(arguments, message, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    assert main(arguments) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    status, output = cli(*arguments)
+    (line,) = output.splitlines()
+    assert status == 2
     assert message in line
     assert not list(tmp_path.iterdir())
 
@@ -44,3 +53,16 @@ def test_a_moved_workspace_says_where_it_came_from(tmp_path, monkeypatch):
     shutil.move(tmp_path / "old", tmp_path / "new")
     with pytest.raises(InputError, match=r"was made at .*old"):
         Workspace.at(tmp_path / "new").activate()
+
+
+def test_a_sweep_takes_every_combination_and_names_runs_by_what_varies():
+    axes = {"target.speedup": [1.5, 2], "precision": ["int8"], "finetune.steps": [0, 9]}
+    variants = list_variants("quickstart", {"seed": 3}, axes)
+    assert [(x.recipe.target.speedup, x.recipe.finetune.steps) for x in variants] == [
+        (1.5, 0),
+        (1.5, 9),
+        (2, 0),
+        (2, 9),
+    ]
+    assert {(x.recipe.precision, x.recipe.seed, x.recipe.promotion.mode) for x in variants} == {("int8", 3, "off")}
+    assert (variants[1].folder, variants[1].remark) == ("2-speedup-1.5-finetune.steps-9", "finetune.steps=9")

@@ -1,72 +1,19 @@
 """The command line, on the real ZenML, MLflow and ONNX Runtime."""
 
 import json
-import os
 import shutil
-import signal
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
-from pathlib import Path
 
-import mlflow
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-import yaml
 from PIL import Image
 
 from slimgate import core, steps
 from slimgate.core.data.sources import index_data
 from slimgate.core.recipe import DataConfig
-from tests.support import ARCHITECTURES, BRIEF, COLOURS, write_images
-
-SLIMGATE = str(Path(sys.executable).with_name("slimgate"))
-NEVER_CACHED = {"fingerprint", "publish"}
-FROM_FINETUNE = {"kd_finetune", "export_onnx", "benchmark", "evaluate"}
-
-
-class Project:
-    """A user's folder, with data, a recipe and a home of its own."""
-
-    def __init__(self, folder, kind):
-        self.folder = folder
-        write_images(folder / "data", count=30)
-        (folder / "home").mkdir()
-        (folder / ".zen").mkdir()
-        (folder / ".zen" / "config.yaml").write_text("active_project_id: null\n")
-        name, args = ARCHITECTURES[kind]
-        recipe = {"model": {"id": name, "args": args}, "data": {"path": "data"}, "workload": {"batch_size": 16}}
-        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        self.environment = os.environ | {"HOME": str(folder / "home"), "XDG_CONFIG_HOME": str(folder / "home")}
-
-    def command(self, program=(SLIMGATE,), **settings):
-        assignments = [f"{key}={json.dumps(value)}" for key, value in (BRIEF | settings).items()]
-        return [*program, "run", "recipe.yaml", "--speedup", "1.3", "--precision", "fp32", "--set", *assignments]
-
-    def start(self, command):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **options)
-
-    def run(self, program=(SLIMGATE,), **settings):
-        process = self.start(self.command(program, **settings))
-        self.output = process.communicate()[0]
-        assert process.returncode in (0, 3), self.output
-        report = json.loads((self.folder / "out" / "report.json").read_text())
-        assert process.returncode == (0 if report["target_met"] else 3)
-        return report
-
-    @property
-    def mlflow(self):
-        uri = f"sqlite:///{self.folder}/.slimgate/mlflow.db"
-        return mlflow.MlflowClient(uri, uri)
-
-
-def ran(report):
-    return {name for name, outcome in report["steps"].items() if outcome == "ran"} - NEVER_CACHED
+from tests.pipeline.project import DIRECT, FROM_FINETUNE, SLIMGATE, Project, free_port, patched, ran, serving
+from tests.support import COLOURS
 
 
 @pytest.fixture(scope="module")
@@ -104,14 +51,21 @@ def test_the_run_keeps_to_its_workspace_and_its_own_words(project):
     assert "out/model.onnx" in project.first_output
 
 
-def test_the_registered_version_is_the_shipped_model(project):
-    _, name, number = project.first["registered_model"].split("/")
-    version = project.mlflow.get_model_version(name, number)
-    assert version.run_id == project.first["mlflow_run_id"]
-    folder = project.mlflow.get_logged_model(version.source.removeprefix("models:/")).artifact_location
-    inputs = torch.randn(2, 3, 32, 32)
-    served = mlflow.pyfunc.load_model(folder).predict({"images": inputs.numpy()})["logits"]
-    np.testing.assert_allclose(served, core.load(project.bundle)(inputs).detach(), atol=1e-4)
+def test_the_registered_version_is_the_shipped_model_with_its_lineage(project):
+    report = project.first
+    version = project.mlflow.get_model_version(*report["registered_model"].split("/")[1:])
+    assert version.run_id == report["mlflow_run_id"]
+    folder = project.folder / ".slimgate" / "mlflow" / "models" / version.source.removeprefix("models:/") / "artifacts"
+    assert (folder / "model.onnx").read_bytes() == (project.bundle / "model.onnx").read_bytes()
+    assert {"recipe.yaml", "requirements.txt", "input_example.json"} <= {path.name for path in folder.iterdir()}
+    lineage = ("teacher", "data_sha256", "recipe_sha256", "code_sha256", "hardware", "zenml_run", "verdict")
+    assert all(version.tags[f"slimgate.{name}"] for name in lineage)
+    fit = report["target_met"] and report["drop"] <= 5
+    assert (report["promotion"]["decision"], version.aliases) == (
+        ("promoted", ["champion"]) if fit else ("rejected", ["challenger"])
+    )
+    assert list(report["stages"]) == ["teacher", "cut", "refit", "fine-tune"]
+    assert not list(project.folder.rglob("checkpoints/*"))
 
 
 def test_a_second_run_is_cached_and_complete_in_mlflow(project):
@@ -122,16 +76,39 @@ def test_a_second_run_is_cached_and_complete_in_mlflow(project):
     assert second.info.run_id != first.info.run_id
     assert second.info.status == "FINISHED"
     assert second.data.params == first.data.params
-    assert second.data.metrics.keys() == first.data.metrics.keys()
+    assert second.data.metrics.keys() - first.data.metrics.keys() <= {x for x in second.data.metrics if "system/" in x}
+    assert {name for name in first.data.metrics if "system/" not in name} <= second.data.metrics.keys()
+    assert "system/cpu_utilization_percentage" in first.data.metrics
+    assert len(project.mlflow.search_logged_models(["1"])) == 1
     assert second.data.metrics["speedup"] == report["speedup"]
     assert len(second.inputs.dataset_inputs) == 3
     assert len(second.outputs.model_outputs) == 1
     assert len(project.mlflow.get_metric_history(second.info.run_id, "search/lambda")) == 5
 
 
-def test_changing_the_fine_tune_runs_only_it_and_what_follows(project):
+def test_changing_the_fine_tune_runs_only_it_and_what_follows(project, cli):
     report = project.run(**{"finetune.steps": 60})
     assert ran(report) == FROM_FINETUNE
+
+    workspace = ("--workspace", project.folder / ".slimgate")
+    (latest,) = json.loads(cli("runs", "--limit", 1, "--json", *workspace)[1])
+    assert (latest["id"], latest["metrics"]["speedup"]) == (report["mlflow_run_id"], report["speedup"])
+    assert f"{latest['id'][:8]} " in cli("runs", *workspace)[1]
+    pair = (project.first["registered_model"], latest["id"][:8])
+    comparison = json.loads(cli("compare", *pair, "--json", *workspace)[1])
+    assert (comparison["settings"], comparison["unlike_conditions"]) == ({"finetune.steps": ["10", "60"]}, [])
+    assert "finetune.steps" in cli("compare", *pair, *workspace)[1]
+    status, message = cli("compare", latest["name"], latest["id"], *workspace)
+    assert (status, "Give more of an id" in message) == (2, True)
+
+
+def test_a_stored_model_is_checked_from_its_folder_and_from_the_registry(project, cli):
+    workspace, data = ("--workspace", project.folder / ".slimgate"), ("--data", project.folder / "data")
+    scores = json.loads(cli("evaluate", project.first["registered_model"], *data, "--json", *workspace)[1])
+    assert (scores["samples"], list(scores["per_class"])) == (90, list(COLOURS))
+    assert f"{scores['accuracy']:.1%}" in cli("evaluate", project.bundle, *data)[1]
+    status, output = cli("benchmark", project.bundle, "--set", "target.speedup=500", "benchmark.pairs=3")
+    assert (status, "MISSED" in output) == (3, True)
 
 
 def test_changing_a_reporting_image_runs_only_the_evaluation(project, tmp_path):
@@ -142,48 +119,22 @@ def test_changing_a_reporting_image_runs_only_the_evaluation(project, tmp_path):
 
 
 def test_other_hardware_is_profiled_again_but_the_teacher_stays(project):
-    script = (
-        "import sys, slimgate.core.hardware as hardware\n"
-        "hardware._cpu_info()['model name'] = 'another CPU'\n"
-        "from slimgate.pipelines.cli.main import main; sys.exit(main())"
-    )
-    repeated = ran(project.run((sys.executable, "-c", script)))
+    script = "from slimgate.core import hardware; hardware._cpu_info()['model name'] = 'another CPU'"
+    repeated = ran(project.run(patched(script)))
     assert {"profile_latency", "lagrangian_train", "benchmark"} <= repeated
     assert not {"load_teacher", "train_teacher"} & repeated
 
 
-def test_a_killed_fine_tune_resumes_from_its_checkpoint(project):
-    settings = {"finetune.steps": 300, "finetune.checkpoint_every": 20}
-    with project.start(project.command(**settings)) as process:
-        while process.poll() is None and not list(project.folder.rglob("checkpoints/*.safetensors")):
-            time.sleep(0.05)
-        process.kill()
-    assert ran(project.run(**settings)) == FROM_FINETUNE
-    assert "Resuming finetune at step" in project.output
-
-
 def test_bad_input_inside_a_step_is_one_message_and_exit_2(project):
-    process = project.start(project.command(**{"target.speedup": 500}))
-    output = process.communicate()[0]
-    assert process.returncode == 2
-    assert output.splitlines()[-1].startswith("slimgate: error: The target is out of reach")
-    assert "Traceback" not in output
+    assert project.call(project.command(**{"target.speedup": 500})) == 2
+    assert project.output.splitlines()[-1].startswith("slimgate: error: The target is out of reach")
+    assert "Traceback" not in project.output
+    failed = project.runs()[-1]
+    assert (failed.info.status, failed.data.tags["slimgate.error"][:26]) == ("FAILED", "The target is out of reach")
 
 
 def test_the_ui_serves_the_run_on_loopback(project):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={project.first['mlflow_run_id']}"
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    server = subprocess.Popen([SLIMGATE, "ui", "--port", str(port)], cwd=project.folder, start_new_session=True)
-    try:
-        for _ in range(240):
-            try:
-                assert json.load(direct.open(url))["run"]["info"]["status"] == "FINISHED"
-                return
-            except OSError:
-                time.sleep(0.5)
-        pytest.fail("The UI did not answer.")
-    finally:
-        os.killpg(server.pid, signal.SIGTERM)
-        server.wait()
+    port = free_port()
+    with serving([SLIMGATE, "ui", "--port", str(port)], port, cwd=project.folder) as address:
+        answer = json.load(DIRECT.open(f"{address}/api/2.0/mlflow/runs/get?run_id={project.first['mlflow_run_id']}"))
+    assert answer["run"]["info"]["status"] == "FINISHED"

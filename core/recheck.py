@@ -1,0 +1,88 @@
+"""Time a stored bundle on this machine, or score it on other data. Neither needs the teacher."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slimgate.core.data.dataset import Split
+from slimgate.core.data.feed import open_reader
+from slimgate.core.data.sources import index_for_scoring
+from slimgate.core.errors import InputError
+from slimgate.core.evaluation import onnx_predictor
+from slimgate.core.export.bundle import Bundle, ModelSpec, Stored
+from slimgate.core.export.quantize import PrecisionPlan
+from slimgate.core.latency.benchmark import Benchmark, benchmark
+from slimgate.core.latency.runtimes import check_workload
+from slimgate.core.models.labels import Vocabulary
+from slimgate.core.output import read_report
+from slimgate.core.progress import track
+from slimgate.core.recipe import Recipe, Target
+from slimgate.core.report import Report, missed_latency
+from slimgate.core.scores import Quality, measure_quality
+from slimgate.core.settings import check_task, make_recipe
+
+_TIMING_KEYS = (
+    *(f"workload.{name}" for name in ("runtime", "device", "batch_size", "threads", "phase")),
+    *("target.speedup", "target.latency_ms", "benchmark.pairs", "model.architecture"),
+)
+_SCORING_KEYS = (
+    *(f"data.{name}" for name in ("path", "text_column", "pair_column", "label_column", "report_windows")),
+    "workload.device",
+)
+
+
+class Timing(Benchmark):
+    target: Target
+    target_met: bool
+    missed: list[str]
+
+
+class Scores(Quality):
+    samples: int  # For a language model, windows.
+
+
+def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
+    """The teacher is the unpruned architecture with random weights, which take as long as trained ones."""
+    recipe = _recipe(read_report(folder), settings, _TIMING_KEYS)
+    check_workload(recipe.workload)
+    shipped = Bundle.open_trusting(folder, recipe.model.architecture)
+    check_task(recipe, shipped.spec.architecture.task)
+    teacher = Bundle(shipped.spec.architecture.build(), shipped.spec.model_copy(update={"plan": {}}))
+    timing = benchmark(teacher, shipped, PrecisionPlan(name="fp32"), recipe.workload, recipe.benchmark.pairs)
+    missed = missed_latency(recipe.target, shipped, timing)
+    return Timing(**dict(timing), target=recipe.target, target_met=not missed, missed=missed)
+
+
+def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
+    recipe, stored = _recipe(read_report(folder), settings, _SCORING_KEYS), Stored.open(folder)
+    spec = stored.spec
+    check_task(recipe, spec.architecture.task)
+    split = index_for_scoring(recipe.data, spec.architecture.task)
+    reader = open_reader(split if spec.generates else _with_labels_of(spec, split), spec, torch.device("cpu"))
+    reader.check()
+    predictor, batches = onnx_predictor(stored, recipe.workload.device), reader.batches(split.most_scored)
+    quality = measure_quality(((predictor(x.inputs), x.targets) for x in track(batches, "scoring")), spec.labels)
+    return Scores(**dict(quality), samples=sum(map(len, batches.groups)))
+
+
+def _recipe(report: Report, settings: Mapping[str, Any], allowed: tuple[str, ...]) -> Recipe:
+    """What the bundle was made for, with the user's changes."""
+    if unused := [key for key in settings if key not in allowed]:
+        raise InputError(f"{unused[0]} has no effect on a stored model. These keys have: {', '.join(allowed)}.")
+    made_for = report.model_dump(include={"target", "workload", "precision"})
+    return make_recipe({"model": {"id": "stored"}, "data": {"path": "none"}, **made_for}, settings)
+
+
+def _with_labels_of(spec: ModelSpec, split: Split) -> Split:
+    classes = sorted({sample.label for sample in split.samples if sample.label is not None})
+    if not classes:
+        raise InputError(f"{split.root} has no labels, and a bundle has no teacher to agree with.")
+    outputs = Vocabulary.of(spec.labels, len(spec.labels), True, spec.architecture.task).match(classes)
+    if unknown := [name for name in classes if name not in outputs]:
+        raise InputError(
+            f"The model has no output for {', '.join(unknown[:10])}. It knows {', '.join(spec.labels[:10])}."
+        )
+    samples = [sample._replace(label=spec.labels[outputs[str(sample.label)]]) for sample in split.samples]
+    return split.model_copy(update={"samples": samples})

@@ -1,0 +1,47 @@
+"""List the registered models, or the versions and history of one."""
+
+import argparse
+import json
+from typing import Any
+
+from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, open_tracking
+from slimgate.pipelines.cli.status import DONE
+from slimgate.pipelines.cli.terminal import local_time, print_table
+
+_ALIASES = ("champion", "pending", "challenger")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME")
+    add_json_option(parser)
+    add_workspace_option(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    open_tracking(arguments)
+    from slimgate.steps.tracking.aliases import registered_names
+    from slimgate.steps.tracking.listing import describe_model
+
+    models = list(map(describe_model, [arguments.name] if arguments.name else registered_names()))
+    if arguments.json:
+        print(json.dumps(models[0] if arguments.name else models, indent=2))
+    elif arguments.name:
+        _print_model(models[0])
+    else:
+        rows = ((x["name"], len(x["versions"]), *map(x["aliases"].get, _ALIASES)) for x in models)
+        print_table(("name", "versions", *_ALIASES), rows, right=range(1, 5))
+    return DONE
+
+
+def _print_model(model: dict[str, Any]) -> None:
+    versions = (
+        (x["version"], local_time(x["created"]), ", ".join(x["aliases"]), x["description"], x["decision"], x["reason"])
+        for x in model["versions"]
+    )
+    print_table(("version", "created", "aliases", "figures", "decision", "reason"), versions)
+    moves = [
+        (local_time(x["when"]), x["who"] or "unknown", x["action"], x["previous"], x["version"], x["why"])
+        for x in model["history"]
+    ]
+    if moves:
+        print_table(("champion moved", "by", "how", "from", "to", "why"), moves)

@@ -1,0 +1,51 @@
+"""List the latest runs."""
+
+import argparse
+import itertools
+import json
+from typing import Any
+
+from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, at_least, open_tracking
+from slimgate.pipelines.cli.status import DONE
+from slimgate.pipelines.cli.terminal import local_time, print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--limit", metavar="N", type=at_least(1, int), default=20, help="default: 20")
+    parser.add_argument("--experiment", metavar="NAME", help="default: all")
+    add_json_option(parser)
+    add_workspace_option(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    open_tracking(arguments)
+    from slimgate.pipelines.liveness import close_dead_runs
+    from slimgate.pipelines.workspace import Workspace
+    from slimgate.steps.tracking.listing import describe_run
+    from slimgate.steps.tracking.queries import our_runs
+
+    close_dead_runs(Workspace.at(arguments.workspace))
+    runs = list(map(describe_run, itertools.islice(our_runs(arguments.experiment), arguments.limit)))
+    if arguments.json:
+        print(json.dumps(runs, indent=2))
+    else:
+        print_table(("id", "started", "name", "outcome", "speed-up", "quality", "version"), map(_row, runs), (4,))
+    return DONE
+
+
+def _row(run: dict[str, Any]) -> tuple[object, ...]:
+    metrics, finished = run["metrics"], run["status"] == "FINISHED" and run["verdict"]
+    forms = {
+        "student.perplexity": "perplexity {:.2f}",
+        "student.accuracy": "top-1 {:.1%}",
+        "agreement": "agreement {:.1%}",
+    }
+    return (
+        run["id"][:8],
+        local_time(run["started"]),
+        run["name"],
+        run["verdict"].partition(":")[0] if finished else run["status"].lower(),
+        f"{metrics['speedup']:.2f}×" if "speedup" in metrics else None,
+        next((form.format(metrics[name]) for name, form in forms.items() if name in metrics), None),
+        run["version"] and f"{run['version'].removeprefix('models:/')} {run['decision'] or ''}",
+    )

@@ -1,0 +1,39 @@
+"""Recognise a full disk or a lost server, under the layers of exceptions that the libraries wrap them in."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|database or disk is full", re.IGNORECASE)
+_REQUEST_FAILED = re.compile(r"API request to .* failed with")
+_CAUSE = re.compile(
+    r"Connection refused|timed out|Failed to resolve|certificate verify failed|error code \d+|\d+ error"
+)
+_NOTHING_LOST = "Finished steps are kept, so repeating the command goes on from there."
+
+
+def explain_outage(error: BaseException) -> str | None:
+    text = "\n".join(map(str, _chain(error)))
+    if _DISK_FULL.search(text):
+        return (
+            f"A disk is full: that of the workspace, of --out or of {tempfile.gettempdir()}. "
+            f"Free some space, for example with `slimgate gc`. {_NOTHING_LOST}"
+        )
+    if _REQUEST_FAILED.search(text):
+        cause = found.group() if (found := _CAUSE.search(text)) else "no answer"
+        return f"Cannot use the MLflow server at {tracking_address()} ({cause}). {_NOTHING_LOST}"
+    return None
+
+
+def tracking_address() -> str:
+    """MLFLOW_TRACKING_URI without the credentials that it may hold."""
+    return re.sub(r"//[^/]*@", "//", os.environ.get("MLFLOW_TRACKING_URI", "")).rstrip("/")
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,66 @@
+"""ZenML takes a deleted or damaged artifact for a cache hit. Here each artifact carries the hashes of its files."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from uuid import UUID
+
+from zenml.artifact_stores import BaseArtifactStore
+from zenml.client import Client
+from zenml.models import StepRunResponse
+from zenml.orchestrators import cache_utils
+from zenml.utils.time_utils import utc_now
+
+from slimgate.core.progress import log
+
+_CHECKSUMS = "sha256.json"
+
+
+def write_checksums(folder: Path) -> None:
+    checksums = {}
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            checksums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    (folder / _CHECKSUMS).write_text(json.dumps(checksums))
+
+
+def intact_files(store: BaseArtifactStore, uri: str) -> list[str] | None:
+    """The names of an artifact's files, or None if one is missing or has changed."""
+    try:
+        with store.open(f"{uri}/{_CHECKSUMS}", "rb") as file:
+            checksums = dict(json.load(file))
+        for name, expected in checksums.items():
+            with store.open(f"{uri}/{name}", "rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                    return None
+    except (FileNotFoundError, TypeError, ValueError):
+        return None
+    return list(checksums)
+
+
+def retire(step_run_id: UUID) -> None:
+    Client().update_step_run(step_run_id, cache_expires_at=utc_now())
+
+
+def retire_producer(uri: str) -> None:
+    for artifact in Client().list_artifact_versions(uri=uri).items:
+        if artifact.producer_step_run_id:
+            retire(artifact.producer_step_run_id)
+
+
+@functools.cache
+def check_cache_hits() -> None:
+    """From now on a step is cached only if its outputs are intact. Every output must be of slimgate's materializers."""
+    find = cache_utils.get_cached_step_run
+
+    def find_intact(cache_key: str) -> StepRunResponse | None:
+        store = Client().active_stack.artifact_store
+        while found := find(cache_key):
+            if all(intact_files(store, output.uri) for outputs in found.outputs.values() for output in outputs):
+                return found
+            log.warning("The stored result of %s is missing or damaged, so it is computed again.", found.name)
+            retire(found.id)
+        return None
+
+    cache_utils.get_cached_step_run = find_intact

@@ -1,0 +1,1 @@
+"""All that slimgate keeps in MLflow. Nothing here imports ZenML."""

@@ -1,0 +1,121 @@
+"""The aliases of one registered model, and the history of its champion."""
+
+import socket
+from datetime import UTC, datetime
+from typing import Literal
+
+from mlflow import MlflowClient
+from mlflow.entities.model_registry import RegisteredModel
+
+from slimgate.core.errors import InputError
+from slimgate.core.record import Record
+from slimgate.steps.tracking import tags
+from slimgate.steps.tracking.lock import LOCK_SUFFIX, registry_lock
+from slimgate.steps.tracking.queries import every, if_exists
+
+Action = Literal["automatic", "manual", "rollback", "outside"]
+_LONGEST_REASON = 700  # A tag holds 5,000 characters, and JSON may spell one with six.
+
+
+class Move(Record):
+    action: Action
+    previous: int | None
+    version: int | None
+    who: str | None = None
+    when: str | None = None
+    why: str
+
+
+def registered_names() -> list[str]:
+    return [x.name for x in every(MlflowClient().search_registered_models) if not x.name.endswith(LOCK_SUFFIX)]
+
+
+class Aliases:
+    """Each change names the champion that it was decided against, and does nothing if that has moved since."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._client = name, MlflowClient()
+
+    def current(self) -> dict[str, int]:
+        return {alias: int(number) for alias, number in self._model().aliases.items()}
+
+    def champion(self) -> int | None:
+        return self.current().get(tags.CHAMPION)
+
+    def history(self) -> list[Move]:
+        """Oldest first. If the alias was moved with no record, the last entry says so."""
+        model = self._model()
+        moves = [Move.model_validate_json(model.tags[key]) for key in _history_keys(model)]
+        recorded, actual = moves[-1].version if moves else None, int(model.aliases.get(tags.CHAMPION, 0)) or None
+        if recorded != actual:
+            why = "moved in MLflow itself, or by a process that was stopped before it could say why"
+            moves.append(Move(action="outside", previous=recorded, version=actual, why=why))
+        return moves
+
+    def crown(self, number: int, champion: int | None, action: Action, who: str, why: str) -> bool:
+        when, why = datetime.now(UTC).isoformat(timespec="seconds"), why[:_LONGEST_REASON]
+        move = Move(
+            action=action, previous=champion, version=number, who=f"{who}@{socket.gethostname()}", when=when, why=why
+        )
+        with registry_lock(self.name):
+            if self.champion() != champion:
+                return False
+            earlier = self.history()
+            if len(earlier) > len(_history_keys(self._model())):
+                self._record(earlier[-1])
+            self._client.set_registered_model_alias(self.name, tags.CHAMPION, str(number))
+            self._record(move)
+            self._tag(number, "promoted", why, champion)
+            if champion is not None:
+                fate = "rolled back" if action == "rollback" else "replaced"
+                self._tag(champion, fate, f"version {number} took its place: {why}", number)
+            self._keep_only(tags.CHAMPION, number)
+        return True
+
+    def set_aside(self, number: int, champion: int | None, decision: str, reason: str) -> bool:
+        alias = tags.PENDING if decision == "pending" else tags.CHALLENGER
+        with registry_lock(self.name):
+            if self.champion() != champion:
+                return False
+            self._tag(number, decision, reason, champion)
+            self._client.set_registered_model_alias(self.name, alias, str(number))
+            self._keep_only(alias, number)
+        return True
+
+    def _model(self) -> RegisteredModel:
+        model = if_exists(self._client.get_registered_model, self.name)
+        if model is None:
+            raise InputError(
+                f"No model is registered as {self.name}. There are: {', '.join(registered_names()) or 'none'}."
+            )
+        return model
+
+    def _record(self, move: Move) -> None:
+        keys = _history_keys(self._model())
+        position = int(keys[-1].removeprefix(tags.HISTORY)) + 1 if keys else 1
+        self._client.set_registered_model_tag(self.name, f"{tags.HISTORY}{position:06}", move.model_dump_json())
+
+    def _tag(self, number: int, decision: str, reason: str, rival: int | None) -> None:
+        for key, value in {tags.REASON: reason[:5000], tags.RIVAL: str(rival), tags.DECISION: decision}.items():
+            self._client.set_model_version_tag(self.name, str(number), key, value)
+
+    def _keep_only(self, kept: str, number: int) -> None:
+        for alias, holder in self.current().items():
+            if holder == number and alias in {tags.CHALLENGER, tags.PENDING} - {kept}:
+                self._client.delete_registered_model_alias(self.name, alias)
+
+
+def _history_keys(model: RegisteredModel) -> list[str]:
+    return sorted(key for key in model.tags if key.startswith(tags.HISTORY))
+
+
+def predecessor(history: list[Move]) -> int | None:
+    """The champion before this one. Rolling back twice goes back two, not to and fro."""
+    line: list[int | None] = []
+    for move in history:
+        if move.action == "rollback" and move.version in line:
+            while line[-1] != move.version:
+                line.pop()
+        else:
+            line.append(move.version)
+    return next((number for number in reversed(line) if number not in (None, line[-1])), None)

@@ -1,0 +1,54 @@
+"""A lock in the registry itself, which every machine that shares the registry sees.
+
+Aliases have no compare-and-set. Creating a registered model is atomic, so a short-lived one serves as the lock.
+"""
+
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from slimgate.core.progress import log
+from slimgate.steps.tracking.queries import if_exists
+
+LOCK_SUFFIX = ".slimgate-lock"
+_ABANDONED_SECONDS = 60.0  # It is held for a few requests, never while a model is measured.
+_POLL_SECONDS = 0.1
+
+
+@contextmanager
+def registry_lock(model: str) -> Iterator[None]:
+    client, name, token = MlflowClient(), model + LOCK_SUFFIX, uuid.uuid4().hex
+
+    def holder() -> str | None:
+        found = if_exists(client.get_registered_model, name)
+        return None if found is None else str(found.tags.get("holder"))
+
+    # By our own clock, as that of the server may differ.
+    seen, since = None, time.monotonic()
+    try:
+        while not create_model(name, {"holder": token}) and (current := holder()) != token:
+            if current != seen:
+                seen, since = current, time.monotonic()
+            elif time.monotonic() - since > _ABANDONED_SECONDS:
+                log.warning("A stopped process left %s locked; taking the lock over.", model)
+                if_exists(client.delete_registered_model, name)
+            time.sleep(_POLL_SECONDS)
+        yield
+    finally:
+        if holder() == token:
+            client.delete_registered_model(name)
+
+
+def create_model(name: str, tags: dict[str, str] | None = None) -> bool:
+    """False if it exists."""
+    try:
+        MlflowClient().create_registered_model(name, tags)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+        return False
+    return True

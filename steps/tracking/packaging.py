@@ -1,0 +1,63 @@
+"""A folder that is both an MLflow model and a bundle, so that a version needs nothing beside itself."""
+
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import onnx
+import onnxruntime
+import yaml
+from mlflow.models import Model, ModelSignature
+from mlflow.types import Schema, TensorSpec
+
+from slimgate.core.data.batch import MASK
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.latency.onnx_runtime import PROVIDERS
+from slimgate.core.output import save_report
+from slimgate.core.recipe import Recipe
+from slimgate.core.report import Report
+
+# JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.
+_EXAMPLE_SIZES = {"batch": 1, "length": 2, "past_length": 1, "total_length": 3}
+
+
+def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, identity: Model) -> None:
+    assert shipped.onnx is not None
+    model, spec, workload = onnx.load_from_string(shipped.onnx), shipped.spec, report.workload
+    runtime = "onnxruntime-gpu" if workload.device == "cuda" else "onnxruntime"
+    mlflow.onnx.save_model(
+        model,
+        str(folder),
+        mlflow_model=identity,
+        signature=ModelSignature(_schema(model.graph.input), _schema(model.graph.output)),
+        input_example={tensor.name: _example(tensor) for tensor in model.graph.input},
+        # Listed here because MLflow would start a process to guess them.
+        pip_requirements=[f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"],
+        onnx_execution_providers=[PROVIDERS[workload.device]],
+        onnx_session_options={"intra_op_num_threads": workload.threads},
+        save_as_external_data=False,
+        metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},
+    )
+    shipped.save(folder)  # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
+    save_report(folder, report)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
+
+
+def _schema(tensors: Iterable[onnx.ValueInfoProto]) -> Schema:
+    return Schema([TensorSpec(_dtype(x), tuple(size.dim_value or -1 for size in _sizes(x)), x.name) for x in tensors])
+
+
+def _example(tensor: onnx.ValueInfoProto) -> np.ndarray:
+    """Blank, so that none of the user's data goes to the registry."""
+    shape = [size.dim_value or _EXAMPLE_SIZES[size.dim_param] for size in _sizes(tensor)]
+    return np.full(shape, tensor.name == MASK, _dtype(tensor))
+
+
+def _sizes(tensor: onnx.ValueInfoProto) -> Iterable[onnx.TensorShapeProto.Dimension]:
+    return tensor.type.tensor_type.shape.dim
+
+
+def _dtype(tensor: onnx.ValueInfoProto) -> np.dtype:
+    return onnx.helper.tensor_dtype_to_np_dtype(tensor.type.tensor_type.elem_type)

@@ -1,0 +1,114 @@
+"""Decide what becomes of a run's version."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion
+
+from slimgate.core.data.dataset import Split
+from slimgate.core.errors import InputError
+from slimgate.core.export.bundle import Bundle, Stored
+from slimgate.core.output import read_report
+from slimgate.core.promotion.contest import hold_contest, why_incomparable
+from slimgate.core.promotion.policy import Contest, Decision, Promotion, wins
+from slimgate.core.recipe import Recipe
+from slimgate.steps.tracking import tags
+from slimgate.steps.tracking.aliases import Aliases
+from slimgate.steps.tracking.queries import get_version, versions_of
+from slimgate.steps.tracking.runs import user_name
+from slimgate.steps.tracking.versions import BrokenVersion, downloaded, proven
+
+
+class Incomparable(Exception):
+    pass
+
+
+def consider(name: str, number: int, recipe: Recipe, teacher: Bundle, reporting: Split) -> Promotion:
+    aliases, version = Aliases(name), get_version(name, number)
+    with proven(version) as folder:
+        if recipe.promotion.mode == "off":
+            return Promotion(decision="off", reason="no alias was to move", champion=aliases.champion())
+        candidate = _Candidate(version, folder, recipe, teacher, reporting)
+        # Measuring takes minutes, so it holds no lock. If the champion changes meanwhile, it starts again.
+        while (champion := aliases.champion()) != number:
+            decision, reason, contest = candidate.judge(champion)
+            if decision == "promoted" and recipe.promotion.mode == "manual":
+                decision, reason = "pending", f"{reason}; `slimgate promote` approves it"
+            if decision == "promoted":
+                if aliases.crown(number, champion, "automatic", user_name(), reason):
+                    return Promotion(decision=decision, reason=reason, champion=number, contest=contest)
+            elif aliases.set_aside(number, champion, decision, reason):
+                return Promotion(decision=decision, reason=reason, champion=champion, contest=contest)
+    return Promotion(decision="kept", reason="it is the champion already", champion=number)
+
+
+def check_comparable(champion: ModelVersion, theirs: Path, ours: Path) -> None:
+    if tags.BUNDLE not in champion.tags:
+        raise Incomparable("is not from slimgate")
+    old, new = ((Stored.open(folder).spec, read_report(folder).workload) for folder in (theirs, ours))
+    if difference := why_incomparable(*old, *new):
+        raise Incomparable(difference)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    version: ModelVersion
+    folder: Path
+    recipe: Recipe
+    teacher: Bundle
+    reporting: Split
+
+    def judge(self, champion: int | None) -> tuple[Decision, str, Contest | None]:
+        target, config = self.recipe.target, self.recipe.promotion
+        if broken := read_report(self.folder).broken_limits(config):
+            return "rejected", "; ".join(broken), None
+        twins = {int(x.version): x for x in versions_of(self.version.name, tags.BUNDLE, self.version.tags[tags.BUNDLE])}
+        if champion in twins:
+            if tags.BROKEN in twins[champion].tags:
+                return "promoted", f"it is a sound copy of version {champion}, which is damaged", None
+            return "rejected", f"it is the same model as the champion, version {champion}", None
+        # Or the next scheduled run would undo a rollback.
+        for move in Aliases(self.version.name).history():
+            if move.action != "automatic" and move.previous in twins:
+                return "rejected", f"a person took this model out of service, as version {move.previous}", None
+        if champion is None:
+            return "promoted", "it keeps the limits, and there was no champion", None
+
+        rival = get_version(self.version.name, champion)
+        contest = self._lost_before(rival)
+        try:
+            contest = contest or self._contest(rival)
+        except Incomparable as why:
+            return "incomparable", f"it cannot be compared with the champion, version {champion}, which {why}", None
+        if wins(contest, target, config):
+            return "promoted", f"it beats version {champion}: {contest}", contest
+        return "rejected", f"it is not clearly better than version {champion}: {contest}", contest
+
+    def _contest(self, rival: ModelVersion) -> Contest:
+        workload, pairs = read_report(self.folder).workload, self.recipe.benchmark.pairs
+        try:
+            with downloaded(rival) as theirs:
+                check_comparable(rival, theirs, self.folder)
+                models = self._open(theirs), self._open(self.folder)
+        except (BrokenVersion, InputError) as error:
+            raise Incomparable(f"cannot be opened ({str(error).rstrip('.')})") from error
+        contest = hold_contest(*models, self.teacher, self.reporting, workload, pairs)
+        note = self._contest_key(rival) + contest.model_dump_json()
+        MlflowClient().set_model_version_tag(self.version.name, self.version.version, tags.CONTEST, note)
+        return contest
+
+    def _open(self, folder: Path) -> Bundle | Stored:
+        if self.recipe.workload.runtime == "onnxruntime":
+            return Stored.open(folder)
+        own_module = Stored.open(folder).spec.architecture.library == "python"
+        return Bundle.open_trusting(folder, self.teacher.spec.architecture.name if own_module else None)
+
+    def _lost_before(self, rival: ModelVersion) -> Contest | None:
+        """An unchanged run would otherwise try every night, until noise let it win."""
+        note, key = self.version.tags.get(tags.CONTEST, ""), self._contest_key(rival)
+        contest = Contest.model_validate_json(note.removeprefix(key)) if note.startswith(key) else None
+        return contest if contest and not wins(contest, self.recipe.target, self.recipe.promotion) else None
+
+    def _contest_key(self, rival: ModelVersion) -> str:
+        return f"version {rival.version}, data {self.reporting.digest[:12]}: "

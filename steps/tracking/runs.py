@@ -1,0 +1,129 @@
+"""One MLflow run for each pipeline run. Everything comes from artifacts, so a cached run is complete too."""
+
+import getpass
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
+
+from slimgate.core.data.dataset import Split
+from slimgate.core.errors import InputError
+from slimgate.core.history import History
+from slimgate.core.output import save_report
+from slimgate.core.recipe import Recipe
+from slimgate.core.report import Report
+from slimgate.core.settings import flatten
+from slimgate.steps.tracking import tags
+
+_DIGEST_LENGTH = 32  # MLflow stores at most 36 characters.
+_PARAMETER_LENGTH = 6000  # recipe.yaml has the whole value.
+_CLASSIC_VIEWS = {"mlflow.experimentKind": "custom_model_development"}
+
+
+def open_experiment(name: str, artifact_location: str | None = None) -> str:
+    client = MlflowClient()
+    found = client.get_experiment_by_name(name)
+    if found is None:
+        try:
+            return client.create_experiment(name, artifact_location, _CLASSIC_VIEWS)
+        except Exception:
+            if (found := client.get_experiment_by_name(name)) is None:  # Unless another run was first.
+                raise
+    if found.lifecycle_stage != "active":
+        raise InputError(f"The MLflow experiment {name} is deleted; set tracking.experiment.")
+    return str(found.experiment_id)
+
+
+def start_run(experiment_id: str, name: str, more_tags: dict[str, str]) -> str:
+    all_tags = {tags.KIND: "run", "mlflow.user": user_name(), "mlflow.source.name": "slimgate"} | more_tags
+    return str(MlflowClient().create_run(experiment_id, tags=all_tags, run_name=name).info.run_id)
+
+
+@contextmanager
+def joined(run_id: str | None, recipe: Recipe) -> Iterator[str]:
+    """The given run, or a new one that ends with the block."""
+    if run_id:
+        yield run_id
+        return
+    run_id, status = start_run(open_experiment(recipe.tracking.experiment), run_name(recipe), {}), "FAILED"
+    try:
+        log_recipe(run_id, recipe)
+        yield run_id
+        status = "FINISHED"
+    finally:
+        MlflowClient().set_terminated(run_id, status)
+
+
+def user_name() -> str:
+    try:
+        return os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"user {os.getuid()}"
+
+
+def run_name(recipe: Recipe) -> str:
+    """The precision is added once it is known."""
+    target = recipe.target
+    limits = [(target.speedup, "{:g}x"), (target.latency_ms, "{:g}ms"), (target.max_drop, "drop{:g}")]
+    return " ".join([Path(recipe.model.id).name, *(form.format(value) for value, form in limits if value is not None)])
+
+
+def log_recipe(run_id: str, recipe: Recipe) -> None:
+    client, values = MlflowClient(), flatten(recipe.model_dump())
+    client.log_batch(run_id, params=[Param(key, str(value)[:_PARAMETER_LENGTH]) for key, value in values.items()])
+    client.log_dict(run_id, recipe.model_dump(mode="json"), "recipe.yaml")
+
+
+def log_splits(run_id: str, splits: dict[str, Split]) -> None:
+    def describe(role: str, split: Split) -> DatasetInput:
+        dataset = Dataset(
+            name=f"{Path(split.root).name}/{role}",
+            digest=split.digest[:_DIGEST_LENGTH],
+            source_type="local",
+            source=json.dumps({"uri": split.root}),
+            profile=json.dumps({"num_rows": len(split.samples)}),
+        )
+        return DatasetInput(dataset, [InputTag("mlflow.data.context", role)])
+
+    MlflowClient().log_inputs(run_id, [describe(role, split) for role, split in splits.items()])
+
+
+def log_figures(run_id: str, report: Report, histories: dict[str, History]) -> None:
+    models = {role: getattr(report, role) for role in ("teacher", "student")}
+    figures = {
+        "speedup": report.speedup,
+        "speedup_low": report.speedup_interval[0],
+        "speedup_high": report.speedup_interval[1],
+        "precision_speedup": report.precision_speedup,
+        "target_met": report.target_met,
+        "agreement": report.agreement,
+        "drop": report.drop,
+        "kl": report.kl,
+        **flatten({role: model.model_dump(exclude={"per_class", "latencies_ms"}) for role, model in models.items()}),
+        **{f"seconds/{name}": value for name, value in report.step_seconds.items()},
+    }
+    points = [(name, 0, value) for name, value in figures.items() if value is not None]
+    for stage, history in histories.items():
+        points += [(f"{stage}/final_{name}", 0, value) for name, value in history.summary.items()]
+        points += [(f"{stage}/{name}", *point) for name, curve in history.curves.items() for point in curve]
+    client, now = MlflowClient(), int(1000 * time.time())
+    metrics = [Metric(name, float(value), now, step) for name, step, value in points]
+    client.log_batch(run_id, metrics, [Param("shipped_precision", report.precision)])
+    client.update_run(run_id, name=f"{client.get_run(run_id).info.run_name} {report.precision}")
+
+
+def log_report(run_id: str, report: Report) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        save_report(Path(folder), report)
+        MlflowClient().log_artifacts(run_id, folder)
+
+
+def set_tags(run_id: str, values: dict[str, str]) -> None:
+    for key, value in values.items():
+        MlflowClient().set_tag(run_id, key, value)

@@ -1,0 +1,24 @@
+"""The names of slimgate's aliases and tags. They are stored, and users filter by them."""
+
+CHAMPION, CHALLENGER, PENDING = "champion", "challenger", "pending"
+
+# Of runs.
+KIND = "slimgate.kind"  # `run` or `sweep`.
+RUN_KEY = "slimgate.run"  # Also the name of the ZenML run.
+VERSION = "slimgate.version"
+ERROR = "slimgate.error"
+
+# Of runs and versions.
+VERDICT = "slimgate.verdict"
+DECISION = "slimgate.decision"
+REASON = "slimgate.reason"
+
+# Of versions.
+RESULT = "slimgate.result"  # Covers the bundle and its figures.
+BUNDLE = "slimgate.bundle_sha256"
+RIVAL = "slimgate.rival"  # The champion at the time of the decision.
+CONTEST = "slimgate.contest"
+BROKEN = "slimgate.broken"
+
+# Of registered models, followed by a number.
+HISTORY = "slimgate.history."

@@ -1,0 +1,134 @@
+"""Register a version, and prove that a registered one works."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import mlflow
+import numpy as np
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.models import Model
+
+from slimgate.core.errors import Fault
+from slimgate.core.export.bundle import Bundle, Stored
+from slimgate.core.hashing import hash_parts
+from slimgate.core.latency.onnx_runtime import OUTPUT
+from slimgate.core.output import read_report
+from slimgate.core.progress import log
+from slimgate.core.recipe import Recipe
+from slimgate.core.report import Report
+from slimgate.steps.faults import explain_outage
+from slimgate.steps.tracking import tags
+from slimgate.steps.tracking.lock import create_model, registry_lock
+from slimgate.steps.tracking.packaging import save_package
+from slimgate.steps.tracking.queries import versions_of
+
+
+class BrokenVersion(Fault):
+    pass
+
+
+def model_name(recipe: Recipe) -> str:
+    if recipe.tracking.model_name:
+        return recipe.tracking.model_name
+    return re.sub(r"[^\w.-]+", "-", f"{Path(recipe.model.id).name}-{Path(recipe.data.path).name}")
+
+
+def register(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Recipe, lineage: dict[str, str]) -> int:
+    """A result that is registered already, and intact, gets no second version."""
+    client, bundle = MlflowClient(), shipped.digest
+    result = hash_parts([bundle, report.model_dump_json()])
+
+    def same() -> list[ModelVersion]:
+        return [found for found in versions_of(name, tags.RESULT, result) if tags.BROKEN not in found.tags]
+
+    version = next(filter(_is_intact, same()), None)
+    if version is None:
+        model_id = _upload(run_id, name, shipped, report, recipe)
+        create_model(name)
+        labels = lineage | {tags.RESULT: result, tags.BUNDLE: bundle}
+        with registry_lock(name):
+            version = next(iter(same()), None) or client.create_model_version(
+                name, f"models:/{model_id}", run_id, labels, description=_describe(report), model_id=model_id
+            )
+    client.log_outputs(run_id, [LoggedModelOutput(str(version.source).removeprefix("models:/"), step=0)])
+    return int(version.version)
+
+
+@contextmanager
+def downloaded(version: ModelVersion) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        with _blaming(version):
+            path = Path(mlflow.artifacts.download_artifacts(_uri(version), dst_path=folder))
+            if tags.BUNDLE in version.tags:
+                Stored.open(path)
+                read_report(path)
+        yield path
+
+
+@contextmanager
+def proven(version: ModelVersion) -> Iterator[Path]:
+    """The version's files, once they have loaded as a client loads them and have predicted."""
+    with downloaded(version) as folder:
+        with _blaming(version):
+            _predict(folder, ours=tags.BUNDLE in version.tags)
+        yield folder
+
+
+def _predict(folder: Path, ours: bool) -> None:
+    model = mlflow.pyfunc.load_model(str(folder))
+    if model.input_example is None and not ours:
+        return
+    output = model.predict(model.input_example)
+    if ours:
+        (declared,), used = model.metadata.flavors["onnx"]["providers"], model.get_raw_model().get_providers()[0]
+        if used != declared:
+            raise ValueError(f"it is declared for {declared}, and runs on {used} here")
+        labels, logits = model.metadata.metadata["labels"], output[OUTPUT]
+        if not np.isfinite(logits).all() or (labels and logits.shape[-1] != len(labels)):
+            raise ValueError("it does not give one finite logit for each label")
+
+
+@contextmanager
+def _blaming(version: ModelVersion) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if explain_outage(error):
+            raise
+        raise BrokenVersion(f"{_uri(version)} does not work: {str(error).rstrip('.')}.") from error
+
+
+def _is_intact(version: ModelVersion) -> bool:
+    try:
+        with proven(version):
+            return True
+    except BrokenVersion as error:
+        log.warning("%s It is registered anew.", error)
+        MlflowClient().set_model_version_tag(version.name, version.version, tags.BROKEN, str(error)[:1000])
+        return False
+
+
+def _upload(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Recipe) -> str:
+    client = MlflowClient()
+    experiment_id = client.get_run(run_id).info.experiment_id
+    # MLflow takes no dots in the name of a logged model.
+    logged = client.create_logged_model(experiment_id, name.replace(".", "-"), run_id, tags={tags.KIND: "model"})
+    with tempfile.TemporaryDirectory() as folder:
+        identity = Model(artifact_path=logged.artifact_location, run_id=run_id, model_id=logged.model_id)
+        save_package(Path(folder, "model"), shipped, report, recipe, identity)
+        client.log_model_artifacts(logged.model_id, f"{folder}/model")
+    client.finalize_logged_model(logged.model_id, "READY")
+    return str(logged.model_id)
+
+
+def _describe(report: Report) -> str:
+    return f"{report.speedup:.2f}× in {report.precision}, {report.student.median_ms:.3g} ms, {report.quality}"
+
+
+def _uri(version: ModelVersion) -> str:
+    return f"models:/{version.name}/{version.version}"

@@ -1,0 +1,114 @@
+"""One command meets one fault after another, and is repeated until it finishes."""
+
+import shutil
+import signal
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from slimgate import core
+from tests.pipeline.project import FROM_FINETUNE, SLIMGATE, Project, patched, ran
+
+SETTINGS = {"finetune.steps": 200, "finetune.checkpoint_every": 10}
+FULL_DISK = """
+from slimgate.core import stages
+stages.export_pruned = lambda *_: open("/dev/full", "wb", 0).write(b"weights")
+"""
+
+
+def stop_after_a_checkpoint(project, signal_number):
+    def checkpoints():
+        return {(x, x.stat().st_mtime_ns) for x in project.folder.glob(".slimgate/zenml/*/*/checkpoints/*.safetensors")}
+
+    before = checkpoints()
+    with project.start(project.command(**SETTINGS)) as process:
+        while process.poll() is None and checkpoints() <= before:
+            time.sleep(0.02)
+        process.send_signal(signal_number)
+        project.output = process.communicate()[0]
+    return ending(project, process.returncode)
+
+
+def ending(project, status):
+    in_zenml = [row[0] for row in project.zenml("SELECT status FROM pipeline_run ORDER BY created")]
+    in_mlflow = [run.info.status for run in project.runs()]
+    return SimpleNamespace(status=status, output=project.output, zenml=in_zenml, mlflow=in_mlflow)
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("faults"), "vit")
+    # What a kill leaves while the databases are being made.
+    workspace = project.folder / ".slimgate"
+    (workspace / "zenml" / "local_stores" / "default_zen_store").mkdir(parents=True)
+    for name in ("mlflow.db", "zenml/local_stores/default_zen_store/zenml.db", "mlflow.unfinished", "zenml.unfinished"):
+        (workspace / name).write_text("half")
+
+    project.full_disk = ending(project, project.call(project.command(patched(FULL_DISK), **SETTINGS)))
+    project.killed = stop_after_a_checkpoint(project, signal.SIGKILL)
+    project.terminated = stop_after_a_checkpoint(project, signal.SIGTERM)
+    project.report = project.run(**SETTINGS)
+    project.finished = ending(project, 0)
+    return project
+
+
+def test_a_full_disk_is_named_and_loses_no_finished_step(project):
+    end = project.full_disk
+    assert (end.status, end.zenml, end.mlflow) == (1, ["failed"], ["FAILED"])
+    assert end.output.splitlines()[-1].startswith("slimgate: error: A disk is full")
+    assert "Traceback" not in end.output
+    assert "Training the gates" in end.output
+    assert "Training the gates" not in project.killed.output
+
+
+def test_a_killed_run_is_marked_by_the_next_and_a_terminated_one_by_itself(project):
+    assert (project.killed.zenml[-1], project.killed.mlflow[-1]) == ("running", "RUNNING")
+    end = project.terminated
+    assert (end.status, end.zenml, end.mlflow) == (143, ["failed"] * 3, ["FAILED", "KILLED", "KILLED"])
+    assert "Traceback" not in end.output
+    assert not project.zenml("SELECT name FROM step_run WHERE status = 'running'")
+
+
+def test_each_attempt_resumes_from_the_last_checkpoint(project):
+    steps = [
+        int(end.output.split("Resuming finetune at step ")[1].split(".")[0])
+        for end in (project.terminated, project.finished)
+    ]
+    assert 0 < steps[0] < steps[1]
+    assert ran(project.report) == FROM_FINETUNE
+    assert (project.finished.zenml[-1], project.finished.mlflow[-1]) == ("completed", "FINISHED")
+    assert not list(project.folder.glob(".slimgate/running/*.json"))
+
+
+def test_deleted_and_damaged_artifacts_are_computed_again(project):
+    def stored(pattern):
+        return next(project.folder.glob(f".slimgate/zenml/local_stores/*/{pattern}"))
+
+    shutil.rmtree(stored("load_teacher/needs_training"))
+    stored("evaluate/evaluation/*/*/record.json").write_text("")
+    weights = stored("export_onnx/shipped_student/*/*/weights.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + b"flip")
+    report = project.run(**SETTINGS)
+    assert ran(report) == {"load_teacher", "export_onnx", "evaluate"}
+    assert "The stored result of export_onnx is missing or damaged" in project.output
+    assert report["registered_model"] == project.report["registered_model"]
+
+
+def test_gc_frees_what_is_old_and_no_file_of_a_version(project):
+    def files(pattern):
+        return set(project.folder.glob(f".slimgate/{pattern}/**/*.safetensors"))
+
+    checkpoint = next(project.folder.glob(".slimgate/zenml/local_stores/*/checkpoints")) / "left.safetensors"
+    checkpoint.write_text("by a run that was never repeated")
+    cached, registered = files("zenml"), files("mlflow")
+
+    assert project.call([SLIMGATE, "gc"]) == 0
+    assert project.call([SLIMGATE, "gc", "--keep-days", "0", "--dry-run"]) == 0
+    assert all(word in project.output for word in ("Would free", "checkpoints", "results of steps"))
+    assert files("zenml") == cached
+
+    assert project.call([SLIMGATE, "gc", "--keep-days", "0"]) == 0
+    assert (files("zenml"), files("mlflow")) == (set(), registered)
+    (weights,) = registered
+    assert sum(x.numel() for x in core.load(weights.parent).parameters()) == project.report["student"]["parameters"]

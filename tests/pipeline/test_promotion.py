@@ -1,0 +1,190 @@
+"""The policy and the commands that move aliases, on a real registry."""
+
+import functools
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mlflow import MlflowClient
+
+from slimgate.core.latency.timer import Comparison
+from slimgate.core.recipe import Workload
+from slimgate.pipelines.workspace import Workspace
+from slimgate.steps.tracking import lock, promotion
+from slimgate.steps.tracking.aliases import Aliases
+from slimgate.steps.tracking.versions import BrokenVersion
+from tests.pipeline.registry import decide, submit
+from tests.shipped import colour_reader
+from tests.support import make_data
+
+reader = functools.cache(colour_reader)
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    return Workspace.at(tmp_path_factory.mktemp("registry"))
+
+
+@pytest.fixture
+def model(request, workspace, images, monkeypatch, cli):
+    class Model:
+        name = re.sub(r"\W+", "-", request.node.name)
+        speedup = 1.0
+
+        def run(self, shipped, policy=None, **of_report):
+            return self.decide(submit(self.name, shipped, **of_report), **policy or {})
+
+        def decide(self, number, **policy):
+            return decide(self.name, number, reader(3), make_data(images).train, **policy)
+
+        def cli(self, command, *arguments):
+            return cli(command, self.name, *arguments, "--workspace", workspace.root)
+
+        def folder(self, number):
+            return Path(MlflowClient().get_model_version_download_uri(self.name, str(number)).removeprefix("file://"))
+
+        @property
+        def aliases(self):
+            return Aliases(self.name).current()
+
+    model = Model()
+    timing = "slimgate.core.promotion.contest.time_against"
+    monkeypatch.setattr(timing, lambda *_: Comparison(np.full((1, 3), model.speedup), np.ones((1, 3))))
+    workspace.activate()
+    workspace.open_experiment("slimgate")
+    return model
+
+
+def test_the_better_model_wins_and_a_loser_says_why(model):
+    assert model.run(reader(2)).decision == "promoted"
+    lost = model.run(reader(1))
+    assert (lost.decision, lost.champion, lost.contest.gain) == ("rejected", 1, pytest.approx(-100 / 3))
+    assert model.aliases == {"champion": 1, "challenger": 2}
+    assert "33.33 points worse" in MlflowClient().get_model_version(model.name, "2").tags["slimgate.reason"]
+    assert model.run(reader(3)).decision == "promoted"
+    assert model.run(reader(3)).decision == "kept"
+
+    listed = json.loads(model.cli("models", "--json")[1])
+    assert [x["decision"] for x in listed["versions"]] == ["replaced", "rejected", "promoted"]
+    assert [(x["previous"], x["version"], "@" in x["who"]) for x in listed["history"]] == [
+        (None, 1, True),
+        (1, 3, True),
+    ]
+    assert "it beats version 1" in model.cli("models")[1]
+
+
+def test_an_equal_model_needs_a_clear_gain_in_speed_and_gets_one_try(model):
+    model.run(reader(3))
+    model.speedup = 1.03
+    assert model.run(reader(3, 1)).decision == "rejected"
+    model.speedup = 1.3
+    assert model.run(reader(3, 1)).decision == "rejected"
+    assert model.run(reader(2)).decision == "rejected"
+    assert model.run(reader(3, 2)).decision == "promoted"
+
+
+@pytest.mark.parametrize("report", [{"missed": ["the speed-up is too low"]}, {"drop": 20.0}])
+def test_a_first_version_must_keep_the_limits(model, report):
+    assert model.run(reader(3), **report).decision == "rejected"
+    assert model.aliases == {"challenger": 1}
+    assert model.cli("promote", 1)[0] == 2
+    assert model.cli("promote", 1, "--force")[0] == 0
+    assert model.aliases == {"champion": 1}
+    assert "forced, although" in Aliases(model.name).history()[-1].why
+
+
+def test_other_labels_inputs_or_workloads_are_not_comparable(model):
+    model.run(reader(1))
+    darker = reader(1).spec.preprocessing.model_copy(update={"mean": [0.4] * 3})
+    for shipped, report, reason in [
+        (colour_reader(3, labels=["blue", "green", "pink"]), {}, "other labels (not in both: pink, red)"),
+        (colour_reader(3, labels=["red", "green", "blue"]), {}, "orders its labels otherwise"),
+        (colour_reader(3, preprocessing=darker), {}, "other preprocessing"),
+        (reader(3), {"workload": Workload(image_size=32, batch_size=8)}, "another workload"),
+    ]:
+        outcome = model.run(shipped, **report)
+        assert (outcome.decision, outcome.champion, reason in outcome.reason) == ("incomparable", 1, True)
+    assert "another workload" in model.cli("promote", 5)[1]
+
+
+@pytest.mark.parametrize("damage", ["model.onnx", "MLmodel", "everything"])
+def test_a_version_that_does_not_work_gets_no_alias_even_by_force(model, damage):
+    submit(model.name, reader(3))
+    shutil.rmtree(model.folder(1)) if damage == "everything" else (model.folder(1) / damage).write_text("?")
+    with pytest.raises(BrokenVersion):
+        model.decide(1)
+    status, message = model.cli("promote", 1, "--force")
+    assert (status, "does not work" in message, model.aliases) == (1, True, {})
+
+
+def test_a_damaged_champion_is_replaced_by_its_own_copy_and_by_no_other(model):
+    model.run(reader(2))
+    (model.folder(1) / "model.onnx").write_text("?")
+    assert model.run(reader(3)).decision == "incomparable"
+    assert (model.run(reader(2)).decision, model.aliases["champion"]) == ("promoted", 3)
+
+
+def test_manual_mode_waits_for_approval(model):
+    manual = {"mode": "manual"}
+    assert model.run(reader(1), manual).decision == "pending"
+    assert model.aliases == {"pending": 1}
+    assert model.cli("promote", "--reason", "ticket [red]7")[0] == 0
+    assert "ticket [red]7" in model.cli("models")[1]
+    assert "waits for approval" in model.cli("promote")[1]
+
+    model.run(reader(2), manual)
+    model.run(reader(3))
+    assert "the champion has changed" in model.cli("promote")[1]
+    assert model.run(reader(3, 1), {"mode": "off"}).decision == "off"
+    assert model.aliases == {"pending": 2, "champion": 3}
+
+
+def test_rollback_walks_back_and_the_next_run_does_not_undo_it(model):
+    for classes in (1, 2, 3):
+        model.run(reader(classes))
+    assert model.cli("rollback", "--reason", "complaints") == (
+        0,
+        f"Version 2 is the champion of {model.name}, in place of version 3.\n",
+    )
+    # The same result, and the same model with new timings.
+    for outcome in (model.run(reader(3)), model.run(reader(3), speedup=2.2)):
+        assert (outcome.champion, outcome.reason) == (2, "a person took this model out of service, as version 3")
+    model.cli("rollback")
+    assert model.aliases["champion"] == 1
+    assert "no earlier champion" in model.cli("rollback")[1]
+
+
+def test_a_move_in_mlflow_itself_enters_the_history(model):
+    model.run(reader(1))
+    model.run(reader(2))
+    MlflowClient().set_registered_model_alias(model.name, "champion", "1")
+    assert model.decide(2).decision == "rejected"
+    model.cli("rollback")
+    moves = [(move.action, move.version) for move in Aliases(model.name).history()]
+    assert moves == [("automatic", 1), ("automatic", 2), ("outside", 1), ("rollback", 2)]
+
+
+def test_a_champion_that_changes_during_the_contest_is_compared_too(model, monkeypatch):
+    model.run(reader(1))
+    slow, fast = (submit(model.name, reader(classes)) for classes in (2, 3))
+    hold_contest = promotion.hold_contest
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(promotion, "hold_contest", hold_contest)
+        model.decide(fast)
+        return hold_contest(*arguments)
+
+    monkeypatch.setattr(promotion, "hold_contest", overtaken)
+    assert model.decide(slow).decision == "rejected"
+    assert model.aliases == {"champion": fast, "challenger": slow}
+
+
+def test_the_lock_of_a_dead_process_is_taken_over(model, monkeypatch, messages):
+    lock.create_model(model.name + lock.LOCK_SUFFIX, {"holder": "dead"})
+    monkeypatch.setattr(lock, "_ABANDONED_SECONDS", 0.2)
+    assert model.run(reader(3)).decision == "promoted"
+    assert "taking the lock over" in messages.text
+    assert not [x for x in MlflowClient().search_registered_models() if x.name.endswith(lock.LOCK_SUFFIX)]
