@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from mlflow import MlflowClient
 
 from slimgate.core.progress import log
+from slimgate.pipelines.saved_view import add_view
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.faults import explain_outage, tracking_address
 from slimgate.steps.tracking import tags
@@ -33,6 +34,7 @@ def live_run(workspace: Workspace, experiment: str, name: str, more_tags: dict[s
     from slimgate.steps.tracking.runs import start_run
 
     experiment_id = workspace.open_experiment(experiment)
+    add_view(experiment_id)
     close_dead_runs(workspace)
     key = f"slimgate-{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
     note = workspace.root / "running" / f"{key}.json"

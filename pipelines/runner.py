@@ -24,7 +24,7 @@ def run_pipeline(
         from slimgate.steps.integrity import check_cache_hits
 
     check_cache_hits()
-    name = f"{run_name(recipe)} {remark}".strip()
+    name = run_name(recipe, remark)
     family = {"mlflow.parentRunId": parent_run_id} if parent_run_id else {}
     with live_run(workspace, recipe.tracking.experiment, name, family) as live:
         log_recipe(live.mlflow_id, recipe)

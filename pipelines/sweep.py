@@ -36,7 +36,7 @@ def run_sweep(variants: Sequence[Variant], workspace: Workspace, out: Path) -> l
     """A variant that is refused or diverges does not stop the others."""
     _check_output(variants, out)
     first, outcomes = variants[0], []
-    name = f"{Path(first.recipe.model.id).name} sweep of {', '.join(first.values)}"
+    name = f"sweep {Path(first.recipe.model.id).name} by {', '.join(first.values)}"
     with live_run(workspace, first.recipe.tracking.experiment, name, {tags.KIND: "sweep"}) as parent:
         for number, variant in enumerate(variants, start=1):
             heading(f"== {number} of {len(variants)}: {variant}")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -14,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from slimgate.core.export.bundle import Stored
+from slimgate.pipelines.cli.terminal import own_the_terminal
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking import runs
 from slimgate.steps.tracking.aliases import Aliases, registered_names
@@ -25,33 +27,32 @@ from tests.shipped import colour_reader
 from tests.support import make_data, write_images
 
 KILLS = RACES = 20
-HEADINGS = 15  # A run that is not cached prints so many.
+# How the steps announce themselves. The last two change the registry, and get most of the kills.
+WORK = ("Fingerprinting", "Loading", "Training the teacher", "Profiling", "Building", "Training the gates", "Cutting")
+WORK += ("Distilling", "Exporting", "Evaluating")
+REGISTRY = ("Publishing", "Deciding")
 
 
 def kills(folder, rng):
-    """Each kill comes at a random time after a random step has begun, or while a new workspace is set up."""
-    project, done, seed = Project(folder, "vit"), 0, 0
+    """Four recipes, each faster than the one before and so worth promoting. Each is killed five times, then finishes."""
+    project, done = Project(folder, "vit"), 0
     os.environ["MLFLOW_TRACKING_URI"] = project.uri
-    while done < KILLS:
-        seed += 1
-        settings = {"seed": seed, "finetune.steps": 40, "finetune.checkpoint_every": 10, "promotion.max_drop": 100}
-        # Timing is noisy here, and a model that misses its target would never be champion.
-        command, steps_left = project.command(**settings, **{"probes.margin": 0.2}), HEADINGS
-        while steps_left and done < KILLS:
-            steps, how = (
-                rng.randint(1, min(4, steps_left)) if done else 0,
-                rng.choice([signal.SIGKILL] * 2 + [signal.SIGTERM]),
-            )
-            status, last, seen = _attempt(project, command, steps, rng.uniform(0, 1.5), how)
-            if status in (0, 3):
-                break
+    for seed, speedup in enumerate((1.2, 1.5, 1.9, 2.4)):
+        settings = {"seed": seed, "target.speedup": speedup, "finetune.steps": 40, "finetune.checkpoint_every": 10}
+        command = project.command(**settings, **{"probes.margin": 0.1})
+        moments = sorted(rng.sample(WORK, 2), key=WORK.index) + sorted(rng.choices(REGISTRY, k=3), key=REGISTRY.index)
+        for moment in moments if seed else [None, *moments[:-1]]:
+            how, longest = rng.choice([signal.SIGKILL] * 2 + [signal.SIGTERM]), 0.8
+            # A signal that comes too late does not count.
+            while (status := _attempt(project, command, moment, rng.uniform(0, longest), how)) in (0, 3):
+                moment, longest = REGISTRY[0], longest / 2
             assert status in (-signal.SIGKILL, -signal.SIGTERM, 143), project.output
-            done, steps_left = done + 1, max(1, steps_left - seen + 1)
-            print(f"{done}: {how.name} in: {last}; champion: {_check_what_is_served(folder)}", flush=True)
-        else:
-            project.call(command)
-        assert "Files:" in project.output, project.output
-        print(f"finished; champion: {_check_what_is_served(folder)}", flush=True)
+            done += 1
+            print(
+                f"{done}: {how.name} after {moment or 'start-up'}; champion {_check_what_is_served(folder)}", flush=True
+            )
+        assert project.call(command) in (0, 3), project.output
+        print(f"finished; champion {_check_what_is_served(folder)}", flush=True)
 
     twice = project.zenml("SELECT name FROM step_run WHERE status = 'completed' GROUP BY cache_key HAVING COUNT(*) > 1")
     assert {name for (name,) in twice} <= NEVER_CACHED, f"Finished steps ran again: {twice}"
@@ -64,25 +65,22 @@ def kills(folder, rng):
     print(f"{done} kills: no finished step ran again, no run is left running, and the champion always worked.")
 
 
-def _attempt(project, command, steps, delay, how):
-    """Signals the run `delay` seconds after it has begun so many steps, not counting the fingerprint."""
-    lines, begun = [], []
+def _attempt(project, command, moment, delay, how):
+    """Signals the run `delay` seconds after that step or a later one has begun, or while it makes its database."""
+    order, lines = WORK + REGISTRY, []
     with project.start(command) as process:
         timer = threading.Timer(delay, process.send_signal, [how])
-        if not steps:
-            while not (project.folder / ".slimgate" / "zenml.unfinished").exists():
+        if moment is None:
+            while not list(project.folder.rglob("zenml.db")):
                 time.sleep(0.01)
-            time.sleep(3)
             timer.start()
         for line in process.stdout:
             lines.append(line)
-            if line[0].isupper() and not line.startswith("Fingerprinting") and ":" not in line:
-                begun.append(line.strip())
-                if len(begun) == steps:
-                    timer.start()
+            if timer.ident is None and line.startswith(order[order.index(moment) :]):
+                timer.start()
     timer.cancel()
     project.output = "".join(lines)
-    return process.returncode, begun[-1] if begun else "start-up", len(begun)
+    return process.returncode
 
 
 def _check_what_is_served(folder):
@@ -148,9 +146,9 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    os.environ.update(
-        MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_LOGGING_LEVEL="ERROR", MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false"
-    )
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
+    own_the_terminal(verbose=False)
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
     for part in arguments.only:
         for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
             os.environ.pop(name, None)

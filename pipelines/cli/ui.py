@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from slimgate.core.errors import InputError
 from slimgate.pipelines.cli.options import add_workspace_option
+from slimgate.pipelines.saved_view import view_path
 from slimgate.steps.faults import tracking_address
 
 _HOST = "127.0.0.1"
-_RUNS_PAGE = "#/experiments/1/runs?workflowType=machine_learning"  # The front page is for tracing chat applications.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,8 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
     # Job workers serve features that slimgate does not use, and take 20 s and 1.6 GB.
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
 
-    print(f"The MLflow UI is starting at http://{_HOST}:{arguments.port}/{_RUNS_PAGE} (Ctrl-C stops it)", flush=True)
+    page = view_path("1")  # The workspace's first experiment.
+    print(f"The MLflow UI is starting at http://{_HOST}:{arguments.port}/{page} (Ctrl-C stops it)", flush=True)
     options = {
         "--backend-store-uri": workspace.mlflow_uri,
         "--default-artifact-root": workspace.mlflow_artifacts.as_uri(),

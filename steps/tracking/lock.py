@@ -33,7 +33,7 @@ def registry_lock(model: str) -> Iterator[None]:
         while not create_model(name, {"holder": token}) and (current := holder()) != token:
             if current != seen:
                 seen, since = current, time.monotonic()
-            elif time.monotonic() - since > _ABANDONED_SECONDS:
+            elif current and time.monotonic() - since > _ABANDONED_SECONDS:
                 log.warning("A stopped process left %s locked; taking the lock over.", model)
                 if_exists(client.delete_registered_model, name)
             time.sleep(_POLL_SECONDS)
@@ -44,11 +44,12 @@ def registry_lock(model: str) -> Iterator[None]:
 
 
 def create_model(name: str, tags: dict[str, str] | None = None) -> bool:
-    """False if it exists."""
+    """False if it existed."""
     try:
         MlflowClient().create_registered_model(name, tags)
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+        # MLflow looks up the model that was in the way, and reports it missing if it has gone since.
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "RESOURCE_DOES_NOT_EXIST"):
             raise
         return False
     return True

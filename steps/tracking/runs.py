@@ -67,11 +67,12 @@ def user_name() -> str:
         return f"user {os.getuid()}"
 
 
-def run_name(recipe: Recipe) -> str:
-    """The precision is added once it is known."""
+def run_name(recipe: Recipe, remark: str = "") -> str:
+    """What tells runs apart comes first, because the UI cuts names short."""
     target = recipe.target
     limits = [(target.speedup, "{:g}x"), (target.latency_ms, "{:g}ms"), (target.max_drop, "drop{:g}")]
-    return " ".join([Path(recipe.model.id).name, *(form.format(value) for value, form in limits if value is not None)])
+    asked = [form.format(value) for value, form in limits if value is not None]
+    return " ".join(filter(None, [remark, *asked, recipe.precision, Path(recipe.model.id).name]))
 
 
 def log_recipe(run_id: str, recipe: Recipe) -> None:
@@ -115,7 +116,6 @@ def log_figures(run_id: str, report: Report, histories: dict[str, History]) -> N
     client, now = MlflowClient(), int(1000 * time.time())
     metrics = [Metric(name, float(value), now, step) for name, step, value in points]
     client.log_batch(run_id, metrics, [Param("shipped_precision", report.precision)])
-    client.update_run(run_id, name=f"{client.get_run(run_id).info.run_name} {report.precision}")
 
 
 def log_report(run_id: str, report: Report) -> None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from slimgate.core.report_page import render_report
+from slimgate.pipelines.saved_view import view_path
 from tests.pipeline.browser import open_page
 from tests.pipeline.project import Project, free_port, mlflow_server, ran
 from tests.shipped import make_report
@@ -72,11 +73,12 @@ def test_the_runs_sit_under_one_parent_and_move_no_alias(project, cli, monkeypat
 def test_the_ui_shows_the_sweep_its_plot_and_a_report(project):
     runs, parent = f"{project.uri}/#/experiments/1/runs", project.summary["mlflow_run_id"]
     with open_page() as page:
-        page.goto(f"{runs}?workflowType=machine_learning")
+        page.goto(f"{project.uri}/{view_path('1')}")
         row = page.get_by_role("row").filter(has=page.locator(f"a[href*='{parent}']"))
-        row.locator(".ExperimentView-expander").click()
+        row.get_by_role("button").first.click()
         for target in ("1.2x", "1.4x", "1.6x"):
-            page.get_by_role("link", name=f"vit_tiny_patch16_224 {target} fp32").wait_for()
+            page.get_by_role("link", name=f"{target} fp32 vit_tiny_patch16_224").wait_for()
+        page.get_by_role("columnheader", name="student.accuracy").first.wait_for()
 
         page.goto(f"{runs}/{parent}/artifacts/sweep.png")
         page.wait_for_function("[...document.images].some(image => image.naturalWidth == 1040)")
