@@ -16,7 +16,7 @@ from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.latency.benchmark import Benchmark, benchmark
 from slimgate.core.latency.runtimes import check_workload
 from slimgate.core.models.labels import Vocabulary
-from slimgate.core.output import read_report
+from slimgate.core.output import REPORT, read_report
 from slimgate.core.progress import track
 from slimgate.core.recipe import Recipe, Target
 from slimgate.core.report import Report, missed_latency
@@ -31,10 +31,11 @@ _SCORING_KEYS = (
     *(f"data.{name}" for name in ("path", "text_column", "pair_column", "label_column", "report_windows")),
     "workload.device",
 )
+_REQUIRED_BUT_UNREAD = {"model": {"id": "stored"}, "data": {"path": "none"}, "target": {"max_drop": 0}}
 
 
 class Timing(Benchmark):
-    target: Target
+    target: Target | None
     target_met: bool
     missed: list[str]
 
@@ -43,20 +44,26 @@ class Scores(Quality):
     samples: int  # For a language model, windows.
 
 
+def earlier_report(folder: Path) -> Report | None:
+    """A bundle may travel without its report."""
+    return read_report(folder) if (folder / REPORT).exists() else None
+
+
 def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     """The teacher is the unpruned architecture with random weights, which take as long as trained ones."""
-    recipe = _recipe(read_report(folder), settings, _TIMING_KEYS)
+    recipe = _recipe(folder, {"target", "workload", "precision"}, settings, _TIMING_KEYS)
     check_workload(recipe.workload)
     shipped = Bundle.open_trusting(folder, recipe.model.architecture)
     check_task(recipe, shipped.spec.architecture.task)
     teacher = Bundle(shipped.spec.architecture.build(), shipped.spec.model_copy(update={"plan": {}}))
     timing = benchmark(teacher, shipped, PrecisionPlan(name="fp32"), recipe.workload, recipe.benchmark.pairs)
     missed = missed_latency(recipe.target, shipped, timing)
-    return Timing(**dict(timing), target=recipe.target, target_met=not missed, missed=missed)
+    target = recipe.target.latency if recipe.target.limits_latency else None
+    return Timing(**dict(timing), target=target, target_met=not missed, missed=missed)
 
 
 def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
-    recipe, stored = _recipe(read_report(folder), settings, _SCORING_KEYS), Stored.open(folder)
+    recipe, stored = _recipe(folder, {"workload"}, settings, _SCORING_KEYS), Stored.open(folder)
     spec = stored.spec
     check_task(recipe, spec.architecture.task)
     split = index_for_scoring(recipe.data, spec.architecture.task)
@@ -67,12 +74,12 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     return Scores(**dict(quality), samples=sum(map(len, batches.groups)))
 
 
-def _recipe(report: Report, settings: Mapping[str, Any], allowed: tuple[str, ...]) -> Recipe:
+def _recipe(folder: Path, inherited: set[str], settings: Mapping[str, Any], allowed: tuple[str, ...]) -> Recipe:
     """What the bundle was made for, with the user's changes."""
     if unused := [key for key in settings if key not in allowed]:
         raise InputError(f"{unused[0]} has no effect on a stored model. These keys have: {', '.join(allowed)}.")
-    made_for = report.model_dump(include={"target", "workload", "precision"})
-    return make_recipe({"model": {"id": "stored"}, "data": {"path": "none"}, **made_for}, settings)
+    made_for = report.model_dump(include=inherited) if (report := earlier_report(folder)) else {}
+    return make_recipe(_REQUIRED_BUT_UNREAD | made_for, settings)
 
 
 def _with_labels_of(spec: ModelSpec, split: Split) -> Split:

@@ -39,6 +39,8 @@ def replace_files(folder: Path, names: Sequence[str], write: Callable[[Path], No
                 staging.rename(folder)
             elif staging == inside or not _swap(staging, folder, names):
                 log.info("%s cannot be swapped as a whole, so its files are replaced one by one.", folder)
+                if staging == beside:  # Which may lie across a bind mount.
+                    staging = Path(shutil.move(beside, inside))
                 _move_each(staging, folder, names)
         finally:
             _clear(staging, folder, names)

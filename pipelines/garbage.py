@@ -30,11 +30,14 @@ class Garbage:
     def size(self) -> int:
         return sum(path.stat().st_size for path in (self.path, *self.path.rglob("*")) if path.is_file())
 
-    def free(self) -> None:
-        """The files go first, since a full disk leaves no room for writing to a database."""
-        shutil.rmtree(self.path) if self.path.is_dir() else self.path.unlink()
-        if self.forget:
-            self.forget()
+
+def free(garbage: list[Garbage]) -> None:
+    """All files go first, since a full disk leaves no room for writing to a database."""
+    for item in garbage:
+        shutil.rmtree(item.path) if item.path.is_dir() else item.path.unlink()
+    for item in garbage:
+        if item.forget:
+            item.forget()
 
 
 def find_garbage(workspace: Workspace, days: float) -> list[Garbage]:
@@ -44,7 +47,7 @@ def find_garbage(workspace: Workspace, days: float) -> list[Garbage]:
     return [
         *(Garbage("checkpoints", path) for path in checkpoints),
         *_unused_results(store, cutoff),
-        *(_unregistered_models(workspace, cutoff) if workspace.holds_mlflow else ()),
+        *(_unregistered_models(workspace, cutoff) if workspace.holds_mlflow and workspace.has_runs else ()),
     ]
 
 

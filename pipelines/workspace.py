@@ -13,6 +13,7 @@ from filelock import FileLock
 from slimgate.core.errors import InputError
 from slimgate.pipelines.startup import hasten_zenml
 
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 # MLflow's own defaults wait four minutes for a server that is down. These wait half a minute.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
 
@@ -46,6 +47,10 @@ class Workspace:
     def exists(self) -> bool:
         return (self.root / "location").exists()
 
+    @property
+    def has_runs(self) -> bool:
+        return self.mlflow_database.exists() and not (self.root / "mlflow.unfinished").exists()
+
     def activate(self) -> None:
         """Point ZenML and MLflow here. This must come before either is imported."""
         try:
@@ -66,7 +71,7 @@ class Workspace:
 
     def activate_for_reading(self) -> None:
         """For commands that need runs to exist already. With an MLflow server, they need no workspace."""
-        if self.holds_mlflow and (not self.mlflow_database.exists() or (self.root / "mlflow.unfinished").exists()):
+        if self.holds_mlflow and not self.has_runs:
             raise InputError(f"{self.root} holds no runs. Start one with `slimgate run`, or give --workspace.")
         if self.exists:
             self.activate()
@@ -78,7 +83,7 @@ class Workspace:
     def open_experiment(self, name: str) -> str:
         from slimgate.steps.tracking.runs import open_experiment
 
-        if urlsplit(os.environ["MLFLOW_TRACKING_URI"]).scheme in ("http", "https"):
+        if urlsplit(os.environ["MLFLOW_TRACKING_URI"]).scheme.partition("+")[0] not in _DATABASES:
             return open_experiment(name)
         journals = [self.root / f"mlflow.db-{suffix}" for suffix in ("journal", "wal", "shm")]
         with self._setting_up("mlflow", self.mlflow_database, *journals) if self.holds_mlflow else self.lock():

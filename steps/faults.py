@@ -27,8 +27,11 @@ def explain_outage(error: BaseException) -> str | None:
 
 
 def tracking_address() -> str:
-    """MLFLOW_TRACKING_URI without the credentials that it may hold."""
-    return re.sub(r"//[^/]*@", "//", os.environ.get("MLFLOW_TRACKING_URI", "")).rstrip("/")
+    return without_credentials(os.environ.get("MLFLOW_TRACKING_URI", "")).rstrip("/")
+
+
+def without_credentials(text: str) -> str:
+    return re.sub(r"//[^/\s]*@", "//", text)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

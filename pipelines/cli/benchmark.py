@@ -16,19 +16,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     settings = read_set_option(arguments)
     with bundle_folder(arguments) as folder:
-        from slimgate.core.output import read_report
-        from slimgate.core.recheck import benchmark_stored
+        from slimgate.core.recheck import benchmark_stored, earlier_report
         from slimgate.core.report import side_by_side
         from slimgate.pipelines.cli.summary import print_verdict
 
-        timing, report = benchmark_stored(folder, settings), read_report(folder)
+        timing, report = benchmark_stored(folder, settings), earlier_report(folder)
     if arguments.json:
         print(timing.model_dump_json(indent=2))
     else:
-        rows = side_by_side(timing.teacher, timing.student, report.student)
-        print_table(("", "teacher (fp32)", f"student ({report.precision})", "when it was made"), rows, right=(1, 2, 3))
-        for title, run in (("Speed-up:", timing), ("It was:  ", report)):
-            print(f"{title} {run.speedup:.2f}× on {run.workload}; {run.hardware}")
-        if timing.target.limits_latency:
+        models = {"teacher (fp32)": timing.teacher, "student": timing.student}
+        models |= {"when it was made": report.student} if report else {}
+        print_table(("", *models), side_by_side(*models.values()), right=(1, 2, 3))
+        print(f"Speed-up: {timing.speedup:.2f}× on {timing.workload}; {timing.hardware}")
+        if report:
+            print(f"It was:   {report.speedup:.2f}× on {report.workload}; {report.hardware}")
+        if timing.target:
             print_verdict(timing.missed)
     return DONE if timing.target_met else MISSED

@@ -20,14 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     settings = {"data.path": arguments.data} | read_set_option(arguments)
     with bundle_folder(arguments) as folder:
-        from slimgate.core.output import read_report
-        from slimgate.core.recheck import evaluate_stored
+        from slimgate.core.recheck import earlier_report, evaluate_stored
         from slimgate.core.report import side_by_side
+        from slimgate.core.scores import Quality
 
-        scores, made = evaluate_stored(folder, settings), read_report(folder).student
+        scores, report = evaluate_stored(folder, settings), earlier_report(folder)
     if arguments.json:
         print(scores.model_dump_json(indent=2))
         return DONE
+    made = report.student if report else Quality()
     earlier = {row[0]: row[1] for row in side_by_side(made)}
     rows = [(title, value, earlier.get(title)) for title, value in side_by_side(scores)]
     then = {name: f"{share:.1%}" for name, share in (made.per_class or {}).items()}

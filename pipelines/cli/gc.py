@@ -25,18 +25,19 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError(f"{workspace.root} is no workspace. Give --workspace.")
     workspace.activate()
     workspace.open_zenml()
-    from slimgate.pipelines.garbage import find_garbage
+    from slimgate.pipelines.garbage import find_garbage, free
     from slimgate.pipelines.liveness import living_runs
 
     counts, sizes = Counter[str](), Counter[str]()
     with workspace.lock():  # New runs wait.
         if not arguments.dry_run and (busy := living_runs(workspace)):
             raise Fault(f"The run {busy[0]} is using this workspace. Try again when it has finished.")
-        for garbage in find_garbage(workspace, arguments.keep_days):
-            counts[garbage.kind] += 1
-            sizes[garbage.kind] += garbage.size
-            if not arguments.dry_run:
-                garbage.free()
+        garbage = find_garbage(workspace, arguments.keep_days)
+        for item in garbage:
+            counts[item.kind] += 1
+            sizes[item.kind] += item.size
+        if not arguments.dry_run:
+            free(garbage)
     if counts:
         print_table(("", "count", "size"), ((x, counts[x], f"{sizes[x] / 1e6:,.1f} MB") for x in counts), right=(1, 2))
     verb = "Would free" if arguments.dry_run else "Freed"

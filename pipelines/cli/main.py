@@ -23,7 +23,7 @@ from slimgate.pipelines.cli import (
     ui,
 )
 from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, TERMINATED
-from slimgate.steps.faults import explain_outage
+from slimgate.steps.faults import explain_outage, without_credentials
 
 _COMMANDS = (run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, gc)
 
@@ -53,12 +53,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return TERMINATED if isinstance(stop, _Terminated) else INTERRUPTED
     except Exception as error:
         outage = explain_outage(error)
-        if not outage and not isinstance(error, InputError | Fault | FloatingPointError):
+        if not (message := outage or _explain(error)):
             raise
-        print(f"slimgate: error: {outage or error}", file=sys.stderr)
+        print(f"slimgate: error: {message}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) and not outage else FAILED
     finally:
         signal.signal(signal.SIGTERM, usual)
+
+
+def _explain(error: Exception) -> str | None:
+    """None for a bug, which gets its traceback."""
+    if isinstance(error, InputError | Fault | FloatingPointError):
+        return str(error)
+    return f"MLflow says: {without_credentials(str(error))}" if type(error).__module__.startswith("mlflow.") else None
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -12,7 +12,7 @@ from slimgate.core.export.bundle import Bundle, Stored
 from slimgate.core.output import read_report
 from slimgate.core.promotion.contest import hold_contest, why_incomparable
 from slimgate.core.promotion.policy import Contest, Decision, Promotion, wins
-from slimgate.core.recipe import Recipe
+from slimgate.core.recipe import Recipe, Workload
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases
 from slimgate.steps.tracking.queries import get_version, versions_of
@@ -90,7 +90,7 @@ class _Candidate:
         try:
             with downloaded(rival) as theirs:
                 check_comparable(rival, theirs, self.folder)
-                models = self._open(theirs), self._open(self.folder)
+                models = self._open(theirs, workload), self._open(self.folder, workload)
         except (BrokenVersion, InputError) as error:
             raise Incomparable(f"cannot be opened ({str(error).rstrip('.')})") from error
         contest = hold_contest(*models, self.teacher, self.reporting, workload, pairs)
@@ -98,8 +98,8 @@ class _Candidate:
         MlflowClient().set_model_version_tag(self.version.name, self.version.version, tags.CONTEST, note)
         return contest
 
-    def _open(self, folder: Path) -> Bundle | Stored:
-        if self.recipe.workload.runtime == "onnxruntime":
+    def _open(self, folder: Path, workload: Workload) -> Bundle | Stored:
+        if workload.runtime == "onnxruntime":
             return Stored.open(folder)
         own_module = Stored.open(folder).spec.architecture.library == "python"
         return Bundle.open_trusting(folder, self.teacher.spec.architecture.name if own_module else None)

@@ -66,6 +66,15 @@ def test_a_kill_at_any_point_leaves_the_old_or_the_new(tmp_path, models, monkeyp
     assert (held(out, models), (out / "notes.txt").read_text(), list(tmp_path.iterdir())) == (1, "mine", [out])
 
 
+def test_where_folders_cannot_be_swapped_the_files_are_replaced(tmp_path, models, monkeypatch, messages):
+    write(tmp_path / "out", models, 0)
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    monkeypatch.setattr(replacing, "_EXCHANGE", 2**20)  # Refused, as by a file system that lacks it.
+    write(tmp_path / "out", models, 1)
+    assert (held(tmp_path / "out", models), "one by one" in messages.text) == (1, True)
+    assert {path.name for path in tmp_path.rglob("*")} == FILES | {"out", "notes.txt"}
+
+
 def test_a_full_disk_leaves_the_old_bundle(tmp_path, models, monkeypatch):
     write(tmp_path / "out", models, 0)
     monkeypatch.setattr(Bundle, "save", lambda *_: Path("/dev/full").write_bytes(b"weights"))

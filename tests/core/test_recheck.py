@@ -51,3 +51,5 @@ def test_a_stored_model_is_timed_against_its_unpruned_self_and_its_target(teache
     assert (timing.speedup, timing.target_met, timing.student.samples_per_second) == (1.5, False, 2000)
     assert timing.student.parameters < timing.teacher.parameters
     assert benchmark_stored(tmp_path / "out", {"target.latency_ms": 2.5}).target_met
+    (tmp_path / "out" / "report.json").unlink()
+    assert benchmark_stored(tmp_path / "out", {}).target is None

@@ -78,7 +78,7 @@ class Project:
 
     def zenml(self, query):
         (database,) = self.folder.glob(".slimgate/zenml/local_stores/*/zenml.db")
-        with closing(connect(database, timeout=60)) as connection:
+        with closing(connect(database, timeout=60)) as connection, connection:
             return connection.execute(query).fetchall()
 
 

@@ -1,4 +1,6 @@
+import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -45,6 +47,17 @@ def test_bad_input_is_one_line_and_exit_2_before_any_work(arguments, message, tm
     assert status == 2
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("scheme", "message"), [("http", "(Connection refused)"), ("htp", "MLflow says")])
+def test_an_unusable_tracking_uri_is_named_without_its_password(scheme, message, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        os.environ.update(MLFLOW_TRACKING_URI=f"{scheme}://me:secret@{address}", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
+        status, output = cli("models")
+    assert (status, message in output, address in output, "secret" in output) == (1, True, True, False)
 
 
 def test_a_moved_workspace_says_where_it_came_from(tmp_path, monkeypatch):

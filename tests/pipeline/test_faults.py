@@ -1,7 +1,9 @@
 """One command meets one fault after another, and is repeated until it finishes."""
 
+import json
 import shutil
 import signal
+import sys
 import time
 from types import SimpleNamespace
 
@@ -9,17 +11,33 @@ import pytest
 
 from slimgate import core
 from tests.pipeline.project import FROM_FINETUNE, SLIMGATE, Project, patched, ran
+from tests.support import BRIEF
 
 SETTINGS = {"finetune.steps": 200, "finetune.checkpoint_every": 10}
 FULL_DISK = """
 from slimgate.core import stages
 stages.export_pruned = lambda *_: open("/dev/full", "wb", 0).write(b"weights")
 """
+OWN_PIPELINE = """
+import json, sys, pytest
+from slimgate.pipelines.workspace import Workspace
+Workspace.at(".slimgate").activate()
+Workspace.at(".slimgate").open_zenml()
+from slimgate.pipelines import compression_pipeline, load_recipe
+recipe = load_recipe("recipe.yaml", json.loads(sys.argv[1]))
+with pytest.raises(RuntimeError, match="missing or damaged"):
+    compression_pipeline(recipe)
+compression_pipeline(recipe)
+"""
+
+
+def stored(project, pattern):
+    return list(project.folder.glob(f".slimgate/zenml/local_stores/*/{pattern}"))
 
 
 def stop_after_a_checkpoint(project, signal_number):
     def checkpoints():
-        return {(x, x.stat().st_mtime_ns) for x in project.folder.glob(".slimgate/zenml/*/*/checkpoints/*.safetensors")}
+        return {(x, x.stat().st_mtime_ns) for x in stored(project, "checkpoints/*.safetensors")}
 
     before = checkpoints()
     with project.start(project.command(**SETTINGS)) as process:
@@ -82,12 +100,9 @@ def test_each_attempt_resumes_from_the_last_checkpoint(project):
 
 
 def test_deleted_and_damaged_artifacts_are_computed_again(project):
-    def stored(pattern):
-        return next(project.folder.glob(f".slimgate/zenml/local_stores/*/{pattern}"))
-
-    shutil.rmtree(stored("load_teacher/needs_training"))
-    stored("evaluate/evaluation/*/*/record.json").write_text("")
-    weights = stored("export_onnx/shipped_student/*/*/weights.safetensors")
+    shutil.rmtree(*stored(project, "load_teacher/needs_training"))
+    stored(project, "evaluate/evaluation/*/*/record.json")[0].write_text("")
+    (weights,) = stored(project, "export_onnx/shipped_student/*/*/weights.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4] + b"flip")
     report = project.run(**SETTINGS)
     assert ran(report) == {"load_teacher", "export_onnx", "evaluate"}
@@ -95,20 +110,37 @@ def test_deleted_and_damaged_artifacts_are_computed_again(project):
     assert report["registered_model"] == project.report["registered_model"]
 
 
-def test_gc_frees_what_is_old_and_no_file_of_a_version(project):
+def test_the_bare_pipeline_fails_once_on_a_damaged_artifact_and_then_recovers(project):
+    for record in stored(project, "evaluate/evaluation/*/*/record.json"):
+        record.write_text("{}")
+    settings = json.dumps(BRIEF | SETTINGS | {"precision": "fp32"})
+    assert project.call([sys.executable, "-c", OWN_PIPELINE, settings]) == 0, project.output
+    run = project.runs()[-1]
+    assert (run.info.status, run.data.params["finetune.steps"]) == ("FINISHED", "200")
+    assert run.data.tags["slimgate.version"] == project.report["registered_model"]
+
+
+def test_gc_frees_what_no_recent_run_has_used_and_no_file_of_a_version(project):
     def files(pattern):
         return set(project.folder.glob(f".slimgate/{pattern}/**/*.safetensors"))
 
-    checkpoint = next(project.folder.glob(".slimgate/zenml/local_stores/*/checkpoints")) / "left.safetensors"
-    checkpoint.write_text("by a run that was never repeated")
-    cached, registered = files("zenml"), files("mlflow")
-
-    assert project.call([SLIMGATE, "gc"]) == 0
+    registered = files("mlflow")
+    (stored(project, "checkpoints")[0] / "left.safetensors").write_text("by a run that was never repeated")
+    orphan = project.mlflow.create_logged_model("1", "orphan", tags={"slimgate.kind": "model"})
+    project.mlflow.log_model_artifacts(orphan.model_id, str(project.folder / "out"))
+    everything = files("*")
     assert project.call([SLIMGATE, "gc", "--keep-days", "0", "--dry-run"]) == 0
-    assert all(word in project.output for word in ("Would free", "checkpoints", "results of steps"))
-    assert files("zenml") == cached
+    assert all(x in project.output for x in ("Would free", "checkpoints", "results of steps", "models with no version"))
+    assert files("*") == everything
+
+    # The last run took its models from the cache, which counts as using them.
+    latest = "SELECT id FROM pipeline_run ORDER BY created DESC LIMIT 1"
+    project.zenml(f"UPDATE step_run SET created = '2020-01-01 00:00:00.000000' WHERE pipeline_run_id != ({latest})")
+    assert project.call([SLIMGATE, "gc"]) == 0
+    (freed,) = everything - files("*")
+    assert freed.read_bytes().endswith(b"flip")
 
     assert project.call([SLIMGATE, "gc", "--keep-days", "0"]) == 0
-    assert (files("zenml"), files("mlflow")) == (set(), registered)
+    assert files("*") == registered
     (weights,) = registered
     assert sum(x.numel() for x in core.load(weights.parent).parameters()) == project.report["student"]["parameters"]

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
+from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.latency.runtimes import time_against
 from slimgate.core.latency.timer import Comparison
 from slimgate.core.recipe import Workload
 from slimgate.pipelines.workspace import Workspace
@@ -18,7 +20,7 @@ from slimgate.steps.tracking.aliases import Aliases
 from slimgate.steps.tracking.versions import BrokenVersion
 from tests.pipeline.registry import decide, submit
 from tests.shipped import colour_reader
-from tests.support import make_data
+from tests.support import make_data, make_teacher
 
 reader = functools.cache(colour_reader)
 
@@ -108,6 +110,17 @@ def test_other_labels_inputs_or_workloads_are_not_comparable(model):
         outcome = model.run(shipped, **report)
         assert (outcome.decision, outcome.champion, reason in outcome.reason) == ("incomparable", 1, True)
     assert "another workload" in model.cli("promote", 5)[1]
+
+
+def test_on_a_pytorch_workload_the_modules_are_timed(model, monkeypatch):
+    timed = []
+    monkeypatch.setattr("slimgate.core.promotion.contest.time_against", lambda *x: timed.append(x) or time_against(*x))
+    for width in (16, 8):
+        shipped = export_onnx(make_teacher(channels=[width] * 4))
+        outcome = model.run(shipped, workload=Workload(runtime="pytorch", image_size=32))
+    ((champion, challenger, *_),) = timed
+    assert (champion.model.fc.in_features, challenger.model.fc.in_features) == (16, 8)
+    assert outcome.contest.measure == "top-1"
 
 
 @pytest.mark.parametrize("damage", ["model.onnx", "MLmodel", "everything"])
