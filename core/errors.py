@@ -3,4 +3,4 @@ class InputError(ValueError):
 
 
 class Fault(RuntimeError):
-    """Something around the run failed, such as a store or a server. The message says what to do."""
+    """A failure that is not due to the input, such as a damaged store. The message names the cause."""

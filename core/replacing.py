@@ -1,15 +1,13 @@
 """Replace some files of a folder as one, and keep all others."""
 
 import ctypes
+import fcntl
 import os
 import shutil
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
-from slimgate.core.hashing import hash_parts
 from slimgate.core.progress import log
 
 _STAGING = ".slimgate-unfinished"
@@ -25,7 +23,7 @@ def replace_files(folder: Path, names: Sequence[str], write: Callable[[Path], No
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     inside, beside = folder / _STAGING, folder.parent / f".{folder.name}{_STAGING}"
-    with FileLock(Path(tempfile.gettempdir(), f"slimgate-{os.getuid()}-{hash_parts([bytes(folder)])[:16]}.lock")):
+    with _locked(folder.parent):
         for left_by_a_crash in (inside, beside):
             _clear(left_by_a_crash, folder, names)
         staging = beside if _can_swap(folder) else inside
@@ -44,6 +42,17 @@ def replace_files(folder: Path, names: Sequence[str], write: Callable[[Path], No
                 _move_each(staging, folder, names)
         finally:
             _clear(staging, folder, names)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """On the folder itself, which leaves no lock file among the user's own."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
 
 
 def _can_swap(folder: Path) -> bool:

@@ -10,13 +10,12 @@ from slimgate.core.hardware import Hardware
 from slimgate.core.history import History
 from slimgate.core.latency.benchmark import Benchmark, Performance
 from slimgate.core.latency.profile import Profile
-from slimgate.core.promotion.policy import Promotion
+from slimgate.core.promotion.policy import Promotion, drop_limit
 from slimgate.core.recipe import Precision, PromotionConfig, Target, Workload
 from slimgate.core.record import Record
 from slimgate.core.scores import Evaluation, Quality
 
 _SLOWER_MACHINE = 1.25
-_LENIENT_DROP = 5.0
 _STAGE_FIGURES = ("accuracy", "perplexity", "agreement", "kl")
 # Title, field, factor and format.
 _FIGURES = (
@@ -71,10 +70,9 @@ class Report(Record):
         return f"agreement {self.agreement:.1%}" if student.accuracy is None else f"top-1 {student.accuracy:.1%}"
 
     def broken_limits(self, config: PromotionConfig) -> list[str]:
-        """What bars this model from service. A run with no quality limit of its own gets a lenient one."""
-        usual = _LENIENT_DROP if self.target.max_drop is None else None
-        limit = usual if config.max_drop == "auto" else config.max_drop
-        if limit is None or self.drop is None or self.drop <= limit:
+        """What bars this model from service."""
+        limit = drop_limit(self.target, config)
+        if self.drop is None or self.drop <= limit or limit == self.target.max_drop:  # `missed` covers the last.
             return self.missed
         return [*self.missed, f"the quality dropped by {self.drop:.2f} points, and promotion.max_drop is {limit:g}"]
 

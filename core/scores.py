@@ -49,7 +49,7 @@ def score(batches: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | Non
     students, teachers, both = _Tally(), _Tally(), _Tally()
     for student, teacher, truth in batches:
         if not student.isfinite().all():
-            raise RuntimeError("The student's logits are not finite.")
+            raise FloatingPointError("The student's logits are not finite.")
         for part in chunks(*student.shape):
             actual, expected = (logits[part].to(teacher.device).log_softmax(1) for logits in (student, teacher))
             if truth is not None:

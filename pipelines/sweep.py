@@ -8,7 +8,7 @@ from typing import Any
 
 from mlflow import MlflowClient
 
-from slimgate.core.errors import InputError
+from slimgate.core.errors import Fault, InputError
 from slimgate.core.output import check_output, check_writable
 from slimgate.core.progress import heading, log
 from slimgate.core.report import Report
@@ -17,6 +17,7 @@ from slimgate.pipelines.runner import run_pipeline
 from slimgate.pipelines.sweep_plot import plot_sweep
 from slimgate.pipelines.variants import Variant
 from slimgate.pipelines.workspace import Workspace
+from slimgate.steps.faults import explain_outage
 from slimgate.steps.tracking import tags
 
 SUMMARY, PLOT = "sweep.json", "sweep.png"
@@ -29,7 +30,7 @@ _FIGURES: dict[str, Any] = {
 @dataclass(frozen=True)
 class Outcome:
     variant: Variant
-    result: Report | InputError | FloatingPointError
+    result: Report | Exception
 
 
 def run_sweep(variants: Sequence[Variant], workspace: Workspace, out: Path) -> list[Outcome]:
@@ -43,7 +44,9 @@ def run_sweep(variants: Sequence[Variant], workspace: Workspace, out: Path) -> l
             try:
                 report = run_pipeline(variant.recipe, workspace, out / variant.folder, parent.mlflow_id, variant.remark)
                 outcomes.append(Outcome(variant, report))
-            except (InputError, FloatingPointError) as error:
+            except (InputError, FloatingPointError, Fault) as error:
+                if explain_outage(error):
+                    raise
                 log.warning("%s", error)
                 outcomes.append(Outcome(variant, error))
         errors = [outcome.result for outcome in outcomes if isinstance(outcome.result, Exception)]

@@ -41,7 +41,11 @@ class Workspace:
     @property
     def holds_mlflow(self) -> bool:
         """False if MLFLOW_TRACKING_URI points elsewhere."""
-        return (os.environ.get("MLFLOW_TRACKING_URI") or self.mlflow_uri) == self.mlflow_uri
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or self.mlflow_uri
+        return (
+            uri.startswith("sqlite:///")
+            and Path(uri.removeprefix("sqlite:///")).resolve() == self.mlflow_database.resolve()
+        )
 
     @property
     def exists(self) -> bool:

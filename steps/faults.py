@@ -5,7 +5,9 @@ import re
 import tempfile
 from collections.abc import Iterator
 
-_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|database or disk is full", re.IGNORECASE)
+_DISK_FULL = re.compile(
+    r"No space left on device|Disk quota exceeded|database or disk is full|No usable temporary directory", re.IGNORECASE
+)
 _REQUEST_FAILED = re.compile(r"API request to .* failed with")
 _CAUSE = re.compile(
     r"Connection refused|timed out|Failed to resolve|certificate verify failed|error code \d+|\d+ error"
@@ -17,7 +19,7 @@ def explain_outage(error: BaseException) -> str | None:
     text = "\n".join(map(str, _chain(error)))
     if _DISK_FULL.search(text):
         return (
-            f"A disk is full: that of the workspace, of --out or of {tempfile.gettempdir()}. "
+            f"A disk is full: that of the workspace, of --out or of {tempfile.tempdir or 'temporary files'}. "
             f"Free some space, for example with `slimgate gc`. {_NOTHING_LOST}"
         )
     if _REQUEST_FAILED.search(text):

@@ -48,9 +48,9 @@ def publish(
     report = build_report(recipe.target, shipped, profile, timing, evaluation, held_out)
     lineage = {
         "slimgate.teacher": recipe.model.id,
-        "slimgate.teacher_sha256": source.weights_sha256 or "random weights",
+        tags.TEACHER: source.weights_sha256 or "random weights",
         "slimgate.data": recipe.data.path,
-        "slimgate.data_sha256": hash_parts([data.train.digest, data.holdout.digest, reporting.digest]),
+        tags.DATA: hash_parts([data.train.digest, data.holdout.digest, reporting.digest]),
         "slimgate.recipe_sha256": hash_parts([recipe.model_dump_json()]),
         "slimgate.code_sha256": code.sha256,
         "slimgate.hardware": str(timing.hardware),

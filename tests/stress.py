@@ -34,7 +34,7 @@ REGISTRY = ("Publishing", "Deciding")
 
 
 def kills(folder, rng):
-    """Four recipes, each faster than the one before and so worth promoting. Each is killed five times, then finishes."""
+    """Four recipes, each faster than the last and so worth promoting. Each is killed five times, then finishes."""
     project, done = Project(folder, "vit"), 0
     os.environ["MLFLOW_TRACKING_URI"] = project.uri
     for seed, speedup in enumerate((1.2, 1.5, 1.9, 2.4)):

@@ -11,6 +11,7 @@ from cachetools import LRUCache, cached
 from torch import nn
 
 from slimgate.core.data.batch import IDS, IMAGES, MASK, Inputs
+from slimgate.core.errors import Fault
 from slimgate.core.export.attention import BiasedClassifier, fuse_timm_attention, fused_attention, use_attention
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.kv_cache import CachedStep
@@ -61,7 +62,7 @@ def check_parity(exported: Bundle, inputs: Inputs) -> None:
     logits = _in_two_calls(session, inputs) if exported.spec.generates else session.run(None, inputs.arrays())[0]
     error = (inputs.real(torch.from_numpy(logits)) - expected).abs().max() / expected.abs().max().clamp_min(1)
     if not error <= _TOLERANCE:
-        raise RuntimeError(f"The ONNX file differs from PyTorch by {error:.2g} of the largest logit.")
+        raise Fault(f"The ONNX file differs from PyTorch by {error:.2g} of the largest logit.")
 
 
 def _served(bundle: Bundle) -> tuple[nn.Module, Inputs]:

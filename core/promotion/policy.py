@@ -5,6 +5,8 @@ from typing import Literal
 from slimgate.core.recipe import PromotionConfig, Target
 from slimgate.core.record import Record
 
+_LENIENT_DROP = 5.0
+
 Decision = Literal["promoted", "kept", "pending", "rejected", "incomparable", "off"]
 
 
@@ -31,10 +33,18 @@ class Promotion(Record):
     contest: Contest | None = None
 
 
+def drop_limit(target: Target, config: PromotionConfig) -> float:
+    """A run with no quality limit of its own gets a lenient one."""
+    if config.max_drop != "auto":
+        return config.max_drop
+    return _LENIENT_DROP if target.max_drop is None else target.max_drop
+
+
 def wins(contest: Contest, target: Target, config: PromotionConfig) -> bool:
     """By a clear gain in what is preferred, or by a clear gain in the other with no loss in what is preferred."""
     better = contest.gain > 0 and contest.p_value <= config.significance
     faster = contest.speedup_interval[0] > config.min_speedup
     if config.prefer == "quality" or (config.prefer == "auto" and target.limits_latency):
         return better or (faster and contest.gain >= 0)
-    return faster or (better and contest.speedup >= 1)
+    # The run's own limit is against its teacher, which may itself have become worse.
+    return (faster and contest.gain >= -drop_limit(target, config)) or (better and contest.speedup >= 1)

@@ -26,6 +26,7 @@ from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, TERMIN
 from slimgate.steps.faults import explain_outage, without_credentials
 
 _COMMANDS = (run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, gc)
+_OF_MLFLOW = ("mlflow", "requests", "botocore")  # It lets the errors of its artifact stores through.
 
 
 class _Terminated(KeyboardInterrupt):
@@ -65,7 +66,8 @@ def _explain(error: Exception) -> str | None:
     """None for a bug, which gets its traceback."""
     if isinstance(error, InputError | Fault | FloatingPointError):
         return str(error)
-    return f"MLflow says: {without_credentials(str(error))}" if type(error).__module__.startswith("mlflow.") else None
+    library = type(error).__module__.partition(".")[0]
+    return f"MLflow says: {without_credentials(str(error))}" if library in _OF_MLFLOW else None
 
 
 def _terminate(*_: object) -> NoReturn:

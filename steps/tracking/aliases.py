@@ -1,8 +1,9 @@
 """The aliases of one registered model, and the history of its champion."""
 
+import itertools
 import socket
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import RegisteredModel
@@ -11,7 +12,7 @@ from slimgate.core.errors import InputError
 from slimgate.core.record import Record
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.lock import LOCK_SUFFIX, registry_lock
-from slimgate.steps.tracking.queries import every, if_exists
+from slimgate.steps.tracking.queries import every, get_version, if_exists
 
 Action = Literal["automatic", "manual", "rollback", "outside"]
 _LONGEST_REASON = 700  # A tag holds 5,000 characters, and JSON may spell one with six.
@@ -24,6 +25,9 @@ class Move(Record):
     who: str | None = None
     when: str | None = None
     why: str
+    # Of the new champion. They are kept here because a version can be deleted.
+    bundle: str | None = None
+    inputs: str | None = None
 
 
 def registered_names() -> list[str]:
@@ -49,13 +53,19 @@ class Aliases:
         recorded, actual = moves[-1].version if moves else None, int(model.aliases.get(tags.CHAMPION, 0)) or None
         if recorded != actual:
             why = "moved in MLflow itself, or by a process that was stopped before it could say why"
-            moves.append(Move(action="outside", previous=recorded, version=actual, why=why))
+            moves.append(Move(action="outside", previous=recorded, version=actual, why=why, **self._digests(actual)))
         return moves
 
     def crown(self, number: int, champion: int | None, action: Action, who: str, why: str) -> bool:
         when, why = datetime.now(UTC).isoformat(timespec="seconds"), why[:_LONGEST_REASON]
         move = Move(
-            action=action, previous=champion, version=number, who=f"{who}@{socket.gethostname()}", when=when, why=why
+            action=action,
+            previous=champion,
+            version=number,
+            who=f"{who}@{socket.gethostname()}",
+            when=when,
+            why=why,
+            **self._digests(number),
         )
         with registry_lock(self.name):
             if self.champion() != champion:
@@ -90,6 +100,10 @@ class Aliases:
             )
         return model
 
+    def _digests(self, number: int | None) -> dict[str, Any]:
+        labels = get_version(self.name, number).tags if number else {}
+        return {"bundle": labels.get(tags.BUNDLE), "inputs": labels.get(tags.INPUTS)}
+
     def _record(self, move: Move) -> None:
         keys = _history_keys(self._model())
         position = int(keys[-1].removeprefix(tags.HISTORY)) + 1 if keys else 1
@@ -109,13 +123,18 @@ def _history_keys(model: RegisteredModel) -> list[str]:
     return sorted(key for key in model.tags if key.startswith(tags.HISTORY))
 
 
-def predecessor(history: list[Move]) -> int | None:
-    """The champion before this one. Rolling back twice goes back two, not to and fro."""
+def withdrawn(history: list[Move]) -> list[Move]:
+    """The arrivals of those champions that a person later took out of service."""
+    return [arrival for arrival, departure in itertools.pairwise(history) if departure.action != "automatic"]
+
+
+def predecessors(history: list[Move]) -> list[int]:
+    """The champions before this one, latest first. Going back twice goes back two, and not to and fro."""
     line: list[int | None] = []
     for move in history:
-        if move.action == "rollback" and move.version in line:
+        if move.action in ("rollback", "outside") and move.version in line:
             while line[-1] != move.version:
                 line.pop()
         else:
             line.append(move.version)
-    return next((number for number in reversed(line) if number not in (None, line[-1])), None)
+    return list(dict.fromkeys(number for number in reversed(line) if number and number != line[-1]))

@@ -27,7 +27,7 @@ def describe_run(run: Run) -> dict[str, Any]:
         "decision": labels.get(tags.DECISION),
         "reason": labels.get(tags.REASON),
         "error": labels.get(tags.ERROR),
-        "data_sha256": labels.get("slimgate.data_sha256"),
+        "data_sha256": labels.get(tags.DATA),
         "hardware": labels.get("slimgate.hardware"),
         "workload": labels.get("slimgate.workload"),
         # Curves and timings of steps have a slash in their names.

@@ -6,9 +6,10 @@ from mlflow.entities.model_registry import ModelVersion
 
 from slimgate.core.errors import Fault, InputError
 from slimgate.core.output import read_report
-from slimgate.core.recipe import PromotionConfig
+from slimgate.core.progress import log
 from slimgate.steps.tracking import tags
-from slimgate.steps.tracking.aliases import Action, Aliases, predecessor
+from slimgate.steps.tracking.aliases import Action, Aliases, predecessors
+from slimgate.steps.tracking.packaging import read_policy
 from slimgate.steps.tracking.promotion import Incomparable, check_comparable
 from slimgate.steps.tracking.queries import get_version
 from slimgate.steps.tracking.runs import user_name
@@ -35,11 +36,13 @@ def approve(name: str, number: int | None, reason: str | None, force: bool) -> t
 def roll_back(name: str, reason: str | None) -> tuple[int | None, int]:
     aliases = Aliases(name)
     history = aliases.history()
-    number = predecessor(history)
-    if number is None:
-        raise InputError(f"{name} has no earlier champion to go back to.")
-    with proven(get_version(name, number)):
-        return _move(aliases, number, history[-1].version, "rollback", reason or "rolled back")
+    for number in predecessors(history):
+        try:
+            with proven(get_version(name, number)):
+                return _move(aliases, number, history[-1].version, "rollback", reason or "rolled back")
+        except (BrokenVersion, InputError) as error:
+            log.warning("%s It is passed over.", error)
+    raise InputError(f"{name} has no earlier champion to go back to.")
 
 
 def _objection(version: ModelVersion, folder: Path, champion: int | None) -> str | None:
@@ -50,7 +53,7 @@ def _objection(version: ModelVersion, folder: Path, champion: int | None) -> str
         return str(version.tags[tags.REASON])
     if decision == "pending" and version.tags[tags.RIVAL] != str(champion):
         return "the champion has changed since it was compared"
-    if decision is None and (broken := read_report(folder).broken_limits(PromotionConfig())):
+    if decision != "pending" and (broken := read_report(folder).broken_limits(read_policy(folder))):
         return "; ".join(broken)
     if champion is not None:
         rival = get_version(version.name, champion)

@@ -16,9 +16,10 @@ from slimgate.core.data.batch import MASK
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.latency.onnx_runtime import PROVIDERS
 from slimgate.core.output import save_report
-from slimgate.core.recipe import Recipe
+from slimgate.core.recipe import PromotionConfig, Recipe
 from slimgate.core.report import Report
 
+_RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.
 _EXAMPLE_SIZES = {"batch": 1, "length": 2, "past_length": 1, "total_length": 3}
 
@@ -42,7 +43,11 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
     )
     shipped.save(folder)  # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
     save_report(folder, report)
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
+    (folder / _RECIPE).write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
+
+
+def read_policy(folder: Path) -> PromotionConfig:
+    return PromotionConfig.model_validate(yaml.safe_load((folder / _RECIPE).read_bytes())["promotion"])
 
 
 def _schema(tensors: Iterable[onnx.ValueInfoProto]) -> Schema:

@@ -14,10 +14,10 @@ from slimgate.core.promotion.contest import hold_contest, why_incomparable
 from slimgate.core.promotion.policy import Contest, Decision, Promotion, wins
 from slimgate.core.recipe import Recipe, Workload
 from slimgate.steps.tracking import tags
-from slimgate.steps.tracking.aliases import Aliases
-from slimgate.steps.tracking.queries import get_version, versions_of
+from slimgate.steps.tracking.aliases import Aliases, withdrawn
+from slimgate.steps.tracking.queries import get_version
 from slimgate.steps.tracking.runs import user_name
-from slimgate.steps.tracking.versions import BrokenVersion, downloaded, proven
+from slimgate.steps.tracking.versions import BrokenVersion, downloaded, is_intact, proven
 
 
 class Incomparable(Exception):
@@ -33,8 +33,10 @@ def consider(name: str, number: int, recipe: Recipe, teacher: Bundle, reporting:
         # Measuring takes minutes, so it holds no lock. If the champion changes meanwhile, it starts again.
         while (champion := aliases.champion()) != number:
             decision, reason, contest = candidate.judge(champion)
-            if decision == "promoted" and recipe.promotion.mode == "manual":
-                decision, reason = "pending", f"{reason}; `slimgate promote` approves it"
+            if decision == "promoted" and (hold := candidate.why_to_wait()):
+                decision, reason = "pending", f"{reason}; {hold}, so it waits for `slimgate promote`"
+            if decision == "rejected" and version.tags.get(tags.DECISION) == "rolled back":
+                return Promotion(decision=decision, reason=reason, champion=champion)  # Its tags say more.
             if decision == "promoted":
                 if aliases.crown(number, champion, "automatic", user_name(), reason):
                     return Promotion(decision=decision, reason=reason, champion=number, contest=contest)
@@ -63,33 +65,43 @@ class _Candidate:
         target, config = self.recipe.target, self.recipe.promotion
         if broken := read_report(self.folder).broken_limits(config):
             return "rejected", "; ".join(broken), None
-        twins = {int(x.version): x for x in versions_of(self.version.name, tags.BUNDLE, self.version.tags[tags.BUNDLE])}
-        if champion in twins:
-            if tags.BROKEN in twins[champion].tags:
-                return "promoted", f"it is a sound copy of version {champion}, which is damaged", None
-            return "rejected", f"it is the same model as the champion, version {champion}", None
+        bundle = self.version.tags[tags.BUNDLE]
+        rival = None if champion is None else get_version(self.version.name, champion)
+        if rival and rival.tags.get(tags.BUNDLE) == bundle:
+            if tags.BROKEN not in rival.tags and is_intact(rival):
+                return "rejected", f"it is the same model as the champion, version {champion}", None
+            return "promoted", f"it is a sound copy of version {champion}, which is damaged", None
         # Or the next scheduled run would undo a rollback.
-        for move in Aliases(self.version.name).history():
-            if move.action != "automatic" and move.previous in twins:
-                return "rejected", f"a person took this model out of service, as version {move.previous}", None
-        if champion is None:
+        for arrival in withdrawn(Aliases(self.version.name).history()):
+            if arrival.bundle == bundle:
+                return "rejected", f"a person took this model out of service, as version {arrival.version}", None
+        if rival is None:
             return "promoted", "it keeps the limits, and there was no champion", None
 
-        rival = get_version(self.version.name, champion)
-        contest = self._lost_before(rival)
         try:
-            contest = contest or self._contest(rival)
+            contest = self._earlier_contest(rival) or self._contest(rival)
         except Incomparable as why:
             return "incomparable", f"it cannot be compared with the champion, version {champion}, which {why}", None
         if wins(contest, target, config):
             return "promoted", f"it beats version {champion}: {contest}", contest
         return "rejected", f"it is not clearly better than version {champion}: {contest}", contest
 
+    def why_to_wait(self) -> str | None:
+        if self.recipe.promotion.mode == "manual":
+            return "the mode is manual"
+        history, inputs = Aliases(self.version.name).history(), self.version.tags[tags.INPUTS]
+        for arrival in withdrawn(history):
+            if arrival.inputs == inputs != history[-1].inputs:
+                return f"a person took out version {arrival.version}, which had the same teacher, data and recipe"
+        return None
+
     def _contest(self, rival: ModelVersion) -> Contest:
         workload, pairs = read_report(self.folder).workload, self.recipe.benchmark.pairs
         try:
             with downloaded(rival) as theirs:
                 check_comparable(rival, theirs, self.folder)
+                if self._judged_by_teacher and rival.tags.get(tags.TEACHER) != self.version.tags[tags.TEACHER]:
+                    raise Incomparable("had another teacher, and there are no labels to decide between the two")
                 models = self._open(theirs, workload), self._open(self.folder, workload)
         except (BrokenVersion, InputError) as error:
             raise Incomparable(f"cannot be opened ({str(error).rstrip('.')})") from error
@@ -98,17 +110,23 @@ class _Candidate:
         MlflowClient().set_model_version_tag(self.version.name, self.version.version, tags.CONTEST, note)
         return contest
 
+    @property
+    def _judged_by_teacher(self) -> bool:
+        return not self.teacher.spec.generates and self.reporting.samples[0].label is None
+
     def _open(self, folder: Path, workload: Workload) -> Bundle | Stored:
         if workload.runtime == "onnxruntime":
             return Stored.open(folder)
         own_module = Stored.open(folder).spec.architecture.library == "python"
         return Bundle.open_trusting(folder, self.teacher.spec.architecture.name if own_module else None)
 
-    def _lost_before(self, rival: ModelVersion) -> Contest | None:
-        """An unchanged run would otherwise try every night, until noise let it win."""
+    def _earlier_contest(self, rival: ModelVersion) -> Contest | None:
+        """Or an unchanged run would try nightly, until noise changed the result. Crowning takes a fresh contest."""
         note, key = self.version.tags.get(tags.CONTEST, ""), self._contest_key(rival)
-        contest = Contest.model_validate_json(note.removeprefix(key)) if note.startswith(key) else None
-        return contest if contest and not wins(contest, self.recipe.target, self.recipe.promotion) else None
+        if not note.startswith(key):
+            return None
+        contest = Contest.model_validate_json(note.removeprefix(key))
+        return contest if self.why_to_wait() or not wins(contest, self.recipe.target, self.recipe.promotion) else None
 
     def _contest_key(self, rival: ModelVersion) -> str:
         return f"version {rival.version}, data {self.reporting.digest[:12]}: "

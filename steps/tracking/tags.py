@@ -9,6 +9,8 @@ VERSION = "slimgate.version"
 ERROR = "slimgate.error"
 
 # Of runs and versions.
+TEACHER = "slimgate.teacher_sha256"
+DATA = "slimgate.data_sha256"
 VERDICT = "slimgate.verdict"
 DECISION = "slimgate.decision"
 REASON = "slimgate.reason"
@@ -16,6 +18,7 @@ REASON = "slimgate.reason"
 # Of versions.
 RESULT = "slimgate.result"  # Covers the bundle and its figures.
 BUNDLE = "slimgate.bundle_sha256"
+INPUTS = "slimgate.inputs_sha256"  # The same for a model that is trained again from the same teacher, data and recipe.
 RIVAL = "slimgate.rival"  # The champion at the time of the decision.
 CONTEST = "slimgate.contest"
 BROKEN = "slimgate.broken"

@@ -5,12 +5,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import mlflow
 import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput
 from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
 from slimgate.core.errors import Fault
@@ -21,11 +23,20 @@ from slimgate.core.output import read_report
 from slimgate.core.progress import log
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report
-from slimgate.steps.faults import explain_outage
+from slimgate.steps.faults import explain_outage, without_credentials
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.lock import create_model, registry_lock
-from slimgate.steps.tracking.packaging import save_package
+from slimgate.steps.tracking.packaging import read_policy, save_package
 from slimgate.steps.tracking.queries import versions_of
+
+_NOT_INPUTS: dict[str, Any] = {
+    "model": {"id"},
+    "data": {"path"},
+    "benchmark": True,
+    "tracking": True,
+    "promotion": True,
+}
+_NOT_FOUND = re.compile(r"No such (artifact|file)|404 Client Error|RESOURCE_DOES_NOT_EXIST")
 
 
 class BrokenVersion(Fault):
@@ -46,11 +57,12 @@ def register(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Re
     def same() -> list[ModelVersion]:
         return [found for found in versions_of(name, tags.RESULT, result) if tags.BROKEN not in found.tags]
 
-    version = next(filter(_is_intact, same()), None)
+    version = next(filter(is_intact, same()), None)
     if version is None:
         model_id = _upload(run_id, name, shipped, report, recipe)
         create_model(name)
-        labels = lineage | {tags.RESULT: result, tags.BUNDLE: bundle}
+        inputs = hash_parts([lineage[tags.TEACHER], lineage[tags.DATA], recipe.model_dump_json(exclude=_NOT_INPUTS)])
+        labels = lineage | {tags.RESULT: result, tags.BUNDLE: bundle, tags.INPUTS: inputs}
         with registry_lock(name):
             version = next(iter(same()), None) or client.create_model_version(
                 name, f"models:/{model_id}", run_id, labels, description=_describe(report), model_id=model_id
@@ -62,11 +74,18 @@ def register(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Re
 @contextmanager
 def downloaded(version: ModelVersion) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        with _blaming(version):
+        try:
             path = Path(mlflow.artifacts.download_artifacts(_uri(version), dst_path=folder))
+        except (MlflowException, OSError) as error:
+            # A transfer that fails says nothing about the version.
+            if _NOT_FOUND.search(str(error)):
+                raise BrokenVersion(f"{_uri(version)} does not work: its files are gone.") from error
+            raise Fault(f"Cannot download {_uri(version)}: {without_credentials(str(error))}") from error
+        with _blaming(version):
             if tags.BUNDLE in version.tags:
                 Stored.open(path)
                 read_report(path)
+                read_policy(path)
         yield path
 
 
@@ -103,12 +122,13 @@ def _blaming(version: ModelVersion) -> Iterator[None]:
         raise BrokenVersion(f"{_uri(version)} does not work: {str(error).rstrip('.')}.") from error
 
 
-def _is_intact(version: ModelVersion) -> bool:
+def is_intact(version: ModelVersion) -> bool:
+    """For a version of which the caller has a copy. One that is not intact is tagged so."""
     try:
         with proven(version):
             return True
     except BrokenVersion as error:
-        log.warning("%s It is registered anew.", error)
+        log.warning("%s A sound copy takes its place.", error)
         MlflowClient().set_model_version_tag(version.name, version.version, tags.BROKEN, str(error)[:1000])
         return False
 

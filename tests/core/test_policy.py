@@ -18,6 +18,7 @@ from tests.texts import text_teacher, write_prose
         (2.0, 0.01, 0.8, True, False),
         (0.0, 1.00, 1.2, True, True),
         (-0.1, 0.6, 1.2, False, True),
+        (-6.0, 1.0, 1.2, False, False),
         (0.5, 0.30, 1.06, False, False),
     ],
 )

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
+from slimgate.core.errors import Fault
 from slimgate.core.export.onnx_file import export_onnx
 from slimgate.core.latency.runtimes import time_against
 from slimgate.core.latency.timer import Comparison
@@ -133,11 +134,12 @@ def test_a_version_that_does_not_work_gets_no_alias_even_by_force(model, damage)
     assert (status, "does not work" in message, model.aliases) == (1, True, {})
 
 
-def test_a_damaged_champion_is_replaced_by_its_own_copy_and_by_no_other(model):
+@pytest.mark.parametrize("timed_again", [{}, {"speedup": 2.2}])
+def test_a_damaged_champion_is_replaced_by_its_own_copy_and_by_no_other(model, timed_again):
     model.run(reader(2))
     (model.folder(1) / "model.onnx").write_text("?")
     assert model.run(reader(3)).decision == "incomparable"
-    assert (model.run(reader(2)).decision, model.aliases["champion"]) == ("promoted", 3)
+    assert (model.run(reader(2), **timed_again).decision, model.aliases["champion"]) == ("promoted", 3)
 
 
 def test_manual_mode_waits_for_approval(model):
@@ -170,14 +172,56 @@ def test_rollback_walks_back_and_the_next_run_does_not_undo_it(model):
     assert "no earlier champion" in model.cli("rollback")[1]
 
 
+def test_a_rollback_outlasts_deleting_the_version_and_training_it_again(model):
+    model.run(reader(1))
+    model.run(reader(3), data_sha256="of December")
+    model.cli("rollback", "--reason", "complaints")
+    model.decide(2)
+    assert "complaints" in MlflowClient().get_model_version(model.name, "2").tags["slimgate.reason"]
+    MlflowClient().delete_model_version(model.name, "2")
+    assert model.run(reader(3), data_sha256="of December").decision == "rejected"
+    assert model.run(reader(3, 1), data_sha256="of December").decision == "pending"
+    assert model.run(reader(3, 2), data_sha256="of January").decision == "promoted"
+
+
+def test_a_rollback_passes_over_a_deleted_version(model):
+    for classes in (1, 2, 3):
+        model.run(reader(classes))
+    MlflowClient().delete_model_version(model.name, "2")
+    assert (model.cli("rollback")[0], model.aliases["champion"]) == (0, 1)
+
+
+def test_without_labels_a_new_teacher_cannot_judge_its_own_student(model, images):
+    model.run(reader(3))
+    number = submit(model.name, reader(1), teacher_sha256="second")
+    assert decide(model.name, number, reader(1), make_data(images / "red").train).decision == "incomparable"
+
+
+def test_promote_keeps_the_limit_of_the_versions_own_recipe(model):
+    submit(model.name, reader(3), settings={"promotion.max_drop": 0.5}, drop=1.0)
+    assert "promotion.max_drop is 0.5" in model.cli("promote", 1)[1]
+
+
+def test_a_failed_transfer_is_not_held_against_the_version(model, monkeypatch):
+    def cut_off(*_, **__):
+        raise ConnectionResetError("reset by peer")
+
+    model.run(reader(3))
+    monkeypatch.setattr("mlflow.artifacts.download_artifacts", cut_off)
+    with pytest.raises(Fault, match="Cannot download"):
+        model.run(reader(3))
+    assert "slimgate.broken" not in MlflowClient().get_model_version(model.name, "1").tags
+
+
 def test_a_move_in_mlflow_itself_enters_the_history(model):
     model.run(reader(1))
     model.run(reader(2))
     MlflowClient().set_registered_model_alias(model.name, "champion", "1")
     assert model.decide(2).decision == "rejected"
-    model.cli("rollback")
+    assert "no earlier champion" in model.cli("rollback")[1]
+    model.cli("promote", 2, "--force")
     moves = [(move.action, move.version) for move in Aliases(model.name).history()]
-    assert moves == [("automatic", 1), ("automatic", 2), ("outside", 1), ("rollback", 2)]
+    assert moves == [("automatic", 1), ("automatic", 2), ("outside", 1), ("manual", 2)]
 
 
 def test_a_champion_that_changes_during_the_contest_is_compared_too(model, monkeypatch):
