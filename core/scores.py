@@ -82,14 +82,15 @@ def measure_quality(batches: Iterable[tuple[torch.Tensor, torch.Tensor | None]],
 
 class _Tally:
     def __init__(self) -> None:
-        self._columns: dict[str, list[torch.Tensor]] = defaultdict(list)
+        # Plain numbers. Small tensors that outlive their chunk keep the heap from reusing its memory.
+        self._columns: dict[str, list[float]] = defaultdict(list)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return torch.cat(self._columns[name])
+        return torch.tensor(self._columns[name])
 
     def add(self, **values: torch.Tensor) -> None:
         for name, value in values.items():
-            self._columns[name].append(value.detach())
+            self._columns[name].extend(value.tolist())
 
     def mean(self, name: str) -> float:
         return self[name].double().mean().item()

@@ -1,5 +1,6 @@
 """How artifacts are stored: JSON, safetensors and ONNX, never pickle. Their content hashes are the cache keys."""
 
+import ctypes
 import json
 import shutil
 from pathlib import Path
@@ -33,6 +34,9 @@ class _FolderMaterializer(BaseMaterializer):
         raise NotImplementedError
 
     def save(self, data: Any) -> None:
+        # The step has just ended, and glibc would keep the gigabytes that it freed through all later ones.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
         with TemporaryDirectory() as folder:
             self.write(data, Path(folder))
             write_checksums(Path(folder))
