@@ -20,6 +20,10 @@ class Quality(Record):
     cross_entropy: float | None = None
     perplexity: float | None = None
 
+    def holdout_figures(self) -> dict[str, float]:
+        figures = {"holdout_accuracy": self.accuracy, "holdout_perplexity": self.perplexity}
+        return {name: value for name, value in figures.items() if value is not None}
+
 
 class Evaluation(Record):
     samples: int  # Predictions: for a language model, tokens.
@@ -37,9 +41,7 @@ class Evaluation(Record):
         return round(100 * (self.teacher.accuracy - self.student.accuracy), 6)
 
     def holdout_figures(self) -> dict[str, float]:
-        student = {"accuracy": self.student.accuracy, "perplexity": self.student.perplexity}
-        figures = {"kl": self.kl, "agreement": self.agreement, **student}
-        return {f"holdout_{name}": value for name, value in figures.items() if value is not None}
+        return {"holdout_kl": self.kl, "holdout_agreement": self.agreement, **self.student.holdout_figures()}
 
 
 def score(batches: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]], labels: list[str]) -> Evaluation:
@@ -47,7 +49,7 @@ def score(batches: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | Non
     students, teachers, both = _Tally(), _Tally(), _Tally()
     for student, teacher, truth in batches:
         if not student.isfinite().all():
-            raise RuntimeError("The student's logits are not finite.")
+            raise FloatingPointError("The student's logits are not finite.")
         for part in chunks(*student.shape):
             actual, expected = (logits[part].to(teacher.device).log_softmax(1) for logits in (student, teacher))
             if truth is not None:
@@ -80,14 +82,15 @@ def measure_quality(batches: Iterable[tuple[torch.Tensor, torch.Tensor | None]],
 
 class _Tally:
     def __init__(self) -> None:
-        self._columns: dict[str, list[torch.Tensor]] = defaultdict(list)
+        # Plain numbers. Small tensors that outlive their chunk keep the heap from reusing its memory.
+        self._columns: dict[str, list[float]] = defaultdict(list)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return torch.cat(self._columns[name])
+        return torch.tensor(self._columns[name])
 
     def add(self, **values: torch.Tensor) -> None:
         for name, value in values.items():
-            self._columns[name].append(value.detach())
+            self._columns[name].extend(value.tolist())
 
     def mean(self, name: str) -> float:
         return self[name].double().mean().item()

@@ -1,0 +1,35 @@
+"""Time a stored model on this machine, and check it against its latency target."""
+
+import argparse
+
+from slimgate.pipelines.cli.bundles import add_bundle_options, bundle_folder
+from slimgate.pipelines.cli.options import add_set_option, read_set_option
+from slimgate.pipelines.cli.status import DONE, MISSED
+from slimgate.pipelines.cli.terminal import print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_bundle_options(parser)
+    add_set_option(parser, "another workload or target: workload.threads=4 target.latency_ms=5")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    settings = read_set_option(arguments)
+    with bundle_folder(arguments) as folder:
+        from slimgate.core.recheck import benchmark_stored, earlier_report
+        from slimgate.core.report import side_by_side
+        from slimgate.pipelines.cli.summary import print_verdict
+
+        timing, report = benchmark_stored(folder, settings), earlier_report(folder)
+    if arguments.json:
+        print(timing.model_dump_json(indent=2))
+    else:
+        models = {"teacher (fp32)": timing.teacher, "student": timing.student}
+        models |= {"when it was made": report.student} if report else {}
+        print_table(("", *models), side_by_side(*models.values()), right=(1, 2, 3))
+        print(f"Speed-up: {timing.speedup:.2f}× on {timing.workload}; {timing.hardware}")
+        if report:
+            print(f"It was:   {report.speedup:.2f}× on {report.workload}; {report.hardware}")
+        if timing.target:
+            print_verdict(timing.missed)
+    return DONE if timing.target_met else MISSED
