@@ -1,4 +1,4 @@
-"""The command line with default settings, each time in a new workspace."""
+"""The command line, each time in a new workspace."""
 
 import json
 import os
