@@ -1,14 +1,16 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 INSTALLED := .venv/installed
+SERVERS := .venv/cluster
 
-.PHONY: install quickstart test lint stress benchmark
+.PHONY: install quickstart test test-cluster lint stress benchmark benchmark-gpu
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,transformers]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,kubeflow,transformers]'
 	touch $@
 
 quickstart: install
@@ -23,6 +25,15 @@ lint: install
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
+$(SERVERS)/installed: | $(INSTALLED)
+	@command -v $(CONDA) >/dev/null || { echo "This needs micromamba, or CONDA=mamba or CONDA=conda."; exit 1; }
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(SERVERS) --override-channels --channel conda-forge \
+		kubernetes-server=1.34 etcd=3.4 seaweedfs=4.18 kustomize=5
+	touch $@
+
+test-cluster: install $(SERVERS)/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cluster
+
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress
 
@@ -30,3 +41,6 @@ stress: install
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks.run $(DATA)
+
+benchmark-gpu: install
+	$(BIN)/python -m benchmarks.gpu $(DATA)

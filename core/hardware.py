@@ -46,6 +46,12 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def check_gpus(device: str, count: int) -> None:
+    """With the device `cpu`, ranks are processes on the CPU."""
+    if count > 1 and device != "cpu" and count > (found := torch.cuda.device_count()):
+        raise InputError(f"A step is to train on {count} GPUs, but PyTorch finds {found} on this machine.")
+
+
 @functools.cache
 def _cpu_info() -> dict[str, str]:
     path = Path("/proc/cpuinfo")

@@ -11,6 +11,7 @@ from torch import nn
 from slimgate.core import stages
 from slimgate.core.errors import InputError
 from slimgate.core.evaluation import evaluate
+from slimgate.core.hardware import check_gpus
 from slimgate.core.latency.benchmark import benchmark
 from slimgate.core.latency.profile import profile_latency
 from slimgate.core.output import check_output, write_output
@@ -49,6 +50,7 @@ def compress(
     recipe = make_recipe(base, settings or {})
     if unused := [key for key in settings or {} if key.partition(".")[0] in ("tracking", "promotion")]:
         raise InputError(f"{unused[0]} is for the pipeline: compress tracks and promotes nothing.")
+    check_gpus(recipe.device, recipe.most_gpus)
     folder = None if out is None else Path(out).expanduser()
     if folder:
         check_output(folder)

@@ -1,6 +1,7 @@
 """The folder that receives the bundle and the report."""
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -33,10 +34,16 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to the output folder {folder}: {error.strerror}.") from error
 
 
-def write_output(folder: Path, shipped: Bundle, report: Report) -> None:
+def write_output(folder: Path, shipped: Bundle | Path, report: Report) -> None:
+    """`shipped` may be the folder of a stored bundle."""
+
     def write(staging: Path) -> None:
         check_output(folder)  # Here, because no other run writes to the folder now.
-        shipped.save(staging)
+        if isinstance(shipped, Bundle):
+            shipped.save(staging)
+        else:
+            for name in (name for name in _FILES if (shipped / name).exists()):
+                shutil.copyfile(shipped / name, staging / name)
         save_report(staging, report)
 
     replace_files(folder, _FILES, write)

@@ -24,7 +24,10 @@ from slimgate.core.scores import Quality, measure_quality
 from slimgate.core.settings import check_task, make_recipe
 
 _TIMING_KEYS = (
-    *(f"workload.{name}" for name in ("runtime", "device", "batch_size", "threads", "phase")),
+    *(
+        f"workload.{name}"
+        for name in ("runtime", "device", "batch_size", "threads", "phase", "tensorrt", "cuda_graphs")
+    ),
     *("target.speedup", "target.latency_ms", "benchmark.pairs", "model.architecture"),
 )
 _SCORING_KEYS = (

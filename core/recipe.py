@@ -107,11 +107,20 @@ class Workload(Section):
     image_size: int | None = Field(default=None, ge=8)
     sequence_length: int | None = Field(default=None, ge=4)
     phase: Literal["prefill", "decode"] = "prefill"
+    tensorrt: bool = False
+    cuda_graphs: bool = False
+
+    @model_validator(mode="after")
+    def _options_fit_the_runtime(self) -> Self:
+        if (self.tensorrt or self.cuda_graphs) and (self.runtime, self.device) != ("onnxruntime", "cuda"):
+            raise ValueError("tensorrt and cuda_graphs need the runtime onnxruntime and the device cuda")
+        return self
 
     def __str__(self) -> str:
         size = f"{self.image_size} px" if self.image_size else f"{self.sequence_length} tokens"
         phase = ", decoding" if self.phase == "decode" else ""
-        return f"{self.runtime}, {self.device}, {size}{phase}, batch {self.batch_size}, threads {self.threads}"
+        device = self.device + ", TensorRT" * self.tensorrt + ", CUDA graphs" * self.cuda_graphs
+        return f"{self.runtime}, {device}, {size}{phase}, batch {self.batch_size}, threads {self.threads}"
 
     @property
     def input_size(self) -> int | None:
@@ -193,6 +202,7 @@ class DualConfig(Section):
 
 
 class SearchConfig(LoopConfig):
+    gpus: PositiveInt = 1
     temperature: PositiveFloat | Auto = "auto"
     logit_mse: NonNegativeFloat = 0.0
     gate_learning_rate: PositiveFloat = 0.2
@@ -212,6 +222,7 @@ class RefitConfig(Section):
 
 
 class FinetuneConfig(LoopConfig):
+    gpus: PositiveInt = 1
     temperature: PositiveFloat | Auto = "auto"
     final_temperature: PositiveFloat = 1.0
     logit_mse: NonNegativeFloat = 0.0
@@ -262,6 +273,10 @@ class Recipe(Section):
     benchmark: BenchmarkConfig = BenchmarkConfig()
     tracking: TrackingConfig = TrackingConfig()
     promotion: PromotionConfig = PromotionConfig()
+
+    @property
+    def most_gpus(self) -> int:
+        return max(self.search.gpus, self.finetune.gpus)
 
     @model_validator(mode="after")
     def _precision_has_kernels(self) -> Self:

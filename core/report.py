@@ -9,6 +9,7 @@ from slimgate.core.export.bundle import Bundle
 from slimgate.core.hardware import Hardware
 from slimgate.core.history import History
 from slimgate.core.latency.benchmark import Benchmark, Performance
+from slimgate.core.latency.onnx_runtime import Execution
 from slimgate.core.latency.profile import Profile
 from slimgate.core.promotion.policy import Promotion, drop_limit
 from slimgate.core.recipe import Precision, PromotionConfig, Target, Workload
@@ -56,6 +57,7 @@ class Report(Record):
     kept: dict[str, tuple[int, int]]
     workload: Workload
     hardware: Hardware
+    execution: Execution | None = None
     steps: dict[str, Literal["ran", "cached"]] = Field(default_factory=dict)
     step_seconds: dict[str, float] = Field(default_factory=dict)
     mlflow_run_id: str | None = None
@@ -147,4 +149,5 @@ def build_report(
         kept={site.name: (0 if site.block in dropped else len(site.kept(plan)), site.size) for site in structure.sites},
         workload=benchmark.workload,
         hardware=benchmark.hardware,
+        execution=benchmark.execution,
     )

@@ -3,13 +3,15 @@
 import copy
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from slimgate.core.errors import InputError
 from slimgate.core.recipe import Recipe, Section, Task
+
+Root = TypeVar("Root", bound=Section)
 
 _RIVAL_TARGET = {"target.speedup": "target.latency_ms", "target.latency_ms": "target.speedup"}
 _FLAG_OF_KEY = {"model.id": "--model", "data.path": "--data"}
@@ -39,12 +41,16 @@ def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe
         if rival and value is not None and rival not in overrides:
             _assign(values, rival, None)
         _assign(values, key, value)
+    return validate(Recipe, values)
+
+
+def validate(root: type[Root], values: Mapping[str, Any]) -> Root:
     try:
-        return Recipe.model_validate(values)
+        return root.model_validate(values)
     except ValidationError as error:
         problems: dict[str, str] = {}
         for details in error.errors():
-            problems.setdefault(*_explain(details))
+            problems.setdefault(*_explain(details, recipe_keys(root)))
         raise InputError("; ".join(problems.values())) from None
 
 
@@ -90,21 +96,20 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     values[name] = value
 
 
-def _explain(error: ErrorDetails) -> tuple[str, str]:
+def _explain(error: ErrorDetails, known: list[str]) -> tuple[str, str]:
     """The key at fault, and what is wrong with it."""
     key = ".".join(map(str, error["loc"]))
-    known = recipe_keys()
     if error["type"] == "extra_forbidden":
         sections = {name.rpartition(".")[0] for name in known}
         close = [name for name in known if name.endswith(f".{key}")]
         close = close or difflib.get_close_matches(key, [*known, *sections], n=1)
         return key, f"unknown key {key}" + (f" (did you mean {close[0]}?)" if close else "")
-    # Each branch of a union reports under a longer path than the key itself.
-    key = next((name for name in known if key.startswith(f"{name}.")), key)
     if error["type"] == "missing":
         return key, f"{key} is required" + (f" (give {_FLAG_OF_KEY[key]})" if key in _FLAG_OF_KEY else "")
+    # Each branch of a union reports under a longer path than the key itself.
+    key = next((name for name in known if key.startswith(f"{name}.")), key)
     if error["type"] == "model_type":
         return key, f"{key} is a section of keys, not a value (got {error['input']!r})"
     if error["type"] == "value_error":
-        return key, f"{key or 'recipe'}: {error['ctx']['error']}"
+        return key, f"{key}: {error['ctx']['error']}".removeprefix(": ")
     return key, f"{key}: {error['msg'].lower()} (got {error['input']!r})"

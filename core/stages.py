@@ -1,5 +1,6 @@
 """The stages of a run. Each takes just what its result depends on, which lets a pipeline cache it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.feed import Feed, open_reader
 from slimgate.core.data.sources import index_data
+from slimgate.core.distributed.launch import on_ranks
 from slimgate.core.errors import InputError
 from slimgate.core.evaluation import Judge
 from slimgate.core.export import precision
@@ -31,6 +33,7 @@ from slimgate.core.pruning.tighten import tighten
 from slimgate.core.recipe import (
     FinetuneConfig,
     ImportanceConfig,
+    ModelConfig,
     ProbeConfig,
     QuantizeConfig,
     Recipe,
@@ -48,16 +51,17 @@ _REASONS_SHOWN = 5
 _TRIAL_STEPS_SHARE = 0.1
 
 
-def fingerprint(recipe: Recipe) -> tuple[TeacherSource, TrainingData, Split]:
+def fingerprint(
+    recipe: Recipe, locate: Callable[[ModelConfig], TeacherSource] = locate_teacher
+) -> tuple[TeacherSource, TrainingData, Split]:
     check_workload(recipe.workload)
-    device = pick_device(recipe.device).type
-    source = locate_teacher(recipe.model)
+    pick_device(recipe.device)
+    source = locate(recipe.model)
     task = source.architecture.task
     check_task(recipe, task)
     train, holdout, reporting = index_data(recipe.data, task)
-    data = TrainingData(
-        train=train, holdout=holdout, augment=recipe.augment, seed=recipe.seed, device=device, effort=recipe.effort
-    )
+    settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
+    data = TrainingData(train=train, holdout=holdout, **settings)
     if not data.classes and task != "text-generation":
         if recipe.finetune.label_loss not in ("auto", 0):
             raise InputError("finetune.label_loss needs labels, but the data has none.")
@@ -151,6 +155,7 @@ def build_gated_student(
     return student.build_gated_student(teacher, Feed(data, teacher), profile, profile.budget(target), config)
 
 
+@on_ranks
 def lagrangian_train(
     gated: GatedStudent,
     data: TrainingData,
@@ -196,6 +201,7 @@ def export_pruned(
     return candidates[min(scores, key=lambda name: scores[name].kl)], history
 
 
+@on_ranks
 def kd_finetune(
     teacher: Bundle, pruned: Bundle, data: TrainingData, config: FinetuneConfig, checkpoint: Path | None = None
 ) -> tuple[Bundle, History]:

@@ -14,7 +14,7 @@ from zenml.client import Client
 from zenml.utils.pagination_utils import depaginate
 
 from slimgate.pipelines.workspace import Workspace
-from slimgate.steps.context import CHECKPOINTS
+from slimgate.steps.checkpoints import CHECKPOINTS
 from slimgate.steps.integrity import retire
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.queries import every, if_exists

@@ -90,15 +90,11 @@ def _close(workspace: Workspace, note: Path) -> bool:
 def _fail_in_zenml(workspace: Workspace, key: str, cause: str) -> None:
     workspace.open_zenml()
     from zenml.client import Client
-    from zenml.enums import ExecutionStatus
-    from zenml.orchestrators import publish_utils
+
+    from slimgate.steps.closing import fail_run
 
     for run in Client().list_pipeline_runs(name=key).items:
-        for step in Client().list_run_steps(pipeline_run_id=run.id, size=1000).items:
-            if not step.status.is_finished:
-                publish_utils.publish_failed_step_run(step.id)
-        if not Client().get_pipeline_run(run.id, hydrate=False).status.is_finished:
-            publish_utils.publish_pipeline_run_status_update(run.id, ExecutionStatus.FAILED, cause[:255])
+        fail_run(run.id, cause)
 
 
 def _notes(workspace: Workspace) -> list[Path]:

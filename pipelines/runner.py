@@ -4,9 +4,11 @@ from pathlib import Path
 
 from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
 
+from slimgate.core.hardware import check_gpus
 from slimgate.core.output import write_output
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report
+from slimgate.pipelines.libraries import RUN_OPTIONS
 from slimgate.pipelines.liveness import live_run
 from slimgate.pipelines.startup import importing
 from slimgate.pipelines.workspace import Workspace
@@ -17,6 +19,7 @@ def run_pipeline(
     recipe: Recipe, workspace: Workspace, out: Path, parent_run_id: str | None = None, remark: str = ""
 ) -> Report:
     """`remark` is added to the name of the MLflow run."""
+    check_gpus(recipe.device, recipe.most_gpus)
     with importing():
         workspace.open_zenml()
         # These import ZenML, so only now.
@@ -31,14 +34,7 @@ def run_pipeline(
         monitor = SystemMetricsMonitor(live.mlflow_id)
         monitor.start()
         try:
-            run = compression_pipeline.with_options(
-                run_name=live.key,
-                # Capturing the terminal would break the progress bars, and the figures travel as artifacts.
-                enable_step_logs=False,
-                enable_pipeline_logs=False,
-                enable_artifact_metadata=False,
-                enable_artifact_visualization=False,
-            )(recipe, live.mlflow_id)
+            run = compression_pipeline.with_options(run_name=live.key, **RUN_OPTIONS)(recipe, live.mlflow_id)
         finally:
             monitor.finish()
         assert run is not None

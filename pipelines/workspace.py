@@ -11,11 +11,9 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from slimgate.core.errors import InputError
-from slimgate.pipelines.startup import hasten_zenml
+from slimgate.pipelines.libraries import configure_mlflow, forget_own_zenml, house_zenml, import_zenml
 
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
-# MLflow's own defaults wait four minutes for a server that is down. These wait half a minute.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
 
 
 @dataclass(frozen=True)
@@ -59,18 +57,10 @@ class Workspace:
         """Point ZenML and MLflow here. This must come before either is imported."""
         try:
             self._check_not_moved()
-            self._repository.mkdir(parents=True, exist_ok=True)
+            house_zenml(self.root / "zenml")
         except OSError as error:
             raise InputError(f"Cannot use {self.root} as the workspace: {error.strerror}.") from error
-        # The user's own ZenML server or stack has no say in an embedded run.
-        for name in [name for name in os.environ if name.startswith(("ZENML_STORE_", "ZENML_ACTIVE_", "ZENML_LOCAL_"))]:
-            del os.environ[name]
-        os.environ.update(
-            ZENML_CONFIG_PATH=str(self.root / "zenml"),
-            # Otherwise ZenML looks for a .zen folder above the current one, and rewrites it.
-            ZENML_REPOSITORY_PATH=str(self._repository),
-            ZENML_ANALYTICS_OPT_IN="false",
-        )
+        forget_own_zenml()
         self._point_mlflow()
 
     def activate_for_reading(self) -> None:
@@ -96,30 +86,21 @@ class Workspace:
 
     def open_zenml(self) -> None:
         home = self.root / "zenml"
-        with self._setting_up("zenml", home / "local_stores", home / "config.yaml", self._repository / ".zen"):
+        repository = home / "repository" / ".zen"
+        with self._setting_up("zenml", home / "local_stores", home / "config.yaml", repository):
             # ZenML rewrites these in place, so a kill can leave them empty. It makes them again.
-            for path in (home / "config.yaml", self._repository / ".zen" / "config.yaml"):
+            for path in (home / "config.yaml", repository / "config.yaml"):
                 if path.exists() and not path.stat().st_size:
                     path.unlink()
-            (self._repository / ".zen").mkdir(exist_ok=True)
-
+            import_zenml()
             from zenml.client import Client
-            from zenml.utils import source_utils
 
-            # With no code under the source root, steps are recorded by their installed names.
-            source_utils.set_custom_source_root(str(self._repository))
-            hasten_zenml()
             _ = Client().active_stack
-
-    @property
-    def _repository(self) -> Path:
-        return self.root / "zenml" / "repository"
 
     def _point_mlflow(self) -> None:
         if self.holds_mlflow:
             os.environ.update(MLFLOW_TRACKING_URI=self.mlflow_uri, MLFLOW_REGISTRY_URI=self.mlflow_uri)
-        os.environ.update({name: value for name, value in _PATIENCE.items() if name not in os.environ})
-        os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
+        configure_mlflow()
 
     @contextmanager
     def _setting_up(self, library: str, store: Path, *companions: Path) -> Iterator[None]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 from zenml import step
+from zenml.config.source import Source, SourceType
 
 from slimgate import core
 from slimgate.core import evaluation, stages
@@ -42,8 +43,12 @@ from slimgate.core.recipe import (
 )
 from slimgate.core.record import Record
 from slimgate.core.scores import Evaluation
-from slimgate.steps.context import checkpoint_path
-from slimgate.steps.materializers import FlagMaterializer  # The import registers the others.
+from slimgate.steps import materializers  # The import registers them.
+from slimgate.steps.checkpoints import checkpoint
+from slimgate.steps.teachers import find_again, locate
+
+# Given the class, ZenML would look for a source root on import, which fails in an interactive Python.
+_FLAG = Source(module=materializers.__name__, attribute="FlagMaterializer", type=SourceType.INTERNAL)
 
 
 class Code(Record):
@@ -62,13 +67,13 @@ def fingerprint(
     Annotated[Hardware, "hardware"],
 ]:
     heading("Fingerprinting the data, the teacher and this machine")
-    source, data, reporting = stages.fingerprint(recipe)
+    source, data, reporting = stages.fingerprint(recipe, locate)
     ours = hash_code(Path(core.__file__).parent, Path(__file__).parent)
     code = Code(sha256=hash_parts([ours, source.code_sha256]), libraries=library_versions())
     return source, data, reporting, code, identify_hardware()
 
 
-@step(output_materializers={"needs_training": FlagMaterializer})
+@step(output_materializers={"needs_training": _FLAG})
 def load_teacher(
     source: TeacherSource,
     data: TrainingData,
@@ -79,6 +84,7 @@ def load_teacher(
     code: Code,
 ) -> tuple[Annotated[Bundle, "loaded_teacher"], Annotated[bool, "needs_training"]]:
     heading("Loading the teacher")
+    source = find_again(source)
     teacher, needs_training = stages.load_teacher(source, data, reporting, input_size, keep_all_classes, train)
     return teacher, needs_training
 
@@ -88,7 +94,8 @@ def train_teacher(
     teacher: Bundle, needed: bool, pretrained: bool, data: TrainingData, config: TeacherTrainingConfig, code: Code
 ) -> tuple[Annotated[Bundle, "teacher"], Annotated[History, "teacher_history"]]:
     heading("Training the teacher" if needed else "Checking the teacher")
-    teacher, history = stages.train_teacher(teacher, needed, pretrained, data, config, checkpoint_path())
+    with checkpoint() as path:
+        teacher, history = stages.train_teacher(teacher, needed, pretrained, data, config, path)
     return teacher, history
 
 
@@ -156,7 +163,8 @@ def lagrangian_train(
     code: Code,
 ) -> tuple[Annotated[GatedStudent, "trained_gates"], Annotated[History, "search_history"]]:
     heading("Training the gates")
-    gated, history = stages.lagrangian_train(gated, data, profile, target, config, probes, checkpoint_path())
+    with checkpoint() as path:
+        gated, history = stages.lagrangian_train(gated, data, profile, target, config, probes, path)
     return gated, history
 
 
@@ -181,7 +189,8 @@ def kd_finetune(
     teacher: Bundle, pruned: Bundle, data: TrainingData, config: FinetuneConfig, code: Code
 ) -> tuple[Annotated[Bundle, "finetuned_student"], Annotated[History, "finetune_history"]]:
     heading("Distilling")
-    student, history = stages.kd_finetune(teacher, pruned, data, config, checkpoint_path())
+    with checkpoint() as path:
+        student, history = stages.kd_finetune(teacher, pruned, data, config, path)
     return student, history
 
 

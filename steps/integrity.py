@@ -13,6 +13,7 @@ from zenml.orchestrators import cache_utils
 from zenml.utils.time_utils import utc_now
 
 from slimgate.core.progress import log
+from slimgate.steps.transfer import download
 
 _CHECKSUMS = "sha256.json"
 
@@ -25,18 +26,19 @@ def write_checksums(folder: Path) -> None:
     (folder / _CHECKSUMS).write_text(json.dumps(checksums))
 
 
-def intact_files(store: BaseArtifactStore, uri: str) -> list[str] | None:
-    """The names of an artifact's files, or None if one is missing or has changed."""
+def is_intact(store: BaseArtifactStore, uri: str, copy_to: Path | None = None) -> bool:
+    """False if a file is missing or has changed. Copying on the way saves reading a remote store twice."""
     try:
         with store.open(f"{uri}/{_CHECKSUMS}", "rb") as file:
             checksums = dict(json.load(file))
         for name, expected in checksums.items():
-            with store.open(f"{uri}/{name}", "rb") as file:
+            copy = copy_to and download(store, f"{uri}/{name}", copy_to / Path(name).name)
+            with copy.open("rb") if copy else store.open(f"{uri}/{name}", "rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                    return None
+                    return False
     except (FileNotFoundError, TypeError, ValueError):
-        return None
-    return list(checksums)
+        return False
+    return bool(checksums)
 
 
 def retire(step_run_id: UUID) -> None:
@@ -57,7 +59,7 @@ def check_cache_hits() -> None:
     def find_intact(cache_key: str) -> StepRunResponse | None:
         store = Client().active_stack.artifact_store
         while found := find(cache_key):
-            if all(intact_files(store, output.uri) for outputs in found.outputs.values() for output in outputs):
+            if all(is_intact(store, output.uri) for outputs in found.outputs.values() for output in outputs):
                 return found
             log.warning("The stored result of %s is missing or damaged, so it is computed again.", found.name)
             retire(found.id)

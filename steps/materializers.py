@@ -2,24 +2,22 @@
 
 import ctypes
 import json
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from safetensors.torch import load_file, save_file
 from zenml.enums import ArtifactType
 from zenml.materializers.base_materializer import BaseMaterializer
 
 from slimgate.core.errors import Fault
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hashing import hash_parts, hash_tensors
-from slimgate.core.latency.cost import CostModel
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.record import Record
-from slimgate.steps.integrity import intact_files, retire_producer, write_checksums
+from slimgate.steps.integrity import is_intact, retire_producer, write_checksums
+from slimgate.steps.transfer import upload
 
-_RECORD, _GATES, _COST = "record.json", "gates.safetensors", "cost.json"
+_RECORD = "record.json"
 
 
 class _FolderMaterializer(BaseMaterializer):
@@ -41,18 +39,13 @@ class _FolderMaterializer(BaseMaterializer):
             self.write(data, Path(folder))
             write_checksums(Path(folder))
             for path in Path(folder).iterdir():
-                with path.open("rb") as source, self.artifact_store.open(f"{self.uri}/{path.name}", "wb") as target:
-                    shutil.copyfileobj(source, target)
+                upload(self.artifact_store, path, f"{self.uri}/{path.name}")
 
     def load(self, data_type: type[Any]) -> Any:
-        names = intact_files(self.artifact_store, self.uri)
-        if names is None:
-            retire_producer(self.uri)
-            raise Fault(f"The artifact {self.uri} is missing or damaged. The next run computes it again.")
         with TemporaryDirectory() as folder:
-            for name in names:
-                with self.artifact_store.open(f"{self.uri}/{name}", "rb") as source, Path(folder, name).open("wb") as x:
-                    shutil.copyfileobj(source, x)
+            if not is_intact(self.artifact_store, self.uri, copy_to=Path(folder)):
+                retire_producer(self.uri)
+                raise Fault(f"The artifact {self.uri} is missing or damaged. The next run computes it again.")
             return self.read(data_type, Path(folder))
 
 
@@ -108,15 +101,10 @@ class GatedStudentMaterializer(_FolderMaterializer):
     SKIP_REGISTRATION = False
 
     def write(self, data: GatedStudent, folder: Path) -> None:
-        data.bundle.save(folder)
-        save_file({name: values.clone() for name, values in data.logits.items()}, folder / _GATES)
-        (folder / _COST).write_text(data.cost.model_dump_json())
+        data.save(folder)
 
     def read(self, data_type: type[Any], folder: Path) -> GatedStudent:
-        bundle, stored = Bundle.open(folder), load_file(folder / _GATES)
-        # The order of the sites decides which random numbers each one draws.
-        logits = {site.name: stored[site.name].clone() for site in bundle.structure.sites if site.name in stored}
-        return GatedStudent(bundle, logits, CostModel.model_validate_json((folder / _COST).read_text()))
+        return GatedStudent.open(folder)
 
     def compute_content_hash(self, data: GatedStudent) -> str:
         return hash_parts([data.bundle.digest, hash_tensors(data.logits), data.cost.model_dump_json()])

@@ -16,8 +16,9 @@ from slimgate.core.progress import heading
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report, build_report, held_out_by_stage
 from slimgate.core.scores import Evaluation
+from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.compression import Code
-from slimgate.steps.context import remove_checkpoints, step_outcomes
+from slimgate.steps.context import run_identity, step_outcomes
 from slimgate.steps.tracking import runs, tags
 from slimgate.steps.tracking.promotion import consider
 from slimgate.steps.tracking.versions import model_name, register
@@ -47,7 +48,7 @@ def publish(
     held_out = held_out_by_stage(teacher_history, pruning_history, finetune_history)
     report = build_report(recipe.target, shipped, profile, timing, evaluation, held_out)
     lineage = {
-        "slimgate.teacher": recipe.model.id,
+        "slimgate.teacher": source.origin.id,
         tags.TEACHER: source.weights_sha256 or "random weights",
         "slimgate.data": recipe.data.path,
         tags.DATA: hash_parts([data.train.digest, data.holdout.digest, reporting.digest]),
@@ -68,7 +69,7 @@ def publish(
         "finetune": finetune_history,
     }
 
-    with runs.joined(mlflow_run_id, recipe) as run_id:
+    with runs.joined(mlflow_run_id, recipe, *run_identity(get_step_context().pipeline_run)) as run_id:
         name = model_name(recipe)
         version = f"models:/{name}/{register(run_id, name, shipped, report, recipe, lineage)}"
         report = report.model_copy(update=step_outcomes() | {"mlflow_run_id": run_id, "registered_model": version})

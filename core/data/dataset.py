@@ -28,7 +28,7 @@ class TrainingData(Record):
     holdout: Split
     augment: Augmentation
     seed: int
-    device: str
+    device: str  # With `auto`, each stage takes what its own machine has.
     effort: float = 1.0
 
     @property

@@ -35,7 +35,7 @@ class Feed:
         self.data, self.seed, self.device = data, data.seed, pick_device(data.device)
         self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment)
         self.size = len(self._train)
-        self.effort = Effort.of_training(teacher, data.device, self._train.mean_length(), data.effort)
+        self.effort = Effort.of_training(teacher, self.device.type, self._train.mean_length(), data.effort)
         self._spec = teacher.spec
         # Not through `self`: that cycle would keep a finished stage's decoded images until the collector runs.
         self._epoch = functools.lru_cache(maxsize=2)(lambda *seed: train.shuffled(np.random.default_rng(seed)))

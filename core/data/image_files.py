@@ -7,6 +7,7 @@ from slimgate.core.data.dataset import Sample
 from slimgate.core.data.digits import DIGITS, read_digit
 from slimgate.core.data.split_names import choose_splits, is_visible
 from slimgate.core.errors import InputError
+from slimgate.core.mirror import local_path
 from slimgate.core.progress import log
 
 _IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
@@ -16,9 +17,9 @@ def read_image(root: str, name: str) -> bytes:
     if root == DIGITS:
         return read_digit(name)
     try:
-        return Path(root, name).read_bytes()
+        return (local_path(root) / name).read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read {Path(root, name)}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {root}/{name}: {error.strerror}.") from error
 
 
 def list_image_splits(root: Path) -> list[list[Sample]]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections import defaultdict
-from pathlib import Path
 
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.digits import DIGITS, list_digits
@@ -10,6 +9,7 @@ from slimgate.core.data.image_files import list_image_splits, read_image
 from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_parts
+from slimgate.core.mirror import S3, fresh_path
 from slimgate.core.recipe import DataConfig, Task
 
 _REPORTING_SHARE = 0.2
@@ -46,12 +46,11 @@ def index_for_scoring(config: DataConfig, task: Task) -> Split:
 def _list_splits(config: DataConfig, task: Task) -> tuple[str, list[list[Sample]]]:
     if config.path == DIGITS and task == "image-classification":
         return DIGITS, [list_digits()]
-    path = Path(config.path).expanduser().resolve()
+    path = fresh_path(config.path).resolve()
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
-    return str(path), list_image_splits(path) if task == "image-classification" else list_text_splits(
-        path, config, task
-    )
+    splits = list_image_splits(path) if task == "image-classification" else list_text_splits(path, config, task)
+    return config.path if config.path.startswith(S3) else str(path), splits
 
 
 def _check_labels(train: list[Sample], others: list[Sample], root: str) -> None:

@@ -46,7 +46,8 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
     ]
     with _quiet():
         if plan.name == "fp16":
-            content = convert_float_to_float16(model, keep_io_types=True, node_block_list=excluded).SerializeToString()
+            blocked = excluded + _spelled_out_norms(model)
+            content = convert_float_to_float16(model, keep_io_types=True, node_block_list=blocked).SerializeToString()
         else:
             content = _quantize(model, excluded, calibration if exported.structure.int8 == "static" else None)
     return replace(exported, onnx=content, precision=plan.name)
@@ -61,6 +62,15 @@ def weight_levels() -> int:
     """The largest int8 weight. Without VNNI, x86 kernels overflow on eight full bits."""
     overflows = platform.machine() in ("x86_64", "AMD64") and not cpu_features() & {"avx512_vnni", "avx_vnni"}
     return 64 if overflows else 127
+
+
+def _spelled_out_norms(model: onnx.ModelProto) -> list[str]:
+    """The nodes of RMSNorms. They square their input, which in a Llama passes 256 and would overflow fp16."""
+    scopes = {node.name: node.name.rpartition("/")[0] for node in model.graph.node}
+    squaring, averaging = (
+        {scopes[x.name] for x in model.graph.node if x.op_type == op} for op in ("Pow", "ReduceMean")
+    )
+    return [name for name, scope in scopes.items() if scope in squaring and scope in averaging]
 
 
 def _quantize(model: onnx.ModelProto, excluded: list[str], calibration: Iterable[Inputs] | None) -> bytes:

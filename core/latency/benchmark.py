@@ -11,8 +11,10 @@ from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.export.quantize import PrecisionPlan, export_for_timing
 from slimgate.core.hardware import Hardware, identify_hardware
 from slimgate.core.latency.memory import peak_memory
+from slimgate.core.latency.onnx_runtime import Execution, describe_execution
 from slimgate.core.latency.runtimes import time_against, timed_inputs
 from slimgate.core.latency.work import count_macs, count_work
+from slimgate.core.progress import log
 from slimgate.core.recipe import Count, Workload
 from slimgate.core.record import Record
 
@@ -37,6 +39,7 @@ class Performance(Record):
 class Benchmark(Record):
     workload: Workload
     hardware: Hardware
+    execution: Execution | None = None  # Of the student, in ONNX Runtime.
     pairs: int
     speedup: float
     speedup_interval: tuple[float, float]
@@ -88,6 +91,7 @@ def benchmark(
     return Benchmark(
         workload=teacher.spec.sized(workload),
         hardware=identify_hardware(),
+        execution=_execution(shipped, workload),
         pairs=comparison.baseline.size,
         speedup=comparison.speedup,
         speedup_interval=comparison.speedup_interval(),
@@ -95,3 +99,14 @@ def benchmark(
         teacher=performance(baseline, "baseline"),
         student=performance(shipped, "candidate"),
     )
+
+
+def _execution(shipped: Bundle, workload: Workload) -> Execution | None:
+    if workload.runtime != "onnxruntime" or shipped.onnx is None:
+        return None
+    execution = describe_execution(shipped.onnx, shipped.precision, workload, timed_inputs(shipped, workload).arrays())
+    if nodes := execution.cpu_nodes:
+        log.warning(
+            "%d nodes fell back to the CPU, such as %s. The timing includes their copies.", len(nodes), nodes[0]
+        )
+    return execution

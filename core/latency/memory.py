@@ -1,5 +1,6 @@
 """Peak memory of serving a bundle, measured in a new process whose allocators hold nothing yet."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,8 @@ def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -
 
         open_runner = partial(open_bundle, Bundle.open(folder), workload)
     else:
-        open_runner = partial(OnnxRunner, (folder / "model.onnx").read_bytes(), workload, example)
+        precision = json.loads((folder / "manifest.json").read_bytes())["precision"]
+        open_runner = partial(OnnxRunner, (folder / "model.onnx").read_bytes(), precision, workload, example)
 
     growth = _watch_cuda() if workload.device == "cuda" else _watch_host()
     runner = open_runner()

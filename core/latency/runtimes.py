@@ -30,7 +30,7 @@ def open_runner(exported: Bundle | Stored, workload: Workload) -> Runner:
         assert isinstance(exported, Bundle)
         return TorchRunner(exported, workload, inputs)
     assert exported.onnx is not None
-    return OnnxRunner(exported.onnx, workload, inputs.arrays())
+    return OnnxRunner(exported.onnx, exported.precision, workload, inputs.arrays())
 
 
 def time_against(baseline: Bundle | Stored, candidate: Bundle | Stored, workload: Workload, pairs: int) -> Comparison:

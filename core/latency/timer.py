@@ -20,7 +20,8 @@ class Runner(Protocol):
 
     def run(self) -> None: ...
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> float | None:
+        """Waits for the last call. Gives its seconds, if the device has a clock of its own."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ def compare(
     def time_call(runner: Runner) -> float:
         start = clock()
         runner.run()
-        runner.synchronize()
-        return clock() - start
+        return runner.synchronize() or clock() - start
 
     sessions = math.ceil(pairs / _PAIRS_PER_SESSION)
     per_session = None

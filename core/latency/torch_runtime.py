@@ -20,6 +20,7 @@ class TorchRunner:
             self._model = step = CachedStep(self._model.model)
             inputs = step.with_blank_cache(inputs)
         self._inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs.to(self._device)]
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if workload.device == "cuda" else []
 
     def run(self) -> None:
         # The thread count is global, and training wants its own back.
@@ -27,10 +28,19 @@ class TorchRunner:
         torch.set_num_threads(self._threads)
         try:
             with torch.inference_mode():
+                self._mark(0)
                 self._model(*self._inputs)
+                self._mark(1)
         finally:
             torch.set_num_threads(threads)
 
-    def synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+    def synchronize(self) -> float | None:
+        if not self._events:
+            return None
+        start, end = self._events
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    def _mark(self, event: int) -> None:
+        if self._events:
+            self._events[event].record()

@@ -9,7 +9,7 @@ import torch
 from timm.data import ImageNetInfo
 from torch import nn
 
-from slimgate.core.errors import InputError
+from slimgate.core.errors import InputError, needs_extra
 from slimgate.core.models.hub import fetch
 from slimgate.core.models.listing import Listing
 from slimgate.core.models.processors import read_image_processor, read_tokenizer
@@ -73,12 +73,8 @@ def head_state(wrapper: nn.Module) -> dict[str, torch.Tensor]:
 
 @functools.cache
 def library() -> Any:
-    try:
+    with needs_extra("transformers"):
         import transformers
-    except ImportError as error:
-        raise InputError(
-            "This model needs transformers: in slimgate's folder, pip install '.[transformers]'."
-        ) from error
     transformers.utils.logging.disable_progress_bar()
     return transformers
 

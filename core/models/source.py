@@ -10,6 +10,7 @@ from pydantic import JsonValue
 from slimgate.core.errors import InputError
 from slimgate.core.families.registry import find_family, hash_plugins
 from slimgate.core.hashing import hash_file, hash_parts
+from slimgate.core.mirror import fresh_path
 from slimgate.core.models import hugging_face, own_module, timm_zoo, torchvision_zoo
 from slimgate.core.models.architecture import Architecture, Library
 from slimgate.core.models.checks import check_size
@@ -18,10 +19,11 @@ from slimgate.core.models.listing import Listing
 from slimgate.core.recipe import ModelConfig
 from slimgate.core.record import Record
 
-_CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 
 
 class TeacherSource(Record):
+    origin: ModelConfig  # Finds it again, on another machine.
     architecture: Architecture
     preprocessing: dict[str, JsonValue]
     labels: list[str] | None
@@ -32,7 +34,7 @@ class TeacherSource(Record):
 
     @property
     def digest(self) -> str:
-        return hash_parts([self.model_dump_json(exclude={"weights"})])
+        return hash_parts([self.model_dump_json(exclude={"origin", "weights"})])
 
 
 def locate_teacher(config: ModelConfig) -> TeacherSource:
@@ -42,6 +44,7 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
     weights = listing.weights if config.pretrained else None
     own_code = own_module.hash_source(listing.name, architecture.build()) if library == "python" else ""
     return TeacherSource(
+        origin=config,
         architecture=architecture,
         preprocessing=json.loads(json.dumps(listing.preprocessing | given)),
         labels=config.labels or listing.labels,
@@ -53,13 +56,15 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
 
 
 def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
-    path = Path(config.id).expanduser()
+    if config.id.startswith("models:/"):
+        raise InputError(f"{config.id} is in MLflow's registry, which only `slimgate run` and its pipeline read.")
+    path = fresh_path(config.id)
     if path.is_file():
         if not config.architecture:
             raise InputError(f"Name the architecture of {path}, as in --set model.architecture=resnet18.")
         library, listing = _named(config.architecture, pretrained=False)
         return library, replace(listing, weights=path)
-    if not path.is_dir() and (config.id.startswith((".", "/", "~")) or config.id.endswith(_CHECKPOINT_SUFFIXES)):
+    if not path.is_dir() and (config.id.startswith((".", "/", "~")) or config.id.endswith(CHECKPOINT_SUFFIXES)):
         raise InputError(f"The checkpoint {path} does not exist.")
     if config.architecture:
         raise InputError(f"model.architecture goes with a checkpoint file, and {config.id} is not a file.")

@@ -8,6 +8,7 @@ from torch import nn
 
 from slimgate.core.data.batch import Batch
 from slimgate.core.data.feed import Feed
+from slimgate.core.distributed import ranks
 from slimgate.core.effort import or_auto
 from slimgate.core.history import History
 from slimgate.core.latency.profile import Probe
@@ -143,12 +144,12 @@ class Search(Objective):
     @torch.no_grad()
     def end_step(self, step: int) -> dict[str, float]:
         memory = min(_LOSS_MEMORY, step / (step + 1))
-        self._typical_loss = memory * self._typical_loss + (1 - memory) * self._task_loss / self._batch_size
+        self._typical_loss = memory * self._typical_loss + (1 - memory) * ranks.mean(self._task_loss) / self._batch_size
         self._task_loss = torch.zeros_like(self._task_loss)
         figures = self._take_probe() if (step + 1) % self._probe_every == 0 else {}
         if not self._gate_turn:
             return figures
-        latency = self._expected_latency().item()
+        latency = ranks.from_first(lambda: self._expected_latency().item())
         self.dual.update(latency, self._target)
         self._check_settled()
         return figures | {"lambda": self.dual.value, "predicted_latency": latency, "target_latency": self._target}
@@ -158,12 +159,15 @@ class Search(Objective):
 
     def _take_probe(self) -> dict[str, float]:
         """Time the plan that the gates stand for. λ reads the corrected model, so both follow the result."""
-        if self._probe is None:
+        if (probe := self._probe) is None:
             return {}
-        logits = self.gates.snapshot()
-        plan = solve(logits, self.cost, self._expected_latency().item(), self._limits)
-        measured = self._probe(plan, _PROBE_PAIRS)
-        self.cost = self.cost.scaled((measured / self.cost(self._limits.structure.fractions(plan))) ** _PROBE_TRUST)
+
+        def measure() -> list[float]:
+            plan = solve(self.gates.snapshot(), self.cost, self._expected_latency().item(), self._limits)
+            return [probe(plan, _PROBE_PAIRS), self.cost(self._limits.structure.fractions(plan))]
+
+        measured, predicted = ranks.from_first(measure)
+        self.cost = self.cost.scaled((measured / predicted) ** _PROBE_TRUST)
         return {"measured_latency": measured}
 
     def _kept_units(self) -> torch.Tensor:
@@ -171,7 +175,7 @@ class Search(Objective):
 
     def _check_settled(self) -> None:
         kept = self._kept_units()
-        flips = (kept != self._kept).float().mean().item()
+        flips = ranks.from_first(lambda: (kept != self._kept).float().mean().item())
         if self._target == self._budget and abs(self.dual.violation) < _SETTLED_VIOLATION and flips < _SETTLED_FLIPS:
             self._settled += 1
         else:

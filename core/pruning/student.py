@@ -1,8 +1,10 @@
 """The gated student: a copy of the teacher, with a gate logit for each unit that may go."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from scipy.optimize import brentq
 
 from slimgate.core.data.feed import Feed
@@ -20,6 +22,7 @@ _SHARPNESS = 3.0  # Logits for each factor of e in damage per latency.
 _BALANCING_ROUNDS = 8
 _HEADROOM = 1.1  # The gates start this far above the budget, and training decides what else goes.
 _CLEARLY_INSIDE = 0.85
+_GATES, _COST = "gates.safetensors", "cost.json"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,18 @@ class GatedStudent:
     bundle: Bundle
     logits: GateLogits  # Empty when the target needs no pruning.
     cost: CostModel  # With the corrections of all probes so far.
+
+    def save(self, folder: Path) -> None:
+        self.bundle.save(folder)
+        save_file({name: values.clone() for name, values in self.logits.items()}, folder / _GATES)
+        (folder / _COST).write_text(self.cost.model_dump_json())
+
+    @classmethod
+    def open(cls, folder: Path) -> "GatedStudent":
+        bundle, stored = Bundle.open(folder), load_file(folder / _GATES)
+        # The order of the sites decides which random numbers each one draws.
+        logits = {site.name: stored[site.name].clone() for site in bundle.structure.sites if site.name in stored}
+        return cls(bundle, logits, CostModel.model_validate_json((folder / _COST).read_text()))
 
 
 def build_gated_student(

@@ -8,6 +8,7 @@ import torch
 
 from slimgate.core.data.batch import Batch, Inputs
 from slimgate.core.data.feed import Feed
+from slimgate.core.distributed import ranks
 from slimgate.core.effort import or_auto
 from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
@@ -65,7 +66,7 @@ class Distillation(Objective):
         self._judge = Judge(teacher, feed)
         self._taps = teacher.structure.taps if self._feature_weight else ()
         self._removed = teacher.structure.removed(student.spec.plan, "taps")
-        self.start = self.best = self._validate()
+        self.start = self.best = ranks.from_first(self._validate)
         self.best_step = 0
         self.best_state = plain_state(self.module)
         if config.whiten:
@@ -110,7 +111,7 @@ class Distillation(Objective):
             return {}
         if self._config.batchnorm == "recalibrate":
             recalibrate_batchnorm(self.module, self._calibration())
-        figures = self._validate()
+        figures = ranks.from_first(self._validate)
         if figures["holdout_loss"] < self.best["holdout_loss"]:
             self.best, self.best_step = figures, done
             self.best_state = plain_state(self.module)

@@ -3,15 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from slimgate.core.data.batch import Batch
 from slimgate.core.data.feed import Feed
+from slimgate.core.distributed import ranks
 from slimgate.core.history import History
 from slimgate.core.progress import log, track
 from slimgate.core.recipe import FinetuneConfig, LoopConfig, SearchConfig
@@ -54,7 +57,7 @@ def count_steps(config: LoopConfig, feed: Feed) -> int:
     steps = feed.effort.steps(_USUAL_STEPS[type(config)]) if config.steps == "auto" else config.steps
     if config.epochs is None:
         return steps
-    return min(steps, math.ceil(config.epochs * feed.size / feed.effort.batch_size_of(config)))
+    return min(steps, math.ceil(config.epochs * feed.size / feed.effort.batch_size_of(config) / ranks.count()))
 
 
 def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path | None = None) -> History:
@@ -73,11 +76,22 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
                 trainer.record()
             if last:
                 break
-            if saving and checkpoint:
+            if saving and checkpoint and ranks.rank() == 0:
                 save_checkpoint(checkpoint, trainer.state_dict())
 
     trainer.history.summary["steps"] = trainer.done
     return trainer.history
+
+
+class _Losses(nn.Module):
+    """The objective as one forward pass, which is what DDP needs to follow."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.trained, self._losses = objective.module, objective.losses
+
+    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
+        return self._losses(batch)
 
 
 class _Trainer:
@@ -86,6 +100,10 @@ class _Trainer:
         self.steps = count_steps(config, feed)
         self.done = 0
         self.history = History()
+        self.losses: nn.Module = _Losses(objective)
+        if ranks.count() > 1:
+            # Gates and weights take turns, so each step leaves some parameters unused.
+            self.losses = DistributedDataParallel(self.losses, broadcast_buffers=False, find_unused_parameters=True)
         self.optimizer = torch.optim.AdamW(objective.parameter_groups(), betas=(0.9, 0.99), fused=True)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -104,15 +122,9 @@ class _Trainer:
             group["lr"] = peak * factor
 
         objective.begin_step(step)
-        batch = self.feed.batch(objective.name, step, self.feed.effort.batch_size_of(config))
-        totals: dict[str, torch.Tensor] = {}
-        for part in batch.split(config.accumulation):
-            with autocast(config.mixed_precision, self.feed.device):
-                losses = objective.losses(part)
-            losses["loss"] = torch.stack(list(losses.values())).sum()
-            share = len(part) / len(batch)
-            self.scaler.scale(losses["loss"] * share).backward()
-            totals = {name: totals.get(name, 0) + loss.detach() * share for name, loss in losses.items()}
+        # Together, the ranks' batches are the one that a single rank would draw at their joint size.
+        number = step * ranks.count() + ranks.rank()
+        totals = self._backward(self.feed.batch(objective.name, number, self.feed.effort.batch_size_of(config)))
 
         self.scaler.unscale_(self.optimizer)
         totals["gradient_norm"] = nn.utils.clip_grad_norm_(self.parameters, config.clip_norm or math.inf)
@@ -126,6 +138,23 @@ class _Trainer:
         if self.feed.device.type == "cpu":
             self._check_finite()
         self.history.add(self.done, objective.end_step(step))
+
+    def _backward(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Gives each loss, as a mean over the batches of all ranks."""
+        totals: dict[str, torch.Tensor] = {}
+        parts = batch.split(self.config.accumulation)
+        for part in parts:
+            with self._averaging_gradients(part is parts[-1]):
+                with autocast(self.config.mixed_precision, self.feed.device):
+                    losses = self.losses(part)
+                losses["loss"] = torch.stack(list(losses.values())).sum()
+                share = len(part) / len(batch)
+                self.scaler.scale(losses["loss"] * share).backward()
+            totals = {name: totals.get(name, 0) + loss.detach() * share for name, loss in losses.items()}
+        return dict(zip(totals, ranks.mean(torch.stack(list(totals.values()))), strict=True))
+
+    def _averaging_gradients(self, now: bool) -> AbstractContextManager[None]:
+        return self.losses.no_sync() if isinstance(self.losses, DistributedDataParallel) and not now else nullcontext()
 
     def record(self) -> None:
         """Add the means since the last record to the curves."""

@@ -11,21 +11,28 @@ from slimgate.core.errors import Fault, InputError
 from slimgate.pipelines.cli import (
     benchmark,
     compare,
+    compile,
+    doctor,
     evaluate,
     gc,
     inspect,
     models,
     promote,
+    register,
     rollback,
     run,
     runs,
+    schedule,
     sweep,
     ui,
 )
 from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, TERMINATED
 from slimgate.steps.faults import explain_outage, without_credentials
 
-_COMMANDS = (run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, gc)
+_COMMANDS = (
+    *(run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, gc),
+    *(doctor, register, schedule, compile),
+)
 _OF_MLFLOW = ("mlflow", "requests", "botocore")  # It lets the errors of its artifact stores through.
 
 

@@ -2,10 +2,13 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slimgate.core.errors import InputError
 from slimgate.pipelines.cli.terminal import own_the_terminal
+
+if TYPE_CHECKING:
+    from slimgate.core.recipe import Recipe
 
 DEFAULT_WORKSPACE = ".slimgate"
 SOURCE_FLAGS = {"model": "model.id", "data": "data.path"}
@@ -18,24 +21,28 @@ TARGET_FLAGS = {
 
 
 def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> None:
-    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="a YAML file, or a built-in name: quickstart")
+    parser.add_argument(
+        "recipe", nargs="?", metavar="RECIPE", help="a YAML file, or a built-in name such as quickstart"
+    )
     parser.add_argument(
         "--model", metavar="ID", help="a timm, Hugging Face or torchvision id, a folder or a checkpoint"
     )
-    parser.add_argument("--data", metavar="PATH", help="a folder of images, or text files: tables or plain text")
+    parser.add_argument("--data", metavar="PATH", help="a folder of images, or text files; on disk or in s3://")
     latency = parser.add_mutually_exclusive_group()
     latency.add_argument("--speedup", metavar="X", help="how many times faster than the teacher at fp32", **of_targets)
     latency.add_argument("--latency-ms", metavar="MS", help="the median latency of one batch", **of_targets)
     meaning = "top-1 that may be lost; alone, it asks for the fastest model inside it"
     parser.add_argument("--max-drop", metavar="POINTS", help=meaning, **of_targets)
     parser.add_argument("--precision", metavar="P", help="fp32, fp16, int8 or auto (default: auto)", **of_targets)
-    parser.add_argument("--out", metavar="DIR", default="out", help="receives the bundle and report (default: out)")
     add_set_option(parser, "any recipe key: finetune.steps=500")
-    add_workspace_option(parser)
     parser.add_argument("--verbose", action="store_true", help="also show the messages of ZenML and MLflow")
 
 
-def add_workspace_option(parser: argparse.ArgumentParser) -> None:
+def add_out_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", default="out", help="receives the bundle and report (default: out)")
+
+
+def add_workspace_option(parser: "argparse._ActionsContainer") -> None:
     meaning = "holds the cache and the runs (default: %(default)s)"
     parser.add_argument("--workspace", metavar="DIR", default=DEFAULT_WORKSPACE, help=meaning)
 
@@ -55,6 +62,14 @@ def at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]
         return value
 
     return number
+
+
+def read_recipe(arguments: argparse.Namespace) -> "Recipe":
+    from slimgate.pipelines.recipes import load_recipe
+
+    return load_recipe(
+        arguments.recipe, read_flags(arguments, SOURCE_FLAGS | TARGET_FLAGS) | read_set_option(arguments)
+    )
 
 
 def read_flags(arguments: argparse.Namespace, keys: dict[str, str]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from slimgate.pipelines.cli.options import SOURCE_FLAGS, TARGET_FLAGS, add_recipe_options, read_flags, read_set_option
+from slimgate.pipelines.cli.options import add_out_option, add_recipe_options, add_workspace_option, read_recipe
+from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
 from slimgate.pipelines.cli.status import DONE, MISSED
 from slimgate.pipelines.cli.terminal import own_the_terminal
 from slimgate.pipelines.startup import importing
@@ -11,24 +12,31 @@ from slimgate.pipelines.startup import importing
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_options(parser)
+    add_out_option(parser)
+    where = parser.add_mutually_exclusive_group()
+    add_workspace_option(where)
+    add_profile_option(where, required=False)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from slimgate.pipelines.recipes import load_recipe
-    from slimgate.pipelines.workspace import Workspace
-
-    settings = read_flags(arguments, SOURCE_FLAGS | TARGET_FLAGS) | read_set_option(arguments)
-    recipe = load_recipe(arguments.recipe, settings)
+    recipe, out = read_recipe(arguments), Path(arguments.out).expanduser()
     own_the_terminal(arguments.verbose)
-    out, workspace = Path(arguments.out).expanduser(), Workspace.at(arguments.workspace)
     with importing():
         from slimgate.core.output import check_output
-
-        check_output(out)
-        workspace.activate()
         from slimgate.pipelines.cli.summary import print_summary
-        from slimgate.pipelines.runner import run_pipeline
+        from slimgate.pipelines.workspace import Workspace
 
-    report = run_pipeline(recipe, workspace, out)
+    check_output(out)
+    if arguments.on:
+        with on_cluster(arguments, recipe) as deployment:
+            from slimgate.pipelines.cluster.runner import run_on
+
+            report = run_on(deployment, recipe, out)
+    else:
+        workspace = Workspace.at(arguments.workspace)
+        workspace.activate()
+        with importing():
+            from slimgate.pipelines.runner import run_pipeline
+        report = run_pipeline(recipe, workspace, out)
     print_summary(report, out, arguments.workspace)
     return DONE if report.target_met else MISSED

@@ -49,13 +49,18 @@ def _find(source: str) -> Path:
     raise InputError(f"{source} is neither a recipe file nor a built-in recipe ({', '.join(sorted(built_in))}).")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         values = parse_yaml(path.read_bytes(), str(path)) or {}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if not isinstance(values, dict):
-        raise InputError(f"{path} must hold keys and values, such as `seed: 0`.")
+        raise InputError(f"{path} must hold keys and values, one to a line, as in `key: value`.")
+    return values
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values = read_yaml(path)
     # Paths in a file are relative to that file. Anything with a colon names a source, not a path.
     for section, key in (("data", "path"), ("model", "id")):
         value = values[section].get(key) if isinstance(values.get(section), dict) else None

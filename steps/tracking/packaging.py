@@ -14,7 +14,7 @@ from mlflow.types import Schema, TensorSpec
 
 from slimgate.core.data.batch import MASK
 from slimgate.core.export.bundle import Bundle
-from slimgate.core.latency.onnx_runtime import PROVIDERS
+from slimgate.core.latency.providers import provider_names
 from slimgate.core.output import save_report
 from slimgate.core.recipe import PromotionConfig, Recipe
 from slimgate.core.report import Report
@@ -36,7 +36,7 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         input_example={tensor.name: _example(tensor) for tensor in model.graph.input},
         # Listed here because MLflow would start a process to guess them.
         pip_requirements=[f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"],
-        onnx_execution_providers=[PROVIDERS[workload.device]],
+        onnx_execution_providers=provider_names(workload),
         onnx_session_options={"intra_op_num_threads": workload.threads},
         save_as_external_data=False,
         metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},

@@ -15,6 +15,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 from slimgate.core.data.dataset import Split
 from slimgate.core.errors import InputError
 from slimgate.core.history import History
+from slimgate.core.mirror import S3
 from slimgate.core.output import save_report
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report
@@ -46,18 +47,32 @@ def start_run(experiment_id: str, name: str, more_tags: dict[str, str]) -> str:
 
 
 @contextmanager
-def joined(run_id: str | None, recipe: Recipe) -> Iterator[str]:
-    """The given run, or a new one that ends with the block."""
+def joined(run_id: str | None, recipe: Recipe, key: str, remark: str) -> Iterator[str]:
+    """The given run, or that of this key, which ends with the block."""
     if run_id:
         yield run_id
         return
-    run_id, status = start_run(open_experiment(recipe.tracking.experiment), run_name(recipe), {}), "FAILED"
+    run_id, status = keyed_run(recipe, key, remark), "FAILED"
     try:
-        log_recipe(run_id, recipe)
         yield run_id
         status = "FINISHED"
     finally:
         MlflowClient().set_terminated(run_id, status)
+
+
+def keyed_run(recipe: Recipe, key: str, remark: str) -> str:
+    """Started if there is none. A step that is tried again finds that of its first try."""
+    experiment_id = open_experiment(recipe.tracking.experiment)
+    run_id = find_keyed(recipe, key) or start_run(experiment_id, run_name(recipe, remark), {tags.RUN_KEY: key})
+    log_recipe(run_id, recipe)
+    return run_id
+
+
+def find_keyed(recipe: Recipe, key: str) -> str | None:
+    found = MlflowClient().search_runs(
+        [open_experiment(recipe.tracking.experiment)], f"tags.`{tags.RUN_KEY}` = {key!r}"
+    )
+    return str(found[-1].info.run_id) if found else None
 
 
 def user_name() -> str:
@@ -86,7 +101,7 @@ def log_splits(run_id: str, splits: dict[str, Split]) -> None:
         dataset = Dataset(
             name=f"{Path(split.root).name}/{role}",
             digest=split.digest[:_DIGEST_LENGTH],
-            source_type="local",
+            source_type="s3" if split.root.startswith(S3) else "local",
             source=json.dumps({"uri": split.root}),
             profile=json.dumps({"num_rows": len(split.samples)}),
         )

@@ -90,23 +90,27 @@ def downloaded(version: ModelVersion) -> Iterator[Path]:
 
 
 @contextmanager
-def proven(version: ModelVersion) -> Iterator[Path]:
+def proven(version: ModelVersion, on_its_provider: bool = True) -> Iterator[Path]:
     """The version's files, once they have loaded as a client loads them and have predicted."""
     with downloaded(version) as folder:
+        ours = tags.BUNDLE in version.tags
         with _blaming(version):
-            _predict(folder, ours=tags.BUNDLE in version.tags)
+            model = mlflow.pyfunc.load_model(str(folder))
+            _predict(model, ours)
+        # That is a lack of this machine, and no fault of the version.
+        if ours and on_its_provider:
+            declared = model.metadata.flavors["onnx"]["providers"][0]
+            if declared != model.get_raw_model().get_providers()[0]:
+                raise Fault(f"{_uri(version)} is for {declared}, so only a machine that has it can vouch for it.")
+        del model
         yield folder
 
 
-def _predict(folder: Path, ours: bool) -> None:
-    model = mlflow.pyfunc.load_model(str(folder))
+def _predict(model: Any, ours: bool) -> None:
     if model.input_example is None and not ours:
         return
     output = model.predict(model.input_example)
     if ours:
-        (declared,), used = model.metadata.flavors["onnx"]["providers"], model.get_raw_model().get_providers()[0]
-        if used != declared:
-            raise ValueError(f"it is declared for {declared}, and runs on {used} here")
         labels, logits = model.metadata.metadata["labels"], output[OUTPUT]
         if not np.isfinite(logits).all() or (labels and logits.shape[-1] != len(labels)):
             raise ValueError("it does not give one finite logit for each label")
@@ -125,7 +129,7 @@ def _blaming(version: ModelVersion) -> Iterator[None]:
 def is_intact(version: ModelVersion) -> bool:
     """For a version of which the caller has a copy. One that is not intact is tagged so."""
     try:
-        with proven(version):
+        with proven(version, on_its_provider=False):
             return True
     except BrokenVersion as error:
         log.warning("%s A sound copy takes its place.", error)

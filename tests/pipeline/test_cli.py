@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import socket
@@ -9,6 +10,7 @@ import pytest
 from slimgate.core import InputError
 from slimgate.pipelines.variants import list_variants
 from slimgate.pipelines.workspace import Workspace
+from tests.pipeline.project import SLIMGATE
 
 
 def test_help_imports_no_heavy_library():
@@ -28,7 +30,7 @@ def test_help_imports_no_heavy_library():
         (["run", "quickstart", "--set", "serach.steps=1"], "unknown key serach (did you mean search?)"),
         (["run", "quickstart", "--set", "seed"], "KEY=VALUE"),
         (["run", "quickstart", "--speedup", "fast"], "target.speedup"),
-        (["run", "quikstart"], "built-in recipe (quickstart)"),
+        (["run", "quikstart"], "built-in recipe (llama-gpu, quickstart, "),
         (["ui"], "holds no runs"),
         (["gc"], "is no workspace"),
         (["sweep", "quickstart"], "several values"),
@@ -38,6 +40,9 @@ def test_help_imports_no_heavy_library():
         (["sweep", "quickstart", "--over", "promotion.mode=auto,manual"], "a sweep promotes nothing"),
         (["models"], "holds no runs"),
         (["benchmark", "nowhere"], "is not a folder"),
+        (["run", "quickstart", "--on", "nowhere"], "no profile nowhere"),
+        (["schedule", "create", "Nightly", "--cron", "0 2 * * *", "--on", "any"], "cannot name a schedule"),
+        (["schedule", "create", "nightly", "--cron", "@daily", "--on", "any"], "--cron takes minute"),
     ],
 )
 def test_bad_input_is_one_line_and_exit_2_before_any_work(arguments, message, tmp_path, monkeypatch, cli):
@@ -79,3 +84,14 @@ def test_a_sweep_takes_every_combination_and_names_runs_by_what_varies():
     ]
     assert {(x.recipe.precision, x.recipe.seed, x.recipe.promotion.mode) for x in variants} == {("int8", 3, "off")}
     assert (variants[1].folder, variants[1].remark) == ("2-speedup-1.5-finetune.steps-9", "finetune.steps=9")
+
+
+def test_the_doctor_says_how_to_mend_what_fails(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").touch()
+    findings = {x["subject"]: x for x in json.loads(cli("doctor", "--json")[1])}
+    assert findings["ONNX Runtime"]["state"] == findings["workspace"]["state"] == "ok"
+    result = subprocess.run([SLIMGATE, "doctor", "--workspace", "taken/inner"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "FAILED  workspace" in result.stdout and "Give another --workspace" in result.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["taken"]

@@ -1,0 +1,1 @@
+"""Run the pipeline on Kubernetes or Kubeflow. See docs/cluster.md."""

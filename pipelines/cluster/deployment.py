@@ -1,0 +1,94 @@
+"""A deployment profile: all that differs between a laptop and a cluster. docs/profile.md explains each key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+
+from slimgate.core.errors import InputError
+from slimgate.core.recipe import Section
+from slimgate.core.settings import validate
+from slimgate.pipelines.recipes import read_yaml
+
+Name = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+Bytes = Annotated[str, Field(pattern=r"^\d+(\.\d+)?[MGT]i?$")]
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$")]
+
+# What k8s/base defines, and what the operator and `slimgate register` add to the namespace.
+ORCHESTRATOR_ACCOUNT, STEP_ACCOUNT = "slimgate-orchestrator", "slimgate-step"
+CREDENTIALS_SECRET, ZENML_SECRET, ZENML_KEY = "slimgate-credentials", "slimgate-zenml", "ZENML_STORE_API_KEY"
+
+
+class Server(Section):
+    inside: Url  # As pods reach it.
+    outside: Url  # As the command line does.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_address_serves_both(cls, value: Any) -> Any:
+        return {"inside": value, "outside": value} if isinstance(value, str) else value
+
+
+class Toleration(Section):
+    key: str
+    operator: Literal["Equal", "Exists"] = "Equal"
+    value: str | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+
+
+class Pool(Section):
+    selector: dict[str, str] = {}
+    tolerations: list[Toleration] = []
+    cpu: PositiveFloat = 1
+    memory: Bytes = "8Gi"
+
+
+class WorkPool(Pool):
+    gpu: str | None = None
+    cpu: PositiveFloat = 3
+    memory: Bytes = "12Gi"
+    shared_memory: Bytes = "2Gi"
+
+
+class Volume(Section):
+    claim: Name
+    path: str = Field(pattern=r"^(/[^/]+)+$")
+
+
+class Deployment(Section):
+    image: str = Field(pattern=r"^\S+$")
+    namespace: Name = "slimgate"
+    context: str | None = None
+    bucket: str = Field(pattern=r"^s3://[^/\s]+\S*$")
+    s3_endpoint: Url | None = None
+    zenml: Server
+    mlflow: Server
+    kubeflow: Url | None = None
+    serving: WorkPool = WorkPool()
+    training: WorkPool | None = None
+    other: Pool = Pool()
+    gpu_label: str = "nvidia.com/gpu.product"
+    data: Volume | None = None
+    cache: Volume | None = None
+    pull_secrets: list[Name] = []
+    retries: NonNegativeInt = 3
+
+    @model_validator(mode="after")
+    def _addresses_hold_no_password(self) -> Self:
+        addresses = (self.s3_endpoint, self.kubeflow, *dict(self.zenml).values(), *dict(self.mlflow).values())
+        if any("@" in address.split("/")[2] for address in addresses if address):
+            raise ValueError(f"an address would show its password in every pod; put it in {CREDENTIALS_SECRET}")
+        return self
+
+
+def load_deployment(name: str) -> Deployment:
+    """`name` is a YAML file, with or without its suffix."""
+    files = (Path(name + suffix).expanduser() for suffix in ("", ".yaml", ".yml"))
+    path = next((path for path in files if path.is_file()), None)
+    if path is None:
+        raise InputError(f"There is no profile {name}. Each folder in slimgate's k8s/overlays has one to copy.")
+    values = read_yaml(path)
+    try:
+        return validate(Deployment, values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,38 @@
+"""Record a failed run in ZenML and MLflow, from whichever side notices it first."""
+
+from uuid import UUID
+
+from zenml.client import Client
+
+from slimgate.core.errors import Fault, InputError
+from slimgate.core.recipe import Recipe
+from slimgate.steps.closing import fail_run
+from slimgate.steps.context import run_identity
+
+
+def failure_of(run_id: UUID, otherwise: str) -> Exception:
+    """The error of the step that ended the run, if it lived to tell."""
+    for step in Client().get_pipeline_run(run_id).steps.values():
+        if not step.status.is_successful and (error := step.exception_info):
+            if (error.source or "").endswith(".InputError"):
+                return InputError(error.message)
+            return Fault(f"{step.name} failed: {error.message or error.source}")
+    return Fault(f"The run failed. {otherwise}")
+
+
+def record_failure(run_id: UUID, cause: str, status: str = "FAILED") -> None:
+    # Imported here so that a pod whose run goes well does not wait for MLflow.
+    from mlflow import MlflowClient
+
+    from slimgate.steps.tracking import tags
+    from slimgate.steps.tracking.runs import keyed_run
+
+    fail_run(run_id, cause)
+    run = Client().get_pipeline_run(run_id)
+    assert run.snapshot
+    steps = Client().get_snapshot(run.snapshot.id).step_configurations
+    recipe = Recipe.model_validate(steps["fingerprint"].config.parameters["recipe"])
+    client, tracked = MlflowClient(), keyed_run(recipe, *run_identity(run))
+    if tags.ERROR not in client.get_run(tracked).data.tags:
+        client.set_tag(tracked, tags.ERROR, cause[:2000])
+        client.set_terminated(tracked, status)

@@ -1,0 +1,131 @@
+"""Which nodes each step runs on, and what its pod gets."""
+
+import math
+import posixpath
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from slimgate.core.errors import InputError
+from slimgate.core.progress import log
+from slimgate.core.recipe import Recipe
+from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_SECRET, Deployment, Pool, WorkPool
+
+GPU = "nvidia.com/gpu"
+GPUS_VARIABLE = "SLIMGATE_GPUS"
+POD_COMMAND = ["python", "-P", "-m", "slimgate.pipelines.cluster.pod"]
+_SCRATCH = "/scratch"
+_LIGHT_STEPS = ("load_teacher", "publish")
+_TRAINING_STEPS = ("train_teacher", "build_gated_student", "kd_finetune")
+_PROBING_STEPS = ("lagrangian_train", "export_pruned")
+_RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+_IMAGE_GROUP = 10001  # As in k8s/Dockerfile.
+
+
+@dataclass(frozen=True)
+class Place:
+    pool: Pool
+    gpus: int = 0
+
+
+def place(step: str, recipe: Recipe, deployment: Deployment) -> Place:
+    """Whatever times a model, or depends on the hardware that will serve it, runs on the serving nodes."""
+    if step in _LIGHT_STEPS:
+        return Place(deployment.other)
+    if step in _TRAINING_STEPS or (step in _PROBING_STEPS and not recipe.probes.enabled):
+        pool = deployment.training or deployment.serving
+        if recipe.device == "cpu":
+            return Place(pool)
+    else:
+        pool = deployment.serving
+    ranks = {"lagrangian_train": recipe.search.gpus, "kd_finetune": recipe.finetune.gpus}.get(step, 1)
+    if pool.gpu:
+        return Place(pool, 1 if recipe.device == "cpu" else ranks)
+    if ranks > 1 and recipe.device != "cpu":
+        raise InputError(f"{step} is to train on {ranks} GPUs, but the profile gives its nodes no `gpu`.")
+    return Place(pool)
+
+
+def check_fit(recipe: Recipe, deployment: Deployment) -> None:
+    """Refuse here what would fail in a pod."""
+    serving, workload = deployment.serving, recipe.workload
+    if workload.device == "cuda" and not serving.gpu:
+        raise InputError("workload.device is cuda, so the profile needs serving.gpu.")
+    if recipe.device == "cuda" and not (serving.gpu and (deployment.training or serving).gpu):
+        raise InputError("With the device cuda, serving and training nodes both need a `gpu`. Use the device auto.")
+    if workload.threads > serving.cpu:
+        raise InputError(f"workload.threads is {workload.threads}, but the profile's serving.cpu is {serving.cpu:g}.")
+    for key, location in {"data.path": recipe.data.path, "model.id": recipe.model.id}.items():
+        is_path = location.startswith((".", "/", "~")) or (key == "data.path" and ":" not in location)
+        volume = deployment.data
+        if is_path and not (volume and PurePosixPath(posixpath.normpath(location)).is_relative_to(volume.path)):
+            places = f"s3://, or the data volume at {volume.path}" if volume else "s3://, or add `data` to the profile"
+            raise InputError(f"{key} is {location}, which pods cannot read. Use {places}.")
+    if serving.gpu and workload.device == "cpu":
+        log.warning("The serving nodes have GPUs, but their CPUs are timed. For the GPU, set workload.device=cuda.")
+
+
+def pod_settings(deployment: Deployment, place: Place) -> dict[str, Any]:
+    """In the form of ZenML's KubernetesPodSettings."""
+    pool = place.pool
+    limits = {"cpu": f"{pool.cpu:g}", "memory": pool.memory}
+    tolerations = [toleration.model_dump(exclude_none=True) for toleration in pool.tolerations]
+    volumes: dict[str, tuple[str, dict[str, Any]]] = {"scratch": (_SCRATCH, {"emptyDir": {}})}
+    for name, volume in {"data": deployment.data, "cache": deployment.cache}.items():
+        if volume:
+            volumes[name] = (
+                volume.path,
+                {"persistentVolumeClaim": {"claimName": volume.claim, "readOnly": name == "data"}},
+            )
+    if isinstance(pool, WorkPool):
+        volumes["shared-memory"] = "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": pool.shared_memory}}
+    if place.gpus:
+        limits[GPU] = str(place.gpus)
+        tolerations.append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
+    return {
+        "resources": {"requests": limits, "limits": limits},
+        "node_selectors": node_selector(deployment, place),
+        "tolerations": tolerations,
+        "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
+        "volume_mounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
+        "env": [{"name": name, "value": value} for name, value in _environment(deployment, pool).items()],
+        "env_from": [
+            {"secretRef": {"name": ZENML_SECRET}},
+            {"secretRef": {"name": CREDENTIALS_SECRET, "optional": True}},
+        ],
+        "image_pull_secrets": deployment.pull_secrets,
+        "container_security_context": _RESTRICTED,
+        "additional_pod_spec_args": {
+            # The links of a service named zenml or mlflow would be read as those libraries' settings.
+            "enable_service_links": False,
+            "security_context": {"fsGroup": _IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"},
+        },
+    }
+
+
+def orchestrator_pod_settings(deployment: Deployment) -> dict[str, Any]:
+    small = deployment.other.model_copy(update={"cpu": 0.5, "memory": "2Gi"})
+    return pod_settings(deployment.model_copy(update={"data": None, "cache": None}), Place(small))
+
+
+def node_selector(deployment: Deployment, place: Place) -> dict[str, str]:
+    gpu = place.pool.gpu if place.gpus and isinstance(place.pool, WorkPool) else None
+    return place.pool.selector | ({deployment.gpu_label: gpu} if gpu and gpu != "any" else {})
+
+
+def _environment(deployment: Deployment, pool: Pool) -> dict[str, str]:
+    environment = {
+        "ZENML_STORE_URL": deployment.zenml.inside,
+        "MLFLOW_TRACKING_URI": deployment.mlflow.inside,
+        "HOME": _SCRATCH,
+        "TMPDIR": _SCRATCH,
+        "XDG_CACHE_HOME": deployment.cache.path if deployment.cache else _SCRATCH,
+        # PyTorch would start a thread for each core of the node, whatever the pod's limit.
+        "OMP_NUM_THREADS": str(max(1, math.floor(pool.cpu))),
+    }
+    return environment | ({"AWS_ENDPOINT_URL": deployment.s3_endpoint} if deployment.s3_endpoint else {})

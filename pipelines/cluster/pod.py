@@ -1,0 +1,111 @@
+"""The entry point of every pod: `step`, `orchestrate` or `doctor`."""
+
+import argparse
+import os
+import socket
+import sys
+from uuid import UUID
+
+from slimgate.core.errors import Fault, InputError
+from slimgate.pipelines.cli.status import BAD_INPUT, DONE, FAILED
+from slimgate.pipelines.cli.terminal import own_the_terminal
+from slimgate.pipelines.libraries import configure_mlflow
+from slimgate.pipelines.startup import importing
+
+
+def main() -> int:
+    role = sys.argv.pop(1)
+    own_the_terminal(verbose=False)
+    configure_mlflow()
+    if role == "doctor":
+        from slimgate.pipelines.doctor.inside import report
+
+        return report(*sys.argv[1:])
+    if role == "orchestrate":
+        os.environ["ZENML_LOGGING_VERBOSITY"] = "ERROR"  # Only it can tell why a pod was killed.
+    with importing():
+        from slimgate.pipelines.cluster.connection import open_zenml
+
+        open_zenml()
+        from slimgate.steps.integrity import check_cache_hits
+
+    check_cache_hits()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--snapshot_id", type=UUID, required=True)
+    parser.add_argument("--step_name")
+    arguments, _ = parser.parse_known_args()
+    return _orchestrate() if role == "orchestrate" else _run_step(arguments.snapshot_id, arguments.step_name)
+
+
+def require_gpus(count: int) -> None:
+    """Or the device `auto` would train on the CPU of a node whose driver is broken."""
+    import torch
+
+    if not torch.cuda.is_available() or torch.cuda.device_count() < count:
+        raise Fault(f"This pod was given {count} GPUs, and PyTorch cannot use them. `slimgate doctor --on` says why.")
+
+
+def _run_step(snapshot_id: UUID, name: str) -> int:
+    """As ZenML's own entry point, but the code is in the image."""
+    from zenml.client import Client
+
+    from slimgate.pipelines.cluster.failures import record_failure
+    from slimgate.pipelines.cluster.placement import GPUS_VARIABLE
+
+    client = Client()
+    snapshot = client.zen_store.get_snapshot(snapshot_id, step_configuration_filter=[name])
+    orchestrator = client.active_stack.orchestrator
+    try:
+        if gpus := int(os.environ[GPUS_VARIABLE]):
+            require_gpus(gpus)
+        orchestrator._prepare_run(snapshot)
+        orchestrator.run_step(snapshot.step_configurations[name])
+    except Exception as error:
+        final = isinstance(error, InputError | FloatingPointError)
+        ours = client.list_pipeline_runs(
+            snapshot_id=snapshot_id, orchestrator_run_id=orchestrator.get_orchestrator_run_id()
+        )
+        for run in ours.items:
+            if final or run.status.is_finished:
+                record_failure(run.id, str(error) or repr(error))
+        if not final and not isinstance(error, Fault):
+            raise
+        print(f"  {name} failed: {error}", file=sys.stderr)
+        return BAD_INPUT if final else FAILED
+    return DONE
+
+
+def _orchestrate() -> int:
+    """ZenML's own loop, which starts a Job for each step that is not cached."""
+    from zenml.client import Client
+    from zenml.constants import DYNAMIC_PIPELINE_RUN_FAILED_EXIT_CODE as FAILED_FOR_GOOD
+    from zenml.entrypoints import base_entrypoint_configuration
+    from zenml.integrations.kubernetes import kube_utils
+    from zenml.integrations.kubernetes.constants import RUN_ID_ANNOTATION_KEY
+    from zenml.integrations.kubernetes.orchestrators import kubernetes_orchestrator_entrypoint as loop
+    from zenml.orchestrators.utils import get_config_environment_vars
+
+    from slimgate.pipelines.cluster.failures import failure_of, record_failure
+    from slimgate.pipelines.cluster.on_kubernetes import OnKubernetes
+    from slimgate.pipelines.cluster.orchestrator import for_pods
+    from slimgate.pipelines.cluster.placement import POD_COMMAND
+
+    # It has no settings for the steps' command, or for leaving its token out of their environment.
+    base_entrypoint_configuration.DEFAULT_ENTRYPOINT_COMMAND = [*POD_COMMAND, "step"]
+    loop.get_config_environment_vars = lambda *_: (for_pods(get_config_environment_vars()[0]), {})
+    loop.main()
+
+    orchestrator = Client().active_stack.orchestrator
+    assert isinstance(orchestrator, OnKubernetes)
+    namespace = orchestrator.config.kubernetes_namespace
+    job = kube_utils.get_parent_job_name(orchestrator._k8s_core_api, socket.gethostname(), namespace)
+    notes = orchestrator._k8s_batch_api.read_namespaced_job(job, namespace).metadata.annotations
+    run = Client().get_pipeline_run(notes[RUN_ID_ANNOTATION_KEY], hydrate=False)
+    if run.status.is_successful:
+        return DONE
+    record_failure(run.id, str(failure_of(run.id, "The pod of a step did not start, or was killed.")))
+    return FAILED_FOR_GOOD
+
+
+if __name__ == "__main__":
+    sys.exit(main())

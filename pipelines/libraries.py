@@ -1,0 +1,45 @@
+"""How ZenML and MLflow are set up, wherever a run takes place. They read their variables on import."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from slimgate.pipelines.startup import hasten_zenml
+
+# Capturing the terminal would break the progress bars, and the figures travel as artifacts.
+RUN_OPTIONS: dict[str, Any] = dict.fromkeys(
+    ("enable_step_logs", "enable_pipeline_logs", "enable_artifact_metadata", "enable_artifact_visualization"), False
+)
+# MLflow's own defaults wait four minutes for a server that is down. These wait half a minute.
+_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
+
+
+def configure_mlflow() -> None:
+    os.environ.update({name: value for name, value in _PATIENCE.items() if name not in os.environ})
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
+
+
+def forget_own_zenml() -> None:
+    """The user's own ZenML server or stack has no say in slimgate's runs."""
+    for name in [name for name in os.environ if name.startswith(("ZENML_STORE_", "ZENML_ACTIVE_", "ZENML_LOCAL_"))]:
+        del os.environ[name]
+
+
+def house_zenml(home: Path) -> None:
+    (home / "repository").mkdir(parents=True, exist_ok=True)
+    os.environ.update(
+        ZENML_CONFIG_PATH=str(home),
+        # Otherwise ZenML looks for a .zen folder above the current one, and rewrites it.
+        ZENML_REPOSITORY_PATH=str(home / "repository"),
+        ZENML_ANALYTICS_OPT_IN="false",
+    )
+
+
+def import_zenml() -> None:
+    repository = Path(os.environ["ZENML_REPOSITORY_PATH"])
+    (repository / ".zen").mkdir(exist_ok=True)
+    from zenml.utils import source_utils
+
+    # With no code under the source root, steps are recorded by their installed names.
+    source_utils.set_custom_source_root(str(repository))
+    hasten_zenml()

@@ -1,0 +1,79 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from slimgate.core import InputError
+from slimgate.core.errors import Fault
+from slimgate.core.settings import recipe_keys, validate
+from slimgate.pipelines import load_recipe
+from slimgate.pipelines.cluster.deployment import Deployment, load_deployment
+from slimgate.pipelines.cluster.placement import check_fit, place, pod_settings
+from slimgate.pipelines.cluster.pod import require_gpus
+
+PROFILE = {"image": "slimgate:1", "bucket": "s3://models", "zenml": "http://zenml", "mlflow": "http://mlflow"}
+CPU_SERVING = {"serving": {"selector": {"type": "c7i"}}, "training": {"gpu": "A100"}}
+
+
+def placed(step, profile, **settings):
+    deployment = validate(Deployment, PROFILE | profile)
+    pod = pod_settings(deployment, place(step, load_recipe("quickstart", settings), deployment))
+    return pod["resources"]["limits"].get("nvidia.com/gpu"), list(pod["node_selectors"].values())
+
+
+def test_a_model_for_cpus_is_timed_and_quantized_on_them_and_distilled_on_gpus():
+    for step in ("fingerprint", "profile_latency", "lagrangian_train", "export_onnx", "benchmark_pruned", "promote"):
+        assert placed(step, CPU_SERVING) == (None, ["c7i"])
+    assert placed("kd_finetune", CPU_SERVING, **{"finetune.gpus": 4}) == ("4", ["A100"])
+    assert placed("lagrangian_train", CPU_SERVING, **{"probes.enabled": False, "search.gpus": 2}) == ("2", ["A100"])
+    assert placed("kd_finetune", CPU_SERVING, device="cpu") == (None, [])
+    assert placed("kd_finetune", {"serving": {"gpu": "any"}}) == ("1", [])
+    with pytest.raises(InputError, match="gives its nodes no `gpu`"):
+        placed("lagrangian_train", CPU_SERVING, **{"search.gpus": 2})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"workload.device": "cuda"}, "needs serving.gpu"),
+        ({"device": "cuda"}, "Use the device auto"),
+        ({"workload.threads": 4}, "serving.cpu is 3"),
+        ({"data.path": "photos"}, "pods cannot read"),
+        ({"data.path": "/data/../photos"}, "the data volume at /data"),
+        ({"model.id": "/home/me/model"}, "model.id is /home/me/model"),
+    ],
+)
+def test_what_would_fail_in_a_pod_is_refused(settings, message):
+    deployment = validate(Deployment, PROFILE | CPU_SERVING | {"data": {"claim": "data", "path": "/data"}})
+    check_fit(load_recipe("quickstart", {"data.path": "/data/photos"}), deployment)
+    with pytest.raises(InputError, match=message):
+        check_fit(load_recipe("quickstart", settings), deployment)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"serving": {"gpus": "L4"}}, "did you mean serving.gpu?"),
+        ({"serving": {"memory": 16}}, "serving.memory"),
+        ({"bucket": "models"}, "bucket"),
+        ({"mlflow": "https://me:secret@mlflow"}, "would show its password"),
+        ({"image": None}, "image"),
+    ],
+)
+def test_a_bad_profile_names_its_file_and_key(tmp_path, changes, message):
+    (tmp_path / "prod.yaml").write_text(yaml.safe_dump(PROFILE | changes))
+    with pytest.raises(InputError, match=rf"prod\.yaml: .*{re.escape(message)}"):
+        load_deployment(str(tmp_path / "prod"))
+
+
+def test_a_pod_whose_gpus_do_not_work_does_not_train_on_its_cpu():
+    with pytest.raises(Fault, match="cannot use them"):
+        require_gpus(torch.cuda.device_count() + 1)
+
+
+def test_the_reference_lists_every_key():
+    page = (Path(__file__).parents[2] / "docs" / "profile.md").read_text(encoding="utf-8")
+    words = set(re.findall(r"`(\w+)`", page))
+    assert {word for key in recipe_keys(Deployment) for word in key.split(".")} <= words
