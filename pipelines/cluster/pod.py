@@ -1,6 +1,7 @@
 """The entry point of every pod: `step`, `orchestrate` or `doctor`."""
 
 import argparse
+import importlib
 import os
 import socket
 import sys
@@ -48,18 +49,22 @@ def require_gpus(count: int) -> None:
 def _run_step(snapshot_id: UUID, name: str) -> int:
     """As ZenML's own entry point, but the code is in the image."""
     from zenml.client import Client
+    from zenml.exceptions import RunInterruptedException
 
     from slimgate.pipelines.cluster.failures import record_failure
     from slimgate.pipelines.cluster.placement import GPUS_VARIABLE
 
     client = Client()
     snapshot = client.zen_store.get_snapshot(snapshot_id, step_configuration_filter=[name])
-    orchestrator = client.active_stack.orchestrator
+    step = snapshot.step_configurations[name]
+    with importing():
+        orchestrator = client.active_stack.orchestrator
+        importlib.import_module(step.spec.source.module)
     try:
         if gpus := int(os.environ[GPUS_VARIABLE]):
             require_gpus(gpus)
         orchestrator._prepare_run(snapshot)
-        orchestrator.run_step(snapshot.step_configurations[name])
+        orchestrator.run_step(step)
     except Exception as error:
         final = isinstance(error, InputError | FloatingPointError)
         ours = client.list_pipeline_runs(
@@ -68,7 +73,7 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
         for run in ours.items:
             if final or run.status.is_finished:
                 record_failure(run.id, str(error) or repr(error))
-        if not final and not isinstance(error, Fault):
+        if not final and not isinstance(error, Fault | RunInterruptedException):
             raise
         print(f"  {name} failed: {error}", file=sys.stderr)
         return BAD_INPUT if final else FAILED

@@ -22,11 +22,12 @@ class Api:
     def __init__(self, servers):
         self.url, self.certificate = servers.api, servers.certificate
         self._login = {"Authorization": f"Bearer {servers.tokens['admin']}"}
+        self._session = requests.Session()
         self._plurals = functools.cache(lambda root: self(root).json()["resources"])
 
     def __call__(self, path, method="GET", body=None, kind="application/json", allow=(), **query):
         headers = self._login | {"Content-Type": kind}
-        response = requests.request(
+        response = self._session.request(
             method, f"{self.url}/{path}", json=body, params=query, headers=headers, verify=self.certificate, timeout=30
         )
         assert response.ok or response.status_code in allow, response.text

@@ -1,23 +1,26 @@
 """Stands in for the kubelets: it runs each pod that the real scheduler has placed as a process."""
 
 import base64
+import multiprocessing
+import os
 import shutil
 import signal
 import ssl
-import subprocess
-import sys
 import threading
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
 from slimgate.pipelines.cluster.placement import GPU, POD_COMMAND
+from tests.cluster import image
 from tests.cluster.api import CORE
-from tests.cluster.servers import OFFLINE, end
+from tests.cluster.servers import OFFLINE
 
 IMAGE = "slimgate:test"
 GPU_NODES = {"serving-node": "NVIDIA-L4", "training-node": "NVIDIA-A100"}
+_FORKS = multiprocessing.get_context("forkserver")
 _MERGE = "application/strategic-merge-patch+json"
 
 
@@ -28,7 +31,8 @@ class Nodes(ExitStack):
         port = self._serve_logs()
         for name in ("cpu-node", *GPU_NODES):
             self._register(name, port)
-        self.callback(lambda: list(map(end, self.processes.values())))
+        _FORKS.set_forkserver_preload(image.PRELOADED)
+        self.callback(self._end_processes)
         thread = threading.Thread(target=self._keep_up)
         thread.start()
         self.callback(thread.join)
@@ -36,6 +40,15 @@ class Nodes(ExitStack):
 
     def log(self, name):
         return (self._folder / name / "log").read_text()
+
+    def _end_processes(self):
+        for process in (process for process in self.processes.values() if process.exitcode is None):
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
+        forkserver._forkserver._stop()
+        resource_tracker._resource_tracker._stop()
 
     def _register(self, name, port):
         gpu = GPU_NODES.get(name)
@@ -86,12 +99,12 @@ class Nodes(ExitStack):
         process = self.processes.get(name)
         if process is None and not leaving:
             self._start(pod)
-        elif process and process.poll() is None:
+        elif process and process.exitcode is None:
             if leaving and (name, "signal") not in self._reported:
                 self._reported.add((name, "signal"))
-                process.send_signal(signal.SIGTERM)
+                process.terminate()
         else:
-            code = process.returncode if process else -signal.SIGTERM
+            code = process.exitcode if process else -signal.SIGTERM
             ended = {"terminated": {"exitCode": code if code >= 0 else 128 - code}}
             self._report(pod, "Failed" if code else "Succeeded", ended)
             if leaving:
@@ -110,12 +123,10 @@ class Nodes(ExitStack):
             shutil.copy(self._api.certificate, home / "ca.crt")
         command = container["command"] + container["args"]
         assert command[: len(POD_COMMAND)] == POD_COMMAND
-        command = [sys.executable, "-P", Path(__file__).with_name("image.py"), *command[len(POD_COMMAND) :]]
-        environment = self._environment(pod, container, home)
-        with (home / "log").open("w") as log:
-            self.processes[name] = subprocess.Popen(
-                command, cwd=home, env=environment, stdout=log, stderr=log, start_new_session=True
-            )
+        (home / "log").touch()
+        arguments = (command[len(POD_COMMAND) :], self._environment(pod, container, home), home)
+        self.processes[name] = _FORKS.Process(target=image.run, args=arguments)
+        self.processes[name].start()
         self.pods.append(pod)
         self._report(pod, "Running", {"running": {}})
 
@@ -138,7 +149,7 @@ class Nodes(ExitStack):
         private = {mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in empty}
         values = {name: str(home) if value in private else value for name, value in values.items()}
         cluster = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": self._api.url.rpartition(":")[2]}
-        return values | cluster | OFFLINE | {"HOSTNAME": pod["metadata"]["name"], "PATH": "/usr/bin:/bin"}
+        return values | cluster | OFFLINE | {"PATH": "/usr/bin:/bin"}
 
     def _report(self, pod, phase, state):
         name, (container,) = pod["metadata"]["name"], pod["spec"]["containers"]

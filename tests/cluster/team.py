@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import subprocess
 from contextlib import ExitStack
 from functools import cached_property
@@ -154,11 +153,12 @@ class Team(ExitStack):
         def training(step, checkpoints):
             def ready():
                 assert process.poll() is None, process.stdout.read()
-                return len(self.checkpoints()) == checkpoints and by_step(self.nodes.pods[before:]).get(step)
+                pods = by_step(self.nodes.pods[before:]).get(step)
+                return pods and len(self.checkpoints()) == checkpoints and pods
 
             return wait_for(step, ready, 600)[0]["metadata"]["name"]
 
-        self.nodes.processes[training("lagrangian_train", 1)].send_signal(signal.SIGKILL)
+        self.nodes.processes[training("lagrangian_train", 1)].kill()
         name = training("kd_finetune", 2)
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
         self.api(f"{CORE}/pods/{name}/eviction", "POST", eviction)

@@ -23,7 +23,7 @@ def test_registering_mends_what_the_doctor_found_and_can_be_repeated(team):
 
 def test_the_doctor_checks_from_pods_and_sees_through_a_gpu_in_name(team):
     profile = team.write_profile("ill", training={"gpu": "NVIDIA-H100"})
-    status, output = team.call("doctor", "--on", profile, "--json", "--wait", "25", CUDA_VISIBLE_DEVICES="")
+    status, output = team.call("doctor", "--on", profile, "--json", "--wait", "30", CUDA_VISIBLE_DEVICES="")
     findings = {x["subject"]: x for x in json.loads(output[output.index("[\n") :])}
     failed = {subject for subject, finding in findings.items() if finding["state"] != "ok"}
     assert (status, failed - {"serving pod: GPU"}) == (1, {"training pod"})
