@@ -23,6 +23,8 @@ def record(part: str, result: Any) -> None:
         "ablation": ("Ablation: ResNet-18 at 2×, on 600 held-out training images", _ablation),
         "blocks": ("Ablation of block dropping", _ablation),
         "zoo": ("The timm zoo", _zoo),
+        "toolbox-resnet": ("The options on ResNet-18 at 2×", _toolbox),
+        "toolbox-deit": ("The options on DeiT-tiny at 1.5×", _toolbox),
         "smollm": ("The language model", _language_model),
     }
     if part in sections:
@@ -95,6 +97,27 @@ def _language_model(result: dict[str, Any]) -> str:
         f"choices agree for {report['agreement']:.0%}. In greedy generation, {generation['same']} of "
         f"{generation['tokens']} tokens are the same in PyTorch and in ONNX Runtime."
     )
+
+
+def _toolbox(result: dict[str, Any]) -> str:
+    header = ["option", "steps", "time", "speed-up", "top-1", "held-out KL", "zeros", "compressed"]
+    rows = (
+        [
+            *(x["option"], x["steps"], f"{x['seconds']:.0f} s" if x["seconds"] else "", f"{x['speedup']:.2f}×"),
+            *(
+                f"{100 * x['accuracy']:.1f}",
+                f"{abs(x['kl']):.3f}",
+                f"{x['zeros']:.0%}",
+                f"{x['compressed_bytes'] / 1e6:.1f} MB",
+            ),
+        ]
+        for x in result["rows"]
+    )
+    if "throughput" not in result:
+        return table(header, rows)
+    trials = result["throughput"]["trials"]
+    rates = ", ".join(f"{x['batch_size']}: {x['samples_per_second']:.0f} ({x['median_ms']:.0f} ms)" for x in trials)
+    return f"{table(header, rows)}\n\nThe default's samples per second on one thread, by batch size: {rates}."
 
 
 def _peer_trials(peer: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from benchmarks.latency_checks import check_cost_model, hit_targets
 from benchmarks.magnitude import prune_by_magnitude
 from benchmarks.peer import run_peer
 from benchmarks.results import record
+from benchmarks.toolbox import compare_on_deit, compare_on_resnet
 from benchmarks.whole_runs import whole_run
 from benchmarks.zoo import sweep_zoo
 
@@ -22,6 +23,8 @@ SUITES = {
     "cost-model": check_cost_model,
     "ablation": ablate_resnet18,
     "blocks": ablate_blocks,
+    "toolbox-resnet": compare_on_resnet,
+    "toolbox-deit": compare_on_deit,
     "zoo": lambda _: sweep_zoo(),
 }
 

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.latency.work import count_macs, count_work
-from slimgate.core.recipe import Auto, Count, LoopConfig, Workload
+from slimgate.core.recipe import LoopConfig, Workload
+from slimgate.core.section import Auto, Count
 
 _Value = TypeVar("_Value", int, float)
 

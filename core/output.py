@@ -34,17 +34,18 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to the output folder {folder}: {error.strerror}.") from error
 
 
-def write_output(folder: Path, shipped: Bundle | Path, report: Report) -> None:
+def write_output(folder: Path, shipped: Bundle | Path, report: Report | None) -> None:
     """`shipped` may be the folder of a stored bundle."""
 
     def write(staging: Path) -> None:
         check_output(folder)  # Here, because no other run writes to the folder now.
         if isinstance(shipped, Bundle):
-            shipped.save(staging)
+            shipped.save(staging, report.history if report else ())
         else:
             for name in (name for name in _FILES if (shipped / name).exists()):
                 shutil.copyfile(shipped / name, staging / name)
-        save_report(staging, report)
+        if report:
+            save_report(staging, report)
 
     replace_files(folder, _FILES, write)
 

@@ -15,7 +15,9 @@ from slimgate.core.export.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.latency.benchmark import Benchmark, benchmark
 from slimgate.core.latency.runtimes import check_workload
+from slimgate.core.latency.throughput import Throughput, sweep_batch_sizes
 from slimgate.core.models.labels import Vocabulary
+from slimgate.core.options import ThroughputConfig
 from slimgate.core.output import REPORT, read_report
 from slimgate.core.progress import track
 from slimgate.core.recipe import Recipe, Target
@@ -29,6 +31,7 @@ _TIMING_KEYS = (
         for name in ("runtime", "device", "batch_size", "threads", "phase", "tensorrt", "cuda_graphs")
     ),
     *("target.speedup", "target.latency_ms", "benchmark.pairs", "model.architecture"),
+    *(f"throughput.{name}" for name in ThroughputConfig.model_fields),
 )
 _SCORING_KEYS = (
     *(f"data.{name}" for name in ("path", "text_column", "pair_column", "label_column", "report_windows")),
@@ -41,6 +44,7 @@ class Timing(Benchmark):
     target: Target | None
     target_met: bool
     missed: list[str]
+    throughput: Throughput | None
 
 
 class Scores(Quality):
@@ -58,11 +62,12 @@ def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     check_workload(recipe.workload)
     shipped = Bundle.open_trusting(folder, recipe.model.architecture)
     check_task(recipe, shipped.spec.architecture.task)
-    teacher = Bundle(shipped.spec.architecture.build(), shipped.spec.model_copy(update={"plan": {}}))
+    teacher = Bundle(shipped.spec.architecture.build(), shipped.spec.model_copy(update={"plan": {}, "sparse": []}))
     timing = benchmark(teacher, shipped, PrecisionPlan(name="fp32"), recipe.workload, recipe.benchmark.pairs)
     missed = missed_latency(recipe.target, shipped, timing)
     target = recipe.target.latency if recipe.target.limits_latency else None
-    return Timing(**dict(timing), target=target, target_met=not missed, missed=missed)
+    throughput = sweep_batch_sizes(shipped, recipe.workload, recipe.throughput) if recipe.throughput.enabled else None
+    return Timing(**dict(timing), target=target, target_met=not missed, missed=missed, throughput=throughput)
 
 
 def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:

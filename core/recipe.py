@@ -1,47 +1,24 @@
 """Every setting of a run, typed and validated. docs/recipe.md explains each key."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    ConfigDict,
     Field,
     JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
 
-from slimgate.core.record import Record
+from slimgate.core.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
+from slimgate.core.section import Auto, Count, Pairs, PartialShare, Section, Share
 
-Share = Annotated[float, Field(ge=0, le=1)]
-PartialShare = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "fp16", "int8"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
 Task = Literal["image-classification", "text-classification", "text-generation"]
-Auto = Literal["auto"]
-Count = PositiveInt | Auto
-Pairs = Annotated[int, Field(ge=3)] | Auto
-
-
-class Section(Record):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _mend_yaml_habits(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = cls.model_fields[str(info.field_name)].annotation
-        if value is None and isinstance(kind, type) and issubclass(kind, Section):
-            return {}
-        # YAML reads `off` and `yes` as booleans, which pydantic would take for the numbers 0 and 1.
-        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
-            if not value and "off" in get_args(kind):
-                return "off"
-            raise ValueError(f"{str(value).lower()} is not a valid value")
-        return value
+FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
 
 
 class ModelConfig(Section):
@@ -169,6 +146,7 @@ class LoopConfig(Section):
     steps: NonNegativeInt | Auto = "auto"
     epochs: PositiveFloat | None = None
     batch_size: Count = "auto"
+    memory_gb: PositiveFloat | None = None
     accumulation: PositiveInt = 1
     learning_rate: PositiveFloat | Auto = "auto"
     weight_decay: NonNegativeFloat = 0.0
@@ -182,6 +160,10 @@ class LoopConfig(Section):
     def _parts_are_not_empty(self) -> Self:
         if self.batch_size != "auto" and self.accumulation > self.batch_size:
             raise ValueError("accumulation splits a batch, so it cannot exceed batch_size")
+        if self.memory_gb and (self.batch_size != "auto" or self.epochs):
+            raise ValueError(
+                "memory_gb chooses the batch size, so it needs batch_size auto, and steps in place of epochs"
+            )
         return self
 
 
@@ -233,6 +215,10 @@ class FinetuneConfig(LoopConfig):
     batchnorm: Literal["frozen", "recalibrate"] = "frozen"
     validate_every: PositiveInt = 250
 
+    def lasting(self, steps: int) -> "FinetuneConfig":
+        """For a stage that borrows these settings."""
+        return self.model_copy(update={"steps": steps, "epochs": None})
+
 
 class BenchmarkConfig(Section):
     pairs: Pairs = "auto"
@@ -270,13 +256,58 @@ class Recipe(Section):
     search: SearchConfig = SearchConfig()
     refit: RefitConfig = RefitConfig()
     finetune: FinetuneConfig = FinetuneConfig()
+    plain: PlainConfig = PlainConfig()
+    sparsity: SparsityConfig = SparsityConfig()
+    masked: MaskedConfig = MaskedConfig()
+    qat: QatConfig = QatConfig()
     benchmark: BenchmarkConfig = BenchmarkConfig()
+    throughput: ThroughputConfig = ThroughputConfig()
     tracking: TrackingConfig = TrackingConfig()
     promotion: PromotionConfig = PromotionConfig()
 
     @property
     def most_gpus(self) -> int:
         return max(self.search.gpus, self.finetune.gpus)
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Those that the options read, by their keys."""
+        named = {key: getattr(getattr(self, key.split(".")[0]), key.split(".")[1]) for key in FILE_KEYS}
+        return {key: location for key, location in named.items() if location}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_ratio_needs_no_target(cls, values: Any) -> Any:
+        plain, target = (values.get(key) or {} if isinstance(values, dict) else None for key in ("plain", "target"))
+        if isinstance(plain, dict) and plain.get("ratio") and isinstance(target, dict):
+            return values | {"target": target | {"speedup": 1}} if set(target.values()) <= {None} else values
+        return values
+
+    @model_validator(mode="after")
+    def _options_go_together(self) -> Self:
+        if self.plain.enabled:
+            idle = [
+                f"{x}.{key}"
+                for x in ("profile", "importance", "probes", "search")
+                for key in getattr(self, x).changed()
+            ]
+            if idle := idle + ["pruning.max_dropped_blocks"] * ("max_dropped_blocks" in self.pruning.changed()):
+                raise ValueError(
+                    f"{idle[0]} has no effect beside plain.ratio, which trains no gates and drops no block"
+                )
+        if self.qat.enabled and self.precision != "int8":
+            raise ValueError("qat trains for int8, so it needs the precision int8")
+        if self.masked.mode == "beside" and self.finetune.steps == 0:
+            raise ValueError("masked.mode is beside, but there is no fine-tune to be beside")
+        if self.masked.token_ids and (self.augment.flip or self.augment.min_crop < 1):
+            raise ValueError(
+                "masked.token_ids are those of the centre crop, so set augment.min_crop=1 augment.flip=false"
+            )
+        if (self.sparsity.enabled or self.masked.mode == "before") and not (
+            self.target.limits_latency or self.plain.enabled
+        ):
+            raise ValueError("the trials behind max_drop alone know neither sparsity nor masking; add a latency target")
+        return self
 
     @model_validator(mode="after")
     def _precision_has_kernels(self) -> Self:

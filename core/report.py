@@ -6,18 +6,20 @@ from typing import Literal
 from pydantic import Field
 
 from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.hardware import Hardware
-from slimgate.core.history import History
+from slimgate.core.history import History, Transformation
 from slimgate.core.latency.benchmark import Benchmark, Performance
 from slimgate.core.latency.onnx_runtime import Execution
 from slimgate.core.latency.profile import Profile
+from slimgate.core.latency.throughput import Throughput
 from slimgate.core.promotion.policy import Promotion, drop_limit
 from slimgate.core.recipe import Precision, PromotionConfig, Target, Workload
 from slimgate.core.record import Record
 from slimgate.core.scores import Evaluation, Quality
+from slimgate.core.transformations import held_out_by_stage, list_transformations
 
 _SLOWER_MACHINE = 1.25
-_STAGE_FIGURES = ("accuracy", "perplexity", "agreement", "kl")
 # Title, field, factor and format.
 _FIGURES = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
@@ -29,6 +31,8 @@ _FIGURES = (
     ("samples per second", "samples_per_second", 1, "{:,.1f}"),
     ("peak memory", "peak_memory_bytes", 1e-6, "{:,.0f} MB"),
     ("file size", "size_bytes", 1e-6, "{:,.1f} MB"),
+    ("compressed size", "compressed_bytes", 1e-6, "{:,.1f} MB"),
+    ("zeros in the weights", "zeros", 100, "{:.1f}%"),
     ("parameters", "parameters", 1e-6, "{:,.2f} M"),
     ("MACs", "macs", 1e-6, "{:,.1f} M"),
 )
@@ -54,6 +58,8 @@ class Report(Record):
     drop: float | None = None  # Points of top-1 that were lost or, without labels, points of disagreement.
     samples: int
     stages: dict[str, dict[str, float]] = {}  # Figures on held-out data, after each stage that ran.
+    history: list[Transformation] = []
+    throughput: Throughput | None = None
     kept: dict[str, tuple[int, int]]
     workload: Workload
     hardware: Hardware
@@ -97,31 +103,20 @@ def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> lis
     return []
 
 
-def held_out_by_stage(teaching: History, pruning: History, finetuning: History) -> dict[str, dict[str, float]]:
-    sources = {
-        "teacher": (teaching, "holdout_"),
-        "cut": (pruning, "cut_holdout_"),
-        "refit": (pruning, "refit_holdout_"),
-        "fine-tune": (finetuning, "holdout_"),
-    }
-    stages = {
-        stage: {name: history.summary[prefix + name] for name in _STAGE_FIGURES if prefix + name in history.summary}
-        for stage, (history, prefix) in sources.items()
-    }
-    return {stage: figures for stage, figures in stages.items() if figures}
-
-
 def build_report(
     target: Target,
     shipped: Bundle,
-    profile: Profile,
+    precision: PrecisionPlan,
+    cut_timing: Benchmark,
     benchmark: Benchmark,
     evaluation: Evaluation,
-    stages: dict[str, dict[str, float]],
+    histories: dict[str, History],
+    profile: Profile | None,
+    throughput: Throughput | None,
 ) -> Report:
     plan, structure = shipped.spec.plan, shipped.structure
     missed = missed_latency(target, shipped, benchmark)
-    if missed and benchmark.teacher.median_ms > _SLOWER_MACHINE * profile.teacher_ms:
+    if missed and profile and benchmark.teacher.median_ms > _SLOWER_MACHINE * profile.teacher_ms:
         missed[-1] += (
             f" (the machine seems busy: the teacher took {benchmark.teacher.median_ms:.3g} ms, against "
             f"{profile.teacher_ms:.3g} in the profile; another benchmark.pairs times it again)"
@@ -138,14 +133,16 @@ def build_report(
         speedup_interval=benchmark.speedup_interval,
         precision=shipped.precision,
         precision_speedup=benchmark.precision_speedup,
-        float_layers=profile.precision.float_layers,
+        float_layers=precision.float_layers,
         teacher=ModelReport(**dict(benchmark.teacher), **dict(evaluation.teacher)),
         student=ModelReport(**dict(benchmark.student), **dict(evaluation.student)),
         agreement=evaluation.agreement,
         kl=evaluation.kl,
         drop=evaluation.drop,
         samples=evaluation.samples,
-        stages=stages,
+        stages=held_out_by_stage(histories),
+        history=list_transformations(histories, cut_timing, benchmark),
+        throughput=throughput,
         kept={site.name: (0 if site.block in dropped else len(site.kept(plan)), site.size) for site in structure.sites},
         workload=benchmark.workload,
         hardware=benchmark.hardware,

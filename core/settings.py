@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from slimgate.core.errors import InputError
-from slimgate.core.recipe import Recipe, Section, Task
+from slimgate.core.recipe import Recipe, Task
+from slimgate.core.section import Section
 
 Root = TypeVar("Root", bound=Section)
 
@@ -24,11 +25,12 @@ _TASKS_OF_KEYS: dict[tuple[Task, ...], tuple[str, ...]] = {
         "augment.min_crop",
         "augment.flip",
         "finetune.batchnorm",
+        "masked.mode",
     ),
     ("text-classification",): ("data.pair_column", "data.label_column"),
     ("text-generation",): ("data.report_windows", "workload.phase"),
     ("text-classification", "text-generation"): ("data.text_column", "workload.sequence_length"),
-    ("image-classification", "text-classification"): ("model.labels", "model.keep_all_classes"),
+    ("image-classification", "text-classification"): ("model.labels", "model.keep_all_classes", "qat.steps"),
 }
 
 
@@ -59,8 +61,7 @@ def check_task(recipe: Recipe, task: Task) -> None:
     for tasks, keys in _TASKS_OF_KEYS.items():
         for key in keys if task not in tasks else ():
             section_name, name = key.split(".")
-            section = getattr(recipe, section_name)
-            if getattr(section, name) != type(section).model_fields[name].default:
+            if name in getattr(recipe, section_name).changed():
                 raise InputError(f"{key} is for {' and '.join(tasks)}, and this model does {task}.")
 
 

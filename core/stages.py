@@ -19,13 +19,15 @@ from slimgate.core.history import History
 from slimgate.core.latency.profile import Profile, make_probe
 from slimgate.core.latency.runtimes import check_workload
 from slimgate.core.models import teacher as teachers
-from slimgate.core.models.checks import check_supported
+from slimgate.core.models.checks import check_supported, check_surgery
 from slimgate.core.models.source import TeacherSource, locate_teacher
+from slimgate.core.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig
 from slimgate.core.progress import log
-from slimgate.core.pruning import search, student
+from slimgate.core.pruning import search, sparsity, student
 from slimgate.core.pruning.fastest import estimate_drop, lowest_budget
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.limits import Limits
+from slimgate.core.pruning.plain import plan_by_ratio
 from slimgate.core.pruning.refit import refit
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent
@@ -35,6 +37,7 @@ from slimgate.core.recipe import (
     ImportanceConfig,
     ModelConfig,
     ProbeConfig,
+    PruningConfig,
     QuantizeConfig,
     Recipe,
     RefitConfig,
@@ -46,9 +49,12 @@ from slimgate.core.recipe import (
 from slimgate.core.settings import check_task
 from slimgate.core.training import distill, supervised
 from slimgate.core.training.loop import count_steps
+from slimgate.core.training.masked import MaskedRecovery
+from slimgate.core.training.quantized import QuantizedDistillation
 
 _REASONS_SHOWN = 5
 _TRIAL_STEPS_SHARE = 0.1
+_UNMASKED = MaskedConfig()
 
 
 def fingerprint(
@@ -112,9 +118,15 @@ def train_teacher(
 
 
 def choose_precision(
-    teacher: Bundle, data: TrainingData, wanted: str, target: Target, workload: Workload, config: QuantizeConfig
+    teacher: Bundle,
+    data: TrainingData,
+    wanted: str,
+    target: Target,
+    workload: Workload,
+    config: QuantizeConfig,
+    static: bool = False,
 ) -> PrecisionPlan:
-    return precision.choose_precision(teacher, Feed(data, teacher), wanted, target, workload, config)
+    return precision.choose_precision(teacher, Feed(data, teacher), wanted, target, workload, config, static)
 
 
 def choose_target(
@@ -188,27 +200,88 @@ def export_pruned(
     plan, history = tighten(gated.logits, gated.cost, profile.budget(target), limits, probe, probes)
     if teacher.structure.removes_nothing(plan):
         return teacher.pruned(plan), history
+    return _refit_if_better(teacher, gated.bundle.pruned(plan), data, config, history)
 
+
+def prune_plain(
+    teacher: Bundle, data: TrainingData, config: PlainConfig, pruning: PruningConfig, refitting: RefitConfig
+) -> tuple[Bundle, History]:
+    limits = Limits(teacher.structure, pruning)
+    plan = plan_by_ratio(teacher, limits, config)
+    if teacher.structure.removes_nothing(plan):
+        raise InputError(f"plain.ratio={config.ratio} removes no unit. Raise it, or lower pruning.multiple.")
+    check_surgery(teacher, limits)
+    return _refit_if_better(teacher, teacher.pruned(plan), data, refitting, History())
+
+
+def _refit_if_better(
+    teacher: Bundle, cut: Bundle, data: TrainingData, config: RefitConfig, history: History
+) -> tuple[Bundle, History]:
     feed = Feed(data, teacher)
-    judge = Judge(teacher, feed)
-    candidates = {"cut": gated.bundle.pruned(plan)}
+    judge, candidates = Judge(teacher, feed), {"cut": cut}
     if config.rounds:
         candidates["refit"] = refit(teacher, candidates["cut"], feed, config)
     scores = {name: judge(candidate.working_copy(feed.device)) for name, candidate in candidates.items()}
     for name, score in scores.items():
         log.info("After the %s, %.1f%% of held-out answers agree with the teacher.", name, 100 * score.agreement)
         history.summary.update({f"{name}_{figure}": value for figure, value in score.holdout_figures().items()})
-    return candidates[min(scores, key=lambda name: scores[name].kl)], history
+    best = min(scores, key=lambda name: scores[name].kl)
+    history.summary.update(scores[best].holdout_figures())
+    return candidates[best], history
+
+
+def sparsify(teacher: Bundle, student: Bundle, data: TrainingData, config: SparsityConfig) -> tuple[Bundle, History]:
+    sparse, feed = sparsity.sparsify(teacher, student, config), Feed(data, teacher)
+    return sparse, History(summary=Judge(teacher, feed)(sparse.working_copy(feed.device)).holdout_figures())
+
+
+@on_ranks
+def recover_masked(
+    teacher: Bundle,
+    student: Bundle,
+    data: TrainingData,
+    config: FinetuneConfig,
+    masked: MaskedConfig,
+    checkpoint: Path | None = None,
+) -> tuple[Bundle, History]:
+    if student.is_whole:
+        return student, History(summary={"steps": 0})
+    return MaskedRecovery(teacher, student, Feed(data, teacher), config.lasting(masked.steps), masked).run(checkpoint)
 
 
 @on_ranks
 def kd_finetune(
-    teacher: Bundle, pruned: Bundle, data: TrainingData, config: FinetuneConfig, checkpoint: Path | None = None
+    teacher: Bundle,
+    pruned: Bundle,
+    data: TrainingData,
+    config: FinetuneConfig,
+    checkpoint: Path | None = None,
+    masked: MaskedConfig = _UNMASKED,
 ) -> tuple[Bundle, History]:
+    if masked.mode == "beside" and not pruned.is_whole:
+        return MaskedRecovery(teacher, pruned, Feed(data, teacher), config, masked).run(checkpoint)
     return distill.finetune(teacher, pruned, Feed(data, teacher), config, checkpoint)
 
 
+@on_ranks
+def train_quantized(
+    teacher: Bundle,
+    student: Bundle,
+    data: TrainingData,
+    config: FinetuneConfig,
+    qat: QatConfig,
+    plan: PrecisionPlan,
+    quantize: QuantizeConfig,
+    checkpoint: Path | None = None,
+) -> tuple[Bundle, History]:
+    return QuantizedDistillation(teacher, student, Feed(data, teacher), config, qat, plan, quantize).run(checkpoint)
+
+
 def export_onnx(
-    teacher: Bundle, model: Bundle, data: TrainingData, plan: PrecisionPlan, config: QuantizeConfig
-) -> Bundle:
-    return precision.ship(model, plan, Feed(data, teacher), config)
+    teacher: Bundle, model: Bundle, data: TrainingData, plan: PrecisionPlan, config: QuantizeConfig, device: str = "cpu"
+) -> tuple[Bundle, History]:
+    feed = Feed(data, teacher)
+    shipped = precision.ship(model, plan, feed, config)
+    # In fp32, the parity check has shown that the file gives what the model does.
+    figures = {} if plan.name == "fp32" else Judge(teacher, feed).score_file(shipped, device).holdout_figures()
+    return shipped, History(summary=figures)

@@ -40,5 +40,5 @@ def run_pipeline(
         assert run is not None
         steps = run.steps
         report: Report = steps["promote"].output.load()
-        write_output(out, steps["export_onnx"].output.load(), report)
+        write_output(out, steps["export_onnx"].outputs["shipped_student"][0].load(), report)
     return report

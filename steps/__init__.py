@@ -20,11 +20,20 @@ if TYPE_CHECKING:
         profile_latency,
         train_teacher,
     )
+    from slimgate.steps.options import (
+        check_options,
+        prune_plain,
+        recover_masked,
+        sparsify,
+        sweep_batch_sizes,
+        train_quantized,
+    )
     from slimgate.steps.publishing import promote, publish
 
 __all__ = [
     "benchmark",
     "build_gated_student",
+    "check_options",
     "choose_precision",
     "choose_target",
     "evaluate",
@@ -36,9 +45,18 @@ __all__ = [
     "load_teacher",
     "profile_latency",
     "promote",
+    "prune_plain",
     "publish",
+    "recover_masked",
+    "sparsify",
+    "sweep_batch_sizes",
+    "train_quantized",
     "train_teacher",
 ]
+_OPTIONS = ("check_options", "prune_plain", "recover_masked", "sparsify", "sweep_batch_sizes", "train_quantized")
 __getattr__ = lazy_exports(
-    __name__, dict.fromkeys(__all__, "compression") | {"promote": "publishing", "publish": "publishing"}
+    __name__,
+    dict.fromkeys(__all__, "compression")
+    | dict.fromkeys(_OPTIONS, "options")
+    | dict.fromkeys(("promote", "publish"), "publishing"),
 )

@@ -24,6 +24,8 @@ from slimgate.core.latency import profile as profiles
 from slimgate.core.latency.benchmark import Benchmark
 from slimgate.core.latency.profile import Profile
 from slimgate.core.models.source import TeacherSource
+from slimgate.core.option_checks import Digest
+from slimgate.core.options import MaskedConfig
 from slimgate.core.progress import heading
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.recipe import (
@@ -109,9 +111,10 @@ def choose_precision(
     config: QuantizeConfig,
     code: Code,
     hardware: Hardware,
+    static: bool = False,
 ) -> Annotated[PrecisionPlan, "precision"]:
     heading("Choosing the precision")
-    return stages.choose_precision(teacher, data, wanted, target, workload, config)
+    return stages.choose_precision(teacher, data, wanted, target, workload, config, static)
 
 
 @step
@@ -186,11 +189,17 @@ def export_pruned(
 
 @step
 def kd_finetune(
-    teacher: Bundle, pruned: Bundle, data: TrainingData, config: FinetuneConfig, code: Code
+    teacher: Bundle,
+    pruned: Bundle,
+    data: TrainingData,
+    config: FinetuneConfig,
+    code: Code,
+    masked: MaskedConfig | None = None,
+    files: Digest | None = None,
 ) -> tuple[Annotated[Bundle, "finetuned_student"], Annotated[History, "finetune_history"]]:
     heading("Distilling")
     with checkpoint() as path:
-        student, history = stages.kd_finetune(teacher, pruned, data, config, path)
+        student, history = stages.kd_finetune(teacher, pruned, data, config, path, masked or MaskedConfig())
     return student, history
 
 
@@ -203,17 +212,25 @@ def export_onnx(
     config: QuantizeConfig,
     code: Code,
     hardware: Hardware,
-) -> Annotated[Bundle, "shipped_student"]:
+    device: str = "cpu",
+) -> tuple[Annotated[Bundle, "shipped_student"], Annotated[History, "export_history"]]:
     heading(f"Exporting to ONNX in {precision.name}")
-    return stages.export_onnx(teacher, model, data, precision, config)
+    shipped, history = stages.export_onnx(teacher, model, data, precision, config, device)
+    return shipped, history
 
 
 @step
 def benchmark(
-    teacher: Bundle, student: Bundle, profile: Profile, config: BenchmarkConfig, code: Code, hardware: Hardware
+    teacher: Bundle,
+    student: Bundle,
+    precision: PrecisionPlan,
+    workload: Workload,
+    config: BenchmarkConfig,
+    code: Code,
+    hardware: Hardware,
 ) -> Annotated[Benchmark, "benchmark"]:
     heading("Benchmarking")
-    return benchmarks.benchmark(teacher, student, profile.precision, profile.workload, config.pairs)
+    return benchmarks.benchmark(teacher, student, precision, workload, config.pairs)
 
 
 @step

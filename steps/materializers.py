@@ -1,6 +1,5 @@
 """How artifacts are stored: JSON, safetensors and ONNX, never pickle. Their content hashes are the cache keys."""
 
-import ctypes
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +11,7 @@ from zenml.materializers.base_materializer import BaseMaterializer
 from slimgate.core.errors import Fault
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.hashing import hash_parts, hash_tensors
+from slimgate.core.process_memory import release_freed
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.record import Record
 from slimgate.steps.integrity import is_intact, retire_producer, write_checksums
@@ -32,9 +32,7 @@ class _FolderMaterializer(BaseMaterializer):
         raise NotImplementedError
 
     def save(self, data: Any) -> None:
-        # The step has just ended, and glibc would keep the gigabytes that it freed through all later ones.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        release_freed()  # The step has just ended.
         with TemporaryDirectory() as folder:
             self.write(data, Path(folder))
             write_checksums(Path(folder))

@@ -7,15 +7,18 @@ from zenml import get_step_context, step
 
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.hashing import hash_parts
 from slimgate.core.history import History
 from slimgate.core.latency.benchmark import Benchmark
 from slimgate.core.latency.profile import Profile
+from slimgate.core.latency.throughput import Throughput
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.progress import heading
 from slimgate.core.recipe import Recipe
-from slimgate.core.report import Report, build_report, held_out_by_stage
+from slimgate.core.report import Report, build_report
 from slimgate.core.scores import Evaluation
+from slimgate.core.transformations import CUT, FINETUNE, STAGES, TEACHER
 from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.compression import Code
 from slimgate.steps.context import run_identity, step_outcomes
@@ -23,30 +26,41 @@ from slimgate.steps.tracking import runs, tags
 from slimgate.steps.tracking.promotion import consider
 from slimgate.steps.tracking.versions import model_name, register
 
+_CURVE_NAMES = {TEACHER: "train_teacher", CUT: "pruned", FINETUNE: "finetune"}
+
 
 @step(enable_cache=False)
 def publish(
     recipe: Recipe,
     shipped: Bundle,
-    profile: Profile,
+    precision: PrecisionPlan,
     pruned_timing: Benchmark,
     timing: Benchmark,
     evaluation: Evaluation,
-    teacher_history: History,
-    search_history: History,
-    pruning_history: History,
-    finetune_history: History,
     source: TeacherSource,
     data: TrainingData,
     reporting: Split,
     code: Code,
+    teacher_history: History,
+    pruning_history: History,
+    finetune_history: History,
+    export_history: History,
     mlflow_run_id: str | None = None,
+    profile: Profile | None = None,
+    search_history: History | None = None,
+    sparsity_history: History | None = None,
+    masked_history: History | None = None,
+    qat_history: History | None = None,
+    throughput: Throughput | None = None,
 ) -> Annotated[Report, "report"]:
     """Logs into a new MLflow run or, if the caller has opened one and will end it, into that."""
     heading("Publishing to MLflow")
     remove_checkpoints()
-    held_out = held_out_by_stage(teacher_history, pruning_history, finetune_history)
-    report = build_report(recipe.target, shipped, profile, timing, evaluation, held_out)
+    given = (teacher_history, pruning_history, sparsity_history, masked_history, finetune_history, qat_history)
+    stages = {stage: history for stage, history in zip(STAGES, (*given, export_history), strict=True) if history}
+    report = build_report(
+        recipe.target, shipped, precision, pruned_timing, timing, evaluation, stages, profile, throughput
+    )
     lineage = {
         "slimgate.teacher": source.origin.id,
         tags.TEACHER: source.weights_sha256 or "random weights",
@@ -60,14 +74,8 @@ def publish(
         "slimgate.precision": report.precision,
         tags.VERDICT: "met" if report.target_met else "missed: " + "; ".join(report.missed),
     }
-    histories = {
-        "train_teacher": teacher_history,
-        "search": search_history,
-        "pruned": pruning_history.model_copy(
-            update={"summary": pruning_history.summary | {"speedup": pruned_timing.speedup}}
-        ),
-        "finetune": finetune_history,
-    }
+    histories = {_CURVE_NAMES.get(stage, stage): history for stage, history in stages.items()}
+    histories["search"] = search_history or History()
 
     with runs.joined(mlflow_run_id, recipe, *run_identity(get_step_context().pipeline_run)) as run_id:
         name = model_name(recipe)

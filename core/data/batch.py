@@ -1,7 +1,7 @@
 """What a model is called with."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -62,6 +62,7 @@ class Inputs:
 class Batch:
     inputs: Inputs
     labels: torch.Tensor | None  # The output of each sample or, for a language model, each next token.
+    indices: list[int] = field(default_factory=list)  # Of a training batch's samples, in their split.
 
     def __len__(self) -> int:
         return self.inputs.samples
@@ -75,4 +76,7 @@ class Batch:
         if parts == 1:
             return [self]
         ranges = (slice(len(self) * part // parts, len(self) * (part + 1) // parts) for part in range(parts))
-        return [Batch(self.inputs[part], None if self.labels is None else self.labels[part]) for part in ranges]
+        return [
+            Batch(self.inputs[part], None if self.labels is None else self.labels[part], self.indices[part])
+            for part in ranges
+        ]

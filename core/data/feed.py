@@ -3,6 +3,7 @@
 import functools
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -49,7 +50,8 @@ class Feed:
         """Batch `number` of an endless, augmented stream that is shuffled anew in each epoch."""
         stream, positions = (self.seed, zlib.crc32(purpose.encode())), range(number * size, (number + 1) * size)
         indices = [self._epoch(*stream, 0, position // self.size)[position % self.size] for position in positions]
-        return self._train.collate(indices, [np.random.default_rng((*stream, 1, position)) for position in positions])
+        batch = self._train.collate(indices, [np.random.default_rng((*stream, 1, position)) for position in positions])
+        return replace(batch, indices=indices)
 
     def inputs(self, purpose: str, count: int, size: int | None = None) -> Iterator[Inputs]:
         """The first `count` samples of a stream, in batches."""

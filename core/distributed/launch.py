@@ -31,14 +31,16 @@ def on_ranks(stage: Callable[Arguments, Results]) -> Callable[Arguments, Results
 
     @functools.wraps(stage)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Results:
-        arguments = inspect.signature(stage).bind(*args, **kwargs).arguments
+        bound = inspect.signature(stage).bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = bound.arguments
         return stage(*args, **kwargs) if arguments["config"].gpus == 1 else _launch(stage, arguments)
 
     return run
 
 
 def _launch(stage: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    gpus, checkpoint = arguments["config"].gpus, arguments.pop("checkpoint", None)
+    gpus, checkpoint = arguments["config"].gpus, arguments.pop("checkpoint")
     check_gpus(arguments["data"].device, gpus)
     job = handover.Job(stage=stage.__name__, checkpoint=checkpoint, verbose=log.isEnabledFor(logging.INFO))
     with tempfile.TemporaryDirectory() as name:

@@ -25,6 +25,11 @@ def mean(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
+def uniform(samples: int, *shape: int, device: torch.device) -> torch.Tensor:
+    """Noise for each sample. Ranks share their seed, and each takes its own rows of one draw."""
+    return torch.rand(count(), samples, *shape, device=device)[rank()]
+
+
 def from_first(compute: Callable[[], Value]) -> Value:
     """Only the first rank computes, and all get its result, which travels as JSON."""
     if count() == 1:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
 from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_file, hash_parts, hash_tensors
+from slimgate.core.history import Transformation
 from slimgate.core.layers import crashes_channels_last
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.pruning.sites import Plan, Structure
@@ -32,6 +34,7 @@ class ModelSpec(Record):
     preprocessing: Preprocessing | Tokenization
     labels: list[str]  # Empty for a language model.
     plan: Plan = {}
+    sparse: list[str] = []  # Layers whose zeros must stay.
 
     @property
     def generates(self) -> bool:
@@ -54,6 +57,7 @@ class Manifest(ModelSpec):
     format_version: int
     precision: Precision  # Of the ONNX file. The weights are always fp32.
     files: dict[str, str]
+    history: list[Transformation] = []  # Measured, and so no part of a bundle's digest.
 
 
 @dataclass(frozen=True)
@@ -75,9 +79,8 @@ class Stored:
         if isinstance(preprocessing, Tokenization):
             files = {name: (folder / name).read_bytes().decode() for name in listed if name != ONNX}
             preprocessing = preprocessing.model_copy(update={"files": files})
-        spec = ModelSpec(
-            architecture=manifest.architecture, preprocessing=preprocessing, labels=manifest.labels, plan=manifest.plan
-        )
+        fields = {key: getattr(manifest, key) for key in ModelSpec.model_fields}
+        spec = ModelSpec.model_validate(fields | {"preprocessing": preprocessing})
         return cls(spec, (folder / ONNX).read_bytes() if ONNX in manifest.files else None, manifest.precision)
 
 
@@ -99,6 +102,11 @@ class Bundle:
     def digest(self) -> str:
         return hash_parts([self.spec.model_dump_json(), hash_tensors(self.model.state_dict()), self.onnx or b""])
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of its teacher's weights."""
+        return self.structure.removes_nothing(self.spec.plan) and not self.spec.sparse
+
     def working_copy(self, device: torch.device) -> nn.Module:
         fast = self.structure.any_layout and not any(map(crashes_channels_last, self.model.modules()))
         layout = torch.channels_last if fast else torch.contiguous_format
@@ -118,7 +126,7 @@ class Bundle:
         """Random inputs of the workload's size or, if `ragged`, short texts with padding."""
         return self.spec.preprocessing.example(batch_size, ragged)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, history: Sequence[Transformation] = ()) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # Copies, because safetensors refuses a tensor that the model holds under two names.
         state = self.model.state_dict()
@@ -132,6 +140,7 @@ class Bundle:
             **dict(self.spec),
             format_version=FORMAT_VERSION,
             precision=self.precision,
+            history=list(history),
             files={name: hash_file(folder / name) for name in (WEIGHTS, *contents)},
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from slimgate.core.data.batch import Inputs
 from slimgate.core.data.feed import Feed
 from slimgate.core.effort import Effort
 from slimgate.core.errors import InputError
@@ -16,7 +17,7 @@ from slimgate.core.export.quantize import PrecisionPlan, convert
 from slimgate.core.export.rounding import correct_biases, rank_sensitivity
 from slimgate.core.latency.runtimes import time_against
 from slimgate.core.progress import log
-from slimgate.core.recipe import Precision, QuantizeConfig, Target, Workload
+from slimgate.core.recipe import QuantizeConfig, Target, Workload
 
 _LEAST_GAIN = 1.05  # Less could be noise.
 _CLEAR_MARGIN = 1.2
@@ -28,15 +29,25 @@ def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig
     """The bundle with the ONNX file that is to be served."""
     source, calibration = bundle, []
     if plan.name == "int8":
-        calibration = list(feed.inputs("calibration", feed.effort.count(config.samples, usual=128, least=16)))
+        calibration = calibration_inputs(feed, config)
         source = correct_biases(bundle, plan, calibration, feed.device)
     exported = export_onnx(source)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
     return replace(convert(exported, plan, calibration), model=bundle.model)
 
 
+def calibration_inputs(feed: Feed, config: QuantizeConfig) -> list[Inputs]:
+    return list(feed.inputs("calibration", feed.effort.count(config.samples, usual=128, least=16)))
+
+
 def choose_precision(
-    teacher: Bundle, feed: Feed, wanted: str, target: Target, workload: Workload, config: QuantizeConfig
+    teacher: Bundle,
+    feed: Feed,
+    wanted: str,
+    target: Target,
+    workload: Workload,
+    config: QuantizeConfig,
+    static: bool = False,
 ) -> PrecisionPlan:
     """The candidate whose speed is worth most after its damage, at the rate that pruning would charge for it."""
     full = PrecisionPlan(name="fp32")
@@ -52,7 +63,7 @@ def choose_precision(
 
     judge, pairs = Judge(teacher, feed), Effort.of_timing(teacher, workload).count("auto", _TIMED_PAIRS, least=8)
     best, best_worth = full, 0.0 if free else -math.inf
-    for plan in _candidates(teacher, lower, feed):
+    for plan in _candidates(teacher, PrecisionPlan(name=lower, static=static), feed):
         candidate = ship(teacher, plan, feed, config)
         speedup = time_against(baseline, candidate, workload, pairs).speedup
         damage = judge.score_file(candidate, workload.device)
@@ -75,12 +86,12 @@ def choose_precision(
     return best
 
 
-def _candidates(teacher: Bundle, precision: Precision, feed: Feed) -> Iterator[PrecisionPlan]:
+def _candidates(teacher: Bundle, plan: PrecisionPlan, feed: Feed) -> Iterator[PrecisionPlan]:
     """Every layer rounded, and then the most sensitive 1, 2, 4… spared."""
-    yield PrecisionPlan(name=precision)
-    ranked, count = rank_sensitivity(teacher, precision, feed), 1
+    yield plan
+    ranked, count = rank_sensitivity(teacher, plan.name, feed), 1
     while count < len(ranked):
-        yield PrecisionPlan(name=precision, float_layers=ranked[:count])
+        yield plan.model_copy(update={"float_layers": ranked[:count]})
         count *= 2
 
 

@@ -16,6 +16,7 @@ import onnx
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
 from onnxruntime.transformers.float16 import convert_float_to_float16
+from pydantic import Field
 
 from slimgate.core.data.batch import Inputs
 from slimgate.core.export.bundle import Bundle
@@ -27,9 +28,17 @@ from slimgate.core.record import Record
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
 
 
+def weight_levels() -> int:
+    """The largest int8 weight. Without VNNI, x86 kernels overflow on eight full bits."""
+    overflows = platform.machine() in ("x86_64", "AMD64") and not cpu_features() & {"avx512_vnni", "avx_vnni"}
+    return 64 if overflows else 127
+
+
 class PrecisionPlan(Record):
     name: Precision
     float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
+    static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
+    levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
 
 
 def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]) -> Bundle:
@@ -49,19 +58,13 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
             blocked = excluded + _spelled_out_norms(model)
             content = convert_float_to_float16(model, keep_io_types=True, node_block_list=blocked).SerializeToString()
         else:
-            content = _quantize(model, excluded, calibration if exported.structure.int8 == "static" else None)
+            content = _quantize(model, plan, excluded, calibration, exported.structure.int8 == "static")
     return replace(exported, onnx=content, precision=plan.name)
 
 
 def export_for_timing(bundle: Bundle, plan: PrecisionPlan) -> Bundle:
     # Calibration ranges do not change the latency, so one random input will do.
     return convert(export_onnx(bundle), plan, [bundle.example(1)])
-
-
-def weight_levels() -> int:
-    """The largest int8 weight. Without VNNI, x86 kernels overflow on eight full bits."""
-    overflows = platform.machine() in ("x86_64", "AMD64") and not cpu_features() & {"avx512_vnni", "avx_vnni"}
-    return 64 if overflows else 127
 
 
 def _spelled_out_norms(model: onnx.ModelProto) -> list[str]:
@@ -73,29 +76,47 @@ def _spelled_out_norms(model: onnx.ModelProto) -> list[str]:
     return [name for name, scope in scopes.items() if scope in squaring and scope in averaging]
 
 
-def _quantize(model: onnx.ModelProto, excluded: list[str], calibration: Iterable[Inputs] | None) -> bytes:
+def _quantize(
+    model: onnx.ModelProto, plan: PrecisionPlan, excluded: list[str], calibration: Iterable[Inputs], whole: bool
+) -> bytes:
+    """The whole graph, or only the products with weights."""
     _inline_shared_weights(model)
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
         shared = {
             "per_channel": True,
-            "reduce_range": weight_levels() < 127,
+            "reduce_range": plan.levels < 127,
             "weight_type": QuantType.QInt8,
             "nodes_to_exclude": excluded,
         }
-        if calibration is None:
+        if not whole and not plan.static:
             quantize_dynamic(source, target, op_types_to_quantize=["MatMul"], **shared)
         else:
+            products = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
             quantize_static(
                 source,
                 target,
                 _Calibration(calibration),
                 quant_format=QuantFormat.QDQ,
                 activation_type=QuantType.QUInt8,
+                op_types_to_quantize=None if whole else ["MatMul"],
+                extra_options=None if whole else products,
                 **shared,
             )
+            if not whole:
+                return _spare_the_stream(onnx.load(target)).SerializeToString()
         return target.read_bytes()
+
+
+def _spare_the_stream(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The quantizer hands a rounded tensor to all that read it, and in BERT that includes the shortcut."""
+    nodes = model.graph.node
+    floats = {node.output[0]: node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
+    exact = {node.output[0]: floats.get(node.input[0]) for node in nodes if node.op_type == "DequantizeLinear"}
+    for node in (node for node in nodes if node.op_type != "MatMul"):
+        node.input[:] = [exact.get(name) or name for name in node.input]
+    return model
 
 
 class _Calibration(CalibrationDataReader):

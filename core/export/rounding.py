@@ -36,7 +36,7 @@ def correct_biases(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[In
     }
     for name, moments in measure_inputs(model, layers, calibration if layers else []).items():
         layer = layers[name]
-        error = (layer.weight - round_weight(layer.weight)).reshape(*layer.weight.shape[:2], -1).sum(2)
+        error = (layer.weight - round_weight(layer.weight, plan.levels)).reshape(*layer.weight.shape[:2], -1).sum(2)
         means = moments.mean().reshape(-1, error.shape[1], 1)  # One column for each group of channels.
         shift = (error.unflatten(0, (len(means), -1)) @ means).flatten()
         layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
@@ -77,9 +77,9 @@ def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[
     return sorted(damage, key=damage.__getitem__, reverse=True)
 
 
-def round_weight(weight: torch.Tensor) -> torch.Tensor:
+def round_weight(weight: torch.Tensor, levels: int | None = None) -> torch.Tensor:
     largest = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
-    step = largest.clamp_min(1e-12) / weight_levels()
+    step = largest.clamp_min(1e-12) / (levels or weight_levels())
     return (weight / step).round() * step
 
 

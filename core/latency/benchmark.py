@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,14 +10,16 @@ from slimgate.core.effort import Effort
 from slimgate.core.export.bundle import ONNX, WEIGHTS, Bundle
 from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.export.quantize import PrecisionPlan, export_for_timing
+from slimgate.core.export.zeros import describe_zeros
 from slimgate.core.hardware import Hardware, identify_hardware
 from slimgate.core.latency.memory import peak_memory
 from slimgate.core.latency.onnx_runtime import Execution, describe_execution
 from slimgate.core.latency.runtimes import time_against, timed_inputs
 from slimgate.core.latency.work import count_macs, count_work
 from slimgate.core.progress import log
-from slimgate.core.recipe import Count, Workload
+from slimgate.core.recipe import Workload
 from slimgate.core.record import Record
+from slimgate.core.section import Count
 
 _LATENCIES_KEPT = 200
 
@@ -33,6 +36,9 @@ class Performance(Record):
     # Medians of a language model: for all tokens at once, and for the last one with the others in the cache.
     prefill_ms: float | None = None
     decode_ms: float | None = None
+    # Only where the student is sparse.
+    zeros: float | None = None
+    compressed_bytes: int | None = None
     latencies_ms: list[float] = []  # Timed calls in rising order, thinned evenly.
 
 
@@ -75,6 +81,9 @@ def benchmark(
             exported.save(Path(folder))
             size = Path(folder, ONNX if workload.runtime == "onnxruntime" else WEIGHTS).stat().st_size
             memory = peak_memory(Path(folder), workload, timed_inputs(exported, workload).arrays())
+        medians: dict[str, Any] = {
+            f"{phase}_ms": float(np.median(getattr(timed, role))) for phase, timed in phases.items()
+        }
         return Performance(
             median_ms=median,
             p95_ms=p95,
@@ -85,7 +94,7 @@ def benchmark(
             parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
             macs=count_macs(work, teacher.structure.fractions(exported.spec.plan)),
             latencies_ms=np.quantile(milliseconds, shares, method="nearest").round(5).tolist(),
-            **{f"{phase}_ms": float(np.median(getattr(timed, role))) for phase, timed in phases.items()},
+            **(describe_zeros(exported) if student.spec.sparse else {}) | medians,
         )
 
     return Benchmark(

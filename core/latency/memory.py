@@ -1,6 +1,7 @@
 """Peak memory of serving a bundle, measured in a new process whose allocators hold nothing yet."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import psutil
 
 from slimgate.core.latency.onnx_runtime import OnnxRunner
 from slimgate.core.latency.timer import Runner
+from slimgate.core.process_memory import OUT_OF_MEMORY, peak_bytes, reset_peak
 from slimgate.core.recipe import Workload
 
 _CALLS = 3
@@ -26,6 +28,8 @@ def peak_memory(bundle_folder: Path, workload: Workload, example: dict[str, np.n
         path = Path(folder, "example.npz")
         np.savez(path, allow_pickle=False, **example)
         result = subprocess.run([*command, str(path)], capture_output=True, text=True, check=False)
+    if result.returncode == -signal.SIGKILL or (result.returncode and OUT_OF_MEMORY.search(result.stderr)):
+        raise MemoryError(f"The model runs out of memory on {workload}.")
     if result.returncode:
         raise RuntimeError(f"Measuring memory failed:\n{result.stderr}")
     return int(result.stdout.split()[-1])
@@ -61,17 +65,8 @@ def _watch_cuda() -> Callable[[], int]:
 
 def _watch_host() -> Callable[[], int]:
     before = psutil.Process().memory_info().rss
-    if sys.platform != "linux":
-        import resource
-
-        return lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-
-    def growth() -> int:
-        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-        return 1024 * int(status["VmHWM"].split()[0]) - before
-
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    return growth
+    reset_peak()
+    return lambda: peak_bytes() - before
 
 
 if __name__ == "__main__":

@@ -16,8 +16,9 @@ from slimgate.core.latency.work import count_work
 from slimgate.core.progress import log, track
 from slimgate.core.pruning.limits import Limits
 from slimgate.core.pruning.sites import Plan
-from slimgate.core.recipe import Count, ProfileConfig, PruningConfig, Target, Workload
+from slimgate.core.recipe import ProfileConfig, PruningConfig, Target, Workload
 from slimgate.core.record import Record
+from slimgate.core.section import Count
 
 # Takes a plan and a number of timed pairs. Gives latency as a share of the teacher's at fp32.
 Probe = Callable[[Plan, Count], float]

@@ -16,7 +16,8 @@ from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.latency.runtimes import time_against
 from slimgate.core.progress import track
 from slimgate.core.promotion.policy import Contest
-from slimgate.core.recipe import Count, Workload
+from slimgate.core.recipe import Workload
+from slimgate.core.section import Count
 
 
 def why_incomparable(champion: ModelSpec, served_on: Workload, challenger: ModelSpec, workload: Workload) -> str | None:

@@ -51,8 +51,7 @@ class TrainableGates(nn.Module):
 
 def sample_gates(logits: torch.Tensor, samples: int) -> torch.Tensor:
     """One gate for each sample and unit, from 0 to 1 and often exactly at either end."""
-    # Ranks share their seed, and each takes its own rows of one draw.
-    noise = torch.rand(ranks.count(), samples, len(logits), device=logits.device)[ranks.rank()].logit(1e-6)
+    noise = ranks.uniform(samples, len(logits), device=logits.device).logit(1e-6)
     return (torch.sigmoid((logits + noise + _SHIFT) / _SOFTNESS) * (1 + 2 * _STRETCH) - _STRETCH).clamp(0, 1)
 
 

@@ -139,8 +139,13 @@ def _descending(estimates: torch.Tensor, order: list[int]) -> torch.Tensor:
     return damage
 
 
+def weight_norms(model: nn.Module, site: Site, order: int) -> torch.Tensor:
+    """For each unit, of all weights that read it."""
+    weights = [model.get_parameter(f"{span.layer}.weight").detach()[:, site.extent(span)] for span in site.consumers]
+    return torch.cat([weight.transpose(0, 1).reshape(site.size, -1) for weight in weights], 1).norm(order, dim=1)
+
+
 def _magnitude(model: nn.Module, site: Site) -> torch.Tensor:
     """Each unit's share of the squared weights that read it."""
-    weights = [model.get_parameter(f"{span.layer}.weight").detach()[:, site.extent(span)] for span in site.consumers]
-    energy = torch.stack([weight.transpose(0, 1).reshape(site.size, -1).square().sum(1) for weight in weights]).sum(0)
+    energy = weight_norms(model, site, 2).square()
     return (energy / energy.sum().clamp_min(1e-20)).clamp_min(1e-20)

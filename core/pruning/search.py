@@ -85,7 +85,7 @@ class Search(Objective):
         self._innovations = self._measure_innovations(limits, feed)
         self._budget, self._limits, self._config = budget, limits, config
         self._probe, self._probe_every = probe, probe_every
-        self._steps, self._batch_size = count_steps(config, feed), feed.effort.batch_size_of(config)
+        self._steps, self._samples = count_steps(config, feed), 0
         self._temperature = or_auto(config.temperature, usual_temperature(student.bundle.spec.generates))
         self._warmup = int(config.gate_warmup * self._steps)
         self._start = self._target = max(budget, self._expected_latency().item())
@@ -116,6 +116,7 @@ class Search(Objective):
         ]
 
     def begin_step(self, step: int) -> None:
+        self._task_loss, self._samples = torch.zeros_like(self._task_loss), 0
         since_warmup = step - self._warmup
         self._gate_turn = since_warmup >= 0 and since_warmup % 2 == 0
         for weight in self._weights:
@@ -133,6 +134,7 @@ class Search(Objective):
         with gated(self.model, self._limits.structure, gates, self._innovations):
             losses = logit_losses(predict(self.model, batch.inputs), expected, self._temperature, config.logit_mse)
         self._task_loss = self._task_loss + torch.stack(list(losses.values())).sum().detach() * len(batch)
+        self._samples += len(batch)
         if self._gate_turn:
             # In units of the task loss, so that one range of λ and of the penalties suits every model.
             unit, keep = self._typical_loss, torch.cat(list(self.gates().values())).sigmoid()
@@ -144,8 +146,7 @@ class Search(Objective):
     @torch.no_grad()
     def end_step(self, step: int) -> dict[str, float]:
         memory = min(_LOSS_MEMORY, step / (step + 1))
-        self._typical_loss = memory * self._typical_loss + (1 - memory) * ranks.mean(self._task_loss) / self._batch_size
-        self._task_loss = torch.zeros_like(self._task_loss)
+        self._typical_loss = memory * self._typical_loss + (1 - memory) * ranks.mean(self._task_loss) / self._samples
         figures = self._take_probe() if (step + 1) % self._probe_every == 0 else {}
         if not self._gate_turn:
             return figures

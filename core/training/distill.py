@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from slimgate.core.data.batch import Batch, Inputs
 from slimgate.core.data.feed import Feed
@@ -19,7 +20,9 @@ from slimgate.core.models.folding import folded_copy
 from slimgate.core.predictions import freeze_vocabulary, predict
 from slimgate.core.progress import log
 from slimgate.core.pruning.sites import without
+from slimgate.core.pruning.sparsity import hold_zeros
 from slimgate.core.recipe import FinetuneConfig
+from slimgate.core.scores import Evaluation
 from slimgate.core.training.loop import Objective, count_steps, train
 from slimgate.core.training.losses import feature_loss, logit_losses, usual_temperature
 from slimgate.core.training.modes import rebase_batchnorm, recalibrate_batchnorm
@@ -34,27 +37,20 @@ def finetune(
     teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig, checkpoint: Path | None = None
 ) -> tuple[Bundle, History]:
     """The result is never worse on held-out data than `student`."""
-    if not count_steps(config, feed) or teacher.structure.removes_nothing(student.spec.plan):
+    if not count_steps(config, feed) or student.is_whole:
         return student, History(summary={"steps": 0})
-    objective = Distillation(teacher, student, feed, config)
-    history = train(objective, feed, config, checkpoint)
-    if objective.best_step == 0:
-        log.info("Fine-tuning did not beat its starting point on held-out data, so that is kept.")
-    model = student.working_copy(torch.device("cpu"))
-    model.load_state_dict(objective.best_state)
-    history.add(0, objective.start)
-    history.summary["best_step"] = objective.best_step
-    history.summary.update(objective.best)
-    return student.with_model(model), history
+    return Distillation(teacher, student, feed, config).run(checkpoint)
 
 
 class Distillation(Objective):
     name = "finetune"
+    keeps_best = True  # Or the last.
 
     def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig) -> None:
         # Evaluation mode: dropout would blur the match, and statistics of small batches would undo the refit.
-        self.module = freeze_vocabulary(student.working_copy(feed.device).eval())
-        self._teacher = folded_copy(teacher, feed.device)
+        self.model = freeze_vocabulary(student.working_copy(feed.device).eval())
+        self.module: nn.ModuleList = nn.ModuleList([self.model])
+        self._teacher, self._student = folded_copy(teacher, feed.device), student
         self._feed, self._config = feed, config
         self._steps = count_steps(config, feed)
         generates = teacher.spec.generates
@@ -68,20 +64,34 @@ class Distillation(Objective):
         self._removed = teacher.structure.removed(student.spec.plan, "taps")
         self.start = self.best = ranks.from_first(self._validate)
         self.best_step = 0
-        self.best_state = plain_state(self.module)
+        self.best_state = plain_state(self.model)
         if config.whiten:
-            whiten(self.module, self._calibration())
+            whiten(self.model, self._calibration())
+        hold_zeros(self.model, student.spec.sparse)
         if config.batchnorm == "recalibrate":
-            rebase_batchnorm(self.module, self._calibration())
-            for module in self.module.modules():
-                module.training = isinstance(module, torch.nn.BatchNorm2d)
+            rebase_batchnorm(self.model, self._calibration())
+            for module in self.model.modules():
+                module.training = isinstance(module, nn.BatchNorm2d)
+
+    def run(self, checkpoint: Path | None) -> tuple[Bundle, History]:
+        history = train(self, self._feed, self._config, checkpoint)
+        if self.best_step == 0:
+            log.info("Training did not beat its starting point on held-out data, so that is kept.")
+        history.add(0, self.start)
+        history.summary.update(self.best, best_step=self.best_step)
+        return self._bundle_of(self.best_state), history
+
+    def _bundle_of(self, state: dict[str, torch.Tensor]) -> Bundle:
+        model = self._student.working_copy(torch.device("cpu"))
+        model.load_state_dict(state)
+        return self._student.with_model(model)
 
     def _calibration(self) -> Iterator[Inputs]:
         effort = self._feed.effort
         return self._feed.inputs("batchnorm", effort.count("auto", usual=256, least=32), 2 * effort.batch_size)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return weight_groups(self.module, self._config, self._rate)
+        return weight_groups(self.model, self._config, self._rate)
 
     def begin_step(self, step: int) -> None:
         first, last = self._first_temperature, self._config.final_temperature
@@ -93,8 +103,8 @@ class Distillation(Objective):
         given: dict[str, torch.Tensor] = {}
         with torch.no_grad(), on_outputs(self._teacher, self._taps, wanted.__setitem__):
             expected = predict(self._teacher, batch.inputs)
-        with on_outputs(self.module, self._taps, given.__setitem__):
-            logits = predict(self.module, batch.inputs)
+        with on_outputs(self.model, self._taps, given.__setitem__):
+            logits = predict(self.model, batch.inputs)
 
         losses = logit_losses(logits, expected, self._temperature, config.logit_mse, self._label_weight, batch.targets)
         if given:
@@ -110,18 +120,21 @@ class Distillation(Objective):
         if done % self._config.validate_every and done < self._steps:
             return {}
         if self._config.batchnorm == "recalibrate":
-            recalibrate_batchnorm(self.module, self._calibration())
+            recalibrate_batchnorm(self.model, self._calibration())
         figures = ranks.from_first(self._validate)
-        if figures["holdout_loss"] < self.best["holdout_loss"]:
+        if figures["holdout_loss"] < self.best["holdout_loss"] or not self.keeps_best:
             self.best, self.best_step = figures, done
-            self.best_state = plain_state(self.module)
+            self.best_state = plain_state(self.model)
         return figures | {"temperature": self._temperature}
 
     def _validate(self) -> dict[str, float]:
         """At temperature 1 whatever the schedule, so that steps can be compared."""
-        evaluation = self._judge(self.module)
+        evaluation = self._evaluate()
         loss = evaluation.kl + self._label_weight * (evaluation.student.cross_entropy or 0)
         return {"holdout_loss": loss, **evaluation.holdout_figures()}
+
+    def _evaluate(self) -> Evaluation:
+        return self._judge(self.model)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"best": self.best, "best_step": self.best_step, "best_state": self.best_state}

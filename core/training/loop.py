@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 from slimgate.core.data.batch import Batch
 from slimgate.core.data.feed import Feed
 from slimgate.core.distributed import ranks
+from slimgate.core.errors import Fault
 from slimgate.core.history import History
 from slimgate.core.progress import log, track
 from slimgate.core.recipe import FinetuneConfig, LoopConfig, SearchConfig
+from slimgate.core.training.batch_size import is_out_of_memory, largest_batch, measure_peak
 from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint
 from slimgate.core.training.modes import autocast, compute_dtype
 from slimgate.core.training.schedule import learning_rate_factor
@@ -66,6 +69,10 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
     if checkpoint and (state := load_checkpoint(checkpoint)):
         trainer.load_state_dict(state)
         log.info("Resuming %s at step %d.", objective.name, trainer.done)
+    elif config.memory_gb:
+        trainer.batch_size = ranks.from_first(partial(trainer.fit_batch_size, 1e9 * config.memory_gb))
+        log.info("A batch of %d fits into %g GB.", trainer.batch_size, config.memory_gb)
+    trainer.join_ranks()
 
     with torch.random.fork_rng(devices=[feed.device] if feed.device.type == "cuda" else []):
         for step in track(range(trainer.done, trainer.steps), objective.name):
@@ -79,7 +86,7 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
             if saving and checkpoint and ranks.rank() == 0:
                 save_checkpoint(checkpoint, trainer.state_dict())
 
-    trainer.history.summary["steps"] = trainer.done
+    trainer.history.summary.update(steps=trainer.done, batch_size=trainer.batch_size)
     return trainer.history
 
 
@@ -101,9 +108,7 @@ class _Trainer:
         self.done = 0
         self.history = History()
         self.losses: nn.Module = _Losses(objective)
-        if ranks.count() > 1:
-            # Gates and weights take turns, so each step leaves some parameters unused.
-            self.losses = DistributedDataParallel(self.losses, broadcast_buffers=False, find_unused_parameters=True)
+        self.batch_size, self.parts = feed.effort.batch_size_of(config), config.accumulation
         self.optimizer = torch.optim.AdamW(objective.parameter_groups(), betas=(0.9, 0.99), fused=True)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -113,18 +118,42 @@ class _Trainer:
         self.window: dict[str, list[torch.Tensor]] = defaultdict(list)
         self.warned_of_zero_gradients = False
 
+    def join_ranks(self) -> None:
+        if ranks.count() > 1:
+            # Gates and weights take turns, so each step leaves some parameters unused.
+            self.losses = DistributedDataParallel(self.losses, broadcast_buffers=False, find_unused_parameters=True)
+
+    def fit_batch_size(self, cap: float) -> int:
+        """By passes that leave no trace. They come before `join_ranks`, as the other ranks take no part."""
+        objective, moments = self.objective, 2 * sum(parameter.nbytes for parameter in self.parameters)
+        buffers = {name: buffer.clone() for name, buffer in objective.module.named_buffers()}
+
+        def peak_of(size: int) -> int:
+            self.optimizer.zero_grad()
+            objective.begin_step(0)
+            return moments + measure_peak(lambda: self._backward(self.feed.batch("trial", 0, size)), self.feed.device)
+
+        with torch.random.fork_rng(devices=[]):
+            # BatchNorm cannot train on one sample.
+            size = largest_batch(peak_of, cap, 2 * self.parts, self.feed.size)
+        self.optimizer.zero_grad()
+        for name, buffer in objective.module.named_buffers():
+            buffer.copy_(buffers[name])
+        return size
+
     def step(self, step: int) -> None:
         objective, config = self.objective, self.config
-        # Seeding each step makes a resumed run draw what an uninterrupted one would.
-        torch.manual_seed(int(np.random.SeedSequence((self.feed.seed, step)).generate_state(1)[0]))
         factor = learning_rate_factor(step, self.steps, config.warmup, config.decay)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
 
-        objective.begin_step(step)
         # Together, the ranks' batches are the one that a single rank would draw at their joint size.
-        number = step * ranks.count() + ranks.rank()
-        totals = self._backward(self.feed.batch(objective.name, number, self.feed.effort.batch_size_of(config)))
+        batch = self.feed.batch(objective.name, step * ranks.count() + ranks.rank(), self.batch_size)
+        while (totals := self._try_backward(step, batch)) is None:
+            self.optimizer.zero_grad()
+            self.parts = min(2 * self.parts, len(batch))
+            log.warning("%s ran out of memory, and goes on with each batch in %d parts.", objective.name, self.parts)
+        totals = dict(zip(totals, ranks.mean(torch.stack(list(totals.values()))), strict=True))
 
         self.scaler.unscale_(self.optimizer)
         totals["gradient_norm"] = nn.utils.clip_grad_norm_(self.parameters, config.clip_norm or math.inf)
@@ -139,10 +168,26 @@ class _Trainer:
             self._check_finite()
         self.history.add(self.done, objective.end_step(step))
 
+    def _try_backward(self, step: int, batch: Batch) -> dict[str, torch.Tensor] | None:
+        """None if smaller parts might fit into memory."""
+        # Seeding each step makes a resumed run draw what an uninterrupted one would.
+        torch.manual_seed(int(np.random.SeedSequence((self.feed.seed, step)).generate_state(1)[0]))
+        self.objective.begin_step(step)
+        try:
+            return self._backward(batch)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if ranks.count() > 1 or self.parts >= len(batch):
+                remedy = (
+                    "Lower its batch_size, or set its memory_gb." if ranks.count() > 1 else "One sample is too much."
+                )
+                raise Fault(f"{self.objective.name} ran out of memory. {remedy}") from error
+            return None
+
     def _backward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """Gives each loss, as a mean over the batches of all ranks."""
         totals: dict[str, torch.Tensor] = {}
-        parts = batch.split(self.config.accumulation)
+        parts = batch.split(self.parts)
         for part in parts:
             with self._averaging_gradients(part is parts[-1]):
                 with autocast(self.config.mixed_precision, self.feed.device):
@@ -151,7 +196,7 @@ class _Trainer:
                 share = len(part) / len(batch)
                 self.scaler.scale(losses["loss"] * share).backward()
             totals = {name: totals.get(name, 0) + loss.detach() * share for name, loss in losses.items()}
-        return dict(zip(totals, ranks.mean(torch.stack(list(totals.values()))), strict=True))
+        return totals
 
     def _averaging_gradients(self, now: bool) -> AbstractContextManager[None]:
         return self.losses.no_sync() if isinstance(self.losses, DistributedDataParallel) and not now else nullcontext()
@@ -181,6 +226,8 @@ class _Trainer:
     def state_dict(self) -> dict[str, Any]:
         return {
             "done": self.done,
+            "batch_size": self.batch_size,
+            "parts": self.parts,
             "objective": self.objective.state_dict(),
             "optimizer": self.optimizer.state_dict()["state"],
             "scaler": self.scaler.state_dict(),
@@ -188,7 +235,8 @@ class _Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.done = state["done"]
+        self.done, self.parts = state["done"], max(self.parts, state["parts"])
+        self.batch_size = state["batch_size"] if self.config.memory_gb else self.batch_size
         self.objective.load_state_dict(state["objective"])
         moments = {int(index): value for index, value in state["optimizer"].items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

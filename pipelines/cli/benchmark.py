@@ -30,6 +30,18 @@ def execute(arguments: argparse.Namespace) -> int:
         print(f"Speed-up: {timing.speedup:.2f}× on {timing.workload}; {timing.hardware}")
         if report:
             print(f"It was:   {report.speedup:.2f}× on {report.workload}; {report.hardware}")
+        if timing.throughput:
+            rows = (
+                (
+                    x.batch_size,
+                    f"{x.median_ms:.3g} ms",
+                    f"{x.samples_per_second:,.1f}",
+                    f"{x.peak_memory_bytes / 1e6:,.0f} MB",
+                )
+                for x in timing.throughput.trials
+            )
+            print_table(("batch", "latency", "samples per second", "memory"), rows, right=range(4))
+            print(f"Batches:  {timing.throughput}")
         if timing.target:
             print_verdict(timing.missed)
     return DONE if timing.target_met else MISSED

@@ -14,6 +14,7 @@ from slimgate.pipelines.cli import (
     compile,
     doctor,
     evaluate,
+    fetch,
     gc,
     inspect,
     models,
@@ -30,7 +31,7 @@ from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, TERMIN
 from slimgate.steps.faults import explain_outage, without_credentials
 
 _COMMANDS = (
-    *(run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, gc),
+    *(run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, fetch, gc),
     *(doctor, register, schedule, compile),
 )
 _OF_MLFLOW = ("mlflow", "requests", "botocore")  # It lets the errors of its artifact stores through.
@@ -71,8 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _explain(error: Exception) -> str | None:
     """None for a bug, which gets its traceback."""
-    if isinstance(error, InputError | Fault | FloatingPointError):
-        return str(error)
+    if isinstance(error, InputError | Fault | FloatingPointError | MemoryError):
+        return str(error) or "Out of memory."
     library = type(error).__module__.partition(".")[0]
     return f"MLflow says: {without_credentials(str(error))}" if library in _OF_MLFLOW else None
 

@@ -19,6 +19,8 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     print(f"Speed-up: {report.speedup:.2f}× (95% interval {low:.2f} to {high:.2f}) on {report.workload}")
     if report.precision_speedup is not None:
         print(f"          {report.precision} alone gives {report.precision_speedup:.2f}×")
+    if report.throughput:
+        print(f"Batches:  {report.throughput}")
     print_verdict(report.missed)
     cached = sum(outcome == "cached" for outcome in report.steps.values())
     print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")

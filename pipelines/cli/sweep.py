@@ -13,6 +13,8 @@ from slimgate.pipelines.startup import importing
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_recipe_options(parser, nargs="+")
+    options.add_out_option(parser)
+    options.add_workspace_option(parser)
     meaning = "any recipe key with its values: finetune.steps=200,400"
     parser.add_argument("--over", metavar="KEY=A,B", nargs="+", action="extend", default=[], help=meaning)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from slimgate.core.errors import InputError
-from slimgate.core.recipe import Section
+from slimgate.core.section import Section
 from slimgate.core.settings import validate
 from slimgate.pipelines.recipes import read_yaml
 

@@ -15,8 +15,9 @@ GPU = "nvidia.com/gpu"
 GPUS_VARIABLE = "SLIMGATE_GPUS"
 POD_COMMAND = ["python", "-P", "-m", "slimgate.pipelines.cluster.pod"]
 _SCRATCH = "/scratch"
-_LIGHT_STEPS = ("load_teacher", "publish")
-_TRAINING_STEPS = ("train_teacher", "build_gated_student", "kd_finetune")
+_LIGHT_STEPS = ("load_teacher", "check_options", "publish")
+_DISTILLING_STEPS = ("recover_masked", "kd_finetune", "train_quantized")
+_TRAINING_STEPS = ("train_teacher", "build_gated_student", "prune_plain", "sparsify", *_DISTILLING_STEPS)
 _PROBING_STEPS = ("lagrangian_train", "export_pruned")
 _RESTRICTED = {
     "runAsNonRoot": True,
@@ -43,7 +44,9 @@ def place(step: str, recipe: Recipe, deployment: Deployment) -> Place:
             return Place(pool)
     else:
         pool = deployment.serving
-    ranks = {"lagrangian_train": recipe.search.gpus, "kd_finetune": recipe.finetune.gpus}.get(step, 1)
+    ranks = ({"lagrangian_train": recipe.search.gpus} | dict.fromkeys(_DISTILLING_STEPS, recipe.finetune.gpus)).get(
+        step, 1
+    )
     if pool.gpu:
         return Place(pool, 1 if recipe.device == "cpu" else ranks)
     if ranks > 1 and recipe.device != "cpu":
@@ -60,8 +63,8 @@ def check_fit(recipe: Recipe, deployment: Deployment) -> None:
         raise InputError("With the device cuda, serving and training nodes both need a `gpu`. Use the device auto.")
     if workload.threads > serving.cpu:
         raise InputError(f"workload.threads is {workload.threads}, but the profile's serving.cpu is {serving.cpu:g}.")
-    for key, location in {"data.path": recipe.data.path, "model.id": recipe.model.id}.items():
-        is_path = location.startswith((".", "/", "~")) or (key == "data.path" and ":" not in location)
+    for key, location in {"data.path": recipe.data.path, "model.id": recipe.model.id, **recipe.files}.items():
+        is_path = location.startswith((".", "/", "~")) or (key != "model.id" and ":" not in location)
         volume = deployment.data
         if is_path and not (volume and PurePosixPath(posixpath.normpath(location)).is_relative_to(volume.path)):
             places = f"s3://, or the data volume at {volume.path}" if volume else "s3://, or add `data` to the profile"

@@ -10,7 +10,6 @@ from zenml.utils.pagination_utils import depaginate
 
 from slimgate.core.errors import InputError
 from slimgate.core.recipe import Recipe
-from slimgate.pipelines.cluster.configuration import placed_pipeline
 from slimgate.pipelines.cluster.deployment import Deployment
 from slimgate.pipelines.cluster.failures import record_failure
 from slimgate.pipelines.cluster.orchestrator import Orchestrator
@@ -20,6 +19,9 @@ from slimgate.pipelines.cluster.stack import activate_stack
 def create_schedule(deployment: Deployment, recipe: Recipe, name: str, cron: str) -> None:
     if _named(name):
         raise InputError(f"The schedule {name} exists. To change it, delete it and create it again.")
+    # Imported here so that listing and deleting do not wait for PyTorch.
+    from slimgate.pipelines.cluster.configuration import placed_pipeline
+
     _, orchestrator = activate_stack(deployment)
     try:
         placed_pipeline(recipe, deployment, orchestrator, Schedule(name=name, cron_expression=cron))(recipe)

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from slimgate.core.errors import InputError
-from slimgate.core.recipe import Recipe
+from slimgate.core.recipe import FILE_KEYS, Recipe
 from slimgate.core.settings import make_recipe
 
 _BUILT_IN = Path(__file__).parent
@@ -62,10 +62,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def _read(path: Path) -> dict[str, Any]:
     values = read_yaml(path)
     # Paths in a file are relative to that file. Anything with a colon names a source, not a path.
-    for section, key in (("data", "path"), ("model", "id")):
+    for section, key in (name.split(".") for name in ("data.path", "model.id", *FILE_KEYS)):
         value = values[section].get(key) if isinstance(values.get(section), dict) else None
         if isinstance(value, str) and value and ":" not in value:
             beside = path.parent / Path(value).expanduser()
-            if section == "data" or value.startswith(".") or beside.exists():
+            if section != "model" or value.startswith(".") or beside.exists():
                 values[section][key] = str(beside.absolute())
     return values

@@ -41,7 +41,8 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         save_as_external_data=False,
         metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},
     )
-    shipped.save(folder)  # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
+    # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
+    shipped.save(folder, report.history)
     save_report(folder, report)
     (folder / _RECIPE).write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
 

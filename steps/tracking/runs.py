@@ -122,6 +122,7 @@ def log_figures(run_id: str, report: Report, histories: dict[str, History]) -> N
         "drop": report.drop,
         "kl": report.kl,
         **flatten({role: model.model_dump(exclude={"per_class", "latencies_ms"}) for role, model in models.items()}),
+        **flatten({"throughput": dict(report.throughput.best) if report.throughput and report.throughput.best else {}}),
         **{f"seconds/{name}": value for name, value in report.step_seconds.items()},
     }
     points = [(name, 0, value) for name, value in figures.items() if value is not None]

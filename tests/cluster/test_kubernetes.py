@@ -4,8 +4,6 @@ import base64
 import json
 import signal
 
-import pytest
-
 from slimgate import core
 from tests.cluster.api import BATCH, CORE
 from tests.cluster.servers import wait_for
@@ -23,7 +21,7 @@ def test_registering_mends_what_the_doctor_found_and_can_be_repeated(team):
 
 def test_the_doctor_checks_from_pods_and_sees_through_a_gpu_in_name(team):
     profile = team.write_profile("ill", training={"gpu": "NVIDIA-H100"})
-    status, output = team.call("doctor", "--on", profile, "--json", "--wait", "30", CUDA_VISIBLE_DEVICES="")
+    status, output = team.call("doctor", "--on", profile, "--json", "--wait", "25", CUDA_VISIBLE_DEVICES="")
     findings = {x["subject"]: x for x in json.loads(output[output.index("[\n") :])}
     failed = {subject for subject, finding in findings.items() if finding["state"] != "ok"}
     assert (status, failed - {"serving pod: GPU"}) == (1, {"training pod"})
@@ -112,13 +110,10 @@ def test_a_signal_stops_the_run_and_its_pods(team):
     assert team.runs()[0].info.status == "KILLED"
 
 
-@pytest.mark.parametrize(("cron", "message"), [("0 25 * * *", "above maximum"), ("0 2 * * *", "exists")])
-def test_a_refused_schedule_leaves_nothing(team, cron, message):
-    create = ("schedule", "create", "twice", "--on", "prod", "--cron", cron, *settings())
-    first = team.call(*create)
-    status, output = first if first[0] else team.call(*create)
-    assert (status, message in output) == (2, True)
-    assert team.call("schedule", "delete", "twice", "--on", "prod")[0] == first[0]
+def test_a_refused_schedule_leaves_nothing(team):
+    """The next test takes the same name."""
+    status, output = team.call("schedule", "create", "often", "--on", "prod", "--cron", "0 25 * * *", *settings())
+    assert (status, "above maximum" in output) == (2, True)
 
 
 def test_a_tick_picks_up_new_data_and_a_new_teacher_and_deleting_leaves_nothing(team):
@@ -128,6 +123,8 @@ def test_a_tick_picks_up_new_data_and_a_new_teacher_and_deleting_leaves_nothing(
     secrets, before = len(team.api.items(f"{CORE}/secrets")), len(team.nodes.pods)
     status, output = team.call("schedule", "create", "often", "--on", "prod", "--cron", "* * * * *", *settings())
     assert status == 0, output
+    status, output = team.call("schedule", "create", "often", "--on", "prod", "--cron", "0 2 * * *", *settings())
+    assert (status, "exists" in output) == (2, True)
     (cron,) = team.api.items(f"{BATCH}/cronjobs")
     assert (cron["spec"]["concurrencyPolicy"], cron["spec"]["timeZone"]) == ("Forbid", "Etc/UTC")
 

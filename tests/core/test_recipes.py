@@ -28,6 +28,19 @@ MINIMAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
         ({"target.latency_ms": 5}, "not both"),
         ({"precision": "fp16"}, "fp16 is not available for onnxruntime on cpu"),
         ({"precision": "int8", "workload.runtime": "pytorch"}, "int8 is not available for pytorch"),
+        ({"qat.steps": 5}, "needs the precision int8"),
+        ({"qat.learning_rate": 0.1}, "learning_rate has no effect without steps"),
+        ({"sparsity.zeros": 50}, "a share between 0 and 1"),
+        ({"sparsity.scores": "file"}, "scores has no effect without zeros"),
+        ({"sparsity.zeros": 0.5, "target.speedup": None, "target.max_drop": 1}, "add a latency target"),
+        ({"plain.ratio": 0.5, "search.steps": 9}, "search.steps has no effect beside plain.ratio"),
+        ({"plain.ratio": 0.5, "plain.norm": "l1", "plain.scores": "file"}, "norm has no effect beside scores"),
+        ({"masked.ratio": 0.5}, "ratio has no effect without mode"),
+        ({"masked.mode": "before", "masked.normalise": "none"}, "normalise has no effect on the target tokens"),
+        ({"masked.mode": "beside", "masked.steps": 5}, "steps has no effect beside the fine-tune"),
+        ({"masked.mode": "beside", "finetune.steps": 0}, "no fine-tune to be beside"),
+        ({"masked.mode": "before", "masked.token_ids": "file"}, "those of the centre crop"),
+        ({"finetune.memory_gb": 4, "finetune.batch_size": 8}, "needs batch_size auto"),
     ],
 )
 def test_a_bad_setting_gets_one_message_that_names_it(settings, message):
@@ -40,6 +53,13 @@ def test_a_bad_setting_gets_one_message_that_names_it(settings, message):
 def test_missing_keys_name_their_flags():
     with pytest.raises(InputError, match=r"give --model.*give --data"):
         load_recipe()
+
+
+def test_yaml_gets_two_of_four_through_and_a_ratio_needs_no_target(tmp_path):
+    text = "model: {id: resnet18}\ndata: {path: images}\nplain: {ratio: 0.5}\nsparsity:\n  zeros: 2:4\n  scores: own\n"
+    (tmp_path / "recipe.yaml").write_text(text)
+    recipe = load_recipe(tmp_path / "recipe.yaml")
+    assert (recipe.sparsity.zeros, recipe.sparsity.scores, recipe.target.speedup) == ("2:4", str(tmp_path / "own"), 1)
 
 
 def test_settings_win_over_the_recipe():

@@ -55,7 +55,7 @@ def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
         benchmark(teacher, teacher, plan, Workload(), 3),
         score([(torch.eye(3), torch.eye(3), None)], []),
     )
-    (miss,) = build_report(Target(speedup=2), teacher, profile, timing, evaluation, {}).missed
+    (miss,) = build_report(Target(speedup=2), teacher, plan, timing, timing, evaluation, {}, profile, None).missed
     assert ("seems busy" in miss) == busy
 
 

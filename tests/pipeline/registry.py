@@ -1,5 +1,7 @@
 """Register and consider known models, as the last two steps of a run do."""
 
+import uuid
+
 from slimgate.pipelines import load_recipe
 from slimgate.steps.tracking import runs, tags
 from slimgate.steps.tracking.promotion import consider
@@ -13,7 +15,7 @@ def submit(name, model, teacher_sha256="first", data_sha256=None, settings=None,
     """Unless `data_sha256` says otherwise, each model comes from data of its own."""
     recipe = load_recipe(None, _RECIPE | (settings or {}))
     lineage = {tags.TEACHER: teacher_sha256, tags.DATA: data_sha256 or model.digest}
-    with runs.joined(None, recipe) as run_id:
+    with runs.joined(None, recipe, uuid.uuid4().hex, "") as run_id:
         return register(run_id, name, model, make_report(**of_report), recipe, lineage)
 
 

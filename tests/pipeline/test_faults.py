@@ -137,8 +137,9 @@ def test_gc_frees_what_no_recent_run_has_used_and_no_file_of_a_version(project):
     latest = "SELECT id FROM pipeline_run ORDER BY created DESC LIMIT 1"
     project.zenml(f"UPDATE step_run SET created = '2020-01-01 00:00:00.000000' WHERE pipeline_run_id != ({latest})")
     assert project.call([SLIMGATE, "gc"]) == 0
-    (freed,) = everything - files("*")
-    assert freed.read_bytes().endswith(b"flip")
+    # What the two steps made before they had to run again.
+    assert sorted(path.parents[3].name for path in everything - files("*")) == ["export_onnx", "load_teacher"]
+    assert not any(path.read_bytes().endswith(b"flip") for path in files("*"))
 
     assert project.call([SLIMGATE, "gc", "--keep-days", "0"]) == 0
     assert files("*") == registered

@@ -1,0 +1,52 @@
+"""Try the options on the teacher and the data, before any training."""
+
+import torch
+
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.errors import InputError
+from slimgate.core.export.bundle import Bundle
+from slimgate.core.hashing import hash_file, hash_parts, hash_tensors
+from slimgate.core.mirror import fresh_path
+from slimgate.core.models import own_module
+from slimgate.core.pruning.limits import Limits
+from slimgate.core.pruning.plain import plan_by_ratio
+from slimgate.core.pruning.sparsity import with_scores
+from slimgate.core.recipe import Recipe
+from slimgate.core.record import Record
+from slimgate.core.training import patches
+
+
+class Digest(Record):
+    sha256: str
+
+
+def needs_checks(recipe: Recipe) -> bool:
+    return recipe.masked.enabled or bool(recipe.files)
+
+
+def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[Digest, Digest, Digest]:
+    """Gives the hashes of the user's files and code for `plain`, `sparsity` and `masked`."""
+    parts: dict[str, list[str]] = {"plain": [], "sparsity": [], "masked": []}
+    for key, location in recipe.files.items():
+        if not (path := fresh_path(location)).is_file():
+            raise InputError(f"{key} is {location}, which is not a file.")
+        parts[key.partition(".")[0]].append(hash_file(path))
+    if recipe.plain.scores:
+        plan_by_ratio(teacher, Limits(teacher.structure, recipe.pruning), recipe.plain)
+    if recipe.sparsity.scores:
+        with_scores(teacher, recipe.sparsity.scores)
+    if (masked := recipe.masked).enabled:
+        patching, cpu = patches.Patching.of(teacher), torch.device("cpu")
+        if masked.block_size >= patching.grid:
+            raise InputError(f"masked.block_size must be under {patching.grid}, the patches along an image's side.")
+        if masked.token_ids:
+            patches.stored_ids(data.train, patching, masked, cpu)
+        if masked.tokenizer:
+            patches.tokenizer_ids(teacher, patching, masked, cpu)
+            tokenizer = own_module.build(masked.tokenizer, {})
+            parts["masked"] += [
+                own_module.hash_source(masked.tokenizer, tokenizer),
+                hash_tensors(tokenizer.state_dict()),
+            ]
+    plain, sparsity, masking = (Digest(sha256=hash_parts(hashes)) for hashes in parts.values())
+    return plain, sparsity, masking

@@ -1,0 +1,31 @@
+"""The memory of this process. It needs no PyTorch."""
+
+import ctypes
+import re
+import resource
+import sys
+from pathlib import Path
+
+# As PyTorch and ONNX Runtime put it, on either device.
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|Failed to allocate|bad_alloc|MemoryError", re.IGNORECASE
+)
+
+
+def release_freed() -> None:
+    """glibc would keep the gigabytes that a stage has freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def reset_peak() -> None:
+    """Only Linux can. Elsewhere the peak stays that since the start."""
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(status["VmHWM"].split()[0])

@@ -1,0 +1,43 @@
+"""Write a run's model as it was after one of its stages, as a bundle."""
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+
+from slimgate.core.errors import InputError
+from slimgate.pipelines.cli.options import add_workspace_option, open_tracking
+from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
+from slimgate.pipelines.cli.status import DONE
+from slimgate.pipelines.startup import importing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="its id or the start of that, its name, or models:/NAME@ALIAS")
+    parser.add_argument("stage", metavar="STAGE", help="teacher, cut, sparsity, masked, fine-tune, qat or export")
+    parser.add_argument("--out", metavar="DIR", required=True, help="receives the bundle")
+    where = parser.add_mutually_exclusive_group()
+    add_workspace_option(where)
+    add_profile_option(where, required=False)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    with importing():
+        from slimgate.core.output import check_output, write_output
+        from slimgate.pipelines.workspace import Workspace
+
+    check_output(out := Path(arguments.out).expanduser())
+    with ExitStack() as connection:
+        if arguments.on:
+            connection.enter_context(on_cluster(arguments))
+        else:
+            open_tracking(arguments)
+            if not (workspace := Workspace.at(arguments.workspace)).exists:
+                raise InputError(f"{workspace.root} is no workspace. Give the --workspace of that run, or --on.")
+            with importing():
+                workspace.open_zenml()
+        with importing():
+            from slimgate.steps.stage_models import stage_model
+
+        write_output(out, stage_model(arguments.run, arguments.stage), None)
+    print(f"Wrote {out / 'model.onnx'}, with the rest of the bundle.")
+    return DONE
