@@ -11,6 +11,7 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.data.feed import Feed, open_reader
 from slimgate.core.export.bundle import Bundle, Stored
 from slimgate.core.export.onnx_file import export_baseline
+from slimgate.core.hardware import yield_gpu_memory
 from slimgate.core.latency.onnx_runtime import OUTPUT, open_session, with_blank_cache
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.predictions import Logits, predict
@@ -32,6 +33,7 @@ def evaluate(teacher: Bundle, shipped: Bundle, split: Split, device: str) -> Eva
 
 def onnx_predictor(exported: Bundle | Stored, device: str) -> Predictor:
     assert exported.onnx is not None
+    yield_gpu_memory()
     session = open_session(exported.onnx, device, torch.get_num_threads())
 
     def run(inputs: Inputs) -> torch.Tensor:

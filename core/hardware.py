@@ -46,6 +46,12 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def yield_gpu_memory() -> None:
+    """PyTorch keeps what it has freed, out of the reach of ONNX Runtime and of other processes."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 def check_gpus(device: str, count: int) -> None:
     """With the device `cpu`, ranks are processes on the CPU."""
     if count > 1 and device != "cpu" and count > (found := torch.cuda.device_count()):

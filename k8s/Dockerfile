@@ -10,7 +10,8 @@ FROM ${PYTHON}
 RUN --mount=from=wheel,source=/wheel,target=/wheel --mount=source=constraints.txt,target=/constraints.txt \
     pip install --no-cache-dir --constraint /constraints.txt "$(ls /wheel/*.whl)[kubeflow,transformers]"
 RUN groupadd --gid 10001 slimgate && useradd --uid 10001 --gid 10001 --create-home slimgate
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PYTHONUNBUFFERED=1
+# With no C compiler here, PyTorch must not build kernels as it goes.
+ENV TORCH_DISABLE_NATIVE_JIT=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility PYTHONUNBUFFERED=1
 USER 10001:10001
 # Modules of your own that a recipe names go here, in an image built on this one.
 WORKDIR /home/slimgate

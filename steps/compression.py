@@ -5,19 +5,16 @@ So steps take `code` and, where they time or quantize, `hardware`, without readi
 ZenML also reads a step's `return` to count its outputs, so tuples are spelled out.
 """
 
-from pathlib import Path
 from typing import Annotated
 
 from zenml import step
 from zenml.config.source import Source, SourceType
 
-from slimgate import core
 from slimgate.core import evaluation, stages
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.hardware import Hardware, identify_hardware
-from slimgate.core.hashing import hash_code, hash_parts, library_versions
 from slimgate.core.history import History
 from slimgate.core.latency import benchmark as benchmarks
 from slimgate.core.latency import profile as profiles
@@ -43,19 +40,14 @@ from slimgate.core.recipe import (
     TeacherTrainingConfig,
     Workload,
 )
-from slimgate.core.record import Record
 from slimgate.core.scores import Evaluation
 from slimgate.steps import materializers  # The import registers them.
 from slimgate.steps.checkpoints import checkpoint
+from slimgate.steps.code import Code
 from slimgate.steps.teachers import find_again, locate
 
 # Given the class, ZenML would look for a source root on import, which fails in an interactive Python.
 _FLAG = Source(module=materializers.__name__, attribute="FlagMaterializer", type=SourceType.INTERNAL)
-
-
-class Code(Record):
-    sha256: str
-    libraries: dict[str, str]
 
 
 @step(enable_cache=False)
@@ -70,9 +62,7 @@ def fingerprint(
 ]:
     heading("Fingerprinting the data, the teacher and this machine")
     source, data, reporting = stages.fingerprint(recipe, locate)
-    ours = hash_code(Path(core.__file__).parent, Path(__file__).parent)
-    code = Code(sha256=hash_parts([ours, source.code_sha256]), libraries=library_versions())
-    return source, data, reporting, code, identify_hardware()
+    return source, data, reporting, Code.here(source.code_sha256), identify_hardware()
 
 
 @step(output_materializers={"needs_training": _FLAG})

@@ -16,8 +16,9 @@ from slimgate.core.option_checks import Digest
 from slimgate.core.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
 from slimgate.core.progress import heading
 from slimgate.core.recipe import FinetuneConfig, PruningConfig, QuantizeConfig, Recipe, RefitConfig, Workload
+from slimgate.steps import materializers  # noqa: F401  The import registers them.
 from slimgate.steps.checkpoints import checkpoint
-from slimgate.steps.compression import Code
+from slimgate.steps.code import Code
 
 
 @step(enable_cache=False)

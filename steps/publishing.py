@@ -19,8 +19,9 @@ from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report, build_report
 from slimgate.core.scores import Evaluation
 from slimgate.core.transformations import CUT, FINETUNE, STAGES, TEACHER
+from slimgate.steps import materializers  # noqa: F401  The import registers them.
 from slimgate.steps.checkpoints import remove_checkpoints
-from slimgate.steps.compression import Code
+from slimgate.steps.code import Code
 from slimgate.steps.context import run_identity, step_outcomes
 from slimgate.steps.tracking import runs, tags
 from slimgate.steps.tracking.promotion import consider

@@ -17,7 +17,7 @@ import torch
 
 from slimgate.core.distributed import handover
 from slimgate.core.errors import Fault
-from slimgate.core.hardware import check_gpus
+from slimgate.core.hardware import check_gpus, yield_gpu_memory
 from slimgate.core.progress import log
 
 Arguments = ParamSpec("Arguments")
@@ -48,6 +48,7 @@ def _launch(stage: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         (folder / "given").mkdir()
         for key, value in (arguments | {"job": job}).items():
             handover.save(value, folder / "given" / key)
+        yield_gpu_memory()
         status = _torchrun(folder, gpus)
         if (folder / "failure").exists():
             failure = handover.load(handover.Failure, folder / "failure")

@@ -64,6 +64,7 @@ class Deployment(Section):
     zenml: Server
     mlflow: Server
     kubeflow: Url | None = None
+    kubeflow_account: Name | None = None
     serving: WorkPool = WorkPool()
     training: WorkPool | None = None
     other: Pool = Pool()
@@ -78,6 +79,14 @@ class Deployment(Section):
         addresses = (self.s3_endpoint, self.kubeflow, *dict(self.zenml).values(), *dict(self.mlflow).values())
         if any("@" in address.split("/")[2] for address in addresses if address):
             raise ValueError(f"an address would show its password in every pod; put it in {CREDENTIALS_SECRET}")
+        return self
+
+    @model_validator(mode="after")
+    def _an_account_goes_with_kubeflow(self) -> Self:
+        if bool(self.kubeflow) != bool(self.kubeflow_account):
+            raise ValueError(
+                "kubeflow and kubeflow_account go together; the usual one is pipeline-runner or default-editor"
+            )
         return self
 
 

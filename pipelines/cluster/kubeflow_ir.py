@@ -12,6 +12,7 @@ from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_KEY,
 from slimgate.pipelines.cluster.placement import GPU, POD_COMMAND
 
 RUN_VARIABLE = "SLIMGATE_KFP_RUN"
+_RETRY_SECONDS = 14 * 24 * 3600
 # KFP cannot pass a whole Secret, only keys that it is told of.
 _CREDENTIALS = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_DEFAULT_REGION", "HF_TOKEN"),
@@ -34,7 +35,11 @@ def write_ir(
             _set_environment(task, environment | step.config.environment, pods[name])
             _place(task, pods[name])
 
-    compiler.Compiler().compile(dsl.pipeline(slimgate), str(path))
+    pipeline = dsl.pipeline(slimgate)
+    # KFP's own setter caps this at an hour from the first try, after which no step would resume.
+    for task in pipeline.pipeline_spec.root.dag.tasks.values():
+        task.retry_policy.backoff_max_duration.seconds = _RETRY_SECONDS
+    compiler.Compiler().compile(pipeline, str(path))
 
 
 def _component(snapshot: PipelineSnapshotResponse, name: str) -> Callable[[], dsl.PipelineTask]:

@@ -46,6 +46,7 @@ class KubeflowSettings(BaseSettings):
 class KubeflowConfig(BaseOrchestratorConfig, KubeflowSettings):
     address: str
     namespace: str
+    account: str
 
     @property
     def is_remote(self) -> bool:
@@ -101,7 +102,7 @@ class OnKubeflow(ContainerizedOrchestrator, Orchestrator):
             self.compile(snapshot, base_environment, path)
             experiment = api.create_experiment("slimgate").experiment_id
             if placeholder_run:
-                run = api.run_pipeline(experiment, placeholder_run.name, str(path))
+                run = api.run_pipeline(experiment, placeholder_run.name, str(path), service_account=self.config.account)
                 return SubmissionResult(metadata={_RUN: run.run_id})
             assert snapshot.schedule
             recurring = api.create_recurring_run(
@@ -110,6 +111,7 @@ class OnKubeflow(ContainerizedOrchestrator, Orchestrator):
                 cron_expression=f"0 {snapshot.schedule.cron_expression}",  # KFP's begin with the second.
                 max_concurrency=1,
                 no_catchup=True,
+                service_account=self.config.account,
                 pipeline_package_path=str(path),
             )
             return SubmissionResult(metadata={_RECURRING_RUN: recurring.recurring_run_id})
@@ -172,4 +174,8 @@ class KubeflowFlavor(BaseOrchestratorFlavor):
 
     @staticmethod
     def configuration(deployment: Deployment) -> dict[str, Any]:
-        return {"address": deployment.kubeflow, "namespace": deployment.namespace}
+        return {
+            "address": deployment.kubeflow,
+            "namespace": deployment.namespace,
+            "account": deployment.kubeflow_account,
+        }

@@ -101,6 +101,7 @@ def pod_settings(deployment: Deployment, place: Place) -> dict[str, Any]:
             {"secretRef": {"name": ZENML_SECRET}},
             {"secretRef": {"name": CREDENTIALS_SECRET, "optional": True}},
         ],
+        "labels": {"sidecar.istio.io/inject": "false"},  # A sidecar would keep a Job from ending.
         "image_pull_secrets": deployment.pull_secrets,
         "container_security_context": _RESTRICTED,
         "additional_pod_spec_args": {

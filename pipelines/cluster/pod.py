@@ -46,10 +46,20 @@ def require_gpus(count: int) -> None:
         raise Fault(f"This pod was given {count} GPUs, and PyTorch cannot use them. `slimgate doctor --on` says why.")
 
 
+def _require_same_code(run_id: UUID) -> None:
+    """Nodes keep an image by its tag, and results of an old one would be cached as those of the new."""
+    from zenml.client import Client
+
+    (first,) = Client().list_run_steps(pipeline_run_id=run_id, name="fingerprint", status="completed").items
+    if not first.outputs["code"][0].load().is_here:
+        raise Fault("This node has another build of the image than the run began with. Give each build its own tag.")
+
+
 def _run_step(snapshot_id: UUID, name: str) -> int:
     """As ZenML's own entry point, but the code is in the image."""
     from zenml.client import Client
     from zenml.exceptions import RunInterruptedException
+    from zenml.models import PipelineRunResponse
 
     from slimgate.pipelines.cluster.failures import record_failure
     from slimgate.pipelines.cluster.placement import GPUS_VARIABLE
@@ -60,17 +70,22 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
     with importing():
         orchestrator = client.active_stack.orchestrator
         importlib.import_module(step.spec.source.module)
+
+    def started() -> list[PipelineRunResponse]:
+        """Nothing, or this pod's run."""
+        ours = orchestrator.get_orchestrator_run_id()
+        return client.list_pipeline_runs(snapshot_id=snapshot_id, orchestrator_run_id=ours).items
+
     try:
+        for run in started() if step.spec.upstream_steps else ():
+            _require_same_code(run.id)
         if gpus := int(os.environ[GPUS_VARIABLE]):
             require_gpus(gpus)
         orchestrator._prepare_run(snapshot)
         orchestrator.run_step(step)
     except Exception as error:
         final = isinstance(error, InputError | FloatingPointError)
-        ours = client.list_pipeline_runs(
-            snapshot_id=snapshot_id, orchestrator_run_id=orchestrator.get_orchestrator_run_id()
-        )
-        for run in ours.items:
+        for run in started():
             if final or run.status.is_finished:
                 record_failure(run.id, str(error) or repr(error))
         if not final and not isinstance(error, Fault | RunInterruptedException):

@@ -41,11 +41,14 @@ def _from_here(deployment: Deployment) -> Iterator[Finding]:
     def objects(api: client.ApiClient) -> str:
         core = client.CoreV1Api(api)
         claims = [volume.claim for volume in (deployment.data, deployment.cache) if volume]
-        for account in (ORCHESTRATOR_ACCOUNT, STEP_ACCOUNT):
+        accounts = (
+            [deployment.kubeflow_account] if deployment.kubeflow_account else [ORCHESTRATOR_ACCOUNT, STEP_ACCOUNT]
+        )
+        for account in accounts:
             core.read_namespaced_service_account(account, deployment.namespace)
         for claim in claims:
             core.read_namespaced_persistent_volume_claim(claim, deployment.namespace)
-        return ", ".join([ORCHESTRATOR_ACCOUNT, STEP_ACCOUNT, *claims])
+        return ", ".join([*accounts, *claims])
 
     def key(_: client.ApiClient) -> str:
         if not stored_key(deployment):
@@ -102,7 +105,7 @@ def _run_pod(deployment: Deployment, pool: str, place: Place, seconds: float) ->
         args=[pool, deployment.model_dump_json(), metadata.version("slimgate")],
         privileged=False,
         pod_settings=KubernetesPodSettings(**pod_settings(deployment, place)),
-        service_account_name=ORCHESTRATOR_ACCOUNT if pool == "other" else STEP_ACCOUNT,
+        service_account_name=deployment.kubeflow_account or (ORCHESTRATOR_ACCOUNT if pool == "other" else STEP_ACCOUNT),
         env={GPUS_VARIABLE: str(place.gpus)},
     )
     api, namespace, name = open_api(deployment.context), deployment.namespace, f"doctor-{pool}-{uuid.uuid4().hex[:6]}"

@@ -14,7 +14,7 @@ from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, Deployment
 from slimgate.pipelines.cluster.kube import open_api
 from slimgate.pipelines.cluster.placement import GPUS_VARIABLE
 from slimgate.pipelines.doctor.finding import Finding, attempt
-from slimgate.pipelines.doctor.machine import check_compute, check_folder, check_mlflow
+from slimgate.pipelines.doctor.machine import check_compute, check_folder, check_mlflow, check_mlflow_artifacts
 from slimgate.pipelines.doctor.rights import OF_ORCHESTRATOR, check_rights
 
 MARK = "finding: "
@@ -31,7 +31,9 @@ def report(pool: str, profile: str, version: str) -> int:
 def _shared(deployment: Deployment, version: str) -> Iterator[Finding]:
     yield attempt("image", lambda: _same_version(version), "Build the image from the slimgate that you run.")
     yield attempt("ZenML", lambda: _zenml(deployment), "Check zenml.inside, and run `slimgate register` for a new key.")
-    yield check_mlflow(f"Check mlflow.inside, and the login in {CREDENTIALS_SECRET}.")
+    yield (mlflow := check_mlflow(f"Check mlflow.inside, and the login in {CREDENTIALS_SECRET}."))
+    if mlflow.state == "ok":
+        yield check_mlflow_artifacts("Check the MLflow server's own bucket, and its keys or its cloud role.")
     bucket = f"Create the bucket, and check s3_endpoint and the AWS keys in {CREDENTIALS_SECRET}."
     yield attempt("bucket", lambda: _bucket(deployment.bucket), bucket)
     yield check_folder("cache", Path(os.environ["XDG_CACHE_HOME"]), "Let the image's user write there, or free space.")

@@ -67,6 +67,25 @@ def check_mlflow(remedy: str) -> Finding:
     return attempt("MLflow", probe, remedy)
 
 
+def check_mlflow_artifacts(remedy: str) -> Finding:
+    def probe() -> str:
+        from mlflow import MlflowClient
+
+        from slimgate.steps.tracking.runs import open_experiment
+
+        client = MlflowClient()
+        run = client.create_run(open_experiment("slimgate-doctor")).info
+        try:
+            client.log_text(run.run_id, "trial", "trial.txt")
+            with tempfile.TemporaryDirectory() as folder:
+                client.download_artifacts(run.run_id, "trial.txt", folder)
+        finally:
+            client.delete_run(run.run_id)
+        return "written and read"
+
+    return attempt("MLflow's artifacts", probe, remedy)
+
+
 def _gpu() -> str:
     import torch
 

@@ -65,7 +65,7 @@ class Team(ExitStack):
             "data": {"claim": "slimgate-data", "path": str(folder / "volume")},
         }
         self.write_profile("prod")
-        self.write_profile("kubeflow", kubeflow=kubeflow.url)
+        self.write_profile("kubeflow", kubeflow=kubeflow.url, kubeflow_account="slimgate-step")
         self.unregistered = self.call("doctor", "--on", "prod")
         self.registration = self.register()
 

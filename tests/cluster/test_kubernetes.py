@@ -26,7 +26,11 @@ def test_the_doctor_checks_from_pods_and_sees_through_a_gpu_in_name(team):
     failed = {subject for subject, finding in findings.items() if finding["state"] != "ok"}
     assert (status, failed - {"serving pod: GPU"}) == (1, {"training pod"})
     assert "didn't match Pod's node affinity/selector" in findings["training pod"]["detail"]
-    assert findings.keys() >= {"your rights", "serving pod: GPU", *(f"other pod: {x}" for x in ("bucket", "rights"))}
+    assert findings.keys() >= {
+        "your rights",
+        "serving pod: GPU",
+        *(f"other pod: {x}" for x in ("bucket", "rights", "MLflow's artifacts")),
+    }
 
     status, output = team.call("doctor", "--on", "prod", user="stranger")
     assert status == 1

@@ -17,7 +17,7 @@ def test_the_ir_has_gpus_memory_and_placement_and_no_secret_and_runs(team):
     tasks = spec["pipeline_spec"]["root"]["dag"]["tasks"]
     assert {"export-pruned", "benchmark-pruned"} <= set(tasks["kd-finetune"]["dependentTasks"])
     assert not any(task["cachingOptions"] for task in tasks.values())
-    assert tasks["kd-finetune"]["retryPolicy"]["maxRetryCount"] == 3
+    assert tasks["kd-finetune"]["retryPolicy"].items() >= {"maxRetryCount": 3, "backoffMaxDuration": "1209600s"}.items()
 
     tuning, publishing = pod_of(spec, "kd-finetune"), pod_of(spec, "publish")
     assert tuning["containers"][0]["resources"]["limits"] == {"cpu": "1", "memory": "2Gi", "nvidia.com/gpu": "2"}
@@ -53,6 +53,7 @@ def test_each_tick_of_a_recurring_run_is_a_run_of_its_own(team):
     (recurring,) = team.kubeflow.recurring.values()
     assert recurring["trigger"]["cron_schedule"]["cron"] == "0 30 2 * * *"
     assert (int(recurring["max_concurrency"]), recurring["no_catchup"]) == (1, True)
+    assert recurring["service_account"] == "slimgate-step"
     ticks = [team.kubeflow.begin(recurring["pipeline_spec"]) for _ in range(2)]
     (listed,) = json.loads(team.call("schedule", "list", "--on", "kubeflow", "--json")[1])
     assert (listed["name"], listed["runs"], listed["last_status"]) == ("daily", 2, "running")

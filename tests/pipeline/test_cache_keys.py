@@ -11,6 +11,7 @@ from slimgate import core, steps
 from slimgate.core import stages
 from slimgate.core.hashing import hash_code
 from slimgate.pipelines import load_recipe
+from slimgate.steps.code import Code
 from slimgate.steps.materializers import RecordMaterializer
 from tests.support import write_images
 
@@ -50,3 +51,10 @@ def test_an_edit_in_core_changes_the_code_hash_that_every_step_takes(tmp_path):
     assert hash_code(copy) != hash_code(original)
     for name in set(steps.__all__) - {"fingerprint"}:
         assert "code" in inspect.signature(getattr(steps, name).entrypoint).parameters
+
+
+def test_a_pod_can_tell_that_its_image_is_another_build():
+    code = Code.here("the user's modules")
+    assert code.is_here
+    assert not code.model_copy(update={"slimgate_sha256": "0"}).is_here
+    assert not code.model_copy(update={"libraries": code.libraries | {"torch": "1.0"}}).is_here

@@ -7,4 +7,4 @@ configMapGenerator:
   - name: slimgate-storage
     behavior: merge
     literals:
-      - AWS_ENDPOINT_URL=http://s3:8333
+      - AWS_ENDPOINT_URL=http://slimgate-s3:8333

@@ -11,7 +11,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: s3
+  name: slimgate-s3
 spec:
   selector:
     app.kubernetes.io/name: slimgate-s3
@@ -33,6 +33,7 @@ spec:
       labels:
         app.kubernetes.io/name: slimgate-s3
         app.kubernetes.io/part-of: slimgate-storage
+        sidecar.istio.io/inject: "false"  # Kubeflow's steps have none, and Istio would turn them away.
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

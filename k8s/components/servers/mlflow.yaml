@@ -1,7 +1,13 @@
+# For a cloud role that may use the bucket.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: slimgate-mlflow
+---
 apiVersion: v1
 kind: Service
 metadata:
-  name: mlflow
+  name: slimgate-mlflow
 spec:
   selector:
     app.kubernetes.io/name: slimgate-mlflow
@@ -23,7 +29,9 @@ spec:
       labels:
         app.kubernetes.io/name: slimgate-mlflow
         app.kubernetes.io/part-of: slimgate-servers
+        sidecar.istio.io/inject: "false"  # Kubeflow's steps have none, and Istio would turn them away.
     spec:
+      serviceAccountName: slimgate-mlflow
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -45,9 +53,9 @@ spec:
               valueFrom:
                 secretKeyRef: {name: slimgate-servers, key: mysql-mlflow}
             - name: MLFLOW_BACKEND_STORE_URI
-              value: mysql+pymysql://mlflow:$(DATABASE_PASSWORD)@mysql:3306/mlflow
+              value: mysql+pymysql://mlflow:$(DATABASE_PASSWORD)@slimgate-mysql:3306/mlflow
             - name: MLFLOW_SERVER_ALLOWED_HOSTS
-              value: mlflow:5000,localhost:*,127.0.0.1:*
+              value: slimgate-mlflow:5000,localhost:*,127.0.0.1:*
             - name: MLFLOW_SERVER_ENABLE_JOB_EXECUTION
               value: "false"
             - name: MLFLOW_SQLALCHEMYSTORE_POOL_RECYCLE

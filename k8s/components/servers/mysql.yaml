@@ -11,7 +11,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: mysql
+  name: slimgate-mysql
 spec:
   selector:
     app.kubernetes.io/name: slimgate-mysql
@@ -33,6 +33,7 @@ spec:
       labels:
         app.kubernetes.io/name: slimgate-mysql
         app.kubernetes.io/part-of: slimgate-servers
+        sidecar.istio.io/inject: "false"  # Kubeflow's steps have none, and Istio would turn them away.
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

@@ -1,7 +1,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: zenml
+  name: slimgate-zenml
 spec:
   selector:
     app.kubernetes.io/name: slimgate-zenml
@@ -23,6 +23,7 @@ spec:
       labels:
         app.kubernetes.io/name: slimgate-zenml
         app.kubernetes.io/part-of: slimgate-servers
+        sidecar.istio.io/inject: "false"  # Kubeflow's steps have none, and Istio would turn them away.
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -45,7 +46,7 @@ spec:
             - name: ZENML_ANALYTICS_OPT_IN
               value: "false"
             - name: ZENML_STORE_URL
-              value: mysql://mysql:3306/zenml
+              value: mysql://slimgate-mysql:3306/zenml
             - name: ZENML_STORE_USERNAME
               value: zenml
             - name: ZENML_STORE_PASSWORD

@@ -2,13 +2,13 @@
 image: registry.example.com/slimgate:0.1.0
 namespace: slimgate
 bucket: s3://slimgate
-s3_endpoint: http://s3:8333
+s3_endpoint: http://slimgate-s3:8333
 zenml:
-  inside: http://zenml:8080
-  outside: http://127.0.0.1:8080  # kubectl port-forward service/zenml 8080
+  inside: http://slimgate-zenml:8080
+  outside: http://127.0.0.1:8080  # kubectl port-forward service/slimgate-zenml 8080
 mlflow:
-  inside: http://mlflow:5000
-  outside: http://127.0.0.1:5000  # kubectl port-forward service/mlflow 5000
+  inside: http://slimgate-mlflow:5000
+  outside: http://127.0.0.1:5000  # kubectl port-forward service/slimgate-mlflow 5000
 serving:
   gpu: NVIDIA-L4  # The node label nvidia.com/gpu.product. Leave it out to serve on CPUs.
 training:
