@@ -24,7 +24,9 @@ def record(part: str, result: Any) -> None:
         "blocks": ("Ablation of block dropping", _ablation),
         "zoo": ("The timm zoo", _zoo),
         "toolbox-resnet": ("The options on ResNet-18 at 2×", _toolbox),
-        "toolbox-deit": ("The options on DeiT-tiny at 1.5×", _toolbox),
+        "toolbox-batches": ("Batch sizes on ResNet-18 at 2×", _toolbox),
+        "toolbox-vit": ("The options on ViT-B at 1.5× and effort 0.5", _toolbox),
+        "sizes": ("Large data", _sizes),
         "smollm": ("The language model", _language_model),
     }
     if part in sections:
@@ -118,6 +120,15 @@ def _toolbox(result: dict[str, Any]) -> str:
     trials = result["throughput"]["trials"]
     rates = ", ".join(f"{x['batch_size']}: {x['samples_per_second']:.0f} ({x['median_ms']:.0f} ms)" for x in trials)
     return f"{table(header, rows)}\n\nThe default's samples per second on one thread, by batch size: {rates}."
+
+
+def _sizes(result: dict[str, Any]) -> str:
+    (small, large), (first, again) = result["peak_bytes"].values(), result["seconds"]
+    return (
+        f"A short run of ResNet-18 peaks at {small / 1e9:.2f} GB on Imagewoof, and at {large / 1e9:.2f} GB "
+        f"on ten times as many files ({large / small - 1:+.0%}).\n"
+        f"A folder of {result['files']:,} small images is fingerprinted in {first:.0f} s, and again in {again:.1f} s."
+    )
 
 
 def _peer_trials(peer: dict[str, Any]) -> str:

@@ -11,7 +11,8 @@ from benchmarks.latency_checks import check_cost_model, hit_targets
 from benchmarks.magnitude import prune_by_magnitude
 from benchmarks.peer import run_peer
 from benchmarks.results import record
-from benchmarks.toolbox import compare_on_deit, compare_on_resnet
+from benchmarks.sizes import measure_sizes
+from benchmarks.toolbox import compare_batch_sizes, compare_on_resnet, compare_on_vit
 from benchmarks.whole_runs import whole_run
 from benchmarks.zoo import sweep_zoo
 
@@ -24,7 +25,9 @@ SUITES = {
     "ablation": ablate_resnet18,
     "blocks": ablate_blocks,
     "toolbox-resnet": compare_on_resnet,
-    "toolbox-deit": compare_on_deit,
+    "toolbox-batches": compare_batch_sizes,
+    "toolbox-vit": compare_on_vit,
+    "sizes": measure_sizes,
     "zoo": lambda _: sweep_zoo(),
 }
 

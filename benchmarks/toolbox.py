@@ -28,16 +28,16 @@ from slimgate.core.recipe import FinetuneConfig
 from slimgate.core.scores import measure_quality
 from slimgate.core.training import loop
 
-_STEPS, _TRIAL_STEPS, _PAIRS = 300, 8, 60
+_TRIAL_STEPS, _PAIRS = 6, 30
+_MEMORY_GB = 4
 _FULL, _INT8 = PrecisionPlan(name="fp32"), PrecisionPlan(name="int8")
-_DEIT = {"model.id": "timm/deit_tiny_patch16_224.fb_in1k", "workload.image_size": None, "target.speedup": 1.5}
 
 # Takes a student and a number of steps.
 Trainer = Callable[[Bundle, int], tuple[Bundle, Any]]
 
 
 class _Study:
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, steps: int = 300) -> None:
         self.setting, self.teacher, self.data, self.rows = (
             setting,
             setting.teacher,
@@ -45,15 +45,15 @@ class _Study:
             list[dict[str, Any]](),
         )
         recipe, self._judge = setting.recipe, Judge(setting.teacher, setting.feed)
-        start = time.perf_counter()
+        self.steps, start = str(steps), time.perf_counter()
         aimed = (self.data, setting.profile, recipe.target)
         gated = stages.build_gated_student(self.teacher, *aimed, recipe.importance)
         gated, _ = stages.lagrangian_train(gated, *aimed, recipe.search, recipe.probes)
         self.cut, _ = stages.export_pruned(self.teacher, gated, *aimed, recipe.probes, recipe.refit)
         self.cut_seconds = time.perf_counter() - start
-        self.default, self.seconds = _timed(self.finetuner(), self.cut, _STEPS)
+        self.default, self.seconds = _timed(self.finetuner(), self.cut, steps)
         self.record("teacher", self.teacher, 0)
-        self.shipped = self.record("default", self.default, self.cut_seconds + self.seconds, str(_STEPS))
+        self.shipped = self.record("default", self.default, self.cut_seconds + self.seconds, self.steps)
 
     def finetuner(self, masked: MaskedConfig | None = None, **settings: Any) -> Trainer:
         masked = masked or MaskedConfig()
@@ -85,9 +85,7 @@ class _Study:
             settings = (_config(steps), QatConfig(steps=steps), static, quantize)
             return stages.train_quantized(self.teacher, student, self.data, *settings)
 
-        self.record("default, in int8", self.default, self.cut_seconds + self.seconds, str(_STEPS), _INT8)
-        if self.teacher.structure.int8 == "dynamic":
-            self.record("default, in static int8", self.default, self.cut_seconds + self.seconds, str(_STEPS), static)
+        self.record("default, in int8", self.default, self.cut_seconds + self.seconds, self.steps, _INT8)
         self.compare("`qat.steps`", self.finetuner(), qat, plan=static)
 
     def record(
@@ -127,18 +125,23 @@ def compare_on_resnet(data: Path) -> dict[str, Any]:
     for zeros in (0.5, "2:4", 0.8):
         sparse, _ = stages.sparsify(teacher, study.cut, study.data, SparsityConfig(zeros=zeros))
         study.compare(f"`sparsity.zeros={zeros}`", study.finetuner(), start=sparse)
-    study.compare("`finetune.memory_gb=4`", study.finetuner(memory_gb=4))
     study.compare_int8()
-    throughput = sweep_batch_sizes(study.shipped, recipe.workload, ThroughputConfig(max_latency_ms=50))
+    return {"rows": study.rows}
+
+
+def compare_batch_sizes(data: Path) -> dict[str, Any]:
+    study = _Study(setting := Setting(data))
+    # The search depends on what the process holds, so it runs once, and is not charged.
+    size = int(study.finetuner(memory_gb=_MEMORY_GB)(study.cut, 1)[1].summary["batch_size"])
+    study.compare(f"`finetune.memory_gb={_MEMORY_GB}`: batch {size}", study.finetuner(batch_size=size))
+    throughput = sweep_batch_sizes(study.shipped, setting.recipe.workload, ThroughputConfig(max_latency_ms=50))
     return {"rows": study.rows, "throughput": throughput.model_dump()}
 
 
-def compare_on_deit(data: Path) -> dict[str, Any]:
-    study = _Study(Setting(data, settings=_DEIT))
+def compare_on_vit(data: Path) -> dict[str, Any]:
+    study = _Study(Setting(data, "vit"), steps=80)
     study.compare("`masked.mode=before`, pixels", study.masker(target="pixels"), study.finetuner())
-    study.compare("`masked.mode=before`, tokens", study.masker(), study.finetuner())
     study.compare("`masked.mode=beside`, tokens", study.finetuner(MaskedConfig(mode="beside")))
-    study.compare_int8()
     return {"rows": study.rows}
 
 

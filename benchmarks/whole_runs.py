@@ -26,11 +26,11 @@ def whole_run(name: str, data: Path) -> dict[str, Any]:
     folder.mkdir(parents=True)
     assignments = [f"{key}={json.dumps(value)}" for key, value in run.keys(data).items()]
     command = [str(Path(sys.executable).with_name("slimgate")), "run", "--set", *assignments]
-    seconds, peak_bytes = _measure(command, folder)
+    seconds, peak_bytes = measure_command(command, folder)
     report = json.loads((folder / "out" / "report.json").read_text())
     result = {"report": report, "seconds": seconds, "peak_bytes": peak_bytes}
     if name in RESNETS:
-        result["cached_seconds"] = _measure(command, folder)[0]
+        result["cached_seconds"] = measure_command(command, folder)[0]
         result["independent_speedup"] = independent_speedup(run.model, (folder / "out" / "model.onnx").read_bytes())
     if report["student"]["perplexity"]:
         result["generation"] = _compare_generation(folder / "out")
@@ -51,7 +51,7 @@ def _compare_generation(bundle: Path) -> dict[str, Any]:
     }
 
 
-def _measure(command: list[str], folder: Path) -> tuple[float, int]:
+def measure_command(command: list[str], folder: Path) -> tuple[float, int]:
     start = time.perf_counter()
     with subprocess.Popen(command, cwd=folder) as process:
         _, status, usage = os.wait4(process.pid, 0)

@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import TypeVar
 
+from cachetools import LRUCache, cached
+
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.latency.work import count_macs, count_work
 from slimgate.core.recipe import LoopConfig, Workload
@@ -59,5 +61,6 @@ class Effort:
         return math.ceil(self.factor * self.share * usual * _USUAL_BATCH / self.batch_size)
 
 
+@cached(LRUCache(4), key=lambda teacher: teacher.spec.model_dump_json())
 def _macs(teacher: Bundle) -> int:
     return count_macs(count_work(teacher), teacher.structure.fractions({}))

@@ -34,7 +34,10 @@ _TIMING_KEYS = (
     *(f"throughput.{name}" for name in ThroughputConfig.model_fields),
 )
 _SCORING_KEYS = (
-    *(f"data.{name}" for name in ("path", "text_column", "pair_column", "label_column", "report_windows")),
+    *(
+        f"data.{name}"
+        for name in ("path", "max_damaged", "text_column", "pair_column", "label_column", "report_windows")
+    ),
     "workload.device",
 )
 _REQUIRED_BUT_UNREAD = {"model": {"id": "stored"}, "data": {"path": "none"}, "target": {"max_drop": 0}}

@@ -1,5 +1,6 @@
 """Every setting of a run, typed and validated. docs/recipe.md explains each key."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,6 +10,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -42,6 +45,7 @@ class ModelConfig(Section):
 class DataConfig(Section):
     path: str = Field(min_length=1)
     holdout: float = Field(default=0.1, gt=0, le=0.5)
+    max_damaged: PartialShare = 0.01
     text_column: str | None = None
     pair_column: str | None = None
     label_column: str | None = None
@@ -57,6 +61,12 @@ class Target(Section):
     speedup: float | None = Field(default=None, ge=1)
     latency_ms: PositiveFloat | None = None
     max_drop: float | None = Field(default=None, ge=0, lt=100)
+
+    @field_validator("speedup", "latency_ms", mode="before")
+    @classmethod
+    def _drop_the_unit(cls, value: Any, info: ValidationInfo) -> Any:
+        unit = "[x×]" if info.field_name == "speedup" else "ms"
+        return re.sub(rf"(?i) ?{unit}$", "", value.strip()) if isinstance(value, str) else value
 
     @property
     def limits_latency(self) -> bool:

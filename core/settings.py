@@ -18,6 +18,7 @@ _RIVAL_TARGET = {"target.speedup": "target.latency_ms", "target.latency_ms": "ta
 _FLAG_OF_KEY = {"model.id": "--model", "data.path": "--data"}
 _TASKS_OF_KEYS: dict[tuple[Task, ...], tuple[str, ...]] = {
     ("image-classification",): (
+        "data.max_damaged",
         "model.mean",
         "model.std",
         "model.crop_pct",
@@ -27,10 +28,15 @@ _TASKS_OF_KEYS: dict[tuple[Task, ...], tuple[str, ...]] = {
         "finetune.batchnorm",
         "masked.mode",
     ),
-    ("text-classification",): ("data.pair_column", "data.label_column"),
+    ("text-classification",): ("data.pair_column",),
     ("text-generation",): ("data.report_windows", "workload.phase"),
     ("text-classification", "text-generation"): ("data.text_column", "workload.sequence_length"),
-    ("image-classification", "text-classification"): ("model.labels", "model.keep_all_classes", "qat.steps"),
+    ("image-classification", "text-classification"): (
+        "data.label_column",
+        "model.labels",
+        "model.keep_all_classes",
+        "qat.steps",
+    ),
 }
 
 

@@ -1,11 +1,14 @@
 import logging
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # The tests download nothing.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", ZENML_ANALYTICS_OPT_IN="false", no_proxy="127.0.0.1")
+_cache = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = _cache.name
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):  # They must not touch a developer's own server.
     os.environ.pop(name, None)
 

@@ -5,23 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, simplify
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import read_table
 from slimgate.core.errors import InputError
 from slimgate.core.progress import log
 from slimgate.core.recipe import DataConfig
-
-_USUAL_PAIRS = (
-    ("text", "text_pair"),
-    ("text_a", "text_b"),
-    ("text1", "text2"),
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-)
-_USUAL_TEXTS = ("text", "sentence", "review", "content")
-_USUAL_LABELS = ("label", "labels", "class", "category", "target", "sentiment")
 
 
 def table_samples(path: Path, config: DataConfig, classifying: bool) -> list[Sample]:
@@ -36,8 +25,8 @@ def table_samples(path: Path, config: DataConfig, classifying: bool) -> list[Sam
     samples, empty = [], []
     for place, row in table.items():
         where = f"{path}, {place}"
-        content = tuple(_cell(row, column, where) for column in texts)
-        name = None if label is None else _label(_cell(row, label, where).strip())
+        content = tuple(cell(row, column, where) for column in texts)
+        name = None if label is None else as_label(cell(row, label, where).strip())
         if not "".join(content).strip():
             empty.append(place)
         elif name == "":
@@ -52,20 +41,20 @@ def table_samples(path: Path, config: DataConfig, classifying: bool) -> list[Sam
 def _choose_columns(
     path: Path, columns: list[str], config: DataConfig, classifying: bool
 ) -> tuple[list[str], str | None]:
-    spelled = {_simplify(column): column for column in columns}
+    spelled = {simplify(column): column for column in columns}
     listed = ", ".join(repr(column[:30]) for column in columns)
 
     def named(key: str) -> str | None:
         name = getattr(config, key)
-        if name is not None and _simplify(name) not in spelled:
+        if name is not None and simplify(name) not in spelled:
             raise InputError(f"data.{key} is {name}, but the columns of {path} are {listed}.")
-        return None if name is None else spelled[_simplify(name)]
+        return None if name is None else spelled[simplify(name)]
 
     text, pair, label = named("text_column"), named("pair_column"), named("label_column")
-    label = label or next((spelled[name] for name in _USUAL_LABELS if name in spelled), None)
+    label = label or next((spelled[name] for name in USUAL_LABELS if name in spelled), None)
     texts = [text] if text else []
     if not texts:
-        candidates = [*(_USUAL_PAIRS if classifying and not pair else ()), *((name,) for name in _USUAL_TEXTS)]
+        candidates = [*(USUAL_PAIRS if classifying and not pair else ()), *((name,) for name in USUAL_TEXTS)]
         usual = next((names for names in candidates if spelled.keys() >= set(names)), ())
         texts = [spelled[name] for name in usual]
     if not texts and label:
@@ -76,7 +65,7 @@ def _choose_columns(
     return texts + ([pair] if pair else []), label if classifying else None
 
 
-def _cell(row: dict[str, Any], column: str, where: str) -> str:
+def cell(row: dict[str, Any], column: str, where: str) -> str:
     value = row.get(column)
     if isinstance(value, list | dict | bytes):
         raise InputError(f"{where}: the column {column} must hold one text or number, not a {type(value).__name__}.")
@@ -86,11 +75,7 @@ def _cell(row: dict[str, Any], column: str, where: str) -> str:
     return text
 
 
-def _label(text: str) -> str:
+def as_label(text: str) -> str:
     """pandas and NumPy write whole numbers as 1.0 or 1.0e+00."""
-    is_whole = re.fullmatch(r"-?\d+\.\d+(e[-+]\d\d)?", text, re.IGNORECASE) and float(text).is_integer()
+    is_whole = re.fullmatch(r"-?\d{1,15}\.\d+(e[-+]\d\d)?", text, re.IGNORECASE) and float(text).is_integer()
     return str(int(float(text))) if is_whole else text
-
-
-def _simplify(column: str) -> str:
-    return re.sub(r"[\s-]+", "_", column.strip()).casefold()

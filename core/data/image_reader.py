@@ -5,9 +5,9 @@ import torch
 
 from slimgate.core.data.batch import IMAGES, Batch, Inputs
 from slimgate.core.data.dataset import Split
-from slimgate.core.data.images import Preprocessing, open_image
+from slimgate.core.data.decoding import open_image
+from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.reader import Reader
-from slimgate.core.progress import track
 from slimgate.core.recipe import Augmentation
 
 _DECODED_BYTES = 384 * 2**20
@@ -29,10 +29,6 @@ class ImageReader(Reader):
         crops = map(self._random_crop, images, draws) if draws else map(self._preprocessing.center_crop, images)
         pixels = self._preprocessing.normalise(torch.stack(list(crops)).to(self.device))
         return Batch(Inputs({IMAGES: pixels.contiguous()}), self.labels(indices))
-
-    def check(self) -> None:
-        for sample in track(self.split.samples, "checking images"):
-            open_image(self.split.root, sample.name)
 
     def _pixels(self, index: int) -> torch.Tensor:
         if index in self._decoded:

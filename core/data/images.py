@@ -1,18 +1,15 @@
 """From image files to the tensors that a model expects."""
 
-import io
 import math
 from typing import Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from slimgate.core.data.batch import IMAGES, Inputs
-from slimgate.core.data.image_files import read_image
-from slimgate.core.errors import InputError
 from slimgate.core.record import Record
 
 _WIDEST_CROP = 4 / 3
@@ -62,16 +59,3 @@ class Preprocessing(Record):
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:
         """Random pixels. Images are never ragged."""
         return Inputs({IMAGES: torch.randn(batch_size, *self.shape, generator=torch.Generator().manual_seed(0))})
-
-
-def open_image(root: str, name: str) -> Image.Image:
-    content = read_image(root, name)
-    try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        reason = "not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"Cannot decode {root}/{name}: {reason}.") from error
-    if image.mode.startswith("I;16"):
-        # Pillow's own conversion clips at 255 and would turn the picture white.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image

@@ -25,9 +25,8 @@ class Reader(ABC):
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         """With a generator for each, the samples are augmented."""
 
-    @abstractmethod
-    def check(self) -> None:
-        """Read everything once, so that a fault shows before the run trains."""
+    def check(self) -> None:  # noqa: B027  Images are checked when they are indexed.
+        """Show now what would go wrong with this model's preprocessing."""
 
     def mean_length(self) -> float | None:
         """In tokens."""

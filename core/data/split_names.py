@@ -1,5 +1,7 @@
 """The names by which folders and files say which split they are."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
@@ -25,3 +27,13 @@ def choose_splits(root: Path, found: Collection[str]) -> list[str]:
 
 def is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
+
+
+def group_by_split(root: Path, files: list[Path]) -> list[list[Path]]:
+    """By a word in each file's path."""
+    named = defaultdict(list)
+    for path in files:
+        relative = path.relative_to(root).as_posix()
+        words = re.findall(r"[a-z]+", relative.lower())
+        named[next((word for word in words if word in SPLIT_NAMES), relative)].append(path)
+    return [named[name] for name in choose_splits(root, named)] or [files]

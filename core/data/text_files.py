@@ -1,12 +1,11 @@
 """Find the texts of a file or a folder, by split."""
 
 import re
-from collections import defaultdict
 from pathlib import Path
 
 from slimgate.core.data.columns import table_samples
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.split_names import SPLIT_NAMES, choose_splits, is_visible
+from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible
 from slimgate.core.data.tables import TABLE_SUFFIXES, read_text
 from slimgate.core.errors import InputError
 from slimgate.core.recipe import DataConfig, Task
@@ -27,13 +26,7 @@ def list_text_splits(root: Path, config: DataConfig, task: Task) -> list[list[Sa
         and path.stem.lower() not in _NOT_DATA
         and all(map(is_visible, path.relative_to(root).parts))
     ]
-    named = defaultdict(list)
-    for path in files:
-        relative = path.relative_to(root).as_posix()
-        words = re.findall(r"[a-z]+", relative.lower())
-        named[next((word for word in words if word in SPLIT_NAMES), relative)].append(path)
-    groups = [named[name] for name in choose_splits(root, named)] or [files]
-    return [_read_split(root, group, config, task) for group in groups]
+    return [_read_split(root, group, config, task) for group in group_by_split(root, files)]
 
 
 def _read_split(root: Path, files: list[Path], config: DataConfig, task: Task) -> list[Sample]:

@@ -32,7 +32,7 @@ class TextReader(Reader):
         return Batch(inputs.to(self.device), self.labels(indices))
 
     def check(self) -> None:
-        lengths, longest = self._lengths(), self._tokenization.sequence_length
+        lengths, longest = self._lengths, self._tokenization.sequence_length
         if cut := sum(length > longest for length in lengths):
             log.warning(
                 "%d of %d texts that were measured are cut to workload.sequence_length, %d tokens.",
@@ -40,7 +40,7 @@ class TextReader(Reader):
             )
 
     def mean_length(self) -> float:
-        return statistics.fmean(min(length, self._tokenization.sequence_length) for length in self._lengths())
+        return statistics.fmean(min(length, self._tokenization.sequence_length) for length in self._lengths)
 
     def shuffled(self, rng: np.random.Generator) -> list[int]:
         """Texts come in runs of like length. Mixed at random, most of a batch would be padding."""
@@ -53,6 +53,7 @@ class TextReader(Reader):
     def arranged(self, indices: list[int]) -> list[int]:
         return sorted(indices, key=lambda index: sum(map(len, self.split.samples[index].texts)))
 
+    @functools.cached_property
     def _lengths(self) -> list[int]:
         whole = self._tokenization.open_tokenizer(truncate=False)
         return [len(whole.encode(*self.split.samples[index].texts)) for index in self.spread(_MEASURED_TEXTS)]

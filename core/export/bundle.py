@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -144,12 +145,18 @@ class Bundle:
             files={name: hash_file(folder / name) for name in (WEIGHTS, *contents)},
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")
+        shutil.copymode(folder / MANIFEST, folder / WEIGHTS)  # safetensors lets only the owner read.
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
         stored = Stored.open(folder)
         spec = stored.spec
-        structure = spec.architecture.structure(spec.preprocessing.shape)
+        try:
+            structure = spec.architecture.structure(spec.preprocessing.shape)
+        except InputError:
+            raise
+        except Exception as error:  # A model's own code may raise anything.
+            raise InputError(f"The model that {folder / MANIFEST} describes cannot be built: {error}") from error
         if unknown := sorted(spec.plan.keys() - structure.keep_all().keys()):
             raise InputError(
                 f"The plan in {folder / MANIFEST} cuts {unknown[0]}, which is no site here. "

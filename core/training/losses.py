@@ -9,8 +9,13 @@ from slimgate.core.predictions import Logits
 
 def kl_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
     """Scaled by the squared temperature, which keeps the gradient's size as the temperature changes."""
-    actual, expected = (functional.log_softmax(logits.float() / temperature, -1) for logits in (student, teacher))
-    return functional.kl_div(actual, expected, reduction="none", log_target=True).sum(-1).mean() * temperature**2
+    return _kl_by_row(student.float() / temperature, teacher.float() / temperature).mean() * temperature**2
+
+
+def _kl_by_row(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+    return functional.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), reduction="none", log_target=True).sum(
+        -1
+    )
 
 
 def logit_losses(
@@ -55,8 +60,7 @@ def feature_loss(student: torch.Tensor, teacher: torch.Tensor, kind: str, mask: 
     actual, expected = as_rows(student).float(), as_rows(teacher).float()
     power = expected.square().mean(2 if student.ndim == 3 else (1, 2), keepdim=True).clamp_min(1e-8)
     if kind == "kl":
-        actual, expected = ((x * power.rsqrt()).log_softmax(2) for x in (actual, expected))
-        distance = functional.kl_div(actual, expected, reduction="none", log_target=True).sum(2)
+        distance = _kl_by_row(actual * power.rsqrt(), expected * power.rsqrt())
     else:
         distance = (functional.mse_loss(actual, expected, reduction="none").mean(2, keepdim=True) / power)[..., 0]
     return distance.mean() if mask is None else ((distance * mask).sum(1) / mask.sum(1)).mean()

@@ -16,6 +16,7 @@ from slimgate.pipelines.cli import (
     evaluate,
     fetch,
     gc,
+    init,
     inspect,
     models,
     promote,
@@ -31,7 +32,7 @@ from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, TERMIN
 from slimgate.steps.faults import explain_outage, without_credentials
 
 _COMMANDS = (
-    *(run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, fetch, gc),
+    *(init, run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, fetch, gc),
     *(doctor, register, schedule, compile),
 )
 _OF_MLFLOW = ("mlflow", "requests", "botocore")  # It lets the errors of its artifact stores through.

@@ -11,6 +11,7 @@ from slimgate.core.recipe import FILE_KEYS, Recipe
 from slimgate.core.settings import make_recipe
 
 _BUILT_IN = Path(__file__).parent
+_MOST_BYTES, _MOST_VALUES, _DEEPEST = 2**20, 200_000, 32
 
 
 def load_recipe(source: str | Path | None = None, settings: Mapping[str, Any] | None = None) -> Recipe:
@@ -18,17 +19,56 @@ def load_recipe(source: str | Path | None = None, settings: Mapping[str, Any] | 
     return make_recipe({} if source is None else _read(_find(str(source))), settings or {})
 
 
+def recipe_schema() -> dict[str, Any]:
+    """No key is required, as flags can give any."""
+    schema = Recipe.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        section.pop("required", None)
+    for key in ("speedup", "latency_ms"):
+        schema["$defs"]["Target"]["properties"][key]["anyOf"].append(
+            {"type": "string", "pattern": "^[0-9.]+ ?(x|×|ms)$"}
+        )
+    return schema
+
+
 def parse_yaml(text: str | bytes, origin: str) -> Any:
+    if len(text) > _MOST_BYTES:
+        raise InputError(f"{origin} is larger than {_MOST_BYTES // 2**20} MiB.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, AttributeError, LookupError, ValueError) as error:
         raise InputError(f"{origin} is not readable YAML: {str(error).splitlines()[0]}") from None
 
 
 class _Loader(yaml.SafeLoader):
+    _depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        self._depth += 1
+        try:
+            if self._depth > _DEEPEST:
+                raise yaml.MarkedYAMLError(problem=f"it nests over {_DEEPEST} deep", problem_mark=self.get_mark())
+            return super().compose_node(parent, index)
+        finally:
+            self._depth -= 1
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """An alias counts each time that it is used, so a few lines can stand for billions of values, or for no end."""
+        waiting, count = [(node, 1)], 0
+        while waiting:
+            (current, depth), count = waiting.pop(), count + 1
+            if count > _MOST_VALUES or depth > _DEEPEST:
+                problem = f"its aliases make it over {_MOST_VALUES:,} values, or {_DEEPEST} deep"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=current.start_mark)
+            if not isinstance(current, yaml.ScalarNode):
+                waiting += [
+                    (x, depth + 1) for item in current.value for x in (item if isinstance(item, tuple) else [item])
+                ]
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -51,7 +91,8 @@ def _find(source: str) -> Path:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = parse_yaml(path.read_bytes(), str(path)) or {}
+        with path.open("rb") as file:
+            values = parse_yaml(file.read(_MOST_BYTES + 1), str(path)) or {}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if not isinstance(values, dict):

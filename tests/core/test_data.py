@@ -1,14 +1,12 @@
 import shutil
 
-import numpy as np
 import pytest
 import timm
 import torch
 from PIL import Image
 
 from slimgate.core import InputError
-from slimgate.core.data.feed import open_reader
-from slimgate.core.data.images import Preprocessing, open_image
+from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sources import index_data
 from slimgate.core.recipe import DataConfig
 from tests.support import COLOURS, make_feed, write_images
@@ -67,20 +65,6 @@ def test_bad_folders_are_refused_with_the_cause(tmp_path):
     shutil.copy(tmp_path / "red" / "0.png", tmp_path / "stray.png")
     with pytest.raises(InputError, match=r"no class, such as stray\.png"):
         index(tmp_path)
-
-
-@pytest.mark.parametrize("kept_bytes", [0, 100])
-def test_a_broken_image_is_named(teacher, tmp_path, kept_bytes):
-    broken = write_images(tmp_path, count=5) / "red" / "3.png"
-    broken.write_bytes(broken.read_bytes()[:kept_bytes])
-    with pytest.raises(InputError, match=r"red/3\.png"):
-        for split in index(tmp_path):
-            open_reader(split, teacher.spec, torch.device("cpu")).check()
-
-
-def test_sixteen_bit_images_keep_their_brightness(tmp_path):
-    Image.fromarray(np.full((4, 4), 0x4000, np.uint16)).save(tmp_path / "deep.png")
-    assert open_image(str(tmp_path), "deep.png").convert("RGB").getpixel((0, 0)) == (64, 64, 64)
 
 
 @pytest.mark.parametrize("crop_mode", ["center", "squash"])

@@ -108,3 +108,8 @@ def test_the_page_ranks_classes_by_their_loss_and_keeps_names_as_text():
     assert page.index("&lt;script&gt;&amp;") < page.index("{{ 7 * 7 }}")
     assert "Target missed" in page
     assert not any(markup in page for markup in ("<script", "<b>late", ">fine<"))
+
+
+def test_whoever_may_read_one_file_of_a_bundle_may_read_all(teacher, tmp_path):
+    teacher.save(tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1

@@ -108,6 +108,11 @@ def test_a_wrong_id_is_refused(model_id, cause):
         load_model(model_id, [])
 
 
+def test_a_hub_that_cannot_be_reached_is_named():
+    with pytest.raises(InputError, match=r"Cannot download config\.json of nobody/nothing"):
+        load_model("nobody/nothing", [])
+
+
 def test_training_teaches_the_classes_and_shuffled_labels_stop_the_run(teacher, feed, images):
     trained, _ = train_teacher(teacher, feed, TeacherTrainingConfig(steps=50, batch_size=16), pretrained=False)
     check_teacher(trained, feed, trained_here=True)

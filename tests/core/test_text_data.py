@@ -39,6 +39,9 @@ def index(path, task="text-classification", **settings):
         ("a.tsv", '\ttext\tlabel\n0\t"""fine"" is, it; ""é"""\t1\n1\tNA\t0\n'),
         ("a.csv", 'tweet,sentiment\n"""fine"" is, it; ""é""",1\nNA,0\n'),
         ("a.jsonl", "\n\n".join(map(json.dumps, ROWS))),
+        ("a.csv", 'text\tlabel\r\n"""fine"" is, it; ""é"""\t1\r\nNA\t0\r\n'.encode("utf-16")),
+        ("a.csv", 'text,label\r\n"""fine"" is, it; ""é""",1\r\nNA,0\r\n'.encode("cp1252")),
+        ("a.csv", 'Reviews, 2026;\n;\nExported\ntext;label\n"""fine"" is, it; ""é""";1\nNA;0\n'),
     ],
 )
 def test_each_form_of_a_table_gives_the_same_samples(tmp_path, name, content):
@@ -75,7 +78,10 @@ def test_empty_texts_and_unread_labels_are_announced(tmp_path, messages):
         ("a.csv", "text,text\na,b\n", "named twice"),
         ("a.csv", "x,y,label\na,b,1\n", "data.text_column.*'x', 'y'"),
         ("a.csv", "a fine film,1\na dull film,0\n", "first row names 'a fine film'"),
-        ("a.csv", b"text,label\na,1\n\xe9,0\n", "line 3: this is not UTF-8"),
+        ("a.csv", b"text,label\n\xc3\xa9,1\n\xe9,0\n", "line 3: this is neither UTF-8"),
+        ("a.csv", "text,label\na,1".encode("utf-16-le"), "UTF-16 without its mark"),
+        ("a.csv", "text,label, Text\na,1,b\n", "named twice"),
+        pytest.param("a.jsonl", "{}\n" + " " * 2**24 + "x", "line 2: this is longer than", id="endless"),
         ("a.csv", "text,label\n", "holds no rows"),
         ("a.jsonl", '{"text": "a"}\n[1]\n', "line 2: this is not one JSON object"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', "not a list"),
@@ -101,7 +107,7 @@ def test_files_name_their_splits_and_shards_are_joined(tmp_path):
 def test_data_of_the_wrong_kind_is_refused(images, tmp_path):
     with pytest.raises(InputError, match="takes text"):
         index(images)
-    with pytest.raises(InputError, match="takes a folder of images"):
+    with pytest.raises(InputError, match="no column of image paths"):
         index(write_reviews(tmp_path / "a.csv"), "image-classification")
 
 

@@ -1,0 +1,121 @@
+"""WebDataset shards and Hugging Face's Parquet files. Training reads at random, so each is unpacked once."""
+
+import functools
+import json
+import tarfile
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from filelock import FileLock
+
+from slimgate.core.data.column_names import USUAL_LABELS, simplify
+from slimgate.core.data.split_names import is_visible
+from slimgate.core.errors import InputError
+from slimgate.core.hashing import hash_parts
+from slimgate.core.mirror import cache_folder
+
+ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".parquet")
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+_FIELDS = "fields.json"
+_UNLABELLED = -1  # In Hugging Face's test splits.
+
+# For each image, by its name in the archive: its file among the unpacked ones, and the values that go with it.
+Members = dict[str, tuple[str, dict[str, object]]]
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
+
+
+def unpacked(archive: Path) -> tuple[Path, Members]:
+    status = archive.stat()
+    return _unpacked(
+        archive, hash_parts([str(archive.resolve()), f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"])
+    )
+
+
+def label_of(fields: dict[str, object], column: str | None) -> object:
+    spelled = {simplify(name): value for name, value in fields.items()}
+    return next(
+        (spelled[name] for name in ([simplify(column)] if column else ("cls", *USUAL_LABELS)) if name in spelled), None
+    )
+
+
+@functools.cache
+def _unpacked(archive: Path, identity: str) -> tuple[Path, Members]:
+    folder = cache_folder("unpacked") / identity[:32]
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+                (files := Path(staging, "files")).mkdir()
+                members = (_unpack_parquet if archive.suffix.lower() == ".parquet" else _unpack_tar)(archive, files)
+                (files / _FIELDS).write_text(json.dumps(members))
+                files.rename(folder)
+    return folder, json.loads((folder / _FIELDS).read_bytes())
+
+
+def _unpack_tar(archive: Path, folder: Path) -> Members:
+    """Files with one name up to the first dot are one sample. They are stored by number, whatever their names."""
+    images, fields = dict[str, tuple[str, str]](), defaultdict[str, dict[str, object]](dict)
+    for name, content in _tar_files(archive):
+        key, suffix = str(name.with_name(name.name.partition(".")[0])), name.suffix.lower()
+        try:
+            if suffix in IMAGE_SUFFIXES:
+                if key in images:
+                    raise ValueError("its sample has an image already")
+                images[key] = str(name), str(len(images))
+                (folder / images[key][1]).write_bytes(content)
+            elif suffix == ".json":
+                fields[key] |= json.loads(content)
+            elif suffix == ".cls":
+                fields[key]["cls"] = content.decode().strip()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{archive}, {name}: {error}.") from error
+    if not fields and len({PurePosixPath(key).parent for key in images}) > 1:
+        raise InputError(f"{archive} holds folders of images, and no labels as in WebDataset. Unpack it.")
+    return {name: (number, fields[key]) for key, (name, number) in images.items()}
+
+
+def _tar_files(archive: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
+    try:
+        with tarfile.open(archive, "r:*") as tar:
+            for member in tar:
+                name = PurePosixPath(member.name.lstrip("/"))
+                if member.isfile() and all(map(is_visible, name.parts)) and (file := tar.extractfile(member)):
+                    yield name, file.read()
+            # tarfile takes a file that was cut between two members for a whole one.
+            if not tar.fileobj or tar.fileobj.tell() - tar.offset < tarfile.BLOCKSIZE:
+                raise tarfile.ReadError("it is cut short")
+    except (EOFError, tarfile.TarError) as error:
+        raise InputError(f"Cannot read {archive}: {str(error).splitlines()[0]}") from error
+
+
+def _unpack_parquet(archive: Path, folder: Path) -> Members:
+    import pyarrow.parquet  # Only Parquet files should wait for this import.
+
+    members: Members = {}
+    try:
+        file = pyarrow.parquet.ParquetFile(archive)
+        schema = file.schema_arrow
+        columns = [x.name for x in schema if pyarrow.types.is_struct(x.type) and x.type.get_field_index("bytes") >= 0]
+        if len(columns) != 1:
+            raise InputError(
+                f"{archive} must have one column of images, as Hugging Face writes it, not {len(columns)}."
+            )
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        names = {column: feature["names"] for column, feature in features.items() if "names" in feature}
+        for row in (row for batch in file.iter_batches(64) for row in batch.to_pylist()):
+            number = str(len(members) + 1)
+            (folder / number).write_bytes((row.pop(columns[0]) or {}).get("bytes") or b"")
+            row |= {x: None if row[x] in (None, _UNLABELLED) else names[x][row[x]] for x in names if x in row}
+            members[f"row {number}"] = (
+                number,
+                {x: value for x, value in row.items() if isinstance(value, str | int | float)},
+            )
+    except (IndexError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {archive}: {error}") from error
+    return members

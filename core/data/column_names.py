@@ -1,0 +1,23 @@
+"""The names under which columns are found."""
+
+import re
+
+USUAL_PAIRS = (
+    ("text", "text_pair"),
+    ("text_a", "text_b"),
+    ("text1", "text2"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+)
+USUAL_TEXTS = ("text", "sentence", "review", "content")
+USUAL_LABELS = ("label", "labels", "class", "category", "target", "sentiment")
+USUAL_IMAGES = ("path", "file", "file_name", "filename", "filepath", "file_path", "image", "image_path", "img")
+KNOWN_COLUMNS = frozenset(
+    {*USUAL_TEXTS, *USUAL_LABELS, *USUAL_IMAGES, *(name for pair in USUAL_PAIRS for name in pair)}
+)
+
+
+def simplify(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.strip()).casefold()

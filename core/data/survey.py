@@ -1,0 +1,72 @@
+"""Hash and decode each image once, and remember the outcome for as long as its file stays the same."""
+
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from slimgate.core.data.decoding import decode
+from slimgate.core.data.digits import DIGITS, read_digit
+from slimgate.core.data.image_files import locate_image
+from slimgate.core.hashing import hash_parts
+from slimgate.core.mirror import cache_folder
+from slimgate.core.progress import track
+
+_TOGETHER = 256
+_THREADS = 4
+_SETTLED_NANOSECONDS = 2 * 10**9  # A file that was just written may change again within one tick of its clock.
+
+# The hash of an image, or the reason why it cannot be read.
+Outcome = tuple[str | None, str | None]
+
+
+def survey(root: str, names: list[str]) -> dict[str, Outcome]:
+    if root == DIGITS:
+        return {name: (hash_parts([read_digit(name)]), None) for name in names}
+    paths = {name: locate_image(root, name) for name in names}
+    stamps, known = {name: _stamp(path) for name, path in paths.items()}, _recall(root)
+    outcomes = {name: (known[name][1], known[name][2]) for name in names if known.get(name, [""])[0] == stamps[name]}
+    if new := [name for name in names if name not in outcomes]:
+        with ThreadPoolExecutor(_THREADS) as threads:
+            for start in track(range(0, len(new), _TOGETHER), "checking images"):
+                some = new[start : start + _TOGETHER]
+                outcomes.update(zip(some, threads.map(_examine, map(paths.__getitem__, some)), strict=True))
+        _remember(root, {name: [stamps[name], *outcome] for name, outcome in outcomes.items() if stamps[name]})
+    return outcomes
+
+
+def _examine(path: str) -> Outcome:
+    try:
+        decode(content := Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        return None, getattr(error, "strerror", None) or str(error)
+    return hash_parts([content]), None
+
+
+def _stamp(path: str) -> str | None:
+    """The time of the last change cannot be set back, as that of the last write can."""
+    with suppress(OSError):
+        status = os.stat(path)  # noqa: PTH116  A Path for each file would double the time.
+        if time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS:
+            return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    return None
+
+
+def _notes(root: str) -> Path:
+    return cache_folder("surveys") / f"{hash_parts([root])[:32]}.json"
+
+
+def _recall(root: str) -> dict[str, list[str | None]]:
+    """Losing the notes costs only time."""
+    with suppress(OSError, ValueError):
+        return dict(json.loads(_notes(root).read_bytes()))
+    return {}
+
+
+def _remember(root: str, notes: dict[str, list[str | None]]) -> None:
+    with suppress(OSError):
+        unfinished = _notes(root).with_suffix(f".{os.getpid()}")
+        unfinished.write_text(json.dumps(notes))
+        unfinished.replace(_notes(root))
