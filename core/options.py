@@ -14,6 +14,8 @@ from pydantic import (
 
 from slimgate.core.section import Auto, Section
 
+CODEBOOK_PATCHES = 20_000  # Those that k-means is given.
+
 
 class Option(Section):
     """Its other keys are refused while it is off."""
@@ -89,6 +91,8 @@ class MaskedConfig(Option):
         of_pixels, of_tokens = ["denormalise", "normalise"], ["vocabulary", "tokenizer", "token_ids"]
         self.refuse_idle(of_pixels if self.target == "tokens" else of_tokens, f"on the target {self.target}")
         self.refuse_idle(["steps"] if self.mode == "beside" else [], "beside the fine-tune, whose steps count")
+        if self.vocabulary > CODEBOOK_PATCHES // 4 and not (self.tokenizer or self.token_ids):
+            raise ValueError(f"a codebook has a vocabulary of {CODEBOOK_PATCHES // 4} at most")
         self.refuse_idle(["tokenizer"] if self.token_ids else [], "beside token_ids")
         self.refuse_idle([] if self.latent_weight else ["latent_loss"], "at a latent_weight of 0")
 
@@ -105,7 +109,7 @@ class QatConfig(Option):
 class ThroughputConfig(Section):
     max_latency_ms: PositiveFloat | None = None
     max_memory_mb: PositiveFloat | None = None
-    max_batch_size: PositiveInt = 256
+    max_batch_size: PositiveInt | None = None
 
     @property
     def enabled(self) -> bool:

@@ -180,7 +180,7 @@ class LoopConfig(Section):
 class TeacherTrainingConfig(LoopConfig):
     enabled: bool | Auto = "auto"
     steps: PositiveInt = 400
-    batch_size: PositiveInt = 32
+    batch_size: Count = 32
     weight_decay: NonNegativeFloat = 0.05
     label_smoothing: PartialShare = 0.1
 
@@ -288,9 +288,13 @@ class Recipe(Section):
     @model_validator(mode="before")
     @classmethod
     def _a_ratio_needs_no_target(cls, values: Any) -> Any:
-        plain, target = (values.get(key) or {} if isinstance(values, dict) else None for key in ("plain", "target"))
-        if isinstance(plain, dict) and plain.get("ratio") and isinstance(target, dict):
-            return values | {"target": target | {"speedup": 1}} if set(target.values()) <= {None} else values
+        """With no promise of speed, its result must not replace a champion by itself."""
+        sections = [
+            values.get(key) or {} if isinstance(values, dict) else None for key in ("plain", "target", "promotion")
+        ]
+        match sections:
+            case [{"ratio": ratio}, dict(target), dict(promotion)] if ratio and all(x is None for x in target.values()):
+                return values | {"target": target | {"speedup": 1}, "promotion": {"mode": "off"} | promotion}
         return values
 
     @model_validator(mode="after")
@@ -309,6 +313,8 @@ class Recipe(Section):
             raise ValueError("qat trains for int8, so it needs the precision int8")
         if self.masked.mode == "beside" and self.finetune.steps == 0:
             raise ValueError("masked.mode is beside, but there is no fine-tune to be beside")
+        if self.masked.enabled and self.target.speedup == 1 and not (self.plain.enabled or self.sparsity.enabled):
+            raise ValueError("at a speedup of 1 nothing is pruned, so masked.mode has nothing to recover")
         if self.masked.token_ids and (self.augment.flip or self.augment.min_crop < 1):
             raise ValueError(
                 "masked.token_ids are those of the centre crop, so set augment.min_crop=1 augment.flip=false"

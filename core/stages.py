@@ -245,6 +245,7 @@ def recover_masked(
     checkpoint: Path | None = None,
 ) -> tuple[Bundle, History]:
     if student.is_whole:
+        log.info("Nothing was pruned, so there is nothing to recover.")
         return student, History(summary={"steps": 0})
     return MaskedRecovery(teacher, student, Feed(data, teacher), config.lasting(masked.steps), masked).run(checkpoint)
 

@@ -18,7 +18,7 @@ from slimgate.core.progress import heading
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report, build_report
 from slimgate.core.scores import Evaluation
-from slimgate.core.transformations import CUT, FINETUNE, STAGES, TEACHER
+from slimgate.core.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SPARSITY, TEACHER
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
 from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.code import Code
@@ -57,8 +57,16 @@ def publish(
     """Logs into a new MLflow run or, if the caller has opened one and will end it, into that."""
     heading("Publishing to MLflow")
     remove_checkpoints()
-    given = (teacher_history, pruning_history, sparsity_history, masked_history, finetune_history, qat_history)
-    stages = {stage: history for stage, history in zip(STAGES, (*given, export_history), strict=True) if history}
+    given = {
+        TEACHER: teacher_history,
+        CUT: pruning_history,
+        SPARSITY: sparsity_history,
+        MASKED: masked_history,
+        FINETUNE: finetune_history,
+        QAT: qat_history,
+        EXPORT: export_history,
+    }
+    stages = {stage: history for stage, history in given.items() if history}
     report = build_report(
         recipe.target, shipped, precision, pruned_timing, timing, evaluation, stages, profile, throughput
     )

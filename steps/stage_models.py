@@ -5,17 +5,22 @@ from zenml.client import Client
 from slimgate.core.errors import Fault, InputError
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.transformations import STAGES
+from slimgate.core.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SPARSITY, TEACHER
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.listing import find_run
 
-_OUTPUTS = (
-    *("teacher", "pruned_student", "sparse_student", "recovered_student", "finetuned_student", "qat_student"),
-    "shipped_student",
-)
+_OUTPUTS = {
+    TEACHER: "teacher",
+    CUT: "pruned_student",
+    SPARSITY: "sparse_student",
+    MASKED: "recovered_student",
+    FINETUNE: "finetuned_student",
+    QAT: "qat_student",
+    EXPORT: "shipped_student",
+}
 
 
-def stage_model(reference: str, stage: str) -> Bundle:
+def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:
     """With an ONNX file, which before the export is in fp32. A run that failed later has its earlier stages too."""
     key = find_run(reference).data.tags.get(tags.RUN_KEY)
     runs = Client().list_pipeline_runs(name=key).items if key else []
@@ -23,10 +28,15 @@ def stage_model(reference: str, stage: str) -> Bundle:
         raise InputError(f"The steps of {reference} are not here. Give the --workspace or the --on of that run.")
     steps = Client().list_run_steps(pipeline_run_id=runs[0].id, size=1000, hydrate=True).items
     outputs = {name: versions[0] for step in steps for name, versions in step.outputs.items()}
-    stored = {name: outputs[output] for name, output in zip(STAGES, _OUTPUTS, strict=True) if output in outputs}
+    stored = {name: outputs[output] for name, output in _OUTPUTS.items() if output in outputs}
     if stage not in stored:
         raise InputError(f"That run has no stage {stage}. It has: {', '.join(stored) or 'none'}.")
     try:
+        architecture = outputs["teacher_source"].load().architecture
+        if architecture.library == "python" and architecture.name != trusted:
+            raise InputError(
+                f"That model is built by {architecture.name}. If you trust that, give it as --architecture."
+            )
         bundle: Bundle = stored[stage].load()
     except Fault as error:
         raise Fault(f"The model after {stage} is gone or damaged: `slimgate gc` frees those of old runs.") from error

@@ -2,19 +2,20 @@
 
 import functools
 import json
+import shutil
 import tarfile
-import tempfile
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
-from slimgate.core.data.column_names import USUAL_LABELS, simplify
 from slimgate.core.data.split_names import is_visible
 from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_parts
 from slimgate.core.mirror import cache_folder
+from slimgate.core.progress import log
 
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".parquet")
 IMAGE_SUFFIXES = frozenset(
@@ -33,29 +34,23 @@ def is_archive(path: Path) -> bool:
 
 def unpacked(archive: Path) -> tuple[Path, Members]:
     status = archive.stat()
-    return _unpacked(
-        archive, hash_parts([str(archive.resolve()), f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"])
-    )
-
-
-def label_of(fields: dict[str, object], column: str | None) -> object:
-    spelled = {simplify(name): value for name, value in fields.items()}
-    return next(
-        (spelled[name] for name in ([simplify(column)] if column else ("cls", *USUAL_LABELS)) if name in spelled), None
-    )
+    return _unpacked(archive, f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}")
 
 
 @functools.cache
-def _unpacked(archive: Path, identity: str) -> tuple[Path, Members]:
-    folder = cache_folder("unpacked") / identity[:32]
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-                (files := Path(staging, "files")).mkdir()
+def _unpacked(archive: Path, stamp: str) -> tuple[Path, Members]:
+    home = cache_folder("unpacked") / hash_parts([str(archive.resolve())])[:32]
+    with FileLock(home.with_suffix(".lock")):
+        if not (home / stamp).exists():
+            shutil.rmtree(home, ignore_errors=True)  # What the file held before.
+            (files := home / "partial").mkdir(parents=True)
+            try:
                 members = (_unpack_parquet if archive.suffix.lower() == ".parquet" else _unpack_tar)(archive, files)
-                (files / _FIELDS).write_text(json.dumps(members))
-                files.rename(folder)
-    return folder, json.loads((folder / _FIELDS).read_bytes())
+            except (EOFError, KeyError, OSError, tarfile.TarError, zlib.error) as error:
+                raise InputError(f"Cannot read {archive}: {str(error).splitlines()[0]}") from error
+            (files / _FIELDS).write_text(json.dumps(members, default=str))
+            files.rename(home / stamp)
+        return home / stamp, json.loads((home / stamp / _FIELDS).read_bytes())
 
 
 def _unpack_tar(archive: Path, folder: Path) -> Members:
@@ -75,23 +70,26 @@ def _unpack_tar(archive: Path, folder: Path) -> Members:
                 fields[key]["cls"] = content.decode().strip()
         except (TypeError, ValueError) as error:
             raise InputError(f"{archive}, {name}: {error}.") from error
-    if not fields and len({PurePosixPath(key).parent for key in images}) > 1:
+    if fields.keys().isdisjoint(images) and len({PurePosixPath(key).parent for key in images}) > 1:
         raise InputError(f"{archive} holds folders of images, and no labels as in WebDataset. Unpack it.")
+    if lone := sorted(fields.keys() - images.keys()):
+        log.warning(
+            "Skipped %d samples of %s that have no image of a known kind, such as %s.", len(lone), archive.name, lone[0]
+        )
     return {name: (number, fields[key]) for key, (name, number) in images.items()}
 
 
 def _tar_files(archive: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
-    try:
-        with tarfile.open(archive, "r:*") as tar:
-            for member in tar:
-                name = PurePosixPath(member.name.lstrip("/"))
-                if member.isfile() and all(map(is_visible, name.parts)) and (file := tar.extractfile(member)):
-                    yield name, file.read()
-            # tarfile takes a file that was cut between two members for a whole one.
-            if not tar.fileobj or tar.fileobj.tell() - tar.offset < tarfile.BLOCKSIZE:
-                raise tarfile.ReadError("it is cut short")
-    except (EOFError, tarfile.TarError) as error:
-        raise InputError(f"Cannot read {archive}: {str(error).splitlines()[0]}") from error
+    """A link gives the member that it points to."""
+    with tarfile.open(archive, "r:*") as tar:
+        for member in tar:
+            name = PurePosixPath(member.name.lstrip("/"))
+            if not member.isdir() and all(map(is_visible, name.parts)) and (file := tar.extractfile(member)):
+                yield name, file.read()
+        # tarfile takes a file that was cut between two members for a whole one.
+        tar.fileobj.seek(tar.offset)
+        if len(tar.fileobj.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
+            raise tarfile.ReadError("it is cut short")
 
 
 def _unpack_parquet(archive: Path, folder: Path) -> Members:
@@ -112,10 +110,7 @@ def _unpack_parquet(archive: Path, folder: Path) -> Members:
             number = str(len(members) + 1)
             (folder / number).write_bytes((row.pop(columns[0]) or {}).get("bytes") or b"")
             row |= {x: None if row[x] in (None, _UNLABELLED) else names[x][row[x]] for x in names if x in row}
-            members[f"row {number}"] = (
-                number,
-                {x: value for x, value in row.items() if isinstance(value, str | int | float)},
-            )
+            members[f"row {number}"] = number, {x: value for x, value in row.items() if not isinstance(value, bytes)}
     except (IndexError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {archive}: {error}") from error
     return members

@@ -1,6 +1,7 @@
 """The names under which columns are found."""
 
 import re
+from collections.abc import Iterable
 
 USUAL_PAIRS = (
     ("text", "text_pair"),
@@ -17,6 +18,12 @@ USUAL_IMAGES = ("path", "file", "file_name", "filename", "filepath", "file_path"
 KNOWN_COLUMNS = frozenset(
     {*USUAL_TEXTS, *USUAL_LABELS, *USUAL_IMAGES, *(name for pair in USUAL_PAIRS for name in pair)}
 )
+
+
+def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
+    """The first of these names that is there, as the table spells it."""
+    spelled = {simplify(column): column for column in columns}
+    return next((spelled[name] for name in map(simplify, names) if name in spelled), None)
 
 
 def simplify(column: str) -> str:

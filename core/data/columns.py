@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, simplify
+from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, find_column, simplify
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import read_table
 from slimgate.core.errors import InputError
@@ -51,7 +51,7 @@ def _choose_columns(
         return None if name is None else spelled[simplify(name)]
 
     text, pair, label = named("text_column"), named("pair_column"), named("label_column")
-    label = label or next((spelled[name] for name in USUAL_LABELS if name in spelled), None)
+    label = label or find_column(columns, USUAL_LABELS)
     texts = [text] if text else []
     if not texts:
         candidates = [*(USUAL_PAIRS if classifying and not pair else ()), *((name,) for name in USUAL_TEXTS)]

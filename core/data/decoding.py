@@ -1,7 +1,6 @@
 """From the bytes of an image to its pixels, as a viewer would show them."""
 
 import io
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +23,10 @@ def open_image(root: str, name: str) -> Image.Image:
 def decode(content: bytes) -> Image.Image:
     """Raises a ValueError that gives the cause."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(content))
-            if image.width * image.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
-            return _eight_bits(ImageOps.exif_transpose(image))
+        image = Image.open(io.BytesIO(content))
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        return _eight_bits(ImageOps.exif_transpose(image), image.format)
     except Image.DecompressionBombError:
         raise ValueError(f"it has over {MOST_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -37,9 +35,9 @@ def decode(content: bytes) -> Image.Image:
         raise ValueError(str(error)) from error
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
+def _eight_bits(image: Image.Image, form: str | None) -> Image.Image:
     # Pillow's own conversion clips at 255 and would turn the picture white.
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.getextrema()[1] < 2**16):  # type: ignore[operator]
+    if image.mode.startswith("I;16") or (image.mode == "I" and form in ("PNG", "PPM")):
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit pixels have no known range")

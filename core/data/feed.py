@@ -53,6 +53,14 @@ class Feed:
         batch = self._train.collate(indices, [np.random.default_rng((*stream, 1, position)) for position in positions])
         return replace(batch, indices=indices)
 
+    def heaviest_batch(self, size: int) -> Batch:
+        """For measuring memory: a classifier's texts are all of the greatest length."""
+        batch = self.batch("trial", 0, size)
+        longest = (
+            self._spec.preprocessing.example(size).to(self.device) if isinstance(self._train, TextReader) else None
+        )
+        return replace(batch, inputs=longest or batch.inputs)
+
     def inputs(self, purpose: str, count: int, size: int | None = None) -> Iterator[Inputs]:
         """The first `count` samples of a stream, in batches."""
         size = size or self.effort.batch_size

@@ -3,9 +3,12 @@
 import json
 import os
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+
+import PIL
 
 from slimgate.core.data.decoding import decode
 from slimgate.core.data.digits import DIGITS, read_digit
@@ -27,13 +30,17 @@ def survey(root: str, names: list[str]) -> dict[str, Outcome]:
         return {name: (hash_parts([read_digit(name)]), None) for name in names}
     paths = {name: locate_image(root, name) for name in names}
     stamps, known = {name: _stamp(path) for name, path in paths.items()}, _recall(root)
-    outcomes = {name: (known[name][1], known[name][2]) for name in names if known.get(name, [""])[0] == stamps[name]}
+    outcomes: dict[str, Outcome] = {
+        name: (known[name][1], None) for name in names if known.get(name, [""])[0] == stamps[name]
+    }
     if new := [name for name in names if name not in outcomes]:
-        with ThreadPoolExecutor(_THREADS) as threads:
+        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(_THREADS) as threads:
             for start in track(range(0, len(new), _TOGETHER), "checking images"):
                 some = new[start : start + _TOGETHER]
                 outcomes.update(zip(some, threads.map(_examine, map(paths.__getitem__, some)), strict=True))
-        _remember(root, {name: [stamps[name], *outcome] for name, outcome in outcomes.items() if stamps[name]})
+        # A fault may pass, so only sound images are remembered.
+        sound = {name: [stamps[name], content] for name, (content, _) in outcomes.items() if content and stamps[name]}
+        _remember(root, known | sound)
     return outcomes
 
 
@@ -55,7 +62,7 @@ def _stamp(path: str) -> str | None:
 
 
 def _notes(root: str) -> Path:
-    return cache_folder("surveys") / f"{hash_parts([root])[:32]}.json"
+    return cache_folder("surveys") / f"{hash_parts([root, PIL.__version__])[:32]}.json"
 
 
 def _recall(root: str) -> dict[str, list[str | None]]:

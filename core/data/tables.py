@@ -44,8 +44,9 @@ def read_text(path: Path) -> str:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        # With sound UTF-8 elsewhere in it, the file is damaged, and not in another encoding.
-        if encoding == "utf-16" or not content.decode("utf-8", "ignore").isascii() or _NOT_1252.search(content):
+        # If most of its accents are sound UTF-8, the file is damaged, and not in another encoding.
+        accents = re.findall(r"[^\0-\x7f]", content.decode("utf-8", "replace"))
+        if encoding == "utf-16" or 2 * accents.count("\ufffd") <= len(accents) or _NOT_1252.search(content):
             raise InputError(
                 f"{path}, line {line}: this is neither UTF-8 nor Windows-1252. Save it as UTF-8."
             ) from error

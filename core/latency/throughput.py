@@ -15,6 +15,8 @@ from slimgate.core.progress import log
 from slimgate.core.recipe import Workload
 from slimgate.core.record import Record
 
+_USUAL_MOST = 256
+
 
 class Trial(Record):
     batch_size: int
@@ -56,10 +58,8 @@ def sweep_batch_sizes(shipped: Bundle, workload: Workload, config: ThroughputCon
 
 def find_best(measure: Callable[[int], Trial], config: ThroughputConfig) -> Throughput:
     """Doubles the batch until a limit is passed."""
-    trials, inside = [], []
-    for size in sorted(
-        {min(2**power, config.max_batch_size) for power in range(config.max_batch_size.bit_length() + 1)}
-    ):
+    trials, inside, most = [], [], config.max_batch_size or _USUAL_MOST
+    for size in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}):
         try:
             trial = measure(size)
         except MemoryError:

@@ -131,7 +131,9 @@ class _Trainer:
         def peak_of(size: int) -> int:
             self.optimizer.zero_grad()
             objective.begin_step(0)
-            return moments + measure_peak(lambda: self._backward(self.feed.batch("trial", 0, size)), self.feed.device)
+            for parameter in self.parameters:  # As DDP expects them, and as bounds every kind of step.
+                parameter.requires_grad_(True)
+            return moments + measure_peak(lambda: self._backward(self.feed.heaviest_batch(size)), self.feed.device)
 
         with torch.random.fork_rng(devices=[]):
             # BatchNorm cannot train on one sample.

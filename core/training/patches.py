@@ -17,14 +17,13 @@ from slimgate.core.export.bundle import Bundle
 from slimgate.core.hooks import on_outputs
 from slimgate.core.layers import weighted_layers
 from slimgate.core.models import own_module
-from slimgate.core.options import MaskedConfig
+from slimgate.core.options import CODEBOOK_PATCHES, MaskedConfig
 from slimgate.core.tensor_files import read_tensors
 
 # Takes a batch and the teacher's latents, if it needs those. Gives a target for each (sample, patch).
 Targets = Callable[[Batch, torch.Tensor | None], torch.Tensor]
 
 _EPSILON = 1e-6
-_SAMPLED_PATCHES = 20_000
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def codebook_ids(latents: Iterable[torch.Tensor], vocabulary: int, seed: int, de
     rows = torch.cat([batch.flatten(0, 1).cpu() for batch in latents])
     if len(rows) < vocabulary:
         raise InputError(f"masked.vocabulary is {vocabulary}, but there are only {len(rows)} patches to find it in.")
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))[:_SAMPLED_PATCHES]]
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))[:CODEBOOK_PATCHES]]
     fitted = ranks.from_first(
         lambda: KMeans(vocabulary, max_iter=30, random_state=seed).fit(rows).cluster_centers_.tolist()
     )

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="its id or the start of that, its name, or models:/NAME@ALIAS")
     parser.add_argument("stage", metavar="STAGE", help="teacher, cut, sparsity, masked, fine-tune, qat or export")
     parser.add_argument("--out", metavar="DIR", required=True, help="receives the bundle")
+    parser.add_argument("--architecture", metavar="PATH", help="allows the import of your own module, such as nets:Net")
     where = parser.add_mutually_exclusive_group()
     add_workspace_option(where)
     add_profile_option(where, required=False)
@@ -38,6 +39,6 @@ def execute(arguments: argparse.Namespace) -> int:
         with importing():
             from slimgate.steps.stage_models import stage_model
 
-        write_output(out, stage_model(arguments.run, arguments.stage), None)
+        write_output(out, stage_model(arguments.run, arguments.stage, arguments.architecture), None)
     print(f"Wrote {out / 'model.onnx'}, with the rest of the bundle.")
     return DONE

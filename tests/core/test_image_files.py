@@ -193,3 +193,38 @@ def test_only_a_changed_file_is_read_again_even_with_its_old_time_and_size(clean
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert index(clean)[2].digest != before[2].digest
     assert read == [str(path)]
+
+
+def test_names_that_are_nearly_those_of_splits_are_understood_or_refused(clean):
+    expected = content(clean)
+    (clean / "train").rename(clean / "Training")
+    (clean / "val").rename(clean / "Testing")
+    assert content(clean) == expected
+    (clean / "Training").rename(clean / "train_images")
+    with pytest.raises(InputError, match="look like splits"):
+        index(clean)
+
+
+def test_a_table_in_each_split_is_read_and_one_of_two_is_not_guessed(clean, tmp_path, messages):
+    for split in ("train", "val"):
+        (folder := tmp_path / "flat" / split).mkdir(parents=True)
+        images = {f"{n}.png": path for n, path in enumerate(clean.glob(f"{split}/*/*.png"))}
+        for name, path in images.items():
+            shutil.copy(path, folder / name)
+        rows = "".join(f"{name},{path.parent.name}\n" for name, path in images.items())
+        (folder / "metadata.csv").write_text("file_name,label\n" + rows)
+    shutil.copy(folder / "0.png", folder / "forgotten.png")
+    assert content(folder.parent) == content(clean)
+    assert "Skipped 1 images that are not listed" in messages.text
+    shutil.copy(folder / "metadata.csv", folder / "sample_submission.csv")
+    with pytest.raises(InputError, match="several tables"):
+        index(folder)
+
+
+def test_a_link_to_an_archive_keeps_its_suffix_and_a_new_one_replaces_the_old_copy(clean, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "all.tar").symlink_to(tmp_path / "blob")
+    for split in ("train", "val"):
+        write_shard(tmp_path / "blob", clean.glob(f"{split}/*/*.png"), "cls")
+        assert sum(len(found.samples) for found in index(tmp_path / "all.tar")) == 12
+    assert len(list(tmp_path.glob("cache/slimgate/unpacked/*/*/"))) == 1

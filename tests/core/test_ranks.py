@@ -93,8 +93,9 @@ def test_two_ranks_resume_and_distil_as_one_does_with_twice_the_batch(images, tm
 
 
 def test_a_rank_that_diverges_gives_the_usual_error(images):
+    """After a search for the batch size, which the first rank makes alone."""
     with pytest.raises(FloatingPointError, match="not finite"):
-        finetune(images, gpus=2, learning_rate=1e30)
+        search(images, gpus=2, learning_rate=1e30, memory_gb=64)
 
 
 def test_missing_gpus_are_refused_before_any_work():

@@ -41,6 +41,9 @@ MINIMAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
         ({"masked.mode": "beside", "finetune.steps": 0}, "no fine-tune to be beside"),
         ({"masked.mode": "before", "masked.token_ids": "file"}, "those of the centre crop"),
         ({"finetune.memory_gb": 4, "finetune.batch_size": 8}, "needs batch_size auto"),
+        ({"masked.mode": "before", "target.speedup": 1}, "nothing to recover"),
+        ({"masked.mode": "before", "masked.vocabulary": 32768}, "5000 at most"),
+        ({"plain.ratio": 0.5, "target.speedup": [2, 3]}, "target.speedup"),
     ],
 )
 def test_a_bad_setting_gets_one_message_that_names_it(settings, message):
@@ -60,6 +63,7 @@ def test_yaml_gets_two_of_four_through_and_a_ratio_needs_no_target(tmp_path):
     (tmp_path / "recipe.yaml").write_text(text)
     recipe = load_recipe(tmp_path / "recipe.yaml")
     assert (recipe.sparsity.zeros, recipe.sparsity.scores, recipe.target.speedup) == ("2:4", str(tmp_path / "own"), 1)
+    assert recipe.promotion.mode == "off"
 
 
 def test_settings_win_over_the_recipe():

@@ -48,6 +48,12 @@ def test_each_form_of_a_table_gives_the_same_samples(tmp_path, name, content):
     assert read(tmp_path / name, content) == EXPECTED
 
 
+def test_windows_1252_that_looks_like_utf_8_in_one_place_is_read(tmp_path):
+    assert read(tmp_path / "a.csv", "text,label\n„groß“ und schön,1\n".encode("cp1252")) == [
+        (("„groß“ und schön",), "1")
+    ]
+
+
 def test_parquet_gives_the_same_samples(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == EXPECTED
