@@ -12,7 +12,7 @@ from benchmarks.common import Setting, read
 from benchmarks.plain_distillation import distil
 from slimgate.core.evaluation import Judge, evaluate
 from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.export.onnx_file import export_baseline, export_onnx
 from slimgate.core.latency.runtimes import time_against
 from slimgate.core.recipe import LoopConfig
 from slimgate.core.training.modes import recalibrate_batchnorm
@@ -26,7 +26,7 @@ def run_peer(data: Path) -> dict[str, Any]:
     """The search for the ratio and for the learning rate is not charged to the peer's time."""
     ours, setting = read("resnet18-2x"), Setting(data)
     teacher, feed, workload = setting.teacher, setting.feed, setting.recipe.workload
-    baseline, judge = export_onnx(teacher), Judge(teacher, feed)
+    baseline, judge = export_baseline(teacher), Judge(teacher, feed)
 
     scored = copy.deepcopy(teacher.model)
     for number in range(16):

@@ -57,7 +57,7 @@ class _Study:
 
     def finetuner(self, masked: MaskedConfig | None = None, **settings: Any) -> Trainer:
         masked = masked or MaskedConfig()
-        return lambda x, steps: stages.kd_finetune(self.teacher, x, self.data, _config(steps, **settings), None, masked)
+        return lambda x, steps: stages.kd_finetune(self.teacher, x, self.data, _config(steps, **settings), masked)
 
     def masker(self, **settings: Any) -> Trainer:
         def recover(student: Bundle, steps: int) -> tuple[Bundle, Any]:

@@ -1,5 +1,7 @@
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 
 
 class InputError(ValueError):
@@ -16,4 +18,14 @@ def needs_extra(name: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise InputError(f"This needs {error.name}. In slimgate's folder, run: pip install '.[{name}]'") from error
+        command = shlex.join(["pip", "install", *_requirements_of(name)])
+        raise InputError(f"This needs {error.name}, of slimgate's `{name}` extra. Install that: {command}") from error
+
+
+def _requirements_of(extra: str) -> Iterator[str]:
+    """Spelled out, so that the command holds however slimgate was installed."""
+    for line in metadata.requires("slimgate") or ():
+        requirement, _, marker = line.partition("; ")
+        if marker == f'extra == "{extra}"':
+            inner = requirement.removeprefix("slimgate[").removesuffix("]")
+            yield from _requirements_of(inner) if requirement.startswith("slimgate[") else [requirement]

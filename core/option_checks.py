@@ -15,22 +15,30 @@ from slimgate.core.recipe import Recipe
 from slimgate.core.record import Record
 from slimgate.core.training import patches
 
+OPTIONS_WITH_FILES = ("plain", "sparsity", "masked")
+
 
 class Digest(Record):
     sha256: str
 
 
-def needs_checks(recipe: Recipe) -> bool:
-    return recipe.masked.enabled or bool(recipe.files)
-
-
-def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[Digest, Digest, Digest]:
-    """Gives the hashes of the user's files and code for `plain`, `sparsity` and `masked`."""
-    parts: dict[str, list[str]] = {"plain": [], "sparsity": [], "masked": []}
+def check_files(recipe: Recipe) -> None:
     for key, location in recipe.files.items():
-        if not (path := fresh_path(location)).is_file():
+        if not fresh_path(location).is_file():
             raise InputError(f"{key} is {location}, which is not a file.")
-        parts[key.partition(".")[0]].append(hash_file(path))
+
+
+def names_files(recipe: Recipe, option: str) -> bool:
+    """Or code, whose changes the cache must notice too."""
+    own_code = option == "masked" and recipe.masked.tokenizer is not None
+    return own_code or any(key.startswith(f"{option}.") for key in recipe.files)
+
+
+def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[Digest, ...]:
+    """Gives the hashes of the user's files and code, for each of `OPTIONS_WITH_FILES`."""
+    parts: dict[str, list[str]] = {option: [] for option in OPTIONS_WITH_FILES}
+    for key, location in recipe.files.items():
+        parts[key.partition(".")[0]].append(hash_file(fresh_path(location)))
     if recipe.plain.scores:
         plan_by_ratio(teacher, Limits(teacher.structure, recipe.pruning), recipe.plain)
     if recipe.sparsity.scores:
@@ -48,5 +56,4 @@ def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[
                 own_module.hash_source(masked.tokenizer, tokenizer),
                 hash_tensors(tokenizer.state_dict()),
             ]
-    plain, sparsity, masking = (Digest(sha256=hash_parts(hashes)) for hashes in parts.values())
-    return plain, sparsity, masking
+    return tuple(Digest(sha256=hash_parts(hashes)) for hashes in parts.values())

@@ -16,11 +16,13 @@ from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.hardware import pick_device
 from slimgate.core.history import History
+from slimgate.core.latency.benchmark import Benchmark, benchmark
 from slimgate.core.latency.profile import Profile, make_probe
 from slimgate.core.latency.runtimes import check_workload
 from slimgate.core.models import teacher as teachers
 from slimgate.core.models.checks import check_supported, check_surgery
 from slimgate.core.models.source import TeacherSource, locate_teacher
+from slimgate.core.option_checks import check_files
 from slimgate.core.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig
 from slimgate.core.progress import log
 from slimgate.core.pruning import search, sparsity, student
@@ -46,10 +48,11 @@ from slimgate.core.recipe import (
     TeacherTrainingConfig,
     Workload,
 )
+from slimgate.core.section import Count
 from slimgate.core.settings import check_task
 from slimgate.core.training import distill, supervised
 from slimgate.core.training.loop import count_steps
-from slimgate.core.training.masked import MaskedRecovery
+from slimgate.core.training.masked import recover
 from slimgate.core.training.quantized import QuantizedDistillation
 
 _REASONS_SHOWN = 5
@@ -65,6 +68,7 @@ def fingerprint(
     source = locate(recipe.model)
     task = source.architecture.task
     check_task(recipe, task)
+    check_files(recipe)
     train, holdout, reporting = index_data(recipe.data, task)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
     data = TrainingData(train=train, holdout=holdout, **settings)
@@ -230,6 +234,11 @@ def _refit_if_better(
     return candidates[best], history
 
 
+def benchmark_pruned(teacher: Bundle, pruned: Bundle, workload: Workload, pairs: Count) -> Benchmark:
+    """What the cut alone has gained."""
+    return benchmark(teacher, pruned, PrecisionPlan(name="fp32"), workload, pairs)
+
+
 def sparsify(teacher: Bundle, student: Bundle, data: TrainingData, config: SparsityConfig) -> tuple[Bundle, History]:
     sparse, feed = sparsity.sparsify(teacher, student, config), Feed(data, teacher)
     return sparse, History(summary=Judge(teacher, feed)(sparse.working_copy(feed.device)).holdout_figures())
@@ -244,10 +253,7 @@ def recover_masked(
     masked: MaskedConfig,
     checkpoint: Path | None = None,
 ) -> tuple[Bundle, History]:
-    if student.is_whole:
-        log.info("Nothing was pruned, so there is nothing to recover.")
-        return student, History(summary={"steps": 0})
-    return MaskedRecovery(teacher, student, Feed(data, teacher), config.lasting(masked.steps), masked).run(checkpoint)
+    return recover(teacher, student, Feed(data, teacher), config.lasting(masked.steps), masked, checkpoint)
 
 
 @on_ranks
@@ -256,11 +262,11 @@ def kd_finetune(
     pruned: Bundle,
     data: TrainingData,
     config: FinetuneConfig,
-    checkpoint: Path | None = None,
     masked: MaskedConfig = _UNMASKED,
+    checkpoint: Path | None = None,
 ) -> tuple[Bundle, History]:
-    if masked.mode == "beside" and not pruned.is_whole:
-        return MaskedRecovery(teacher, pruned, Feed(data, teacher), config, masked).run(checkpoint)
+    if masked.mode == "beside":
+        return recover(teacher, pruned, Feed(data, teacher), config, masked, checkpoint)
     return distill.finetune(teacher, pruned, Feed(data, teacher), config, checkpoint)
 
 

@@ -5,9 +5,9 @@ import itertools
 from slimgate.core.history import History, State, Transformation
 from slimgate.core.latency.benchmark import Benchmark
 
-TEACHER, CUT, SPARSITY, MASKED, FINETUNE, QAT, EXPORT = STAGES = (
-    *("teacher", "cut", "sparsity", "masked", "fine-tune", "qat", "export"),
-)
+STAGES = ("teacher", "cut", "sparsity", "masked", "fine-tune", "qat", "export")
+TEACHER, CUT, SPARSITY, MASKED, FINETUNE, QAT, EXPORT = STAGES
+SEARCH = "search"  # It has curves like the others, but leaves no model.
 _FIGURES = ("accuracy", "perplexity", "agreement", "kl")
 
 

@@ -1,4 +1,4 @@
-"""slimgate's ZenML steps, for your own pipelines. `slimgate.pipelines.compression_pipeline` shows their wiring."""
+"""slimgate's ZenML steps, for your own pipelines. `core/wiring.py` shows their order and arguments."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,7 @@ from slimgate.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from slimgate.steps.compression import (
         benchmark,
+        benchmark_pruned,
         build_gated_student,
         choose_precision,
         choose_target,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "benchmark",
+    "benchmark_pruned",
     "build_gated_student",
     "check_options",
     "choose_precision",

@@ -1,4 +1,4 @@
-"""One ZenML step for each stage in core.
+"""One ZenML step for each stage in core, with its name and its arguments.
 
 ZenML's cache key covers a step's inputs and its own source, but not the code that it calls or the machine.
 So steps take `code` and, where they time or quantize, `hardware`, without reading them.
@@ -26,7 +26,6 @@ from slimgate.core.options import MaskedConfig
 from slimgate.core.progress import heading
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.recipe import (
-    BenchmarkConfig,
     FinetuneConfig,
     ImportanceConfig,
     ProbeConfig,
@@ -41,6 +40,7 @@ from slimgate.core.recipe import (
     Workload,
 )
 from slimgate.core.scores import Evaluation
+from slimgate.core.section import Count
 from slimgate.steps import materializers  # The import registers them.
 from slimgate.steps.checkpoints import checkpoint
 from slimgate.steps.code import Code
@@ -99,9 +99,9 @@ def choose_precision(
     target: Target,
     workload: Workload,
     config: QuantizeConfig,
+    static: bool,
     code: Code,
     hardware: Hardware,
-    static: bool = False,
 ) -> Annotated[PrecisionPlan, "precision"]:
     heading("Choosing the precision")
     return stages.choose_precision(teacher, data, wanted, target, workload, config, static)
@@ -171,10 +171,18 @@ def export_pruned(
     probes: ProbeConfig,
     config: RefitConfig,
     code: Code,
-) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[History, "pruning_history"]]:
+) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[History, "cut_history"]]:
     heading("Cutting and refitting")
     pruned, history = stages.export_pruned(teacher, gated, data, profile, target, probes, config)
     return pruned, history
+
+
+@step
+def benchmark_pruned(
+    teacher: Bundle, pruned: Bundle, workload: Workload, pairs: Count, code: Code, hardware: Hardware
+) -> Annotated[Benchmark, "pruned_benchmark"]:
+    heading("Benchmarking the cut")
+    return stages.benchmark_pruned(teacher, pruned, workload, pairs)
 
 
 @step
@@ -183,13 +191,13 @@ def kd_finetune(
     pruned: Bundle,
     data: TrainingData,
     config: FinetuneConfig,
+    masked: MaskedConfig,
     code: Code,
-    masked: MaskedConfig | None = None,
     files: Digest | None = None,
 ) -> tuple[Annotated[Bundle, "finetuned_student"], Annotated[History, "finetune_history"]]:
     heading("Distilling")
     with checkpoint() as path:
-        student, history = stages.kd_finetune(teacher, pruned, data, config, path, masked or MaskedConfig())
+        student, history = stages.kd_finetune(teacher, pruned, data, config, masked, path)
     return student, history
 
 
@@ -200,9 +208,9 @@ def export_onnx(
     data: TrainingData,
     precision: PrecisionPlan,
     config: QuantizeConfig,
+    device: str,
     code: Code,
     hardware: Hardware,
-    device: str = "cpu",
 ) -> tuple[Annotated[Bundle, "shipped_student"], Annotated[History, "export_history"]]:
     heading(f"Exporting to ONNX in {precision.name}")
     shipped, history = stages.export_onnx(teacher, model, data, precision, config, device)
@@ -215,12 +223,12 @@ def benchmark(
     student: Bundle,
     precision: PrecisionPlan,
     workload: Workload,
-    config: BenchmarkConfig,
+    pairs: Count,
     code: Code,
     hardware: Hardware,
 ) -> Annotated[Benchmark, "benchmark"]:
     heading("Benchmarking")
-    return benchmarks.benchmark(teacher, student, precision, workload, config.pairs)
+    return benchmarks.benchmark(teacher, student, precision, workload, pairs)
 
 
 @step

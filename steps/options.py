@@ -39,7 +39,7 @@ def prune_plain(
     refit: RefitConfig,
     code: Code,
     files: Digest | None = None,
-) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[History, "pruning_history"]]:
+) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[History, "cut_history"]]:
     heading("Cutting to a ratio")
     pruned, history = stages.prune_plain(teacher, data, config, pruning, refit)
     return pruned, history

@@ -18,7 +18,7 @@ from slimgate.core.progress import heading
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report, build_report
 from slimgate.core.scores import Evaluation
-from slimgate.core.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SPARSITY, TEACHER
+from slimgate.core.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SEARCH, SPARSITY, TEACHER
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
 from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.code import Code
@@ -43,7 +43,7 @@ def publish(
     reporting: Split,
     code: Code,
     teacher_history: History,
-    pruning_history: History,
+    cut_history: History,
     finetune_history: History,
     export_history: History,
     mlflow_run_id: str | None = None,
@@ -59,7 +59,8 @@ def publish(
     remove_checkpoints()
     given = {
         TEACHER: teacher_history,
-        CUT: pruning_history,
+        SEARCH: search_history,
+        CUT: cut_history,
         SPARSITY: sparsity_history,
         MASKED: masked_history,
         FINETUNE: finetune_history,
@@ -84,7 +85,6 @@ def publish(
         tags.VERDICT: "met" if report.target_met else "missed: " + "; ".join(report.missed),
     }
     histories = {_CURVE_NAMES.get(stage, stage): history for stage, history in stages.items()}
-    histories["search"] = search_history or History()
 
     with runs.joined(mlflow_run_id, recipe, *run_identity(get_step_context().pipeline_run)) as run_id:
         name = model_name(recipe)

@@ -90,9 +90,8 @@ def _list_splits(config: DataConfig, task: Task) -> tuple[str, list[list[Sample]
     if config.path == DIGITS and task == "image-classification":
         return DIGITS, [list_digits()]
     path = fresh_path(config.path)
-    path = (
-        path.parent.resolve() / path.name if path.is_file() else path.resolve()
-    )  # A link's target may have no suffix.
+    # A file keeps its own name, as a link's target may have no suffix.
+    path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
     splits = list_image_splits(path, config) if task == "image-classification" else list_text_splits(path, config, task)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from cachetools import LRUCache, cached
 from torch.nn import functional
 
 from slimgate.core.data.batch import IDS, MASK, NO_TARGET, Batch
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.reader import Reader
-from slimgate.core.data.tokens import Tokenization
+from slimgate.core.data.tokens import TOKENIZER, Tokenization
 from slimgate.core.errors import InputError
 from slimgate.core.progress import log
 
@@ -65,8 +66,7 @@ class WindowReader(Reader):
     def __init__(self, split: Split, device: torch.device, tokenization: Tokenization) -> None:
         super().__init__(split, [], device)
         self.scored_together = max(1, _SCORED_TOKENS // tokenization.sequence_length)
-        self._tokenization, self._tokenizer = tokenization, tokenization.open_tokenizer(truncate=False)
-        word = self._tokenizer.encode("a")
+        self._tokenization, word = tokenization, tokenization.open_tokenizer(truncate=False).encode("a")
         # Some models expect a start token before any text.
         self._opening = word.ids[: len(list(itertools.takewhile(bool, word.special_tokens_mask)))]
         self._stride = tokenization.sequence_length - len(self._opening)
@@ -94,5 +94,12 @@ class WindowReader(Reader):
 
     @functools.cached_property
     def _tokens(self) -> np.ndarray:
-        encoded = (self._tokenizer.encode(sample.texts[0], add_special_tokens=False) for sample in self.split.samples)
-        return np.concatenate([np.array(text.ids, np.int32) for text in encoded])
+        return _tokenize(self.split, self._tokenization)
+
+
+# Every stage reads the splits anew, and in one process they share this pass.
+@cached(LRUCache(3), key=lambda split, tokenization: (split.digest, tokenization.files[TOKENIZER]))
+def _tokenize(split: Split, tokenization: Tokenization) -> np.ndarray:
+    tokenizer = tokenization.open_tokenizer(truncate=False)
+    encoded = (tokenizer.encode(sample.texts[0], add_special_tokens=False) for sample in split.samples)
+    return np.concatenate([np.array(text.ids, np.int32) for text in encoded])

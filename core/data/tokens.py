@@ -6,6 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from slimgate.core.data.batch import IDS, MASK, TYPES, Inputs
+from slimgate.core.errors import needs_extra
 from slimgate.core.record import Record
 
 TOKENIZER = "tokenizer.json"
@@ -24,7 +25,8 @@ class Tokenization(Record):
         return (self.sequence_length,)
 
     def open_tokenizer(self, truncate: bool) -> Any:
-        from tokenizers import Tokenizer  # Comes with the transformers extra.
+        with needs_extra("transformers"):
+            from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_str(self.files[TOKENIZER])
         tokenizer.no_padding()

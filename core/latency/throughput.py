@@ -1,8 +1,9 @@
 """Find the batch size that serves the most samples inside a limit on latency or memory."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -26,8 +27,15 @@ class Trial(Record):
 
 
 class Throughput(Record):
+    HEADER: ClassVar = ("batch", "latency", "samples per second", "memory")
+
     trials: list[Trial]  # The last may be outside the limits.
     best: Trial | None
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        for x in self.trials:
+            memory = f"{x.peak_memory_bytes / 1e6:,.0f} MB"
+            yield str(x.batch_size), f"{x.median_ms:.3g} ms", f"{x.samples_per_second:,.1f}", memory
 
     def __str__(self) -> str:
         if self.best is None:

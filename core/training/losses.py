@@ -13,9 +13,8 @@ def kl_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature: flo
 
 
 def _kl_by_row(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
-    return functional.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), reduction="none", log_target=True).sum(
-        -1
-    )
+    terms = functional.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), reduction="none", log_target=True)
+    return terms.sum(-1)
 
 
 def logit_losses(

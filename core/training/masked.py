@@ -1,5 +1,6 @@
 """Recover a ViT by predicting patches that are hidden from it. The heads for that stay behind."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from slimgate.core.data.feed import Feed
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.distributed import ranks
 from slimgate.core.export.bundle import Bundle
+from slimgate.core.history import History
 from slimgate.core.hooks import on_outputs
 from slimgate.core.options import MaskedConfig
+from slimgate.core.progress import log
 from slimgate.core.pruning.sites import without
 from slimgate.core.recipe import FinetuneConfig
 from slimgate.core.training import patches
@@ -22,6 +25,15 @@ from slimgate.core.training.losses import feature_loss
 _FRESH_RATE = 2e-3
 _CODEBOOK_IMAGES = 256
 _REPORT_EVERY = 10
+
+
+def recover(
+    teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig, masked: MaskedConfig, checkpoint: Path | None
+) -> tuple[Bundle, History]:
+    if student.is_whole:
+        log.info("Nothing was pruned, so there is nothing to recover.")
+        return student, History(summary={"steps": 0})
+    return MaskedRecovery(teacher, student, feed, config, masked).run(checkpoint)
 
 
 class MaskedRecovery(Distillation):

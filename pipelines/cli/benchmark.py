@@ -31,16 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if report:
             print(f"It was:   {report.speedup:.2f}× on {report.workload}; {report.hardware}")
         if timing.throughput:
-            rows = (
-                (
-                    x.batch_size,
-                    f"{x.median_ms:.3g} ms",
-                    f"{x.samples_per_second:,.1f}",
-                    f"{x.peak_memory_bytes / 1e6:,.0f} MB",
-                )
-                for x in timing.throughput.trials
-            )
-            print_table(("batch", "latency", "samples per second", "memory"), rows, right=range(4))
+            print_table(timing.throughput.HEADER, timing.throughput.rows(), right=range(4))
             print(f"Batches:  {timing.throughput}")
         if timing.target:
             print_verdict(timing.missed)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from slimgate.core.errors import needs_extra
-from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, at_least
-from slimgate.pipelines.cli.profiles import add_profile_option
+from slimgate.pipelines.cli.options import add_json_option, at_least
+from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option
 from slimgate.pipelines.cli.status import DONE, FAILED
 from slimgate.pipelines.cli.terminal import own_the_terminal
 
@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    where = parser.add_mutually_exclusive_group()
-    add_workspace_option(where)
-    add_profile_option(where, required=False)
+    add_workspace_or_profile_option(parser)
     meaning = "with --on, how long each trial pod may take (default: %(default)s)"
     parser.add_argument("--wait", metavar="SECONDS", type=at_least(1, float), default=600, help=meaning)
     add_json_option(parser)

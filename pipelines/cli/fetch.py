@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from slimgate.core.errors import InputError
-from slimgate.pipelines.cli.options import add_workspace_option, open_tracking
-from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
+from slimgate.pipelines.cli.options import open_tracking
+from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option, on_cluster
 from slimgate.pipelines.cli.status import DONE
 from slimgate.pipelines.startup import importing
 
@@ -16,9 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("stage", metavar="STAGE", help="teacher, cut, sparsity, masked, fine-tune, qat or export")
     parser.add_argument("--out", metavar="DIR", required=True, help="receives the bundle")
     parser.add_argument("--architecture", metavar="PATH", help="allows the import of your own module, such as nets:Net")
-    where = parser.add_mutually_exclusive_group()
-    add_workspace_option(where)
-    add_profile_option(where, required=False)
+    add_workspace_or_profile_option(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

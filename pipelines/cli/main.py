@@ -42,7 +42,7 @@ class _Terminated(KeyboardInterrupt):
     pass
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="slimgate", description="Compress a trained model to a measured latency target.", allow_abbrev=False
     )
@@ -53,7 +53,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
 
     usual = signal.signal(signal.SIGTERM, _terminate)
     try:

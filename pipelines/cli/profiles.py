@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from slimgate.core.errors import needs_extra
+from slimgate.pipelines.cli.options import add_workspace_option
 from slimgate.pipelines.cli.terminal import own_the_terminal
 from slimgate.pipelines.startup import importing
 
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
 
 def add_profile_option(parser: "argparse._ActionsContainer", required: bool = True) -> None:
     parser.add_argument("--on", metavar="PROFILE", required=required, help="the YAML file that describes a cluster")
+
+
+def add_workspace_or_profile_option(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    add_workspace_option(where)
+    add_profile_option(where, required=False)
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from slimgate.pipelines.cli.options import add_out_option, add_recipe_options, add_workspace_option, read_recipe
-from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
+from slimgate.pipelines.cli.options import add_out_option, add_recipe_options, read_recipe
+from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option, on_cluster
 from slimgate.pipelines.cli.status import DONE, MISSED
 from slimgate.pipelines.cli.terminal import own_the_terminal
 from slimgate.pipelines.startup import importing
@@ -13,9 +13,7 @@ from slimgate.pipelines.startup import importing
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_options(parser)
     add_out_option(parser)
-    where = parser.add_mutually_exclusive_group()
-    add_workspace_option(where)
-    add_profile_option(where, required=False)
+    add_workspace_or_profile_option(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

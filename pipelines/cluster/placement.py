@@ -44,9 +44,8 @@ def place(step: str, recipe: Recipe, deployment: Deployment) -> Place:
             return Place(pool)
     else:
         pool = deployment.serving
-    ranks = ({"lagrangian_train": recipe.search.gpus} | dict.fromkeys(_DISTILLING_STEPS, recipe.finetune.gpus)).get(
-        step, 1
-    )
+    asked = {"lagrangian_train": recipe.search.gpus} | dict.fromkeys(_DISTILLING_STEPS, recipe.finetune.gpus)
+    ranks = asked.get(step, 1)
     if pool.gpu:
         return Place(pool, 1 if recipe.device == "cpu" else ranks)
     if ranks > 1 and recipe.device != "cpu":

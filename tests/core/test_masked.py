@@ -139,7 +139,7 @@ def test_beside_distillation_each_loss_is_logged_apart_on_a_hugging_face_vit(ima
     teacher = bundle_of(Architecture(library="transformers", name="vit", args=HUGGING_FACE["vit"]))
     student = teacher.pruned(make_limits(teacher, min_keep=0.6).smallest_plan())
     masked = MaskedConfig(mode="beside", vocabulary=8)
-    curves = stages.kd_finetune(teacher, student, make_data(images), LOOP.lasting(2), None, masked)[1].curves
+    curves = stages.kd_finetune(teacher, student, make_data(images), LOOP.lasting(2), masked)[1].curves
     parts = [curves[name][0][1] for name in ("kd", "labels", "features", "masked_tokens", "masked_latents")]
     assert sum(parts) == pytest.approx(curves["loss"][0][1], rel=1e-4)
 

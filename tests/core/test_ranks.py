@@ -67,7 +67,7 @@ def finetune(images, checkpoint=None, device="cpu", **settings):
     teacher = make_teacher()
     start = teacher.pruned(make_limits(teacher, min_keep=0.7, max_dropped_blocks=0).smallest_plan())
     config = FinetuneConfig(steps=12, validate_every=6, label_loss=0, **EXACT | settings)
-    return start, *stages.kd_finetune(teacher, start, make_data(images, device=device), config, checkpoint)
+    return start, *stages.kd_finetune(teacher, start, make_data(images, device=device), config, checkpoint=checkpoint)
 
 
 def test_two_ranks_search_as_one_does_with_twice_the_batch_and_listen_on_loopback(images):

@@ -39,7 +39,7 @@ def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
 
 @pytest.fixture
 def fixed_profile(monkeypatch):
-    monkeypatch.setattr("slimgate.core.in_process.profile_latency", profile_by_macs)
+    monkeypatch.setattr("slimgate.core.wiring.profile_latency", profile_by_macs)
     monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
 
 

@@ -56,6 +56,22 @@ def test_a_hugging_face_model_keeps_its_weights_labels_and_preprocessing(kind, t
     torch.testing.assert_close(teacher.model(inputs), original(inputs).logits[:, [0, 2]])
 
 
+@pytest.mark.parametrize("model_type", ["vit", "their_own"])
+def test_a_repositorys_own_code_is_never_run(model_type, tmp_path):
+    save_hugging_face(tmp_path, "vit", ["a", "b"])
+    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    classes = ("AutoConfig", "AutoImageProcessor", "AutoModelForImageClassification")
+    for path in (tmp_path / "config.json", tmp_path / "preprocessor_config.json"):
+        theirs = {"model_type": model_type, "auto_map": dict.fromkeys(classes, "theirs.Class")}
+        path.write_text(json.dumps(json.loads(path.read_text()) | theirs))
+    if model_type == "vit":
+        assert load_model(tmp_path, ["a", "b"])[0].spec.labels == ["a", "b"]
+    else:
+        with pytest.raises(InputError, match="of the type their_own"):
+            load_model(tmp_path, ["a", "b"])
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_hugging_face_imagenet_model_knows_wordnet_ids(tmp_path):
     save_hugging_face(tmp_path, "resnet", ImageNetInfo().label_descriptions())
     teacher, needs_training = load_model(tmp_path, ["beagle", "n02086240"])
@@ -126,7 +142,7 @@ def test_an_own_module_is_found_in_the_current_folder_and_its_code_is_hashed(tmp
 def test_the_whole_job_trains_prunes_and_quantizes(kind, images, monkeypatch):
     monkeypatch.setattr("slimgate.core.export.precision._LEAST_GAIN", 0)
     monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
-    monkeypatch.setattr("slimgate.core.in_process.profile_latency", profile_by_macs)
+    monkeypatch.setattr("slimgate.core.wiring.profile_latency", profile_by_macs)
     name, args = ARCHITECTURES.get(kind, (f"tests.nets:{kind}", {}))
     settings = {"model.args": args, "model.mean": OWN["mean"], "model.std": OWN["std"], "probes.enabled": False}
     report = core.compress(name, images, speedup=1.5, precision="int8", settings=BRIEF | settings).report

@@ -211,7 +211,7 @@ def test_a_setting_for_another_task_is_refused(tmp_path, kind, key, value):
 @pytest.mark.parametrize("kind", ["distilbert", "gpt2"])
 def test_the_whole_job_keeps_what_the_teacher_learnt(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
-    monkeypatch.setattr("slimgate.core.in_process.profile_latency", profile_by_macs)
+    monkeypatch.setattr("slimgate.core.wiring.profile_latency", profile_by_macs)
     save_text_model(tmp_path / "model", kind, initializer_range=0.02)
     data = write_reviews(tmp_path / "a.csv") if kind in CLASSIFIERS else write_prose(tmp_path / "a.txt")
     result = core.compress(

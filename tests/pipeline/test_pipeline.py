@@ -27,7 +27,7 @@ def project(tmp_path_factory):
 
 def test_a_vit_goes_through_the_whole_pipeline(project):
     report = project.first
-    assert set(report["steps"]) == set(steps.__all__) - {"choose_target", *steps._OPTIONS} | {"benchmark_pruned"}
+    assert set(report["steps"]) == set(steps.__all__) - {"choose_target", *steps._OPTIONS}
     assert set(report["steps"].values()) == {"ran"}
     assert report["student"]["parameters"] < report["teacher"]["parameters"]
     assert report["teacher"]["accuracy"] > 0.9
