@@ -58,7 +58,10 @@ def validate(root: type[Root], values: Mapping[str, Any]) -> Root:
     except ValidationError as error:
         problems: dict[str, str] = {}
         for details in error.errors():
-            problems.setdefault(*_explain(details, recipe_keys(root)))
+            key, problem = _explain(details, recipe_keys(root))
+            if problems.setdefault(key, problem) != problem and details["type"] == "literal_error":
+                # A later branch of a union, which is mostly `auto`.
+                problems[key] = problems[key].replace(" (got ", f", or {details['ctx']['expected']} (got ", 1)
         raise InputError("; ".join(problems.values())) from None
 
 

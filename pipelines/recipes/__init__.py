@@ -38,9 +38,16 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}") from None
+        raise InputError(f"{origin}{line}: {error.problem}{_odd_space(text)}") from None
     except (yaml.YAMLError, AttributeError, LookupError, ValueError) as error:
         raise InputError(f"{origin} is not readable YAML: {str(error).splitlines()[0]}") from None
+
+
+def _odd_space(text: str | bytes) -> str:
+    """They come with text that is pasted, and look like the spaces that YAML wants."""
+    lines = (text if isinstance(text, str) else text.decode(errors="replace")).split("\n")
+    odd = (number for number, line in enumerate(lines, start=1) if {"\t", "\xa0"} & set(line))
+    return next((f". Line {number} has a tab or a no-break space; use plain spaces." for number in odd), "")
 
 
 class _Loader(yaml.SafeLoader):

@@ -19,6 +19,7 @@ MINIMAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
         ({"finetune.steps": -1}, "finetune.steps: input should be greater than or equal to 0"),
         ({"finetune.steps": True}, "finetune.steps: true is not a valid value"),
         ({"finetune.learning_rate": "fast"}, "finetune.learning_rate: input should be a valid number"),
+        ({"precision": "int4"}, "'fp32', 'fp16' or 'int8', or 'auto' (got 'int4')"),
         ({"finetune": 3}, "finetune is a section"),
         ({"seed": 1, "seed.x": 1}, "seed holds a value"),
         ({"finetune.accumulation": 99, "finetune.batch_size": 16}, "cannot exceed batch_size"),
@@ -86,7 +87,13 @@ def test_a_file_is_read_as_its_author_meant(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("seed: 1\nseed: 2\n", "line 2: seed is given twice"), ("a: [1\n", "line 2"), ("- 1\n", "must hold keys")],
+    [
+        ("model:\n\tid: a\n", "Line 2 has a tab"),
+        ("model:\n  id:\xa0a\n  std: 1\n", "Line 2 has a tab or a no-break"),
+        ("seed: 1\nseed: 2\n", "line 2: seed is given twice"),
+        ("a: [1\n", "line 2"),
+        ("- 1\n", "must hold keys"),
+    ],
 )
 def test_a_malformed_file_is_refused(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
