@@ -2,9 +2,10 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 SERVERS := .venv/cluster
 
-.PHONY: install quickstart test test-cluster lint stress benchmark benchmark-gpu
+.PHONY: install quickstart test test-slow test-cluster lint stress benchmark benchmark-gpu
 
 install: $(INSTALLED)
 
@@ -23,7 +24,10 @@ lint: install
 	PYTHONPATH=.typing $(BIN)/lint-imports
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: install
+	$(PYTEST) --numprocesses 2 --dist loadfile -m slow
 
 $(SERVERS)/installed: | $(INSTALLED)
 	@command -v $(CONDA) >/dev/null || { echo "This needs micromamba, or CONDA=mamba or CONDA=conda."; exit 1; }
@@ -32,7 +36,7 @@ $(SERVERS)/installed: | $(INSTALLED)
 	touch $@
 
 test-cluster: install $(SERVERS)/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cluster
+	$(PYTEST) tests/cluster
 
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress

@@ -19,6 +19,7 @@ _OPTION_OF_STEP = {"prune_plain": "plain", "sparsify": "sparsity", "recover_mask
 def compression_pipeline(recipe: Recipe, mlflow_run_id: str | None = None) -> None:
     source, data, reporting, code, hardware = steps.fingerprint(recipe)
     made = run_stages(_StepAdder(recipe, code=code, hardware=hardware), recipe, source, data, reporting)
+    histories: dict[str, Any] = {f"{stage.replace('-', '')}_history": x for stage, x in made.histories.items()}
     report = steps.publish(
         recipe,
         made.shipped,
@@ -33,7 +34,7 @@ def compression_pipeline(recipe: Recipe, mlflow_run_id: str | None = None) -> No
         mlflow_run_id=mlflow_run_id,
         profile=made.profile,
         throughput=made.throughput,
-        **{stage.replace("-", "") + "_history": history for stage, history in made.histories.items()},
+        **histories,
     )
     steps.promote(recipe, report, made.teacher, reporting, code)
 

@@ -87,6 +87,7 @@ def test_probes_correct_a_cost_model_that_is_30_percent_off_and_the_target_is_re
     assert latency == pytest.approx(0.5, rel=0.05) or (0.4 < latency < 0.5 and multiplier == 0)
 
 
+@pytest.mark.slow
 def test_the_search_stops_early_once_it_has_settled(feed):
     _, history = search(feed, budget=0.75, steps=300, patience=3, ramp=0)
     assert history.summary["steps"] < 300

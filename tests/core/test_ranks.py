@@ -70,6 +70,7 @@ def finetune(images, checkpoint=None, device="cpu", **settings):
     return start, *stages.kd_finetune(teacher, start, make_data(images, device=device), config, checkpoint=checkpoint)
 
 
+@pytest.mark.slow
 def test_two_ranks_search_as_one_does_with_twice_the_batch_and_listen_on_loopback(images):
     with listening_addresses() as addresses:
         start, two, shared = search(images, gpus=2, batch_size=4)
@@ -81,6 +82,7 @@ def test_two_ranks_search_as_one_does_with_twice_the_batch_and_listen_on_loopbac
     assert addresses == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_and_distil_as_one_does_with_twice_the_batch(images, tmp_path, messages, capfd):
     start, one, alone = finetune(images, tmp_path / "state", batch_size=8)
     assert load_checkpoint(tmp_path / "state")["done"] == 8
@@ -92,6 +94,7 @@ def test_two_ranks_resume_and_distil_as_one_does_with_twice_the_batch(images, tm
     assert dict(shared.curves["holdout_kl"]) == pytest.approx(dict(alone.curves["holdout_kl"]), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_rank_that_diverges_gives_the_usual_error(images):
     """After a search for the batch size, which the first rank makes alone."""
     with pytest.raises(FloatingPointError, match="not finite"):

@@ -64,6 +64,7 @@ def run(images, out=None, target=None, **settings):
     return compress("resnet18", images, precision="fp32", out=out, settings=settings, **target or {"speedup": 2})
 
 
+@pytest.mark.slow
 def test_without_probes_the_same_seed_gives_the_same_weights(images, fixed_profile, tmp_path):
     first, second, other = run(images, tmp_path), run(images), run(images, seed=1)
     assert same_weights(first.model, second.model)
@@ -88,6 +89,7 @@ def test_the_verdict_is_on_the_final_file(images, fixed_profile, tmp_path, monke
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_quality_limit_alone_finds_a_smaller_model_inside_it(images, fixed_profile):
     report = run(images, target={"max_drop": 10}).report
     assert "choose_target" in report.steps

@@ -24,6 +24,8 @@ from slimgate.pipelines.workspace import Workspace
 Workspace.at(".slimgate").activate()
 Workspace.at(".slimgate").open_zenml()
 from slimgate.pipelines import compression_pipeline, load_recipe
+
+pytestmark = pytest.mark.slow
 recipe = load_recipe("recipe.yaml", json.loads(sys.argv[1]))
 with pytest.raises(RuntimeError, match="missing or damaged"):
     compression_pipeline(recipe)

@@ -86,6 +86,7 @@ def test_a_second_run_is_cached_and_complete_in_mlflow(project):
     assert len(project.mlflow.get_metric_history(second.info.run_id, "search/lambda")) == 5
 
 
+@pytest.mark.slow
 def test_changing_the_fine_tune_runs_only_it_and_what_follows(project, cli):
     report = project.run(**{"finetune.steps": 60})
     assert ran(report) == FROM_FINETUNE
@@ -111,6 +112,7 @@ def test_a_stored_model_is_checked_from_its_folder_and_from_the_registry(project
     assert (status, "MISSED" in output) == (3, True)
 
 
+@pytest.mark.slow
 def test_changing_a_reporting_image_runs_only_the_evaluation(project, tmp_path):
 
     copy = shutil.copytree(project.folder / "data", tmp_path / "data")
@@ -118,6 +120,7 @@ def test_changing_a_reporting_image_runs_only_the_evaluation(project, tmp_path):
     assert ran(project.run(**{"data.path": str(copy)})) == {"load_teacher", "evaluate"}
 
 
+@pytest.mark.slow
 def test_other_hardware_is_profiled_again_but_the_teacher_stays(project):
     script = "from slimgate.core import hardware; hardware._cpu_info()['model name'] = 'another CPU'"
     repeated = ran(project.run(patched(script)))
@@ -125,6 +128,7 @@ def test_other_hardware_is_profiled_again_but_the_teacher_stays(project):
     assert not {"load_teacher", "train_teacher"} & repeated
 
 
+@pytest.mark.slow
 def test_bad_input_inside_a_step_is_one_message_and_exit_2(project):
     assert project.call(project.command(**{"target.speedup": 500})) == 2
     assert project.output.splitlines()[-1].startswith("slimgate: error: The target is out of reach")
@@ -133,6 +137,7 @@ def test_bad_input_inside_a_step_is_one_message_and_exit_2(project):
     assert (failed.info.status, failed.data.tags["slimgate.error"][:26]) == ("FAILED", "The target is out of reach")
 
 
+@pytest.mark.slow
 def test_the_ui_serves_the_run_on_loopback(project):
     port = free_port()
     with serving([SLIMGATE, "ui", "--port", str(port)], port, cwd=project.folder) as address:

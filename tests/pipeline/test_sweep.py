@@ -11,6 +11,8 @@ from tests.pipeline.browser import open_page
 from tests.pipeline.project import Project, free_port, mlflow_server, ran
 from tests.shipped import make_report
 
+pytestmark = pytest.mark.slow
+
 SWEEP = ("sweep", "--speedup", "1.2,1.4,1.6,500")
 
 

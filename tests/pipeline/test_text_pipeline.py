@@ -7,11 +7,14 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
+import pytest
 import torch
 
 from slimgate import core
 from tests.support import BRIEF
 from tests.texts import LENGTH, save_text_model, write_prose
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_llama_is_compressed_registered_and_served_with_its_cache(tmp_path):

@@ -12,6 +12,8 @@ from slimgate.core.layers import weighted_layers
 from tests.pipeline.project import SLIMGATE, Project, patched, ran
 from tests.support import BRIEF, make_teacher
 
+pytestmark = pytest.mark.slow
+
 STAGES = ["cut", "sparsity", "masked", "fine-tune", "qat", "export"]
 SETTINGS = {
     key: value for key, value in BRIEF.items() if not key.startswith(("profile", "importance", "probes", "search"))
