@@ -41,10 +41,10 @@ test-cluster: install $(SERVERS)/installed
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress
 
-# make benchmark DATA=path/to/data; see docs/benchmarks.md.
+# make benchmark DATA=path/to/data [ONLY='part ...']; see docs/benchmarks.md.
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
-	$(BIN)/python -m benchmarks.run $(DATA)
+	$(BIN)/python -m benchmarks.run $(DATA) $(if $(ONLY),--only $(ONLY))
 
 benchmark-gpu: install
 	$(BIN)/python -m benchmarks.gpu $(DATA)
