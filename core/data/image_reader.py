@@ -22,7 +22,8 @@ class ImageReader(Reader):
         super().__init__(split, labels, device)
         self._preprocessing, self._augment = preprocessing, augment
         self._decoded: dict[int, torch.Tensor] = {}
-        self._room = _DECODED_BYTES
+        # One block, which takes memory only as it fills. Apart, each image would pin eight times its size of heap.
+        self._room = torch.empty(_DECODED_BYTES, dtype=torch.uint8)
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         images = map(self._pixels, indices)
@@ -34,9 +35,9 @@ class ImageReader(Reader):
         if index in self._decoded:
             return self._decoded[index]
         pixels = self._preprocessing.resize(open_image(self.split.root, self.split.samples[index].name))
-        if pixels.numel() <= self._room:
-            self._room -= pixels.numel()
-            self._decoded[index] = pixels
+        if pixels.numel() <= len(self._room):
+            self._decoded[index] = self._room.as_strided(pixels.shape, pixels.stride()).copy_(pixels)
+            self._room = self._room[pixels.numel() :]
         return pixels
 
     def _random_crop(self, pixels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:

@@ -6,9 +6,10 @@ import torch
 from PIL import Image
 
 from slimgate.core import InputError
+from slimgate.core.data import image_reader
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sources import index_data
-from slimgate.core.recipe import DataConfig
+from slimgate.core.recipe import Augmentation, DataConfig
 from tests.support import COLOURS, make_feed, write_images
 
 
@@ -83,3 +84,16 @@ def test_batches_depend_on_seed_and_number_alone(teacher, images, feed):
 
 def test_an_epoch_sees_each_image_once(feed):
     assert feed.batch("x", 1, feed.size).labels.bincount().tolist() == [feed.size // 3] * 3
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_decoded_images_share_one_block_and_read_the_same_kept_or_not(images, monkeypatch, channels):
+    monkeypatch.setattr(image_reader, "_DECODED_BYTES", 5 * channels * 16 * 16 + 1)
+    shape = {"image_size": 16, "crop_pct": 1, "crop_mode": "squash", "interpolation": "bilinear"}
+    preprocessing = Preprocessing(**shape, mean=[0] * channels, std=[1] * channels)
+    split, cpu = index(images)[0], torch.device("cpu")
+    reader = image_reader.ImageReader(split, list(COLOURS), cpu, preprocessing, Augmentation())
+    first, again = (reader.collate(range(8)).inputs.arrays()["images"] for _ in range(2))
+    assert (first == again).all()
+    blocks = [pixels.untyped_storage().data_ptr() for pixels in reader._decoded.values()]
+    assert blocks == [blocks[0]] * 5
