@@ -19,18 +19,24 @@ def test_registering_mends_what_the_doctor_found_and_can_be_repeated(team):
     assert team.register() == (0, team.registration[1].replace("new", "kept"))
 
 
+def diagnose(team, *arguments):
+    status, output = team.call("doctor", "--json", *arguments, CUDA_VISIBLE_DEVICES="")
+    return status, {x["subject"]: x for x in json.loads(output[output.index("[\n") :])}
+
+
 def test_the_doctor_checks_from_pods_and_sees_through_a_gpu_in_name(team):
-    profile = team.write_profile("ill", training={"gpu": "NVIDIA-H100"})
-    status, output = team.call("doctor", "--on", profile, "--json", "--wait", "25", CUDA_VISIBLE_DEVICES="")
-    findings = {x["subject"]: x for x in json.loads(output[output.index("[\n") :])}
+    status, findings = diagnose(team, "--on", "prod")
     failed = {subject for subject, finding in findings.items() if finding["state"] != "ok"}
-    assert (status, failed - {"serving pod: GPU"}) == (1, {"training pod"})
+    assert (status, failed) == (1, {"serving pod: GPU", "training pod: GPU"})
+    assert findings.keys() >= {"your rights", *(f"other pod: {x}" for x in ("bucket", "rights", "MLflow's artifacts"))}
+
+
+def test_the_doctor_explains_a_pod_without_a_node_and_a_user_without_rights(team):
+    """Whether the other pods finish in so short a wait depends on the machine, so nothing is asked of them."""
+    profile = team.write_profile("ill", training={"gpu": "NVIDIA-H100"})
+    status, findings = diagnose(team, "--on", profile, "--wait", "10")
+    assert status == 1
     assert "didn't match Pod's node affinity/selector" in findings["training pod"]["detail"]
-    assert findings.keys() >= {
-        "your rights",
-        "serving pod: GPU",
-        *(f"other pod: {x}" for x in ("bucket", "rights", "MLflow's artifacts")),
-    }
 
     status, output = team.call("doctor", "--on", "prod", user="stranger")
     assert status == 1
