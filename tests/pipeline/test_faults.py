@@ -13,10 +13,14 @@ from slimgate import core
 from tests.pipeline.project import FROM_FINETUNE, SLIMGATE, Project, patched, ran
 from tests.support import BRIEF
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"finetune.steps": 200, "finetune.checkpoint_every": 10}
 FULL_DISK = """
 from slimgate.core import stages
-stages.export_pruned = lambda *_: open("/dev/full", "wb", 0).write(b"weights")
+def export_pruned(*_):
+    open("/dev/full", "wb", 0).write(b"weights")
+stages.export_pruned = export_pruned
 """
 OWN_PIPELINE = """
 import json, sys, pytest
@@ -24,8 +28,6 @@ from slimgate.pipelines.workspace import Workspace
 Workspace.at(".slimgate").activate()
 Workspace.at(".slimgate").open_zenml()
 from slimgate.pipelines import compression_pipeline, load_recipe
-
-pytestmark = pytest.mark.slow
 recipe = load_recipe("recipe.yaml", json.loads(sys.argv[1]))
 with pytest.raises(RuntimeError, match="missing or damaged"):
     compression_pipeline(recipe)
