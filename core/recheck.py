@@ -65,12 +65,21 @@ def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     check_workload(recipe.workload)
     shipped = Bundle.open_trusting(folder, recipe.model.architecture)
     check_task(recipe, shipped.spec.architecture.task)
-    teacher = Bundle(shipped.spec.architecture.build(), shipped.spec.model_copy(update={"plan": {}, "sparse": []}))
+    teacher = _unpruned(shipped.spec)
     timing = benchmark(teacher, shipped, PrecisionPlan(name="fp32"), recipe.workload, recipe.benchmark.pairs)
     missed = missed_latency(recipe.target, shipped, timing)
     target = recipe.target.latency if recipe.target.limits_latency else None
     throughput = sweep_batch_sizes(shipped, recipe.workload, recipe.throughput) if recipe.throughput.enabled else None
     return Timing(**dict(timing), target=target, target_met=not missed, missed=missed, throughput=throughput)
+
+
+def _unpruned(spec: ModelSpec) -> Bundle:
+    model = spec.architecture.build()
+    # Fresh norms are constant, often zero. They would fold into equal tensors, of which the export keeps one.
+    for parameter in model.parameters():
+        if parameter.min() == parameter.max():
+            parameter.detach().add_(0.1 * torch.rand_like(parameter))
+    return Bundle(model, spec.model_copy(update={"plan": {}, "sparse": []}))
 
 
 def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:

@@ -50,6 +50,7 @@ def test_a_stored_model_is_timed_against_its_unpruned_self_and_its_target(teache
     timing = benchmark_stored(tmp_path / "out", {"workload.batch_size": 4})
     assert (timing.speedup, timing.target_met, timing.student.samples_per_second) == (1.5, False, 2000)
     assert timing.student.parameters < timing.teacher.parameters
+    assert timing.teacher.size_bytes == pytest.approx(len(export_onnx(teacher).onnx), rel=0.02)
     assert benchmark_stored(tmp_path / "out", {"target.latency_ms": 2.5}).target_met
     (tmp_path / "out" / "report.json").unlink()
     assert benchmark_stored(tmp_path / "out", {}).target is None
