@@ -23,9 +23,11 @@ from slimgate.core.recipe import Augmentation
 _LEAST_HELD_OUT = 96
 
 
-def open_reader(split: Split, spec: ModelSpec, device: torch.device, augment: Augmentation | None = None) -> Reader:
+def open_reader(
+    split: Split, spec: ModelSpec, device: torch.device, augment: Augmentation | None = None, *, reread: bool = False
+) -> Reader:
     if isinstance(spec.preprocessing, Preprocessing):
-        return ImageReader(split, spec.labels, device, spec.preprocessing, augment or Augmentation())
+        return ImageReader(split, spec.labels, device, spec.preprocessing, augment or Augmentation(), reread)
     if spec.generates:
         return WindowReader(split, device, spec.preprocessing)
     return TextReader(split, spec.labels, device, spec.preprocessing)
@@ -34,7 +36,7 @@ def open_reader(split: Split, spec: ModelSpec, device: torch.device, augment: Au
 class Feed:
     def __init__(self, data: TrainingData, teacher: Bundle) -> None:
         self.data, self.seed, self.device = data, data.seed, pick_device(data.device)
-        self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment)
+        self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment, reread=True)
         self.size = len(self._train)
         self.effort = Effort.of_training(teacher, self.device.type, self._train.mean_length(), data.effort)
         self._spec = teacher.spec
@@ -44,7 +46,7 @@ class Feed:
     @functools.cached_property
     def holdout(self) -> Batches:
         most = self.effort.count("auto", MOST_HELD_OUT, _LEAST_HELD_OUT)
-        return open_reader(self.data.holdout, self._spec, self.device).batches(max(most, _LEAST_HELD_OUT))
+        return open_reader(self.data.holdout, self._spec, self.device, reread=True).batches(max(most, _LEAST_HELD_OUT))
 
     def batch(self, purpose: str, number: int, size: int) -> Batch:
         """Batch `number` of an endless, augmented stream that is shuffled anew in each epoch."""

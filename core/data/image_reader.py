@@ -14,16 +14,22 @@ _DECODED_BYTES = 384 * 2**20
 
 
 class ImageReader(Reader):
-    """Keeps decoded images while they fit in a fixed amount of memory."""
+    """If they are to be `reread`, keeps decoded images while they fit in a fixed amount of memory."""
 
     def __init__(
-        self, split: Split, labels: list[str], device: torch.device, preprocessing: Preprocessing, augment: Augmentation
+        self,
+        split: Split,
+        labels: list[str],
+        device: torch.device,
+        preprocessing: Preprocessing,
+        augment: Augmentation,
+        reread: bool,
     ) -> None:
         super().__init__(split, labels, device)
         self._preprocessing, self._augment = preprocessing, augment
         self._decoded: dict[int, torch.Tensor] = {}
         # One block, which takes memory only as it fills. Apart, each image would pin eight times its size of heap.
-        self._room = torch.empty(_DECODED_BYTES, dtype=torch.uint8)
+        self._room = torch.empty(_DECODED_BYTES if reread else 0, dtype=torch.uint8)
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         images = map(self._pixels, indices)

@@ -7,6 +7,7 @@ from PIL import Image
 
 from slimgate.core import InputError
 from slimgate.core.data import image_reader
+from slimgate.core.data.feed import open_reader
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sources import index_data
 from slimgate.core.recipe import Augmentation, DataConfig
@@ -92,8 +93,14 @@ def test_decoded_images_share_one_block_and_read_the_same_kept_or_not(images, mo
     shape = {"image_size": 16, "crop_pct": 1, "crop_mode": "squash", "interpolation": "bilinear"}
     preprocessing = Preprocessing(**shape, mean=[0] * channels, std=[1] * channels)
     split, cpu = index(images)[0], torch.device("cpu")
-    reader = image_reader.ImageReader(split, list(COLOURS), cpu, preprocessing, Augmentation())
+    reader = image_reader.ImageReader(split, list(COLOURS), cpu, preprocessing, Augmentation(), reread=True)
     first, again = (reader.collate(range(8)).inputs.arrays()["images"] for _ in range(2))
     assert (first == again).all()
     blocks = [pixels.untyped_storage().data_ptr() for pixels in reader._decoded.values()]
     assert blocks == [blocks[0]] * 5
+
+
+def test_a_split_that_is_scored_once_keeps_no_images(teacher, images):
+    reader = open_reader(index(images)[0], teacher.spec, torch.device("cpu"))
+    assert sum(map(len, reader.batches())) == len(reader)
+    assert not reader._decoded
