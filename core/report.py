@@ -48,6 +48,7 @@ class Report(Record):
     missed: list[str]
     speedup: float
     speedup_interval: tuple[float, float]
+    timing_warning: str | None = None
     precision: Precision
     precision_speedup: float | None
     float_layers: list[str]
@@ -131,6 +132,7 @@ def build_report(
         missed=missed,
         speedup=benchmark.speedup,
         speedup_interval=benchmark.speedup_interval,
+        timing_warning=benchmark.timing_warning,
         precision=shipped.precision,
         precision_speedup=benchmark.precision_speedup,
         float_layers=precision.float_layers,

@@ -30,6 +30,7 @@ class Comparison:
 
     baseline: np.ndarray
     candidate: np.ndarray
+    waited: float = 0.0  # The share of their time in which the calling thread was on no core.
 
     @property
     def speedup(self) -> float:
@@ -50,6 +51,7 @@ def compare(
     open_candidate: Callable[[], Runner],
     pairs: int,
     clock: Callable[[], float] = time.perf_counter,
+    thread_clock: Callable[[], float] = time.thread_time,
 ) -> Comparison:
     def time_call(runner: Runner) -> float:
         start = clock()
@@ -58,12 +60,14 @@ def compare(
 
     sessions = math.ceil(pairs / _PAIRS_PER_SESSION)
     per_session = None
-    seconds = []
+    seconds, on_core, in_all = [], 0.0, 0.0
     for _ in range(sessions):
         runners = open_baseline(), open_candidate()
         warmup = [sum(map(time_call, runners)) for _ in range(_WARMUP_CALLS)]
         per_session = per_session or math.ceil(pairs / sessions * max(1, _LEAST_SECONDS_PER_PAIR / min(warmup)))
+        thread_start, start = thread_clock(), clock()
         seconds.append([[time_call(runner) for runner in runners] for _ in range(per_session)])
+        in_all, on_core = in_all + clock() - start, on_core + thread_clock() - thread_start
         del runners
     milliseconds = 1000 * np.array(seconds)
-    return Comparison(milliseconds[..., 0], milliseconds[..., 1])
+    return Comparison(milliseconds[..., 0], milliseconds[..., 1], waited=max(0.0, 1 - on_core / in_all))

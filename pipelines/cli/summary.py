@@ -22,6 +22,8 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     if report.throughput:
         print(f"Batches:  {report.throughput}")
     print_verdict(report.missed)
+    if report.timing_warning:
+        print(f"Warning:  {report.timing_warning}")
     cached = sum(outcome == "cached" for outcome in report.steps.values())
     print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")
     print(f"Files:    {out / 'model.onnx'}, with the rest of the bundle, report.html and report.json")

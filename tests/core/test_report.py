@@ -12,6 +12,7 @@ from slimgate.core.latency.timer import Comparison
 from slimgate.core.output import check_output
 from slimgate.core.recipe import PruningConfig, Target, Workload
 from slimgate.core.report import build_report
+from slimgate.core.report_page import render_report
 from slimgate.core.scores import score
 from tests.support import ARCHITECTURES, BRIEF, profile_by_macs, same_weights
 
@@ -57,6 +58,18 @@ def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
     )
     (miss,) = build_report(Target(speedup=2), teacher, plan, timing, timing, evaluation, {}, profile, None).missed
     assert ("seems busy" in miss) == busy
+
+
+@pytest.mark.parametrize(("waited", "busy"), [(0.05, False), (0.5, True)])
+def test_a_target_that_is_met_says_when_its_timing_shared_a_core(teacher, fixed_profile, monkeypatch, waited, busy):
+    timed = Comparison(np.full((1, 3), 3.0), np.full((1, 3), 1.0), waited)
+    monkeypatch.setattr("slimgate.core.latency.benchmark.time_against", lambda *_: timed)
+    plan, evaluation = PrecisionPlan(name="fp32"), score([(torch.eye(3), torch.eye(3), None)], [])
+    timing = benchmark(teacher, teacher, plan, Workload(), 3)
+    report = build_report(Target(latency_ms=2), teacher, plan, timing, timing, evaluation, {}, None, None)
+    assert report.target_met
+    assert ("waited for a core 50% of the time" in str(report.timing_warning)) == busy
+    assert ("The machine was busy" in render_report(report)) == busy
 
 
 def run(images, out=None, target=None, **settings):

@@ -38,8 +38,9 @@ class Machine:
 
         return Runner
 
-    def compare(self, pairs):
-        return compare(self.runner("teacher", 0.02), self.runner("student", 0.01), pairs, lambda: self.now)
+    def compare(self, pairs, on_core=1):
+        runners = self.runner("teacher", 0.02), self.runner("student", 0.01)
+        return compare(*runners, pairs, lambda: self.now, lambda: on_core * self.now)
 
 
 def test_the_timer_alternates_synchronises_and_discards_warm_up():
@@ -53,6 +54,11 @@ def test_the_timer_alternates_synchronises_and_discards_warm_up():
 
 def test_a_machine_that_slows_down_does_not_change_the_ratio():
     assert Machine(lambda call: 1 + call // 20).compare(60).speedup == pytest.approx(2)
+
+
+@pytest.mark.parametrize("on_core", [1, 0.5, 0.25])
+def test_the_timer_measures_how_long_its_thread_had_no_core(on_core):
+    assert Machine().compare(60, on_core).waited == pytest.approx(1 - on_core)
 
 
 def test_the_interval_holds_the_true_ratio_and_widens_with_noise():
