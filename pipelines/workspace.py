@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from slimgate.core.errors import InputError
 from slimgate.pipelines.libraries import configure_mlflow, forget_own_zenml, house_zenml, import_zenml
+from slimgate.pipelines.sqlite_locks import release_locks_on_interrupt
 
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
@@ -101,6 +102,7 @@ class Workspace:
         if self.holds_mlflow:
             os.environ.update(MLFLOW_TRACKING_URI=self.mlflow_uri, MLFLOW_REGISTRY_URI=self.mlflow_uri)
         configure_mlflow()
+        release_locks_on_interrupt()
 
     @contextmanager
     def _setting_up(self, library: str, store: Path, *companions: Path) -> Iterator[None]:
