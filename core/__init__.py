@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from slimgate.core.errors import InputError
+from slimgate.core.errors import InputError, Withheld
 from slimgate.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from slimgate.core.families.sublayers import Sublayer
     from slimgate.core.in_process import compress
 
-__all__ = ["InputError", "Sublayer", "compress", "load"]
+__all__ = ["InputError", "Sublayer", "Withheld", "compress", "load"]
 __getattr__ = lazy_exports(
     __name__, {"Sublayer": "families.sublayers", "compress": "in_process", "load": "export.bundle"}
 )

@@ -12,6 +12,10 @@ class Fault(RuntimeError):
     """A failure that is not due to the input, such as a damaged store. The message names the cause."""
 
 
+class Withheld(Fault):
+    """A timing stayed spoilt by other work on the machine, so there is no figure."""
+
+
 @contextmanager
 def needs_extra(name: str) -> Iterator[None]:
     """Around the imports of an optional part."""

@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from slimgate.core import stages
-from slimgate.core.errors import InputError
+from slimgate.core.errors import InputError, Withheld
+from slimgate.core.export.bundle import Bundle
 from slimgate.core.hardware import check_gpus
 from slimgate.core.output import check_output, write_output
 from slimgate.core.report import Report, build_report
@@ -39,6 +40,7 @@ def compress(
 
     `settings` holds any other recipe keys, dotted: `{"workload.image_size": 160}`.
     A missed target is no error: read `result.report.target_met`.
+    A machine that stays too busy to time on raises `Withheld`. A finished model is then in `out`, without a report.
     """
     target = {"speedup": speedup, "latency_ms": latency_ms, "max_drop": max_drop}
     base = {"model": {"id": str(model)}, "data": {"path": str(data)}, "target": target, "precision": precision}
@@ -53,7 +55,13 @@ def compress(
 
     def run(stage: Callable[Arguments, Output], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
         start = time.perf_counter()
-        output = stage(*args, **kwargs)
+        try:
+            output = stage(*args, **kwargs)
+        except Withheld:
+            # There is no cache here, so the training would be lost.
+            for shipped in (x for x in args if folder and isinstance(x, Bundle) and x.onnx):
+                write_output(folder, shipped, None)
+            raise
         seconds[stage.__name__] = round(time.perf_counter() - start, 1)
         return output
 

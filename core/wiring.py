@@ -76,8 +76,8 @@ def run_stages(run: Run, recipe: Recipe, source: TeacherSource, data: TrainingDa
     shipped, histories[EXPORT] = run(
         stages.export_onnx, teacher, student, data, precision, recipe.quantize, workload.device
     )
-    timing = run(benchmark, teacher, shipped, precision, workload, pairs)
     evaluation = run(evaluate, teacher, shipped, reporting, workload.device)
+    timing = run(benchmark, teacher, shipped, precision, workload, pairs)
     throughput = run(sweep_batch_sizes, shipped, workload, recipe.throughput) if recipe.throughput.enabled else None
     return Outputs(
         teacher, shipped, precision, pruned_timing, timing, evaluation, histories | recovery, profile, throughput

@@ -15,7 +15,7 @@ from slimgate.core.hardware import Hardware, identify_hardware
 from slimgate.core.latency.memory import peak_memory
 from slimgate.core.latency.onnx_runtime import Execution, describe_execution
 from slimgate.core.latency.runtimes import time_against, timed_inputs
-from slimgate.core.latency.timer import Comparison
+from slimgate.core.latency.timer import BUSY_ABOVE, Comparison
 from slimgate.core.latency.work import count_macs, count_work
 from slimgate.core.progress import log
 from slimgate.core.recipe import Workload
@@ -23,7 +23,6 @@ from slimgate.core.record import Record
 from slimgate.core.section import Count
 
 _LATENCIES_KEPT = 200
-_BUSY_ABOVE = 0.2
 
 
 class Performance(Record):
@@ -66,8 +65,6 @@ def benchmark(
     baseline, few = export_baseline(teacher), max(3, pairs // 4)
     shipped = student if student.onnx else export_for_timing(student, precision)
     comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
-    if (timing_warning := _timing_warning(comparison, workload)) and student.onnx:
-        log.warning(timing_warning)
     phases = {}
     if teacher.spec.generates:
         other = workload.model_copy(update={"phase": "decode" if workload.phase == "prefill" else "prefill"})
@@ -112,17 +109,16 @@ def benchmark(
         precision_speedup=precision_speedup,
         teacher=performance(baseline, "baseline"),
         student=performance(shipped, "candidate"),
-        timing_warning=timing_warning,
+        timing_warning=_timing_warning(comparison),
     )
 
 
-def _timing_warning(comparison: Comparison, workload: Workload) -> str | None:
-    """A shared core interrupts the longer call more often, which alternation does not cancel."""
-    if workload.device != "cpu" or comparison.waited <= _BUSY_ABOVE:  # A thread may sleep while a GPU works.
+def _timing_warning(comparison: Comparison) -> str | None:
+    if comparison.disturbed <= BUSY_ABOVE:
         return None
     return (
-        f"The machine was busy: the timed calls waited for a core {comparison.waited:.0%} of the time, so latency and "
-        "speed-up may be far off. Check them on an idle machine, with `slimgate benchmark`."
+        f"The machine was busy: up to {comparison.disturbed:.0%} of the timed calls waited for a core. "
+        "The figures leave that out, but shared caches can still add to the milliseconds."
     )
 
 

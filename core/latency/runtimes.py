@@ -1,11 +1,10 @@
 """Load a model into the workload's runtime, and time two of them."""
 
-from functools import partial
-
 from slimgate.core.data.batch import IDS, Inputs
 from slimgate.core.errors import InputError
 from slimgate.core.export.bundle import Bundle, Stored
 from slimgate.core.hardware import identify_hardware, pick_device, yield_gpu_memory
+from slimgate.core.latency.host import Host
 from slimgate.core.latency.onnx_runtime import OnnxRunner
 from slimgate.core.latency.timer import Comparison, Runner, compare
 from slimgate.core.latency.torch_runtime import TorchRunner
@@ -35,4 +34,4 @@ def open_runner(exported: Bundle | Stored, workload: Workload) -> Runner:
 
 def time_against(baseline: Bundle | Stored, candidate: Bundle | Stored, workload: Workload, pairs: int) -> Comparison:
     yield_gpu_memory()
-    return compare(partial(open_runner, baseline, workload), partial(open_runner, candidate, workload), pairs)
+    return compare(lambda: [open_runner(model, workload) for model in (baseline, candidate)], workload, pairs, Host())

@@ -10,6 +10,7 @@ from slimgate.core.data.batch import Batch
 from slimgate.core.data.feed import Feed
 from slimgate.core.distributed import ranks
 from slimgate.core.effort import or_auto
+from slimgate.core.errors import Withheld
 from slimgate.core.history import History
 from slimgate.core.latency.profile import Probe
 from slimgate.core.models.folding import folded_copy
@@ -165,9 +166,16 @@ class Search(Objective):
 
         def measure() -> list[float]:
             plan = solve(self.gates.snapshot(), self.cost, self._expected_latency().item(), self._limits)
-            return [probe(plan, _PROBE_PAIRS), self.cost(self._limits.structure.fractions(plan))]
+            try:
+                return [probe(plan, _PROBE_PAIRS), self.cost(self._limits.structure.fractions(plan))]
+            except Withheld as error:
+                log.warning("%s The gates train on without probes, and the cut is timed after that.", error)
+                return []
 
-        measured, predicted = ranks.from_first(measure)
+        if not (figures := ranks.from_first(measure)):
+            self._probe = None
+            return {}
+        measured, predicted = figures
         self.cost = self.cost.scaled((measured / predicted) ** _PROBE_TRUST)
         return {"measured_latency": measured}
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from slimgate.core.errors import Fault, InputError
+from slimgate.core.errors import Fault, InputError, Withheld
 from slimgate.pipelines.cli import (
     benchmark,
     compare,
@@ -28,7 +28,7 @@ from slimgate.pipelines.cli import (
     sweep,
     ui,
 )
-from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, TERMINATED
+from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, MISSED, TERMINATED
 from slimgate.steps.faults import explain_outage, without_credentials
 
 _COMMANDS = (
@@ -65,6 +65,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         print("slimgate: interrupted", file=sys.stderr)
         return TERMINATED if isinstance(stop, _Terminated) else INTERRUPTED
+    except Withheld as error:
+        again = "Nothing is promoted or written. The same command, on a quieter machine, goes on from this timing."
+        print(f"slimgate: {error} {again}", file=sys.stderr)
+        return MISSED
     except Exception as error:
         outage = explain_outage(error)
         if not (message := outage or _explain(error)):

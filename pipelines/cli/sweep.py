@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.errors import InputError
+from slimgate.core.errors import InputError, Withheld
 from slimgate.pipelines.cli import options
 from slimgate.pipelines.cli.status import BAD_INPUT, DONE, FAILED, MISSED
 from slimgate.pipelines.cli.terminal import own_the_terminal, print_table
@@ -40,6 +40,9 @@ def execute(arguments: argparse.Namespace) -> int:
             figures = (f"{result.speedup:.2f}×", f"{result.student.median_ms:.3g} ms", result.quality)
             rows.append((outcome.variant, *figures, "met" if result.target_met else "MISSED", result.registered_model))
             statuses.add(DONE if result.target_met else MISSED)
+        elif isinstance(result, Withheld):
+            rows.append((outcome.variant, "", "", "", "WITHHELD", str(result)))
+            statuses.add(MISSED)
         else:
             rows.append((outcome.variant, "", "", "", "FAILED", str(result)))
             statuses.add(BAD_INPUT if isinstance(result, InputError) else FAILED)

@@ -4,7 +4,7 @@ from uuid import UUID
 
 from zenml.client import Client
 
-from slimgate.core.errors import Fault, InputError
+from slimgate.core.errors import Fault, InputError, Withheld
 from slimgate.core.recipe import Recipe
 from slimgate.steps.closing import fail_run
 from slimgate.steps.context import run_identity
@@ -14,8 +14,9 @@ def failure_of(run_id: UUID, otherwise: str) -> Exception:
     """The error of the step that ended the run, if it lived to tell."""
     for step in Client().get_pipeline_run(run_id).steps.values():
         if not step.status.is_successful and (error := step.exception_info):
-            if (error.source or "").endswith(".InputError"):
-                return InputError(error.message)
+            for kind in (InputError, Withheld):
+                if (error.source or "").endswith(f".{kind.__name__}"):
+                    return kind(error.message)
             return Fault(f"{step.name} failed: {error.message or error.source}")
     return Fault(f"The run failed. {otherwise}")
 

@@ -14,6 +14,7 @@ from slimgate.core.latency.providers import CUDA, TENSORRT, choose_providers, co
 from slimgate.core.latency.timer import compare
 from slimgate.core.recipe import Workload
 from slimgate.pipelines import load_recipe
+from tests.machine import Machine
 from tests.texts import text_teacher
 
 SHAPES_AND_SUMS = """
@@ -63,7 +64,9 @@ def test_the_timer_takes_the_clock_of_a_device():
         def synchronize(self):
             return 0.25
 
-    np.testing.assert_array_equal(compare(Runner, Runner, 3).candidate, [[250] * 3])
+    np.testing.assert_array_equal(
+        compare(lambda: [Runner(), Runner()], Workload(device="cuda"), 3, Machine()).candidate, [[250] * 3]
+    )
 
 
 def test_a_llama_in_fp16_squares_in_fp32(tmp_path):

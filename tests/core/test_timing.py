@@ -11,63 +11,10 @@ from slimgate.core.latency.cost import fit_cost_model
 from slimgate.core.latency.memory import peak_memory
 from slimgate.core.latency.onnx_runtime import open_session
 from slimgate.core.latency.runtimes import check_workload
-from slimgate.core.latency.timer import compare
 from slimgate.core.latency.work import count_work, total
 from slimgate.core.recipe import Workload
+from tests.machine import Machine
 from tests.support import make_limits, make_teacher
-
-
-class Machine:
-    """A clock, and runners whose work reaches it only when they are synchronised, as on a GPU."""
-
-    def __init__(self, slowdown=lambda call: 1):
-        self.now, self.calls, self.slowdown = 0.0, [], slowdown
-
-    def runner(self, name, seconds):
-        machine = self
-
-        class Runner:
-            cold, queued = 100, 0.0
-
-            def run(self):
-                self.queued, self.cold = seconds * self.cold * machine.slowdown(len(machine.calls)), 1
-                machine.calls.append(name)
-
-            def synchronize(self):
-                machine.now += self.queued
-
-        return Runner
-
-    def compare(self, pairs, on_core=1):
-        runners = self.runner("teacher", 0.02), self.runner("student", 0.01)
-        return compare(*runners, pairs, lambda: self.now, lambda: on_core * self.now)
-
-
-def test_the_timer_alternates_synchronises_and_discards_warm_up():
-    machine = Machine()
-    comparison = machine.compare(60)
-    assert machine.calls == ["teacher", "student"] * (len(machine.calls) // 2)
-    assert comparison.baseline.size == 60
-    np.testing.assert_allclose(comparison.baseline, 20)
-    np.testing.assert_allclose(comparison.candidate, 10)
-
-
-def test_a_machine_that_slows_down_does_not_change_the_ratio():
-    assert Machine(lambda call: 1 + call // 20).compare(60).speedup == pytest.approx(2)
-
-
-@pytest.mark.parametrize("on_core", [1, 0.5, 0.25])
-def test_the_timer_measures_how_long_its_thread_had_no_core(on_core):
-    assert Machine().compare(60, on_core).waited == pytest.approx(1 - on_core)
-
-
-def test_the_interval_holds_the_true_ratio_and_widens_with_noise():
-    def interval(noise):
-        rng = np.random.default_rng(0)
-        return Machine(lambda call: rng.lognormal(0, noise)).compare(120).speedup_interval()
-
-    (low, high), (wide_low, wide_high) = interval(0.02), interval(0.2)
-    assert wide_low < low < 2 < high < wide_high
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
