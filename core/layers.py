@@ -27,6 +27,10 @@ def replace_module(model: nn.Module, name: str, replacement: nn.Module) -> None:
         model.set_submodule(alias, replacement)
 
 
+def has_batchnorm(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules())
+
+
 def is_grouped(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Conv2d) and layer.groups > 1
 

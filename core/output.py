@@ -56,8 +56,9 @@ def save_report(folder: Path, report: Report) -> None:
 
 
 def read_report(folder: Path) -> Report:
+    """Keys that a later release has added are passed over."""
     try:
-        return Report.model_validate_json((folder / REPORT).read_bytes())
+        return Report.model_validate_json((folder / REPORT).read_bytes(), extra="ignore")
     except (OSError, ValueError) as error:
         raise InputError(f"{folder / REPORT} is missing, or is not a report of slimgate.") from error
 

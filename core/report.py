@@ -20,6 +20,7 @@ from slimgate.core.scores import Evaluation, Quality
 from slimgate.core.transformations import held_out_by_stage, list_transformations
 
 _SLOWER_MACHINE = 1.25
+_HANDFUL = 30
 # Title, field, factor and format.
 _FIGURES = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
@@ -43,6 +44,7 @@ class ModelReport(Performance, Quality):
 
 
 class Report(Record):
+    format_version: int = 1  # It rises when a key changes its meaning, and not when one is added.
     target: Target
     target_met: bool
     missed: list[str]
@@ -57,6 +59,9 @@ class Report(Record):
     agreement: float
     kl: float
     drop: float | None = None  # Points of top-1 that were lost or, without labels, points of disagreement.
+    drop_interval: tuple[float, float] | None = None
+    blind_spot: str | None = None
+    quality_warning: str | None = None
     samples: int
     stages: dict[str, dict[str, float]] = {}  # Figures on held-out data, after each stage that ran.
     history: list[Transformation] = []
@@ -78,12 +83,23 @@ class Report(Record):
             return f"perplexity {student.perplexity:.2f}"
         return f"agreement {self.agreement:.1%}" if student.accuracy is None else f"top-1 {student.accuracy:.1%}"
 
+    @property
+    def drop_in_words(self) -> str:
+        interval = " (95% interval {:.2f} to {:.2f})".format(*self.drop_interval) if self.drop_interval else ""
+        return f"{self.drop:.2f} points{interval}"
+
+    def why_unproven(self, limit: float) -> str | None:
+        """A check that could hardly have failed has not been passed."""
+        too_few = self.samples < _HANDFUL and self.samples * limit < 100  # One sample outweighs the limit.
+        why = self.blind_spot or (f"there are only {self.samples} samples" if too_few else None)
+        return f"the limit of {limit:g} points cannot be checked, as {why}" if why and limit < 100 else None
+
     def broken_limits(self, config: PromotionConfig) -> list[str]:
         """What bars this model from service."""
         limit = drop_limit(self.target, config)
         if self.drop is None or self.drop <= limit or limit == self.target.max_drop:  # `missed` covers the last.
             return self.missed
-        return [*self.missed, f"the quality dropped by {self.drop:.2f} points, and promotion.max_drop is {limit:g}"]
+        return [*self.missed, f"the quality dropped by {self.drop_in_words}, and promotion.max_drop is {limit:g}"]
 
 
 def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
@@ -122,11 +138,9 @@ def build_report(
             f" (the machine seems busy: the teacher took {benchmark.teacher.median_ms:.3g} ms, against "
             f"{profile.teacher_ms:.3g} in the profile; another benchmark.pairs times it again)"
         )
-    if target.max_drop is not None and evaluation.drop > target.max_drop:
-        missed.append(f"the quality dropped by {evaluation.drop:.2f} points, and the limit was {target.max_drop:g}")
 
     dropped = {site.name for site in structure.sites if not site.kept(plan)}
-    return Report(
+    report = Report(
         target=target,
         target_met=not missed,
         missed=missed,
@@ -141,6 +155,8 @@ def build_report(
         agreement=evaluation.agreement,
         kl=evaluation.kl,
         drop=evaluation.drop,
+        drop_interval=evaluation.drop_interval,
+        blind_spot=evaluation.blind_spot,
         samples=evaluation.samples,
         stages=held_out_by_stage(histories),
         history=list_transformations(histories, cut_timing, benchmark),
@@ -150,3 +166,20 @@ def build_report(
         hardware=benchmark.hardware,
         execution=benchmark.execution,
     )
+    return _with_quality_verdict(report)
+
+
+def _with_quality_verdict(report: Report) -> Report:
+    limit, miss, warning = report.target.max_drop, None, None
+    if limit is not None:
+        too_much = f"the quality dropped by {report.drop_in_words}, and the limit was {limit:g}"
+        miss = too_much if (report.drop or 0) > limit else report.why_unproven(limit)
+    if not miss and report.blind_spot:
+        warning = f"The quality figures say little: {report.blind_spot}."
+    elif not miss and limit is not None and report.drop_interval and report.drop_interval[1] > limit:
+        warning = (
+            f"{report.samples:,} samples are too few to show that the limit of {limit:g} holds: "
+            f"the drop may be as much as {report.drop_interval[1]:.2f} points."
+        )
+    missed = [*report.missed, miss] if miss else report.missed
+    return report.model_copy(update={"missed": missed, "target_met": not missed, "quality_warning": warning})

@@ -32,6 +32,8 @@ class Evaluation(Record):
     agreement: float
     kl: float
     expected_drop: float  # In points, if the teacher's probabilities were the truth.
+    drop_interval: tuple[float, float] | None = None
+    blind_spot: str | None = None  # Why these samples could not expose a useless student.
 
     @property
     def drop(self) -> float:
@@ -57,18 +59,47 @@ def score(batches: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | Non
                 teachers.judge(expected, truth[part])
             probabilities, choice = expected.exp(), actual.argmax(1)
             both.add(
+                answer=expected.argmax(1),
                 agrees=choice == expected.argmax(1),
                 kl=(probabilities * (expected - actual)).sum(1),
                 loss=probabilities.amax(1) - probabilities.gather(1, choice[:, None])[:, 0],
             )
+    teacher_quality, blind_spot = teachers.quality(labels), None
+    # Without labels, the teacher is always right.
+    extra_hits = both["agrees"].int() - 1 if truth is None else students["top1"].int() - teachers["top1"].int()
+    if len(teacher_quality.per_class or ()) == 1:
+        blind_spot = "all samples are of one class"
+    elif both["agrees"].sum() <= both["answer"].bincount().max():
+        blind_spot = "a model with one constant answer would agree with the teacher as often"
     return Evaluation(
         samples=len(both["kl"]),
-        teacher=teachers.quality(labels),
+        drop_interval=_drop_interval(
+            int((extra_hits < 0).sum()), int((extra_hits > 0).sum()), len(extra_hits), truth is not None
+        ),
+        blind_spot=blind_spot,
+        teacher=teacher_quality,
         student=students.quality(labels),
         agreement=both.mean("agrees"),
         kl=both.mean("kl"),
         expected_drop=100 * both.mean("loss"),
     )
+
+
+def _drop_interval(lost: int, won: int, samples: int, can_win: bool) -> tuple[float, float]:
+    """95%, in points: Wilson's intervals of the two shares, joined as Newcombe does. It holds at counts of zero too."""
+    from scipy.stats import binomtest
+
+    def distances(count: int) -> tuple[float, float]:
+        low, high = binomtest(count, samples).proportion_ci(method="wilson")
+        return count / samples - low, high - count / samples
+
+    def joined(a: float, b: float) -> float:
+        # No sample is both lost and won, which makes the two shares vary against each other.
+        return math.sqrt(a**2 + b**2 + 2 * a * b * math.sqrt(lost * won / max(1, (samples - lost) * (samples - won))))
+
+    (lost_below, lost_above), (won_below, won_above) = distances(lost), distances(won) if can_win else (0, 0)
+    drop = (lost - won) / samples
+    return 100 * (drop - joined(lost_below, won_above)), 100 * (drop + joined(lost_above, won_below))
 
 
 def measure_quality(batches: Iterable[tuple[torch.Tensor, torch.Tensor | None]], labels: list[str]) -> Quality:

@@ -19,6 +19,7 @@ from slimgate.core.history import History
 from slimgate.core.latency.benchmark import Benchmark, benchmark
 from slimgate.core.latency.profile import Profile, make_probe
 from slimgate.core.latency.runtimes import check_workload
+from slimgate.core.layers import has_batchnorm
 from slimgate.core.models import teacher as teachers
 from slimgate.core.models.checks import check_supported, check_surgery
 from slimgate.core.models.source import TeacherSource, locate_teacher
@@ -49,7 +50,7 @@ from slimgate.core.recipe import (
     Workload,
 )
 from slimgate.core.section import Count
-from slimgate.core.settings import check_task
+from slimgate.core.settings import check_task, idle_settings
 from slimgate.core.training import distill, supervised
 from slimgate.core.training.loop import count_steps
 from slimgate.core.training.masked import recover
@@ -68,6 +69,8 @@ def fingerprint(
     source = locate(recipe.model)
     task = source.architecture.task
     check_task(recipe, task)
+    for sentence in idle_settings(recipe, lambda: has_batchnorm(source.architecture.blueprint())):
+        log.warning(sentence)
     check_files(recipe)
     train, holdout, reporting = index_data(recipe.data, task)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})

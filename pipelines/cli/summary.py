@@ -19,11 +19,12 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     print(f"Speed-up: {report.speedup:.2f}× (95% interval {low:.2f} to {high:.2f}) on {report.workload}")
     if report.precision_speedup is not None:
         print(f"          {report.precision} alone gives {report.precision_speedup:.2f}×")
+    print(f"Drop:     {report.drop_in_words} on {report.samples:,} samples")
     if report.throughput:
         print(f"Batches:  {report.throughput}")
     print_verdict(report.missed)
-    if report.timing_warning:
-        print(f"Warning:  {report.timing_warning}")
+    for warning in filter(None, (report.timing_warning, report.quality_warning)):
+        print(f"Warning:  {warning}")
     cached = sum(outcome == "cached" for outcome in report.steps.values())
     print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")
     print(f"Files:    {out / 'model.onnx'}, with the rest of the bundle, report.html and report.json")

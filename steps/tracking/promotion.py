@@ -11,7 +11,7 @@ from slimgate.core.errors import InputError
 from slimgate.core.export.bundle import Bundle, Stored
 from slimgate.core.output import read_report
 from slimgate.core.promotion.contest import hold_contest, why_incomparable
-from slimgate.core.promotion.policy import Contest, Decision, Promotion, wins
+from slimgate.core.promotion.policy import Contest, Decision, Promotion, drop_limit, wins
 from slimgate.core.recipe import Recipe, Workload
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases, withdrawn
@@ -89,6 +89,8 @@ class _Candidate:
     def why_to_wait(self) -> str | None:
         if self.recipe.promotion.mode == "manual":
             return "the mode is manual"
+        if unproven := read_report(self.folder).why_unproven(drop_limit(self.recipe.target, self.recipe.promotion)):
+            return unproven
         history, inputs = Aliases(self.version.name).history(), self.version.tags[tags.INPUTS]
         for arrival in withdrawn(history):
             if arrival.inputs == inputs != history[-1].inputs:

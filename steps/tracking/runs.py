@@ -120,6 +120,7 @@ def log_figures(run_id: str, report: Report, histories: dict[str, History]) -> N
         "target_met": report.target_met,
         "agreement": report.agreement,
         "drop": report.drop,
+        **dict(zip(("drop_low", "drop_high"), report.drop_interval or (), strict=False)),
         "kl": report.kl,
         **flatten({role: model.model_dump(exclude={"per_class", "latencies_ms"}) for role, model in models.items()}),
         **flatten({"throughput": dict(report.throughput.best) if report.throughput and report.throughput.best else {}}),

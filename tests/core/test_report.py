@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from slimgate.core import InputError, compress, load, stages
+from slimgate.core import InputError, Withheld, compress, load, stages
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.latency.benchmark import benchmark
 from slimgate.core.latency.timer import Comparison
-from slimgate.core.output import check_output
+from slimgate.core.output import check_output, read_report
 from slimgate.core.recipe import PruningConfig, Target, Workload
 from slimgate.core.report import build_report
 from slimgate.core.report_page import render_report
 from slimgate.core.scores import score
+from tests.machine import Machine
+from tests.shipped import make_report
 from tests.support import ARCHITECTURES, BRIEF, profile_by_macs, same_weights
 
 TINY = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "workload.batch_size": 8}
@@ -68,7 +70,7 @@ def test_a_target_that_is_met_says_when_its_timing_shared_a_core(teacher, fixed_
     timing = benchmark(teacher, teacher, plan, Workload(), 3)
     report = build_report(Target(latency_ms=2), teacher, plan, timing, timing, evaluation, {}, None, None)
     assert report.target_met
-    assert ("waited for a core 50% of the time" in str(report.timing_warning)) == busy
+    assert ("50% of the timed calls waited" in str(report.timing_warning)) == busy
     assert ("The machine was busy" in render_report(report)) == busy
 
 
@@ -115,3 +117,25 @@ def test_a_speedup_of_one_ships_the_teacher_and_needs_no_labels(images, fixed_pr
     assert report.target_met
     assert report.student.parameters == report.teacher.parameters
     assert (report.teacher.accuracy, report.student.accuracy, report.agreement) == (None, None, 1)
+
+
+def test_a_withheld_verdict_raises_and_keeps_the_trained_model(images, fixed_profile, tmp_path, monkeypatch):
+    def time_against(baseline, candidate, *_):
+        if (tmp_path / "cut was timed").exists():
+            raise Withheld("The timing is withheld.")
+        (tmp_path / "cut was timed").touch()
+        return Machine().compare(3)
+
+    monkeypatch.setattr("slimgate.core.latency.benchmark.time_against", time_against)
+    with pytest.raises(Withheld):
+        run(images, tmp_path)
+    assert load(tmp_path)(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
+    assert not (tmp_path / "report.json").exists()
+
+
+def test_a_report_with_keys_of_a_later_release_is_read(tmp_path):
+    report = make_report()
+    content = report.model_dump(mode="json") | {"metric": "top-1"}
+    content["student"]["score"] = content["workload"]["percentile"] = 95
+    (tmp_path / "report.json").write_text(json.dumps(content))
+    assert (read_report(tmp_path), content["format_version"]) == (report, 1)

@@ -28,7 +28,7 @@ class Project:
 
     def __init__(self, folder, kind):
         self.folder = folder
-        write_images(folder / "data", count=30)
+        write_images(folder / "data", count=40)
         (folder / "home").mkdir()
         (folder / ".zen").mkdir()
         (folder / ".zen" / "config.yaml").write_text("active_project_id: null\n")
@@ -38,6 +38,8 @@ class Project:
             "data": {"path": "data"},
             "workload": {"batch_size": 16},
             "target": {"speedup": 1.3},
+            "probes": {"margin": 0.3},  # So wide that no machine's noise misses the target.
+            "precision": "fp32",
             "tracking": {"model_name": "colours"},
         }
         (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
@@ -46,7 +48,7 @@ class Project:
 
     def command(self, program=(SLIMGATE,), action=("run",), **settings):
         assignments = [f"{key}={json.dumps(value)}" for key, value in (BRIEF | settings).items()]
-        return [*program, action[0], "recipe.yaml", *action[1:], "--precision", "fp32", "--set", *assignments]
+        return [*program, action[0], "recipe.yaml", *action[1:], "--set", *assignments]
 
     def start(self, command):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -59,9 +61,9 @@ class Project:
 
     def run(self, program=(SLIMGATE,), **settings):
         status = self.call(self.command(program, **settings))
-        assert status in (0, 3), self.output
+        assert status == 0, self.output
         report = json.loads((self.folder / "out" / "report.json").read_text())
-        assert status == (0 if report["target_met"] else 3)
+        assert report["target_met"]
         return report
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -106,7 +107,7 @@ def test_changing_the_fine_tune_runs_only_it_and_what_follows(project, cli):
 def test_a_stored_model_is_checked_from_its_folder_and_from_the_registry(project, cli):
     workspace, data = ("--workspace", project.folder / ".slimgate"), ("--data", project.folder / "data")
     scores = json.loads(cli("evaluate", project.first["registered_model"], *data, "--json", *workspace)[1])
-    assert (scores["samples"], list(scores["per_class"])) == (90, list(COLOURS))
+    assert (scores["samples"], list(scores["per_class"])) == (120, list(COLOURS))
     assert f"{scores['accuracy']:.1%}" in cli("evaluate", project.bundle, *data)[1]
     status, output = cli("benchmark", project.bundle, "--set", "target.speedup=500", "benchmark.pairs=3")
     assert (status, "MISSED" in output) == (3, True)
@@ -135,6 +136,32 @@ def test_bad_input_inside_a_step_is_one_message_and_exit_2(project):
     assert "Traceback" not in project.output
     failed = project.runs()[-1]
     assert (failed.info.status, failed.data.tags["slimgate.error"][:26]) == ("FAILED", "The target is out of reach")
+
+
+@pytest.mark.slow
+def test_the_default_precision_runs_to_the_end(project):
+    report = project.run(precision="auto")
+    assert "int8 runs at" in project.output
+    assert (report["precision"] == "int8") == (b"Quantize" in (project.folder / "out" / "model.onnx").read_bytes())
+    assert report["student"]["accuracy"] > 0.8
+
+
+@pytest.mark.slow
+def test_a_spoilt_verdict_is_withheld_and_only_it_is_repeated(project):
+    busy = """
+from slimgate.core.latency import benchmark
+from tests.machine import Machine
+usual = benchmark.time_against
+spoilt = lambda: Machine(queued=lambda call: 0.02).compare(6, threads=2)
+benchmark.time_against = lambda *given: spoilt() if given[-1] == 14 else usual(*given)
+"""
+    program = patched(f"sys.path.append({str(Path(__file__).parents[2])!r}){busy}")
+    before = project.mlflow.get_registered_model("colours")
+    assert project.call(project.command(program, **{"benchmark.pairs": 14})) == 3
+    assert project.output.splitlines()[-1].startswith("slimgate: The timing is withheld")
+    after = project.mlflow.get_registered_model("colours")
+    assert (after.aliases, after.latest_versions) == (before.aliases, before.latest_versions)
+    assert ran(project.run(**{"benchmark.pairs": 14})) == {"benchmark"}
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
-from slimgate.core.errors import Fault
+from slimgate.core.errors import Fault, Withheld
 from slimgate.core.export.onnx_file import export_onnx
 from slimgate.core.latency.runtimes import time_against
 from slimgate.core.latency.timer import Comparison
@@ -19,6 +19,7 @@ from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking import lock, promotion
 from slimgate.steps.tracking.aliases import Aliases
 from slimgate.steps.tracking.versions import BrokenVersion
+from tests.machine import Machine
 from tests.pipeline.registry import decide, submit
 from tests.shipped import colour_reader
 from tests.support import make_data, make_teacher
@@ -97,6 +98,24 @@ def test_a_first_version_must_keep_the_limits(model, report):
     assert model.cli("promote", 1, "--force")[0] == 0
     assert model.aliases == {"champion": 1}
     assert "forced, although" in Aliases(model.name).history()[-1].why
+
+
+@pytest.mark.parametrize("report", [{"samples": 6}, {"blind_spot": "all samples are of one class"}])
+def test_a_limit_that_could_not_be_checked_waits_for_a_person(model, report):
+    held = model.run(reader(3), **report)
+    assert (held.decision, held.champion, "cannot be checked" in held.reason) == ("pending", None, True)
+    assert model.cli("promote")[0] == 0
+    assert model.aliases == {"champion": 1}
+
+
+def test_a_withheld_contest_moves_nothing_and_is_held_again(model, monkeypatch):
+    model.run(reader(2))
+    with monkeypatch.context() as busy, pytest.raises(Withheld):
+        spoilt = Machine(queued=lambda call: 0.02)
+        busy.setattr("slimgate.core.promotion.contest.time_against", lambda *_: spoilt.compare(6, threads=2))
+        model.run(reader(3))
+    assert model.aliases == {"champion": 1}
+    assert model.decide(2).decision == "promoted"
 
 
 def test_other_labels_inputs_or_workloads_are_not_comparable(model):
