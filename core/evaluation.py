@@ -55,13 +55,16 @@ class Judge:
 
     def __call__(self, model: nn.Module) -> Evaluation:
         with evaluating(model):
-            return self._score(lambda inputs: _predict(model, inputs).compute())
+            return self._score(lambda inputs: infer(model, inputs, self._feed).compute())
 
     def score_file(self, exported: Bundle, device: str) -> Evaluation:
         return self._score(onnx_predictor(exported, device))
 
     def teacher_quality(self) -> Quality:
         return measure_quality(((logits.compute(), truth) for logits, truth in self._expected), self._labels)
+
+    def teacher_answers(self) -> set[int]:
+        return {answer for logits, _ in self._expected for answer in logits.compute().argmax(1).tolist()}
 
     @torch.no_grad()
     def _score(self, predictor: Predictor) -> Evaluation:
@@ -73,10 +76,10 @@ class Judge:
 @cached(LRUCache(1), key=lambda teacher, feed: (teacher.digest, feed.data.digest))
 def _teacher_logits(teacher: Bundle, feed: Feed) -> list[tuple[Logits, torch.Tensor | None]]:
     model = folded_copy(teacher, feed.device)
-    return [(_predict(model, batch.inputs), batch.targets) for batch in feed.holdout]
+    return [(infer(model, batch.inputs, feed), batch.targets) for batch in feed.holdout]
 
 
 @torch.no_grad()
-def _predict(model: nn.Module, inputs: Inputs) -> Logits:
-    with autocast("auto", inputs.device):
+def infer(model: nn.Module, inputs: Inputs, feed: Feed) -> Logits:
+    with autocast(feed.mixed_precision, feed.device):
         return predict(model, inputs)

@@ -53,7 +53,7 @@ def predict(model: nn.Module, inputs: Inputs) -> Logits:
         return Logits(inputs.predicting(model.states(*inputs)).float(), model.head)
     output = model(*inputs)
     # In training mode, some models add the logits of auxiliary heads.
-    return Logits((output[0] if isinstance(output, tuple) else output).float())
+    return Logits(inputs.predicting(output[0] if isinstance(output, tuple) else output).float())
 
 
 def chunks(rows: int, width: int) -> Iterator[slice]:

@@ -16,7 +16,7 @@ from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.latency.benchmark import Benchmark, benchmark
 from slimgate.core.latency.runtimes import check_workload
 from slimgate.core.latency.throughput import Throughput, sweep_batch_sizes
-from slimgate.core.models.labels import Vocabulary
+from slimgate.core.models.labels import Vocabulary, class_names
 from slimgate.core.options import ThroughputConfig
 from slimgate.core.output import REPORT, read_report
 from slimgate.core.progress import track
@@ -84,7 +84,7 @@ def _unpruned(spec: ModelSpec) -> Bundle:
 
 def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     recipe, stored = _recipe(folder, {"workload"}, settings, _SCORING_KEYS), Stored.open(folder)
-    spec = stored.spec
+    spec = stored.spec.model_copy(update={"labels": class_names(stored.spec.labels)})
     check_task(recipe, spec.architecture.task)
     split = index_for_scoring(recipe.data, spec.architecture.task)
     reader = open_reader(split if spec.generates else _with_labels_of(spec, split), spec, torch.device("cpu"))

@@ -54,6 +54,7 @@ from slimgate.core.training import distill, supervised
 from slimgate.core.training.loop import count_steps
 from slimgate.core.training.masked import recover
 from slimgate.core.training.quantized import QuantizedDistillation
+from slimgate.core.training.teacher_checks import check_teacher
 
 _REASONS_SHOWN = 5
 _TRIAL_STEPS_SHARE = 0.1
@@ -71,7 +72,8 @@ def fingerprint(
     check_files(recipe)
     train, holdout, reporting = index_data(recipe.data, task)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
-    data = TrainingData(train=train, holdout=holdout, **settings)
+    exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
+    data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)
     if not data.classes and task != "text-generation":
         if recipe.finetune.label_loss not in ("auto", 0):
             raise InputError("finetune.label_loss needs labels, but the data has none.")
@@ -116,7 +118,7 @@ def train_teacher(
         teacher, history = supervised.train_teacher(teacher, feed, config, pretrained, checkpoint)
     elif not pretrained:
         log.warning("The teacher has random weights and is not trained, so only the timings mean anything.")
-    supervised.check_teacher(teacher, feed, trained_here=needed)
+    check_teacher(teacher, feed, trained_here=needed)
     history.summary.update(Judge(teacher, feed).teacher_quality().holdout_figures())
     return teacher, history
 

@@ -54,7 +54,8 @@ class Inputs:
     def predicting(self, activation: torch.Tensor) -> torch.Tensor:
         """One row for each prediction: of a sample's class, or of each token that follows another."""
         if self.mask is None or activation.ndim == 2:
-            return activation
+            # A lone logit z stands for two classes: its sigmoid is the softmax of (0, z).
+            return functional.pad(activation, (1, 0)) if activation.shape[1] == 1 else activation
         return activation[functional.pad(self.mask[:, 1:], (0, 1)).to(activation.device)]
 
 

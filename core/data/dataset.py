@@ -30,6 +30,7 @@ class TrainingData(Record):
     seed: int
     device: str  # With `auto`, each stage takes what its own machine has.
     effort: float = 1.0
+    mixed_precision: str = "auto"  # Of the passes outside the training loops, which each have their own.
 
     @property
     def classes(self) -> list[str]:

@@ -39,7 +39,7 @@ class Feed:
         self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment, reread=True)
         self.size = len(self._train)
         self.effort = Effort.of_training(teacher, self.device.type, self._train.mean_length(), data.effort)
-        self._spec = teacher.spec
+        self._spec, self.mixed_precision = teacher.spec, data.mixed_precision
         # Not through `self`: that cycle would keep a finished stage's decoded images until the collector runs.
         self._epoch = functools.lru_cache(maxsize=2)(lambda *seed: train.shuffled(np.random.default_rng(seed)))
 

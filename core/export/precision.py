@@ -30,7 +30,7 @@ def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig
     source, calibration = bundle, []
     if plan.name == "int8":
         calibration = calibration_inputs(feed, config)
-        source = correct_biases(bundle, plan, calibration, feed.device)
+        source = correct_biases(bundle, plan, calibration, feed)
     exported = export_onnx(source)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
     return replace(convert(exported, plan, calibration), model=bundle.model)

@@ -22,9 +22,9 @@ _LARGEST_ERROR = 1e6  # Stands for an overflow.
 
 
 @torch.no_grad()
-def correct_biases(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs], device: torch.device) -> Bundle:
+def correct_biases(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs], feed: Feed) -> Bundle:
     """A copy whose biases cancel the mean error that int8 weights will add to each output."""
-    model = bundle.working_copy(device)
+    model = bundle.working_copy(feed.device)
     folded = {conv for conv, _ in bundle.structure.folds}
     layers = {
         name: layer
@@ -34,7 +34,7 @@ def correct_biases(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[In
         # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
         and (layer.bias is not None or name in folded)
     }
-    for name, moments in measure_inputs(model, layers, calibration if layers else []).items():
+    for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
         layer = layers[name]
         error = (layer.weight - round_weight(layer.weight, plan.levels)).reshape(*layer.weight.shape[:2], -1).sum(2)
         means = moments.mean().reshape(-1, error.shape[1], 1)  # One column for each group of channels.

@@ -8,7 +8,7 @@ COPIES = frozenset({"clone", "contiguous", "dropout", "dropout2d", "float", "to"
 ZERO_AT_ZERO = frozenset(
     {"celu", "elu", "gelu", "hardswish", "hardtanh", "leaky_relu", "mish", "neg", "relu", "relu6", "silu", "tanh"}
 )
-_POINTWISE = COPIES | ZERO_AT_ZERO | {"abs", "exp", "hardsigmoid", "selu", "sigmoid", "softplus", "sqrt", "square"}
+ACTIVATIONS = ZERO_AT_ZERO | {"abs", "exp", "hardsigmoid", "selu", "sigmoid", "softplus", "sqrt", "square"}
 _SPATIAL = frozenset({"adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "interpolate", "max_pool2d"})
 _REDUCTIONS = frozenset({"amax", "mean", "sum"})
 _RESHAPES = frozenset({"flatten", "reshape", "squeeze", "unsqueeze", "view"})
@@ -17,7 +17,7 @@ _RESHAPES = frozenset({"flatten", "reshape", "squeeze", "unsqueeze", "view"})
 def follow_axis(node: Node, axis: int) -> int | None:
     """The axis of `node` that holds the channels of its first argument, or None if it may mix or fix them."""
     rank = len(node.args[0].shape)
-    if node.op in _POINTWISE:
+    if node.op in COPIES | ACTIVATIONS:
         return axis
     if node.op in _SPATIAL:
         return axis if (rank, axis) == (4, 1) else None

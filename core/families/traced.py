@@ -8,6 +8,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from slimgate.core.errors import InputError
+from slimgate.core.families.axes import ACTIVATIONS
 from slimgate.core.families.channels import Channels, Flow, Group
 from slimgate.core.families.residuals import find_branches, is_seen_right
 from slimgate.core.families.tracing import Graph, trace
@@ -40,12 +41,18 @@ def find_heads(model: nn.Module, shape: tuple[int, ...]) -> list[str]:
     """The layers that write the logits."""
     graph = trace(model, shape)
     channels, logits = Channels(model, graph), graph.calls[-1].output
+    if getattr(model, "num_classes", None) == 0:
+        raise InputError("The model has no classifier, so it gives features and no logits. Set its num_classes.")
     if logits is None or len(logits.shape) != 2:
         raise InputError("The model must return one tensor of logits, of the shape (batch, classes).")
     if logits not in channels.flows:
         raise InputError(f"The logits must come from a linear layer or a convolution, not {channels.why_lost(logits)}.")
-    if logits.op == "sigmoid":
-        raise InputError("The model must return logits, but it ends in a sigmoid.")
+    step = logits
+    while step.op not in ("Conv2d", "Linear"):
+        # Other activations keep the order of several logits, but a lone one is read by its sign and size.
+        if "sigmoid" in step.op or (logits.shape[1] == 1 and step.op in ACTIVATIONS):
+            raise InputError(f"The model must return logits, but it ends in a {step.op}. Give it without that.")
+        step = next(source for source in step.inputs if source in channels.flows)
     group, *others = channels.flows[logits].groups
     heads = [span.layer for span in group.spans("producers")]
     layers = dict(model.named_modules())

@@ -32,6 +32,10 @@ class Architecture(Record):
     args: dict[str, JsonValue] = {}
     heads: dict[str, PositiveInt] = {}  # The layers that write a classifier's logits, and how many each writes.
 
+    @property
+    def has_one_logit(self) -> bool:
+        return 1 in self.heads.values()
+
     def build(self, seed: int = 0) -> nn.Module:
         builder = _BUILDERS.get(self.library) or functools.partial(hugging_face.build, task=self.task)
         with torch.random.fork_rng(devices=[]):

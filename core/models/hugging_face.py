@@ -43,8 +43,9 @@ def list_saved(repository: str | Path, config: dict[str, Any]) -> Listing:
     labels = [named[output] for output in sorted(named)]
     args |= {"num_labels": len(labels)} if labels else {}
     unnamed = all(label.startswith("LABEL_") for label in labels) or _is_imagenet(labels)
-    if len(labels) == 1 or config.get("problem_type") in ("regression", "multi_label_classification"):
-        raise InputError(f"{repository} gives scores or several labels, and slimgate's classifiers choose one class.")
+    # The library's way to train one logit through a sigmoid is to call it multi-label.
+    if (problem := config.get("problem_type")) == "regression" or ("multi" in str(problem) and len(labels) != 1):
+        raise InputError(f"{repository} is for {problem}, and slimgate's classifiers choose one class.")
     if task == "image-classification":
         preprocessing = read_image_processor(library(), fetch(repository, "preprocessor_config.json"))
     else:

@@ -1,6 +1,7 @@
 """Match the classes of the data to the outputs of a model, by name."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -12,15 +13,17 @@ from slimgate.core.recipe import Task
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The names of each output. The first is its usual one."""
+    """The names of each output, or of the two classes of a lone logit. The first name is the usual one."""
 
     names: list[list[str]]
 
     @classmethod
     def of(cls, labels: list[str] | None, outputs: int, trained: bool, task: Task) -> "Vocabulary":
+        if outputs == 1:
+            labels, outputs = labels and class_names(labels), 2
         if labels is not None:
             if len(labels) != outputs or len(set(labels)) != outputs:
-                raise InputError(f"The model has {outputs} outputs, but {len(set(labels))} distinct labels.")
+                raise InputError(f"The model has {outputs} classes, but {len(set(labels))} distinct labels.")
             # By custom, a number in a table's label column counts the outputs. A folder's number may mean anything.
             numbered = task == "text-classification" and not any(map(str.isdecimal, labels))
             return cls([[label, str(output)] if numbered else [label] for output, label in enumerate(labels)])
@@ -41,7 +44,18 @@ class Vocabulary:
             candidates = {exact[name]} if name in exact else loose[_simplify(name)]
             if len(candidates) == 1:
                 (matched[name],) = candidates
+        signs = {_simplify(name): name for name in classes}
+        if len(self.names) == len(classes) == 2 and signs.keys() == {"-1", "1"}:
+            positive = matched.get(signs["1"], 1)
+            return {signs["-1"]: 1 - positive, signs["1"]: positive}
         return matched
+
+
+def class_names(labels: list[str]) -> list[str]:
+    """A lone label is that of a lone logit: the name of its positive class, or just the output's number."""
+    if len(labels) != 1:
+        return labels
+    return ["0", "1"] if labels[0] in ("0", "1") else [f"not {labels[0]}", *labels]
 
 
 def check_distinct(matched: dict[str, int]) -> None:
@@ -52,4 +66,5 @@ def check_distinct(matched: dict[str, int]) -> None:
 
 
 def _simplify(name: str) -> str:
-    return str(int(name)) if name.isdecimal() else re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    name = unicodedata.normalize("NFKC", name).casefold()
+    return str(int(name)) if re.fullmatch(r"[-+]?\d+", name) else re.sub(r"[\s_-]+", " ", name).strip()

@@ -30,7 +30,10 @@ def load_teacher(
         return Bundle(model.eval(), spec), train is True or (train == "auto" and not pretrained)
 
     heads = [model.get_submodule(name) for name in architecture.heads]
-    vocabulary = Vocabulary.of(source.labels, len(heads[0].get_parameter("weight")), pretrained, task)
+    given = source.labels
+    if architecture.has_one_logit and pretrained and not source.headless:
+        given = _name_both_sides(source, classes, train)
+    vocabulary = Vocabulary.of(given, len(heads[0].get_parameter("weight")), pretrained, task)
     labels = [names[0] for names in vocabulary.names]
     matched = vocabulary.match(classes) if pretrained and not source.headless else {}
     if train is True and not classes:
@@ -39,6 +42,9 @@ def load_teacher(
         raise InputError(
             f"The data has one class, {classes[0]}. If it has no labels, give that folder itself, or drop the column."
         )
+
+    if len(classes) == 1:
+        log.warning("The data has one class, %s, so its accuracy shows no damage to any other.", classes[0])
 
     needs_new_head = len(matched) < len(classes)
     if needs_new_head:
@@ -64,9 +70,30 @@ def load_teacher(
                 select_outputs(head, outputs)
             labels = [labels[output] for output in outputs]
 
-    architecture = architecture.model_copy(update={"heads": dict.fromkeys(architecture.heads, len(labels))})
+    widths = dict.fromkeys(architecture.heads, len(heads[0].get_parameter("weight")))
+    architecture = architecture.model_copy(update={"heads": widths})
     spec = ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=labels)
     return Bundle(model.eval(), spec), needs_new_head or train is True
+
+
+def _name_both_sides(source: TeacherSource, classes: list[str], train: bool | str) -> list[str] | None:
+    """A lone logit may lack the name of one class or both, which two-class data then gives."""
+    given = source.labels or []
+    if len(given) > 1:
+        return given
+    if source.architecture.library == "transformers" and len(classes) < 2:
+        raise InputError(
+            f"{source.origin.id} has one output, which may be a score, as a reranker's or a regressor's is. "
+            "If it is a classifier's logit, name both classes in model.labels, the positive one last."
+        )
+    known = Vocabulary.of(source.labels, 1, True, source.architecture.task).match(classes)
+    named = [name for name in known if given and known[name] == 1]
+    if len(classes) != 2 or len(known) == 2 or not (named or (not given and train is not True)):
+        return source.labels
+    # With two classes, the check of the teacher catches a wrong guess.
+    sides = sorted(classes, key=lambda name: (name in named, name))
+    log.info("The model's one logit is read as %s when it is positive, and else as %s.", *sides[::-1])
+    return sides
 
 
 def _check_training_is_meant(

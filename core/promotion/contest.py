@@ -14,6 +14,7 @@ from slimgate.core.evaluation import Predictor, onnx_predictor
 from slimgate.core.export.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.latency.runtimes import time_against
+from slimgate.core.models.labels import class_names
 from slimgate.core.progress import track
 from slimgate.core.promotion.policy import Contest
 from slimgate.core.recipe import Workload
@@ -24,7 +25,9 @@ def why_incomparable(champion: ModelSpec, served_on: Workload, challenger: Model
     """What would change for the champion's callers."""
     if champion.architecture.task != challenger.architecture.task:
         return f"does {champion.architecture.task}"
-    if champion.labels != challenger.labels:
+    if champion.architecture.has_one_logit != challenger.architecture.has_one_logit:
+        return "gives another number of logits"
+    if class_names(champion.labels) != class_names(challenger.labels):
         differing = sorted(set(champion.labels) ^ set(challenger.labels))
         return (
             f"has other labels (not in both: {', '.join(differing[:5])})"

@@ -63,7 +63,7 @@ def score_units(teacher: Bundle, feed: Feed, config: ImportanceConfig) -> dict[s
         for site in sites:
             effects = torch.zeros(batch.samples, site.size, device=feed.device)
             for span in site.consumers:
-                with autocast("auto", feed.device):
+                with autocast(feed.mixed_precision, feed.device):
                     by_channel = bases[span].effects(
                         *(channel_range(x, site.extent(span)) for x in signals[span.layer])
                     )
@@ -88,7 +88,7 @@ def _signals(
 
     for number in track(range(-(-samples // size)), label):
         inputs = feed.batch(label, number, size).inputs
-        with on_inputs(model, consumers, keep), autocast("auto", feed.device):
+        with on_inputs(model, consumers, keep), autocast(feed.mixed_precision, feed.device):
             logits = predict(model, inputs)
             total = logits.mean(projection)[label] * len(logits.rows)
         gradients = torch.autograd.grad(total, list(seen.values()), materialize_grads=True)

@@ -63,12 +63,14 @@ class Moments:
 
 
 @torch.no_grad()
-def measure_inputs(model: nn.Module, layers: Iterable[str], batches: Iterable[Inputs]) -> dict[str, Moments]:
+def measure_inputs(
+    model: nn.Module, layers: Iterable[str], batches: Iterable[Inputs], mixed_precision: str
+) -> dict[str, Moments]:
     """Layers that never run, such as auxiliary heads, are left out, and so is a language model's head."""
     moments: dict[str, Moments] = defaultdict(Moments)
     with on_inputs(model, layers, lambda name, x: moments[name].add(inputs.real(x))):
         for inputs in batches:
-            with autocast("auto", inputs.device):
+            with autocast(mixed_precision, inputs.device):
                 predict(model, inputs)
     return dict(moments)
 

@@ -57,6 +57,7 @@ class _Fitter:
         self.model = student.working_copy(feed.device).eval()
         self._teacher = teacher.working_copy(feed.device).eval()
         self._ridge, self._teacher_batch = ridge, 2 * feed.effort.batch_size
+        self._mixed_precision = feed.mixed_precision
         self._generator = torch.Generator(feed.device).manual_seed(feed.seed)
         structure = teacher.structure
         consumers = structure.by_layer("consumers")
@@ -106,7 +107,7 @@ class _Fitter:
         with (
             on_outputs(self._teacher, outputs, lambda name, y: outputs[name].append(sampler.rows(y, part))),
             on_inputs(self._teacher, streams, lambda name, x: streams[name].append(sampler.rows(x, part))),
-            autocast("auto", inputs.device),
+            autocast(self._mixed_precision, inputs.device),
         ):
             for start in range(0, inputs.samples, self._teacher_batch):
                 part = slice(start, start + self._teacher_batch)

@@ -96,7 +96,7 @@ class Search(Objective):
 
     def _measure_innovations(self, limits: Limits, feed: Feed) -> dict[Span, Innovations]:
         layers, samples = limits.structure.by_layer("consumers"), feed.effort.count("auto", usual=512, least=64)
-        moments = measure_inputs(self._teacher, layers, feed.inputs("innovations", samples))
+        moments = measure_inputs(self._teacher, layers, feed.inputs("innovations", samples), feed.mixed_precision)
         return {
             span: Innovations.of(
                 moments[span.layer].part(site.extent(span)), site.channels(self.gates.order(site.name))

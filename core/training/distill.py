@@ -66,7 +66,7 @@ class Distillation(Objective):
         self.best_step = 0
         self.best_state = plain_state(self.model)
         if config.whiten:
-            whiten(self.model, self._calibration())
+            whiten(self.model, self._calibration(), feed.mixed_precision)
         hold_zeros(self.model, student.spec.sparse)
         if config.batchnorm == "recalibrate":
             rebase_batchnorm(self.model, self._calibration())

@@ -38,11 +38,11 @@ class _Whitened(nn.Module):
 
 
 @torch.no_grad()
-def whiten(model: nn.Module, batches: Iterable[Inputs]) -> None:
+def whiten(model: nn.Module, batches: Iterable[Inputs], mixed_precision: str) -> None:
     tied = tied_layers(model)
     trained = {name: layer for name, layer in weighted_layers(model).items() if layer.weight.requires_grad}
     layers = {name: layer for name, layer in trained.items() if not (is_grouped(layer) or name in tied)}
-    for name, moments in measure_inputs(model, layers, batches).items():
+    for name, moments in measure_inputs(model, layers, batches, mixed_precision).items():
         parametrize.register_parametrization(layers[name], "weight", _Whitened(layers[name].weight, moments.second()))
 
 

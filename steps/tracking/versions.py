@@ -112,7 +112,7 @@ def _predict(model: Any, ours: bool) -> None:
     output = model.predict(model.input_example)
     if ours:
         labels, logits = model.metadata.metadata["labels"], output[OUTPUT]
-        if not np.isfinite(logits).all() or (labels and logits.shape[-1] != len(labels)):
+        if not np.isfinite(logits).all() or (labels and max(2, logits.shape[-1]) != max(2, len(labels))):
             raise ValueError("it does not give one finite logit for each label")
 
 

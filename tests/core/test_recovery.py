@@ -49,7 +49,7 @@ def test_the_refit_hands_a_removed_channels_work_to_its_twin(twins, feed):
 
 def test_innovation_gates_are_the_teacher_when_open_and_read_only_kept_channels(twins, feed):
     inputs, structure = feed.batch("check", 0, 4).inputs, twins.structure
-    moments = measure_inputs(twins.model, [CONSUMER], feed.inputs("moments", 64))[CONSUMER]
+    moments = measure_inputs(twins.model, [CONSUMER], feed.inputs("moments", 64), "auto")[CONSUMER]
     kept = [0, *range(2, 16)]
     innovations = {Span(CONSUMER): Innovations.of(moments, torch.tensor([*kept, 1]))}
 

@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from slimgate.core import InputError
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.recipe import TeacherTrainingConfig
-from slimgate.core.training.supervised import check_teacher, train_teacher
+from slimgate.core.training.supervised import train_teacher
+from slimgate.core.training.teacher_checks import check_teacher
 from tests.support import ARCHITECTURES, load_model, make_feed, make_teacher, same_weights
 
 
@@ -117,5 +118,5 @@ def test_training_teaches_the_classes_and_shuffled_labels_stop_the_run(teacher, 
     trained, _ = train_teacher(teacher, feed, TeacherTrainingConfig(steps=50, batch_size=16), pretrained=False)
     check_teacher(trained, feed, trained_here=True)
     shuffled = Bundle(trained.model, trained.spec.model_copy(update={"labels": ["green", "red", "blue"]}))
-    with pytest.raises(InputError, match=r"near chance.*wrong order"):
+    with pytest.raises(InputError, match=r'model.labels=\["blue", "green", "red"\]'):
         check_teacher(shuffled, make_feed(shuffled, images), trained_here=False)
