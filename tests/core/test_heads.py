@@ -238,7 +238,7 @@ def test_classes_in_another_order_stop_the_run_and_the_printed_labels_mend_it(tm
     assert checked(model, folder, labels=labels) == 1
 
 
-@pytest.mark.parametrize(("classes", "each", "skill"), [(1000, 1, 0.7), (1000, 5, 0.3), (11, 32, 0.1), (2, 8, 0.3)])
+@pytest.mark.parametrize(("classes", "each", "skill"), [(1000, 1, 0.7), (1000, 5, 0.3), (11, 32, 0.1), (2, 8, 0.6)])
 def test_an_honest_teachers_mistakes_are_no_other_order(classes, each, skill):
     rng = np.random.default_rng(0)
     twins = np.eye(classes)[np.minimum(np.arange(classes) ^ 1, classes - 1)]

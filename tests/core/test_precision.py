@@ -46,7 +46,7 @@ def test_a_lower_precision_stays_close_and_spares_float_layers(kind, precision, 
 
 
 @pytest.mark.parametrize("name", ["layer1.0.conv1", "layer1.0.conv2", "fc"])
-def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images, feed):
+def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images):
     teacher = make_teacher("grouped")
     inputs = make_feed(teacher, images).batch("calibration", 0, 16).inputs
     plan = PrecisionPlan(name="int8", float_layers=sorted(set(weighted_layers(teacher.model)) - {name}))
@@ -59,7 +59,7 @@ def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images
             model(*inputs)
         return as_rows(seen[name]).mean((0, 1))
 
-    corrected = correct_biases(teacher, plan, [inputs], feed)
+    corrected = correct_biases(teacher, plan, [inputs], make_feed(teacher, images))
     exact = mean_output(teacher.model, False)
     before, after = ((mean_output(bundle.model, True) - exact).norm() for bundle in (teacher, corrected))
     assert after < 0.3 * before
