@@ -59,7 +59,7 @@ def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images
             model(*inputs)
         return as_rows(seen[name]).mean((0, 1))
 
-    corrected = correct_biases(teacher, plan, [inputs], torch.device("cpu"))
+    corrected = correct_biases(teacher, plan, [inputs], make_feed(teacher, images))
     exact = mean_output(teacher.model, False)
     before, after = ((mean_output(bundle.model, True) - exact).norm() for bundle in (teacher, corrected))
     assert after < 0.3 * before
