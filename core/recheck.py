@@ -86,7 +86,7 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     recipe, stored = _recipe(folder, {"workload"}, settings, _SCORING_KEYS), Stored.open(folder)
     spec = stored.spec
     check_task(recipe, spec.architecture.task)
-    split = index_for_scoring(recipe.data, spec.architecture.task)
+    split = index_for_scoring(recipe.data, spec.architecture.task, spec.labels)
     reader = open_reader(split if spec.generates else _with_labels_of(spec, split), spec, torch.device("cpu"))
     reader.check()
     predictor, batches = onnx_predictor(stored, recipe.workload.device), reader.batches(split.most_scored)

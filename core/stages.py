@@ -69,7 +69,8 @@ def fingerprint(
     task = source.architecture.task
     check_task(recipe, task)
     check_files(recipe)
-    train, holdout, reporting = index_data(recipe.data, task)
+    labels = source.labels or ([] if source.weights and not source.headless else None)
+    train, holdout, reporting = index_data(recipe.data, task, labels)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
     data = TrainingData(train=train, holdout=holdout, **settings)
     if not data.classes and task != "text-generation":

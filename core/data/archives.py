@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from filelock import FileLock
 
 from slimgate.core.data.split_names import is_visible
+from slimgate.core.data.tables import parquet_rows
 from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_parts
 from slimgate.core.mirror import cache_folder
@@ -22,7 +23,6 @@ IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
 _FIELDS = "fields.json"
-_UNLABELLED = -1  # In Hugging Face's test splits.
 
 # For each image, by its name in the archive: its file among the unpacked ones, and the values that go with it.
 Members = dict[str, tuple[str, dict[str, object]]]
@@ -93,24 +93,13 @@ def _tar_files(archive: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
 
 
 def _unpack_parquet(archive: Path, folder: Path) -> Members:
-    import pyarrow.parquet  # Only Parquet files should wait for this import.
-
     members: Members = {}
-    try:
-        file = pyarrow.parquet.ParquetFile(archive)
-        schema = file.schema_arrow
-        columns = [x.name for x in schema if pyarrow.types.is_struct(x.type) and x.type.get_field_index("bytes") >= 0]
-        if len(columns) != 1:
-            raise InputError(
-                f"{archive} must have one column of images, as Hugging Face writes it, not {len(columns)}."
-            )
-        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        names = {column: feature["names"] for column, feature in features.items() if "names" in feature}
-        for row in (row for batch in file.iter_batches(64) for row in batch.to_pylist()):
-            number = str(len(members) + 1)
-            (folder / number).write_bytes((row.pop(columns[0]) or {}).get("bytes") or b"")
-            row |= {x: None if row[x] in (None, _UNLABELLED) else names[x][row[x]] for x in names if x in row}
-            members[f"row {number}"] = number, {x: value for x, value in row.items() if not isinstance(value, bytes)}
-    except (IndexError, pyarrow.ArrowException) as error:
-        raise InputError(f"Cannot read {archive}: {error}") from error
+    for number, row in enumerate(parquet_rows(archive), start=1):
+        images = [column for column, value in row.items() if isinstance(value, dict) and "bytes" in value]
+        if len(images) > 1:
+            raise InputError(f"{archive} must have one column of images, not {len(images)}.")
+        (folder / str(number)).write_bytes((images and row.pop(images[0])["bytes"]) or b"")
+        members[f"row {number}"] = str(number), {x: value for x, value in row.items() if not isinstance(value, bytes)}
+    if not any(file.stat().st_size for file in folder.iterdir()):
+        raise InputError(f"{archive} must have one column of images, as Hugging Face writes it.")
     return members

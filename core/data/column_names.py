@@ -20,10 +20,10 @@ KNOWN_COLUMNS = frozenset(
 )
 
 
-def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
-    """The first of these names that is there, as the table spells it."""
+def find_columns(columns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Those of the names that are there, as the table spells them."""
     spelled = {simplify(column): column for column in columns}
-    return next((spelled[name] for name in map(simplify, names) if name in spelled), None)
+    return [spelled[name] for name in map(simplify, names) if name in spelled]
 
 
 def simplify(column: str) -> str:

@@ -1,68 +1,75 @@
-"""Find a table's text and label columns, and turn its rows into samples."""
+"""Find a table's text and label columns, and read them."""
 
 import math
 import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, find_column, simplify
-from slimgate.core.data.dataset import Sample
-from slimgate.core.data.tables import read_table
+from slimgate.core.data.classes import ModelLabels, fold, name_classes
+from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, find_columns
+from slimgate.core.data.tables import Table
 from slimgate.core.errors import InputError
 from slimgate.core.progress import log
 from slimgate.core.recipe import DataConfig
 
 
-def table_samples(path: Path, config: DataConfig, classifying: bool) -> list[Sample]:
-    table = read_table(path)
-    if not table:
-        raise InputError(f"{path} holds no rows.")
-    columns = list(dict.fromkeys(column for row in table.values() for column in row))
-    texts, label = _choose_columns(path, columns, config, classifying)
-    if classifying and label is None and len(columns) > len(texts):
-        log.warning("%s is read without labels. If a column holds them, name it in data.label_column.", path.name)
+@dataclass
+class Columns:
+    """What is chosen in the first table holds for the others, as a test file may lack the labels that decided it."""
 
-    samples, empty = [], []
-    for place, row in table.items():
-        where = f"{path}, {place}"
-        content = tuple(cell(row, column, where) for column in texts)
-        name = None if label is None else as_label(cell(row, label, where).strip())
-        if not "".join(content).strip():
-            empty.append(place)
-        elif name == "":
-            raise InputError(f"{where}: the column {label} is empty.")
-        else:
-            samples.append(Sample(f"{path.name}, {place}", name, content))
-    if empty:
-        log.warning("Skipped %d rows of %s that have no text, such as %s.", len(empty), path.name, empty[0])
-    return samples
+    config: DataConfig
+    labels: ModelLabels
+    _label: str | None = None
+    _texts: list[str] = field(default_factory=list)
 
+    def label(self, path: Path, table: Table, usual: tuple[str, ...] = USUAL_LABELS) -> str | None:
+        if self._label:
+            return next(iter(find_columns(header(table), [self._label])), None)
+        self._label = self._named("label_column", path, header(table))
+        if not self._label and len(found := find_columns(header(table), usual)) > 1:
+            self._label = self._best_label(path, table, found)
+            log.info("Of the columns %s, %s is read as the label.", " and ".join(found), self._label)
+        return self._label or next(iter(found), None)
 
-def _choose_columns(
-    path: Path, columns: list[str], config: DataConfig, classifying: bool
-) -> tuple[list[str], str | None]:
-    spelled = {simplify(column): column for column in columns}
-    listed = ", ".join(repr(column[:30]) for column in columns)
-
-    def named(key: str) -> str | None:
-        name = getattr(config, key)
-        if name is not None and simplify(name) not in spelled:
-            raise InputError(f"data.{key} is {name}, but the columns of {path} are {listed}.")
-        return None if name is None else spelled[simplify(name)]
-
-    text, pair, label = named("text_column"), named("pair_column"), named("label_column")
-    label = label or find_column(columns, USUAL_LABELS)
-    texts = [text] if text else []
-    if not texts:
-        candidates = [*(USUAL_PAIRS if classifying and not pair else ()), *((name,) for name in USUAL_TEXTS)]
-        usual = next((names for names in candidates if spelled.keys() >= set(names)), ())
-        texts = [spelled[name] for name in usual]
-    if not texts and label:
+    def texts(self, path: Path, columns: list[str], label: str | None, pairs: bool) -> list[str]:
+        text, pair = self._named("text_column", path, columns), self._named("pair_column", path, columns)
         others = [column for column in columns if column not in (label, pair)]
-        texts = others if len(others) == 1 else []
-    if not texts:
-        raise InputError(f"Name the text column of {path} in data.text_column. Its first row names {listed}.")
-    return texts + ([pair] if pair else []), label if classifying else None
+        usual = [*(USUAL_PAIRS if pairs and not pair else ()), *((name,) for name in USUAL_TEXTS)]
+        for names in [[text]] if text else [*usual, others if label and len(others) == 1 else self._texts]:
+            if names and len(found := find_columns(columns, names)) == len(names):
+                self._texts = found
+                return found + ([pair] if pair else [])
+        raise InputError(f"Name the text column of {path} in data.text_column. Its first row names {columns}.")
+
+    def classes(self, path: Path, table: Table, label: str | None, unread: Collection[str]) -> list[str | None]:
+        values = {f"{path}, {x}": cell(row, label, f"{path}, {x}") if label else "" for x, row in table.items()}
+        written = {f"{where}: the column {label}": value.strip() for where, value in values.items()}
+        if not any(names := name_classes(written, self.labels)) and unread:
+            log.warning("%s has no labels. If one of %s holds them, name it in data.label_column.", path.name, unread)
+        return names
+
+    def _named(self, key: str, path: Path, columns: list[str]) -> str | None:
+        if (name := getattr(self.config, key)) and not find_columns(columns, [name]):
+            raise InputError(f"data.{key} is {name}, but the columns of {path} are {columns}.")
+        return find_columns(columns, [name])[0] if name else None
+
+    def _best_label(self, path: Path, table: Table, found: list[str]) -> str:
+        """The column of the model's names or else of its numbers. One called label yields only if it fits neither."""
+        values = {x: {re.sub(r"[.,]0+$", "", fold(str(row.get(x)))) for row in table.values()} for x in found}
+        known = set(map(fold, self.labels or ()))
+        outputs = {"-1", *map(str, range(len(known) or len(table)))} if self.labels is not None else set()
+        named = [column for column in found if 2 * len(values[column] & known) > len(values[column])]
+        numbered = [column for column in found if values[column] <= outputs]
+        plain = find_columns(found, ("cls", "label", "labels"))[:1]
+        if len(best := [x for x in plain if x in named + numbered] or named or numbered or plain) != 1:
+            raise InputError(f"{path} may have its labels in {' or '.join(found)}. Name one in data.label_column.")
+        return best[0]
+
+
+def header(table: Table) -> list[str]:
+    return list(dict.fromkeys(column for row in table.values() for column in row))
 
 
 def cell(row: dict[str, Any], column: str, where: str) -> str:
@@ -73,9 +80,3 @@ def cell(row: dict[str, Any], column: str, where: str) -> str:
     if re.search("[\ud800-\udfff]", text):
         raise InputError(f"{where}: the column {column} holds half of a Unicode surrogate pair.")
     return text
-
-
-def as_label(text: str) -> str:
-    """pandas and NumPy write whole numbers as 1.0 or 1.0e+00."""
-    is_whole = re.fullmatch(r"-?\d{1,15}\.\d+(e[-+]\d\d)?", text, re.IGNORECASE) and float(text).is_integer()
-    return str(int(float(text))) if is_whole else text

@@ -2,18 +2,18 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
 from slimgate.core.data.archives import IMAGE_SUFFIXES, is_archive, unpacked
+from slimgate.core.data.classes import ModelLabels, name_classes
+from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.image_listings import INSIDE, LIST_SUFFIXES, lists_images, read_listing
 from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible, split_folders
 from slimgate.core.errors import InputError
 from slimgate.core.mirror import local_path
 from slimgate.core.progress import log
-from slimgate.core.recipe import DataConfig
 
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
 
@@ -27,27 +27,27 @@ def locate_image(root: str, name: str) -> str:
     return f"{folder}/{name}" if not name.startswith("/") else name
 
 
-def list_image_splits(root: Path, config: DataConfig) -> list[list[Sample]]:
+def list_image_splits(root: Path, columns: Columns) -> list[list[Sample]]:
     if root.is_file():
         if not (is_archive(root) or root.suffix.lower() in LIST_SUFFIXES):
             raise InputError(f"{root} is no folder of images, no table of their paths, and no tar or Parquet file.")
-        return [read_listing(root.parent, root, config)]
+        return [read_listing(root.parent, root, columns)]
     found = _walk(root)
     if listings := _listings(root, found["images"], found["others"]):
         groups = group_by_split(root, listings)
         if len(groups[0]) > 1 and len(groups) == 1 and not is_archive(listings[0]):
             raise InputError(f"{root} has several tables of images, such as {listings[0].name}. Give one as the data.")
-        splits = [[sample for path in group for sample in read_listing(root, path, config)] for group in groups]
+        splits = [[sample for path in group for sample in read_listing(root, path, columns)] for group in groups]
         log.info("The images and their labels are those in %s.", ", ".join(x.name for x in listings[:3]))
         if unlisted := sorted(set(found["images"]) - {os.path.normpath(x.name) for split in splits for x in split}):
             log.warning("Skipped %d images that are not listed, such as %s.", len(unlisted), root / unlisted[0])
         return splits
-    if config.label_column:
+    if columns.config.label_column:
         raise InputError(f"data.label_column is for tables and archives, and the classes of {root} are its folders.")
     if others := found["others"]:
         log.warning("Skipped %d files that are not images, such as %s.", len(others), root / others[0])
     folders = [child.name for child in root.iterdir() if child.is_dir() and is_visible(child.name)]
-    return [_in_folders(root, prefix, found["images"]) for prefix in split_folders(root, folders)]
+    return [_in_folders(root, prefix, found["images"], columns.labels) for prefix in split_folders(root, folders)]
 
 
 def _listings(root: Path, images: list[str], others: list[str]) -> list[Path]:
@@ -82,12 +82,11 @@ def _walk(root: Path) -> dict[str, list[str]]:
     return {kind: sorted(found[kind]) for kind in ("images", "others")}
 
 
-def _in_folders(root: Path, split: str, images: list[str]) -> list[Sample]:
-    parts = ((name, name.removeprefix(split).partition("/")) for name in images if name.startswith(split))
-    # macOS spells an accent as two characters, and other systems as one.
-    samples = [
-        Sample(name, unicodedata.normalize("NFC", first) if nested else None) for name, (first, nested, _) in parts
-    ]
+def _in_folders(root: Path, split: str, images: list[str], labels: ModelLabels) -> list[Sample]:
+    parts = {name: name.removeprefix(split).partition("/") for name in images if name.startswith(split)}
+    folders = {f"The folder {root}/{split}{first}": first for first, nested, _ in parts.values() if nested}
+    classes = dict(zip(folders.values(), name_classes(folders, labels), strict=True))
+    samples = [Sample(name, classes.get(first)) for name, (first, _, _) in parts.items()]
     if not samples:
         raise InputError(f"{root / split} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     if odd := next((x.name for x in samples if not x.name.isprintable() and _NOT_TEXT.search(x.name)), None):

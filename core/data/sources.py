@@ -1,12 +1,14 @@
 """Find the samples of a data source, split them and fingerprint them."""
 
-import itertools
 from collections import defaultdict
+from itertools import chain
 
+from slimgate.core.data.classes import ModelLabels, merge_spellings
+from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.digits import DIGITS, list_digits
 from slimgate.core.data.image_files import list_image_splits
-from slimgate.core.data.survey import survey
+from slimgate.core.data.survey import hash_images
 from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_parts
@@ -16,77 +18,84 @@ from slimgate.core.recipe import DataConfig, Task
 
 _REPORTING_SHARE = 0.2
 MOST_HELD_OUT = 1000
-_NAMED = 10
+_FEW_SET_ASIDE = 250
 
 Contents = dict[Sample, str]  # The hash of each one's image or texts.
 
 
-def index_data(config: DataConfig, task: Task = "image-classification") -> tuple[Split, Split, Split]:
+def index_data(
+    config: DataConfig, task: Task = "image-classification", labels: ModelLabels = None
+) -> tuple[Split, Split, Split]:
     """The training, held-out and reporting splits."""
-    root, (train, *rest), contents = _read_splits(config, task)
-    _check_labels(train, list(itertools.chain(*rest)), root)
-    if rest:
-        reporting = rest.pop()
-    else:
-        train, reporting = _set_aside(train, _REPORTING_SHARE)
-    if rest:
-        holdout = rest.pop()
-    else:
-        train, holdout = _set_aside(train, min(config.holdout, MOST_HELD_OUT / len(train)))
+    root, (train, *rest), contents = _read_splits(config, task, labels)
+    if unseen := sorted(map(str, {x.label for split in rest for x in split} - {x.label for x in train})):
+        raise InputError(f"The train split of {root} has no samples of: {', '.join(unseen[:10])}.")
+    train, reporting = (train, rest.pop()) if rest else _set_aside(train, _REPORTING_SHARE, contents)
+    share = min(config.holdout, MOST_HELD_OUT / len(train))
+    train, holdout = (train, rest.pop()) if rest else _set_aside(train, share, contents)
+    windows = config.report_windows if task == "text-generation" else None
     if not holdout or not reporting:
-        least = "5,000 characters" if task == "text-generation" else "three of a class"
+        least = "5,000 characters" if task == "text-generation" else "three of a class that differ"
         raise InputError(f"{root} has too few samples to set some aside; give at least {least}.")
-
-    most_scored = config.report_windows if task == "text-generation" else None
-    if task != "text-generation":
-        _warn_of_leaks(train, reporting, contents)
-    return (
-        _split(root, train, contents),
-        _split(root, holdout, contents),
-        _split(root, reporting, contents, most_scored),
-    )
-
-
-def index_for_scoring(config: DataConfig, task: Task) -> Split:
-    """The reporting split or, where the data has no splits, all of it."""
-    root, (samples,), contents = _read_splits(config, task, last_only=True)
-    _check_labels(samples, [], root)
-    return _split(root, samples, contents, config.report_windows if task == "text-generation" else None)
-
-
-def _read_splits(config: DataConfig, task: Task, last_only: bool = False) -> tuple[str, list[list[Sample]], Contents]:
-    """Without the images that cannot be read."""
-    root, splits = _list_splits(config, task)
-    splits = splits[-1:] if last_only else splits
-    if task != "image-classification":
-        return root, splits, {sample: hash_parts(sample.texts) for split in splits for sample in split}
-    outcomes = survey(root, [sample.name for split in splits for sample in split])
-    if damaged := [f"{name} ({fault})" for name, (_, fault) in outcomes.items() if fault]:
-        named = (
-            f"{len(damaged)} of {len(outcomes)} images of {root} cannot be read: {', '.join(sorted(damaged)[:_NAMED])}"
-        )
-        if len(damaged) > config.max_damaged * len(outcomes):
-            raise InputError(f"{named}. Mend them, or raise data.max_damaged from {config.max_damaged:g}.")
-        log.warning("%s. They are left out.", named)
-    contents = {sample: content for split in splits for sample in split if (content := outcomes[sample.name][0])}
-    sound = [[sample for sample in split if sample in contents] for split in splits]
-    if not all(sound):
-        raise InputError(f"A split of {root} has no image that can be read.")
-    return root, sound, contents
-
-
-def _warn_of_leaks(train: list[Sample], reporting: list[Sample], contents: Contents) -> None:
-    trained = {contents[sample]: sample.name for sample in train}
-    if seen := [sample for sample in reporting if contents[sample] in trained]:
-        example = f"{seen[0].name} is {trained[contents[seen[0]]]}"
-        log.warning("%d reporting samples are trained on too, which flatters the accuracy: %s.", len(seen), example)
     if absent := sorted(map(str, {sample.label for sample in train} - {sample.label for sample in reporting})):
-        log.warning(
-            "The reporting split has no samples of %s, so the accuracy leaves them out.", ", ".join(absent[:_NAMED])
+        named = ", ".join(absent[:3]) + (f" and {len(absent) - 3} more classes" if absent[3:] else "")
+        log.warning("The reporting split has no samples of %s, so the accuracy leaves them out.", named)
+    return _split(root, train, contents), _split(root, holdout, contents), _split(root, reporting, contents, windows)
+
+
+def index_for_scoring(config: DataConfig, task: Task, labels: ModelLabels = None) -> Split:
+    """The reporting split or, where the data has no splits, all of it."""
+    root, splits, contents = _read_splits(config, task, labels, first_used=-1)
+    return _split(root, splits[-1], contents, config.report_windows if task == "text-generation" else None)
+
+
+def _read_splits(
+    config: DataConfig, task: Task, labels: ModelLabels, first_used: int = 0
+) -> tuple[str, list[list[Sample]], Contents]:
+    """Without the images that cannot be read, and with no sample in two splits. Only those in use must be sound."""
+    root, splits = _list_splits(config, task, labels)
+    splits = _without_fillers(merge_spellings(splits, labels))
+    compared, used = list(chain(*splits[:first_used])), list(chain(*splits[first_used:]))
+    _check_labels(root, used)
+    if task == "image-classification":
+        contents = hash_images(root, used, config.max_damaged) | hash_images(root, compared, max_damaged=1)
+    else:
+        contents = {sample: hash_parts(sample.texts) for sample in used + compared}
+    train, *scored = splits = [[sample for sample in split if sample in contents] for split in splits]
+    if not all(splits):
+        raise InputError(f"A split of {root} has no image that can be read.")
+    reporting = _unseen(scored.pop(), train, contents) if scored else []
+    validation = _unseen(scored.pop(), train + reporting, contents) if scored else []
+    return root, [split for split in (train, validation, reporting) if split], contents
+
+
+def _without_fillers(splits: list[list[Sample]]) -> list[list[Sample]]:
+    """Competitions keep their test labels secret, and put nothing or a filler such as -1 in their place."""
+    trained, last = ({sample.label for sample in split} for split in (splits[0], splits[-1]))
+    if trained == last == {"-1"}:
+        return [[sample._replace(label=None) for sample in split] for split in splits]
+    if len(last) == 1 and len(trained) > 1 and None not in trained and (last == {"-1"} or not last <= trained):
+        first, instead = splits.pop()[0].name, "the validation split" if splits[1:] else "a part of the train split"
+        log.warning("The split that begins with %s has no labels, so the report is on %s.", first, instead)
+    return splits
+
+
+def _check_labels(root: str, samples: list[Sample]) -> None:
+    if 0 < len(loose := [sample.name for sample in samples if sample.label is None]) < len(samples):
+        raise InputError(
+            f"{root} mixes labelled samples with some that have no class, such as {loose[0]}. "
+            "Give every sample a class, or none."
         )
 
 
-def _list_splits(config: DataConfig, task: Task) -> tuple[str, list[list[Sample]]]:
+def _unseen(scored: list[Sample], used: list[Sample], contents: Contents) -> list[Sample]:
+    names = {contents[sample]: sample.name for sample in used}
+    if seen := [f"{x.name} is {names[contents[x]]}" for x in scored if contents[x] in names]:
+        log.warning("%d of %d samples are not scored, as another split has them: %s.", len(seen), len(scored), seen[0])
+    return [sample for sample in scored if contents[sample] not in names]
+
+
+def _list_splits(config: DataConfig, task: Task, labels: ModelLabels) -> tuple[str, list[list[Sample]]]:
     if config.path == DIGITS and task == "image-classification":
         return DIGITS, [list_digits()]
     path = fresh_path(config.path)
@@ -94,31 +103,22 @@ def _list_splits(config: DataConfig, task: Task) -> tuple[str, list[list[Sample]
     path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
-    splits = list_image_splits(path, config) if task == "image-classification" else list_text_splits(path, config, task)
+    columns, images = Columns(config, labels), task == "image-classification"
+    splits = list_image_splits(path, columns) if images else list_text_splits(path, columns, task != "text-generation")
     return config.path if config.path.startswith(S3) else str(path), splits
 
 
-def _check_labels(train: list[Sample], others: list[Sample], root: str) -> None:
-    loose = [sample.name for sample in train + others if sample.label is None]
-    if loose and len(loose) < len(train) + len(others):
-        raise InputError(
-            f"{root} mixes labelled samples with some that have no class, such as {loose[0]}. "
-            "Give every sample a class, or none."
-        )
-    if unseen := sorted(map(str, {sample.label for sample in others} - {sample.label for sample in train})):
-        raise InputError(f"The train split of {root} has no samples of: {', '.join(unseen[:10])}.")
-
-
-def _set_aside(samples: list[Sample], share: float) -> tuple[list[Sample], list[Sample]]:
+def _set_aside(samples: list[Sample], share: float, contents: Contents) -> tuple[list[Sample], list[Sample]]:
     """A stratified split by the hash of each text or file name, so that new samples move few of the old ones."""
-    by_label = defaultdict(list)
-    for sample in samples:
+    drawn, by_label = sorted(samples, key=lambda x: hash_parts(x.texts or [x.name])), defaultdict(list)
+    for sample in drawn:
         by_label[sample.label].append(sample)
-    aside: set[Sample] = set()
-    for group in by_label.values():
-        count = min(max(1, round(share * len(group))), len(group) - 1)
-        aside.update(sorted(group, key=lambda sample: hash_parts(sample.texts or [sample.name]))[:count])
-    return [sample for sample in samples if sample not in aside], [sample for sample in samples if sample in aside]
+    aside = {x for group in by_label.values() for x in group[: min(max(1, round(share * len(group))), len(group) - 1)]}
+    # One of each class is too much where many classes have only two or three samples.
+    if len(aside) > max(_FEW_SET_ASIDE, len(samples) / 4, 2 * share * len(samples)):
+        aside = set([x for x in drawn if x in aside][: max(_FEW_SET_ASIDE, round(share * len(samples)))])
+    kept = [sample for sample in samples if sample not in aside]
+    return kept, _unseen([sample for sample in samples if sample in aside], kept, contents)
 
 
 def _split(root: str, samples: list[Sample], contents: Contents, most_scored: int | None = None) -> Split:

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import PIL
 
+from slimgate.core.data.dataset import Sample
 from slimgate.core.data.decoding import decode
 from slimgate.core.data.digits import DIGITS, read_digit
 from slimgate.core.data.image_files import locate_image
+from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_parts
 from slimgate.core.mirror import cache_folder
-from slimgate.core.progress import track
+from slimgate.core.progress import log, track
 
 _TOGETHER = 256
 _THREADS = 4
@@ -25,7 +27,18 @@ _SETTLED_NANOSECONDS = 2 * 10**9  # A file that was just written may change agai
 Outcome = tuple[str | None, str | None]
 
 
-def survey(root: str, names: list[str]) -> dict[str, Outcome]:
+def hash_images(root: str, samples: list[Sample], max_damaged: float) -> dict[Sample, str]:
+    """Of those that can be read."""
+    outcomes = _survey(root, [sample.name for sample in samples])
+    if damaged := sorted(f"{name} ({fault})" for name, (_, fault) in outcomes.items() if fault):
+        named = f"{len(damaged)} of {len(outcomes)} images of {root} cannot be read: {', '.join(damaged[:10])}"
+        if len(damaged) > max_damaged * len(outcomes):
+            raise InputError(f"{named}. Mend them, or raise data.max_damaged from {max_damaged:g}.")
+        log.warning("%s. They are left out.", named)
+    return {sample: content for sample in samples if (content := outcomes[sample.name][0])}
+
+
+def _survey(root: str, names: list[str]) -> dict[str, Outcome]:
     if root == DIGITS:
         return {name: (hash_parts([read_digit(name)]), None) for name in names}
     paths = {name: locate_image(root, name) for name in names}

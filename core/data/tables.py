@@ -1,138 +1,114 @@
 """Read the rows of CSV, TSV, JSON Lines and Parquet files."""
 
-import codecs
 import csv
 import io
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from bs4 import UnicodeDammit
+
+from slimgate.core.data.classes import ModelLabels, goes_by_number
 from slimgate.core.data.column_names import KNOWN_COLUMNS, simplify
 from slimgate.core.errors import InputError
 from slimgate.core.progress import log
 
-# Each row's values by column, under its place in the file, such as "line 3".
-Table = dict[str, dict[str, Any]]
+Table = dict[str, dict[str, Any]]  # Each row's values by column, under its place in the file, such as "line 3".
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-LONGEST_LINE = 2**24  # Characters, in a table. Running text may have no line ends at all.
 _TITLE_LINES = 10
-_NOT_1252 = re.compile(rb"[\x81\x8d\x8f\x90\x9d]")
+_ENCODINGS = ("utf-8", "windows-1252", "utf-16le", "utf-16be")
 
 
-def read_table(path: Path) -> Table:
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return _read_parquet(path)
+def read_table(path: Path, labels: ModelLabels = None) -> Table:
+    if (suffix := path.suffix.lower()) == ".parquet":
+        return {f"row {number}": row for number, row in enumerate(parquet_rows(path, labels), start=1)}
     text = read_text(path)
-    for number, line in enumerate(text.split("\n"), start=1):
-        if len(line) > LONGEST_LINE:
-            raise InputError(f"{path}, line {number}: this is longer than {LONGEST_LINE:,} characters.")
-    return _read_delimited(path, text) if suffix in (".csv", ".tsv") else _read_json_lines(path, text)
+    if suffix == ".csv":
+        return _parse(path, text, _delimiter(text), csv.QUOTE_MINIMAL)
+    if suffix == ".tsv":
+        # In most TSV files quotes are plain characters, and two stray ones must not swallow the rows between them.
+        readings = []
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
+            with suppress(InputError):
+                readings.append(_parse(path, text, "\t", quoting))
+        return max(readings, key=len) if readings else _parse(path, text, "\t", csv.QUOTE_NONE)
+    lines = enumerate(text.split("\n"), start=1)
+    return {f"line {number}": _json_object(line, f"{path}, line {number}") for number, line in lines if line.strip()}
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or, as Windows saves them, UTF-16 with its mark or Windows-1252."""
     try:
-        content = path.read_bytes()
+        decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS[:2])
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        # If most of its accents are sound UTF-8, the file is damaged, and not in another encoding.
-        accents = re.findall(r"[^\0-\x7f]", content.decode("utf-8", "replace"))
-        if encoding == "utf-16" or 2 * accents.count("\ufffd") <= len(accents) or _NOT_1252.search(content):
-            raise InputError(
-                f"{path}, line {line}: this is neither UTF-8 nor Windows-1252. Save it as UTF-8."
-            ) from error
-        text = content.decode("cp1252")
-        log.warning(
-            "%s is read as Windows-1252, which makes line %d: %.60s", path.name, line, text.split("\n")[line - 1]
-        )
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}, line {line}: this is not text, or is UTF-16 without its mark. Save it as UTF-8.")
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding
+    if "\0" in text or (text and encoding not in _ENCODINGS) or decoded.contains_replacement_characters:
+        raise InputError(f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with its mark. Save it as UTF-8.")
+    if encoding == "windows-1252":
+        line = next((line for line in text.splitlines() if not line.isascii()), "")
+        log.warning("%s is not sound UTF-8, and is read as Windows-1252, which gives: %.60s", path.name, line)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_delimited(path: Path, text: str) -> Table:
-    if path.suffix.lower() == ".csv":
-        lines = text.lstrip().split("\n", _TITLE_LINES)[:_TITLE_LINES]
-        header = next((line for line in lines if _has_known_column(re.split('[,;\t"]', line))), lines[0])
-        return _parse(path, text, max(",;\t", key=header.count), csv.QUOTE_MINIMAL)
-    # In most TSV files quotes are plain characters, but spreadsheets and pandas quote as in CSV.
-    readings, failure = [], None
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
-        try:
-            readings.append(_parse(path, text, "\t", quoting))
-        except InputError as error:
-            failure = error
-    if failure and not readings:
-        raise failure
-    return max(readings, key=len)  # Taken for quoting, two stray quotes would swallow the rows between them.
+def _delimiter(text: str) -> str:
+    """That of the header, with its words blanked: texts and names are full of punctuation that misleads a sniffer."""
+    from clevercsv import Detector  # Only CSV files should wait for this import.
+
+    lines = text.lstrip().split("\n", _TITLE_LINES)[:_TITLE_LINES]
+    header = next((line for line in lines if _is_header(re.split('[,;\t"]', line))), lines[0])
+    dialect = Detector().detect(re.sub('[^,;\t"]+', "a", header), [",", ";", "\t"])
+    return (dialect and dialect.delimiter) or ","
 
 
 def _parse(path: Path, text: str, delimiter: str, quoting: Literal[0, 3]) -> Table:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
-    limit, rows = csv.field_size_limit(LONGEST_LINE), {}
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**24)))
     try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                rows[reader.line_num] = cells
+        rows = [(f"line {reader.line_num}", cells) for cells in reader if any(map(str.strip, cells))]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
-    finally:
-        csv.field_size_limit(limit)
-    return _under_header(path, rows) if rows else {}
-
-
-def _under_header(path: Path, rows: dict[int, list[str]]) -> Table:
-    lines = list(rows)
-    start = next((n for n, line in enumerate(lines[:_TITLE_LINES]) if _has_known_column(rows[line])), 0)
+    start = next((n for n, (_, cells) in enumerate(rows[:_TITLE_LINES]) if _is_header(cells)), 0)
     # Only a title has one cell, and only a known name tells a header from a text with a comma in it.
-    if any(sum(map(bool, map(str.strip, rows[line]))) > 1 for line in lines[:start]):
-        start = 0
-    if start:
-        log.info("The header of %s is in line %d, and what stands above is taken for a title.", path.name, lines[start])
-    header = rows[lines[start]]
+    if start and all(sum(map(bool, map(str.strip, cells))) == 1 for _, cells in rows[:start]):
+        log.info("The header of %s is in %s, and what stands above is taken for a title.", path.name, rows[start][0])
+        rows = rows[start:]
+    (place, header), *rows = rows or [("", [])]
     if repeated := [name for name, count in Counter(map(simplify, header)).items() if name and count > 1]:
-        raise InputError(f"{path}, line {lines[start]}: the column {repeated[0]} is named twice.")
-    table = {}
-    for line in lines[start + 1 :]:
-        if len(rows[line]) != len(header):
-            raise InputError(f"{path}, line {line}: {len(rows[line])} values stand under {len(header)} column names.")
-        table[f"line {line}"] = dict(zip(header, rows[line], strict=True))
-    return table
+        raise InputError(f"{path}, {place}: the column {repeated[0]} is named twice.")
+    for place, cells in rows:
+        if len(cells) != len(header):
+            raise InputError(f"{path}, {place}: {len(cells)} values stand under {len(header)} column names.")
+    return {place: dict(zip(header, cells, strict=True)) for place, cells in rows}
 
 
-def _has_known_column(cells: list[str]) -> bool:
+def _is_header(cells: list[str]) -> bool:
     return len(cells) > 1 and not KNOWN_COLUMNS.isdisjoint(map(simplify, cells))
 
 
-def _read_json_lines(path: Path, text: str) -> Table:
-    table = {}
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line.strip():
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                row = None
-            if not isinstance(row, dict):
-                raise InputError(f"{path}, line {number}: this is not one JSON object.")
-            table[f"line {number}"] = row
-    return table
+def _json_object(line: str, where: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(row := json.loads(line), dict):
+            return row
+    raise InputError(f"{where}: this is not one JSON object.")
 
 
-def _read_parquet(path: Path) -> Table:
+def parquet_rows(path: Path, labels: ModelLabels = None) -> Iterator[dict[str, Any]]:
+    """Hugging Face stores a class as a number, with the names in the schema, and -1 for none."""
     import pyarrow.parquet  # Only Parquet files should wait for this import.
 
     try:
-        rows = pyarrow.parquet.ParquetFile(path).read().to_pylist()
-    except (OSError, pyarrow.ArrowException) as error:
+        file = pyarrow.parquet.ParquetFile(path)
+        info = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+        names = {column: x["names"] for column, x in (info.get("features") or {}).items() if "names" in x}
+        for column in [column for column in names if goes_by_number(names[column], labels)]:
+            log.warning("In %s, %s are taken for the model's outputs in that order.", path.name, names[column][:5])
+            names[column] = range(len(names[column]))
+        for row in (row for batch in file.iter_batches(64) for row in batch.to_pylist()):
+            yield row | {x: None if row[x] in (None, -1) else names[x][row[x]] for x in names if x in row}
+    except (IndexError, OSError, TypeError, ValueError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
-    return {f"row {number}": row for number, row in enumerate(rows, start=1)}

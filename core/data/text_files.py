@@ -3,12 +3,13 @@
 import re
 from pathlib import Path
 
-from slimgate.core.data.columns import table_samples
+from slimgate.core.data.column_names import USUAL_LABELS, find_columns
+from slimgate.core.data.columns import Columns, cell, header
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible
-from slimgate.core.data.tables import TABLE_SUFFIXES, read_text
+from slimgate.core.data.tables import TABLE_SUFFIXES, read_table, read_text
 from slimgate.core.errors import InputError
-from slimgate.core.recipe import DataConfig, Task
+from slimgate.core.progress import log
 
 _SUFFIXES = (*TABLE_SUFFIXES, ".txt")
 _NOT_DATA = ("readme", "license", "licence")
@@ -16,9 +17,9 @@ _NOT_DATA = ("readme", "license", "licence")
 _PASSAGE = re.compile(r".{1,1000}(?:[^\n]{0,1000}\n|\S{0,100})", re.DOTALL)
 
 
-def list_text_splits(root: Path, config: DataConfig, task: Task) -> list[list[Sample]]:
+def list_text_splits(root: Path, columns: Columns, classifying: bool) -> list[list[Sample]]:
     if root.is_file():
-        return [_read_split(root, [root] if root.suffix.lower() in _SUFFIXES else [], config, task)]
+        return [_read_split(root, [root] if root.suffix.lower() in _SUFFIXES else [], columns, classifying)]
     files = [
         path
         for path in sorted(root.rglob("*"))
@@ -26,23 +27,22 @@ def list_text_splits(root: Path, config: DataConfig, task: Task) -> list[list[Sa
         and path.stem.lower() not in _NOT_DATA
         and all(map(is_visible, path.relative_to(root).parts))
     ]
-    return [_read_split(root, group, config, task) for group in group_by_split(root, files)]
+    return [_read_split(root, group, columns, classifying) for group in group_by_split(root, files)]
 
 
-def _read_split(root: Path, files: list[Path], config: DataConfig, task: Task) -> list[Sample]:
+def _read_split(root: Path, files: list[Path], columns: Columns, classifying: bool) -> list[Sample]:
     if not files:
         raise InputError(f"This model takes text, and {root} holds no {', '.join(_SUFFIXES)} file.")
-    samples = [sample for path in files for sample in _read_file(root, path, config, task == "text-classification")]
+    samples = [sample for path in files for sample in _read_file(root, path, columns, classifying)]
     if not any(text.strip() for sample in samples for text in sample.texts):
         raise InputError(f"{files[0]} holds no text.")
     return samples
 
 
-def _read_file(root: Path, path: Path, config: DataConfig, classifying: bool) -> list[Sample]:
+def _read_file(root: Path, path: Path, columns: Columns, classifying: bool) -> list[Sample]:
     if path.suffix.lower() != ".txt":
-        rows = table_samples(path, config, classifying)
-        return rows if classifying else [row._replace(texts=(row.texts[0].rstrip("\n") + "\n",)) for row in rows]
-    if config.text_column or config.pair_column or config.label_column:
+        return table_samples(path, columns, classifying)
+    if columns.config.text_column or columns.config.pair_column or columns.config.label_column:
         raise InputError(f"{path} is plain text, and has no columns to name. Call a table .csv or .tsv.")
     if not classifying:
         return [Sample(path.name, None, (passage,)) for passage in _PASSAGE.findall(read_text(path))]
@@ -50,3 +50,20 @@ def _read_file(root: Path, path: Path, config: DataConfig, classifying: bool) ->
         raise InputError(f"{path} seems to lie in a class folder. For labelled texts, give a table.")
     lines = enumerate(read_text(path).split("\n"), start=1)
     return [Sample(f"{path.name}, line {number}", None, (line,)) for number, line in lines if line.strip()]
+
+
+def table_samples(path: Path, columns: Columns, classifying: bool) -> list[Sample]:
+    if not (table := read_table(path, columns.labels if classifying else None)):
+        raise InputError(f"{path} holds no rows.")
+    names = header(table)
+    usual = find_columns(names, [columns.config.label_column] if columns.config.label_column else USUAL_LABELS)
+    label = columns.label(path, table) if classifying else next(iter(usual), None)
+    chosen = columns.texts(path, names, label, pairs=classifying)
+    texts = {place: tuple(cell(row, x, f"{path}, {place}") for x in chosen) for place, row in table.items()}
+    if empty := [place for place in table if not "".join(texts[place]).strip()]:
+        log.warning("Skipped %d rows of %s that have no text, such as %s.", len(empty), path.name, empty[0])
+    table = {place: row for place, row in table.items() if "".join(texts[place]).strip()}
+    if not classifying:
+        return [Sample(f"{path.name}, {x}", None, (texts[x][0].rstrip("\n") + "\n",)) for x in table]
+    classes = columns.classes(path, table, label, [name for name in names if name not in chosen])
+    return [Sample(f"{path.name}, {x}", name, texts[x]) for x, name in zip(table, classes, strict=True)]

@@ -26,10 +26,10 @@ def test_without_split_folders_the_split_is_stratified_and_disjoint(images):
 
 
 def test_the_last_split_folder_is_only_reported_on(tmp_path):
-    for name in ("train", "val"):
-        write_images(tmp_path / name, count=5)
+    for seed, name in enumerate(("train", "val")):
+        write_images(tmp_path / name, count=5, seed=seed)
     assert [split.samples[0].name.split("/")[0] for split in index(tmp_path)] == ["train", "train", "val"]
-    write_images(tmp_path / "test", count=5)
+    write_images(tmp_path / "test", count=5, seed=2)
     assert [split.samples[0].name.split("/")[0] for split in index(tmp_path)] == ["train", "val", "test"]
 
 

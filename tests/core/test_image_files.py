@@ -97,7 +97,8 @@ def test_odd_names_nesting_and_links_give_the_same_data(clean, tmp_path, name):
 
 def test_an_accent_in_a_class_is_one_class_however_it_is_spelled(tmp_path):
     for split, form in (("train", "NFC"), ("val", "NFD")):
-        write_images(tmp_path / split, {unicodedata.normalize(form, "café"): (0, 0, 0), "tea": (9, 9, 9)}, 3)
+        classes = {unicodedata.normalize(form, "café"): (0, 0, 0), "tea": (9, 9, 9)}
+        write_images(tmp_path / split, classes, 3, seed=len(split))
     assert {sample.label for split in index(tmp_path) for sample in split.samples} == {"café", "tea"}
 
 
@@ -172,11 +173,8 @@ def test_damaged_images_are_counted_and_named_and_fatal_above_a_share(clean, mes
 def test_a_leak_and_a_class_that_is_not_reported_on_are_announced(clean, messages):
     shutil.rmtree(clean / "val" / "blue")
     shutil.copy(clean / index(clean)[0].samples[-1].name, clean / "val" / "red" / "copy.png")
-    index(clean)
-    assert (
-        "1 reporting samples are trained on too, which flatters the accuracy: val/red/copy.png is train/"
-        in messages.text
-    )
+    assert len(index(clean)[2].samples) == 8
+    assert "1 of 9 samples are not scored, as another split has them: val/red/copy.png is train/" in messages.text
     assert "no samples of blue" in messages.text
     shutil.rmtree(clean / "train" / "green")
     with pytest.raises(InputError, match=r"train split .* no samples of: green"):

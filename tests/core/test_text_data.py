@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from slimgate.core import InputError
-from slimgate.core.data.columns import table_samples
+from slimgate.core.data.columns import Columns
 from slimgate.core.data.feed import open_reader
 from slimgate.core.data.sources import index_data
-from slimgate.core.data.text_files import list_text_splits
+from slimgate.core.data.text_files import list_text_splits, table_samples
 from slimgate.core.recipe import DataConfig
 from tests.support import make_feed
 from tests.texts import LENGTH, WORDS, text_teacher, write_prose, write_reviews
@@ -23,7 +23,8 @@ EXPECTED = [(('"fine" is, it; "é"',), "1"), (("NA",), "0")]
 def read(path, content=None, **columns):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(sample.texts, sample.label) for sample in table_samples(path, DataConfig(path=".", **columns), True)]
+    samples = table_samples(path, Columns(DataConfig(path=".", **columns), None), True)
+    return [(sample.texts, sample.label) for sample in samples]
 
 
 def index(path, task="text-classification", **settings):
@@ -54,6 +55,20 @@ def test_windows_1252_that_looks_like_utf_8_in_one_place_is_read(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("rows", [0, 20_000])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_one_accent_at_the_end_is_read_right(tmp_path, messages, encoding, rows):
+    content = "text\n" + "a plain line; no more\n" * rows + "café €\n"
+    assert read(tmp_path / "a.csv", content.encode(encoding))[-1] == (("café €",), None)
+    assert ("Windows-1252, which gives: café €" in messages.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("header", ["Unnamed: 0;text;Price, EUR", "a;b,text,owner's", '"a,b,c,d";"text";"e"'])
+def test_punctuation_in_a_column_name_is_no_delimiter(tmp_path, header):
+    delimiter = "," if ",text" in header else ";"
+    assert read(tmp_path / "a.csv", f"{header}\n{delimiter.join('123')}\n") == [(("2",), None)]
+
+
 def test_parquet_gives_the_same_samples(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == EXPECTED
@@ -80,14 +95,14 @@ def test_empty_texts_and_unread_labels_are_announced(tmp_path, messages):
     ("name", "content", "cause"),
     [
         ("a.csv", "text,label\na,1\nb,c,0\n", "line 3: 3 values stand under 2"),
-        ("a.csv", "text,label\na,\n", "line 2: the column label is empty"),
+        ("a.csv", "text,label\na,\nb,1\n", "line 2: the column label is empty"),
         ("a.csv", "text,text\na,b\n", "named twice"),
         ("a.csv", "x,y,label\na,b,1\n", "data.text_column.*'x', 'y'"),
-        ("a.csv", "a fine film,1\na dull film,0\n", "first row names 'a fine film'"),
-        ("a.csv", b"text,label\n\xc3\xa9,1\n\xe9,0\n", "line 3: this is neither UTF-8"),
-        ("a.csv", "text,label\na,1".encode("utf-16-le"), "UTF-16 without its mark"),
+        ("a.csv", "a fine film,1\na dull film,0\n", "first row names .'a fine film'"),
+        ("a.csv", b"text,label\n\xe2\x80\x9d,1\n\xe9,0\n", "is not text in UTF-8"),
+        ("a.csv", "text,label\na,1".encode("utf-16-le"), "UTF-16 with its mark"),
         ("a.csv", "text,label, Text\na,1,b\n", "named twice"),
-        pytest.param("a.jsonl", "{}\n" + " " * 2**24 + "x", "line 2: this is longer than", id="endless"),
+        pytest.param("a.csv", "text\n" + "x" * (2**24 + 1), "line 2: field larger than", id="endless"),
         ("a.csv", "text,label\n", "holds no rows"),
         ("a.jsonl", '{"text": "a"}\n[1]\n', "line 2: this is not one JSON object"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', "not a list"),
@@ -102,11 +117,11 @@ def test_a_bad_table_is_refused_with_the_place_and_the_cause(tmp_path, name, con
 def test_files_name_their_splits_and_shards_are_joined(tmp_path):
     (tmp_path / "README.txt").write_text("About this data.")
     for name, count in (("train-0.csv", 30), ("train-1.csv", 20), ("reviews_dev.csv", 10), ("test.csv", 8)):
-        write_reviews(tmp_path / name, count)
+        (tmp_path / name).write_text("text,label\n" + "".join(f"{name} {n},{n % 2}\n" for n in range(count)))
     assert [len(split.samples) for split in index(tmp_path)] == [50, 10, 8]
-    assert [len(split.samples) for split in index(tmp_path / "train-0.csv")] == [21, 3, 6]
-    (tmp_path / "test.csv").write_text("text\na film\n")
-    with pytest.raises(InputError, match=r"no class, such as test\.csv, line 2"):
+    assert [len(split.samples) for split in index(tmp_path / "train-0.csv")] == [22, 2, 6]
+    (tmp_path / "train-1.csv").write_text("text\na film\n")
+    with pytest.raises(InputError, match=r"no class, such as train-1\.csv, line 2"):
         index(tmp_path)
 
 
@@ -129,14 +144,14 @@ def test_the_digest_follows_texts_labels_and_the_number_of_windows(tmp_path):
 @pytest.mark.parametrize("text", ["a line\n" * 900, "word " * 2000, "x" * 9000])
 def test_passages_join_up_to_the_file(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
-    (samples,) = list_text_splits(tmp_path, DataConfig(path="."), "text-generation")
+    (samples,) = list_text_splits(tmp_path, Columns(DataConfig(path="."), None), False)
     assert len(samples) > 3
     assert "".join(sample.texts[0] for sample in samples) == text
 
 
 def test_a_pair_is_tokenised_with_types_cut_and_padded(tmp_path, messages):
     teacher = text_teacher(tmp_path, "bert")
-    (tmp_path / "train.csv").write_text("text,text_pair,label\n" + "a,b,good\na,b,bad\n" * 2)
+    (tmp_path / "train.csv").write_text("text,text_pair,label\n" + "a,b,good\nb,a,bad\na,a,good\nb,b,bad\n")
     (tmp_path / "test.csv").write_text(f"text,text_pair,label\n{'very ' * 40},it,bad\nthe film,fine,good\n")
     reader = open_reader(index(tmp_path)[2], teacher.spec, torch.device("cpu"))
     reader.check()
