@@ -61,7 +61,7 @@ def _delimiter(text: str) -> str:
 
     lines = text.lstrip().split("\n", _TITLE_LINES)[:_TITLE_LINES]
     header = next((line for line in lines if _is_header(re.split('[,;\t"]', line))), lines[0])
-    dialect = Detector().detect(re.sub('[^,;\t"]+', "a", header), [",", ";", "\t"])
+    dialect = Detector().detect(re.sub('("[^"]*"|[^,;\t])+', "a", header), [",", ";", "\t"], method="consistency")
     return (dialect and dialect.delimiter) or ","
 
 

@@ -45,7 +45,7 @@ def test_a_recipe_is_refused_or_comes_back_from_its_own_file(folder, key, value)
         recipe = load_recipe("quickstart", {key: value})
     except InputError:
         return
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
     paths = {"model": {"id"}, "data": {"path"}}
     assert load_recipe(folder / "recipe.yaml").model_dump_json(exclude=paths) == recipe.model_dump_json(exclude=paths)
 
