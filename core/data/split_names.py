@@ -16,18 +16,14 @@ SPLIT_NAMES = ("train", *_VALIDATION, "test", *_SHORT)
 def split_folders(root: Path, folders: list[str]) -> list[str]:
     """How the names of each split's files begin. Without splits, there is one with no prefix."""
     named = {_SHORT.get(name.lower(), name.lower()): name for name in folders}
-    if (
-        "train" not in named
-        and len(folders) > 1
-        and all(map(_split_of, folders))
-        and not named.keys() <= {*SPLIT_NAMES}
-    ):
+    exact = bool(named) and named.keys() <= {*SPLIT_NAMES}
+    if "train" not in named and len(folders) > 1 and all(map(_split_of, folders)) and not exact:
         raise InputError(
             f"The folders {' and '.join(sorted(folders)[:3])} of {root} look like splits, and not like classes. "
             "Name them train and test, or give the table of their labels as the data."
         )
     # One class among others may well be called `test`.
-    splits = _choose(root, named) if "train" in named or (named and named.keys() <= {*SPLIT_NAMES}) else []
+    splits = _choose(root, named) if "train" in named or exact else []
     return [f"{named[name]}/" for name in splits] or [""]
 
 

@@ -23,8 +23,7 @@ _TOGETHER = 256
 _THREADS = 4
 _SETTLED_NANOSECONDS = 2 * 10**9  # A file that was just written may change again within one tick of its clock.
 
-# The hash of an image, or the reason why it cannot be read.
-Outcome = tuple[str | None, str | None]
+Outcome = tuple[str | None, str | None]  # The hash of an image, or the reason why it cannot be read.
 
 
 def hash_images(root: str, samples: list[Sample], max_damaged: float) -> dict[Sample, str]:
@@ -42,7 +41,10 @@ def _survey(root: str, names: list[str]) -> dict[str, Outcome]:
     if root == DIGITS:
         return {name: (hash_parts([read_digit(name)]), None) for name in names}
     paths = {name: locate_image(root, name) for name in names}
-    stamps, known = {name: _stamp(path) for name, path in paths.items()}, _recall(root)
+    stamps, known = {name: _stamp(path) for name, path in paths.items()}, {}
+    notes = f"{hash_parts([root, PIL.__version__])[:32]}.json"
+    with suppress(OSError, ValueError):  # Losing the notes costs only time.
+        known = dict(json.loads((cache_folder("surveys") / notes).read_bytes()))
     outcomes: dict[str, Outcome] = {
         name: (known[name][1], None) for name in names if known.get(name, [""])[0] == stamps[name]
     }
@@ -53,7 +55,9 @@ def _survey(root: str, names: list[str]) -> dict[str, Outcome]:
                 outcomes.update(zip(some, threads.map(_examine, map(paths.__getitem__, some)), strict=True))
         # A fault may pass, so only sound images are remembered.
         sound = {name: [stamps[name], content] for name, (content, _) in outcomes.items() if content and stamps[name]}
-        _remember(root, known | sound)
+        with suppress(OSError):
+            (unfinished := cache_folder("surveys") / f"{notes}.{os.getpid()}").write_text(json.dumps(known | sound))
+            unfinished.replace(unfinished.with_name(notes))
     return outcomes
 
 
@@ -72,21 +76,3 @@ def _stamp(path: str) -> str | None:
         if time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS:
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
     return None
-
-
-def _notes(root: str) -> Path:
-    return cache_folder("surveys") / f"{hash_parts([root, PIL.__version__])[:32]}.json"
-
-
-def _recall(root: str) -> dict[str, list[str | None]]:
-    """Losing the notes costs only time."""
-    with suppress(OSError, ValueError):
-        return dict(json.loads(_notes(root).read_bytes()))
-    return {}
-
-
-def _remember(root: str, notes: dict[str, list[str | None]]) -> None:
-    with suppress(OSError):
-        unfinished = _notes(root).with_suffix(f".{os.getpid()}")
-        unfinished.write_text(json.dumps(notes))
-        unfinished.replace(_notes(root))

@@ -47,8 +47,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding
-    if "\0" in text or (text and encoding not in _ENCODINGS) or decoded.contains_replacement_characters:
-        raise InputError(f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with its mark. Save it as UTF-8.")
+    if text and ("\0" in text or encoding not in _ENCODINGS or decoded.contains_replacement_characters):
+        fault = "holds NUL bytes, as UTF-16 without its mark does" if "\0" in text else "is damaged or not UTF-8"
+        raise InputError(f"{path} {fault}. Save it as UTF-8 text.")
     if encoding == "windows-1252":
         line = next((line for line in text.splitlines() if not line.isascii()), "")
         log.warning("%s is not sound UTF-8, and is read as Windows-1252, which gives: %.60s", path.name, line)

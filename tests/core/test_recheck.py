@@ -25,7 +25,7 @@ def test_all_of_the_data_is_scored_and_classes_match_by_name(bundle, tmp_path):
 
 def test_data_with_splits_is_scored_on_its_reporting_split(bundle, tmp_path):
     write_images(tmp_path / "train", count=5)
-    write_images(tmp_path / "test", count=2)
+    write_images(tmp_path / "test", count=2, seed=1)
     assert evaluate_stored(bundle, {"data.path": str(tmp_path)}).samples == 6
 
 

@@ -24,7 +24,7 @@ def keys(folder, **settings):
 
 def test_each_change_moves_only_its_own_key(tmp_path, teacher):
     first = write_images(tmp_path / "first" / "data" / "train", count=5).parents[1]
-    write_images(first / "data" / "val", count=2)
+    write_images(first / "data" / "val", count=2, seed=1)
     state = teacher.model.state_dict()
     save_file(state, first / "model.safetensors")
     before, second = keys(first), shutil.copytree(first, tmp_path / "second")
