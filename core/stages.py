@@ -73,7 +73,8 @@ def fingerprint(
     for sentence in idle_settings(recipe, lambda: has_batchnorm(source.architecture.blueprint())):
         log.warning(sentence)
     check_files(recipe)
-    train, holdout, reporting = index_data(recipe.data, task)
+    labels = source.labels or ([] if source.weights and not source.headless else None)
+    train, holdout, reporting = index_data(recipe.data, task, labels)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
     exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
     data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)

@@ -10,26 +10,41 @@ from pathlib import Path
 
 import PIL
 
+from slimgate.core.data.dataset import Sample
 from slimgate.core.data.decoding import decode
 from slimgate.core.data.digits import DIGITS, read_digit
 from slimgate.core.data.image_files import locate_image
+from slimgate.core.errors import InputError
 from slimgate.core.hashing import hash_parts
 from slimgate.core.mirror import cache_folder
-from slimgate.core.progress import track
+from slimgate.core.progress import log, track
 
 _TOGETHER = 256
 _THREADS = 4
 _SETTLED_NANOSECONDS = 2 * 10**9  # A file that was just written may change again within one tick of its clock.
 
-# The hash of an image, or the reason why it cannot be read.
-Outcome = tuple[str | None, str | None]
+Outcome = tuple[str | None, str | None]  # The hash of an image, or the reason why it cannot be read.
 
 
-def survey(root: str, names: list[str]) -> dict[str, Outcome]:
+def hash_images(root: str, samples: list[Sample], max_damaged: float) -> dict[Sample, str]:
+    """Of those that can be read."""
+    outcomes = _survey(root, [sample.name for sample in samples])
+    if damaged := sorted(f"{name} ({fault})" for name, (_, fault) in outcomes.items() if fault):
+        named = f"{len(damaged)} of {len(outcomes)} images of {root} cannot be read: {', '.join(damaged[:10])}"
+        if len(damaged) > max_damaged * len(outcomes):
+            raise InputError(f"{named}. Mend them, or raise data.max_damaged from {max_damaged:g}.")
+        log.warning("%s. They are left out.", named)
+    return {sample: content for sample in samples if (content := outcomes[sample.name][0])}
+
+
+def _survey(root: str, names: list[str]) -> dict[str, Outcome]:
     if root == DIGITS:
         return {name: (hash_parts([read_digit(name)]), None) for name in names}
     paths = {name: locate_image(root, name) for name in names}
-    stamps, known = {name: _stamp(path) for name, path in paths.items()}, _recall(root)
+    stamps, known = {name: _stamp(path) for name, path in paths.items()}, {}
+    notes = f"{hash_parts([root, PIL.__version__])[:32]}.json"
+    with suppress(OSError, ValueError):  # Losing the notes costs only time.
+        known = dict(json.loads((cache_folder("surveys") / notes).read_bytes()))
     outcomes: dict[str, Outcome] = {
         name: (known[name][1], None) for name in names if known.get(name, [""])[0] == stamps[name]
     }
@@ -40,7 +55,9 @@ def survey(root: str, names: list[str]) -> dict[str, Outcome]:
                 outcomes.update(zip(some, threads.map(_examine, map(paths.__getitem__, some)), strict=True))
         # A fault may pass, so only sound images are remembered.
         sound = {name: [stamps[name], content] for name, (content, _) in outcomes.items() if content and stamps[name]}
-        _remember(root, known | sound)
+        with suppress(OSError):
+            (unfinished := cache_folder("surveys") / f"{notes}.{os.getpid()}").write_text(json.dumps(known | sound))
+            unfinished.replace(unfinished.with_name(notes))
     return outcomes
 
 
@@ -59,21 +76,3 @@ def _stamp(path: str) -> str | None:
         if time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS:
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
     return None
-
-
-def _notes(root: str) -> Path:
-    return cache_folder("surveys") / f"{hash_parts([root, PIL.__version__])[:32]}.json"
-
-
-def _recall(root: str) -> dict[str, list[str | None]]:
-    """Losing the notes costs only time."""
-    with suppress(OSError, ValueError):
-        return dict(json.loads(_notes(root).read_bytes()))
-    return {}
-
-
-def _remember(root: str, notes: dict[str, list[str | None]]) -> None:
-    with suppress(OSError):
-        unfinished = _notes(root).with_suffix(f".{os.getpid()}")
-        unfinished.write_text(json.dumps(notes))
-        unfinished.replace(_notes(root))
