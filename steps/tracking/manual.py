@@ -53,8 +53,11 @@ def _objection(version: ModelVersion, folder: Path, champion: int | None) -> str
         return str(version.tags[tags.REASON])
     if decision == "pending" and version.tags[tags.RIVAL] != str(champion):
         return "the champion has changed since it was compared"
-    if decision != "pending" and (broken := read_report(folder).broken_limits(read_policy(folder))):
-        return "; ".join(broken)
+    try:
+        if decision != "pending" and (broken := read_report(folder).broken_limits(read_policy(folder))):
+            return "; ".join(broken)
+    except InputError:
+        return "its report cannot be read, so its limits cannot be checked"
     if champion is not None:
         rival = get_version(version.name, champion)
         try:

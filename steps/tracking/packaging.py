@@ -1,8 +1,9 @@
 """A folder that is both an MLflow model and a bundle, so that a version needs nothing beside itself."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import mlflow
 import numpy as np
@@ -13,10 +14,10 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
 from slimgate.core.data.batch import MASK
-from slimgate.core.export.bundle import Bundle
+from slimgate.core.export.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.latency.providers import provider_names
 from slimgate.core.output import save_report
-from slimgate.core.recipe import PromotionConfig, Recipe
+from slimgate.core.recipe import PromotionConfig, Recipe, Workload
 from slimgate.core.report import Report
 
 _RECIPE = "recipe.yaml"
@@ -48,7 +49,19 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
 
 
 def read_policy(folder: Path) -> PromotionConfig:
-    return PromotionConfig.model_validate(yaml.safe_load((folder / _RECIPE).read_bytes())["promotion"])
+    return PromotionConfig(**_known_keys(folder, "promotion", PromotionConfig.model_fields))
+
+
+def read_interface(folder: Path) -> tuple[ModelSpec, Workload]:
+    """What a version's callers rely on."""
+    spec = Stored.open(folder).spec
+    return spec, spec.sized(Workload(**_known_keys(folder, "workload", Workload.model_fields)))
+
+
+def _known_keys(folder: Path, section: str, known: Container[str]) -> dict[str, Any]:
+    """A later slimgate may share the registry, and write more."""
+    stored = yaml.safe_load((folder / _RECIPE).read_bytes())[section]
+    return {key: value for key, value in stored.items() if key in known}
 
 
 def _schema(tensors: Iterable[onnx.ValueInfoProto]) -> Schema:

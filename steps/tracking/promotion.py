@@ -15,6 +15,7 @@ from slimgate.core.promotion.policy import Contest, Decision, Promotion, wins
 from slimgate.core.recipe import Recipe, Workload
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases, withdrawn
+from slimgate.steps.tracking.packaging import read_interface
 from slimgate.steps.tracking.queries import get_version
 from slimgate.steps.tracking.runs import user_name
 from slimgate.steps.tracking.versions import BrokenVersion, downloaded, is_intact, proven
@@ -48,8 +49,7 @@ def consider(name: str, number: int, recipe: Recipe, teacher: Bundle, reporting:
 def check_comparable(champion: ModelVersion, theirs: Path, ours: Path) -> None:
     if tags.BUNDLE not in champion.tags:
         raise Incomparable("is not from slimgate")
-    old, new = ((Stored.open(folder).spec, read_report(folder).workload) for folder in (theirs, ours))
-    if difference := why_incomparable(*old, *new):
+    if difference := why_incomparable(*read_interface(theirs), *read_interface(ours)):
         raise Incomparable(difference)
 
 

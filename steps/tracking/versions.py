@@ -25,17 +25,11 @@ from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report
 from slimgate.steps.faults import explain_outage, without_credentials
 from slimgate.steps.tracking import tags
+from slimgate.steps.tracking.identity import hash_bundle, hash_inputs
 from slimgate.steps.tracking.lock import create_model, registry_lock
 from slimgate.steps.tracking.packaging import read_policy, save_package
 from slimgate.steps.tracking.queries import versions_of
 
-_NOT_INPUTS: dict[str, Any] = {
-    "model": {"id"},
-    "data": {"path"},
-    "benchmark": True,
-    "tracking": True,
-    "promotion": True,
-}
 _NOT_FOUND = re.compile(r"No such (artifact|file)|404 Client Error|RESOURCE_DOES_NOT_EXIST")
 
 
@@ -51,7 +45,7 @@ def model_name(recipe: Recipe) -> str:
 
 def register(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Recipe, lineage: dict[str, str]) -> int:
     """A result that is registered already, and intact, gets no second version."""
-    client, bundle = MlflowClient(), shipped.digest
+    client, bundle = MlflowClient(), hash_bundle(shipped)
     result = hash_parts([bundle, report.model_dump_json()])
 
     def same() -> list[ModelVersion]:
@@ -61,7 +55,7 @@ def register(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Re
     if version is None:
         model_id = _upload(run_id, name, shipped, report, recipe)
         create_model(name)
-        inputs = hash_parts([lineage[tags.TEACHER], lineage[tags.DATA], recipe.model_dump_json(exclude=_NOT_INPUTS)])
+        inputs = hash_inputs(lineage[tags.TEACHER], lineage[tags.DATA], recipe)
         labels = lineage | {tags.RESULT: result, tags.BUNDLE: bundle, tags.INPUTS: inputs}
         with registry_lock(name):
             version = next(iter(same()), None) or client.create_model_version(
@@ -82,9 +76,9 @@ def downloaded(version: ModelVersion) -> Iterator[Path]:
                 raise BrokenVersion(f"{_uri(version)} does not work: its files are gone.") from error
             raise Fault(f"Cannot download {_uri(version)}: {without_credentials(str(error))}") from error
         with _blaming(version):
+            # Not the report: a version serves, is contested and is returned to without it.
             if tags.BUNDLE in version.tags:
                 Stored.open(path)
-                read_report(path)
                 read_policy(path)
         yield path
 
@@ -129,8 +123,9 @@ def _blaming(version: ModelVersion) -> Iterator[None]:
 def is_intact(version: ModelVersion) -> bool:
     """For a version of which the caller has a copy. One that is not intact is tagged so."""
     try:
-        with proven(version, on_its_provider=False):
-            return True
+        with proven(version, on_its_provider=False) as folder, _blaming(version):
+            read_report(folder)
+        return True
     except BrokenVersion as error:
         log.warning("%s A sound copy takes its place.", error)
         MlflowClient().set_model_version_tag(version.name, version.version, tags.BROKEN, str(error)[:1000])

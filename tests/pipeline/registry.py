@@ -13,7 +13,8 @@ _RECIPE = {"model.id": "colours", "data.path": "data", "target.speedup": 2, "ben
 
 def submit(name, model, teacher_sha256="first", data_sha256=None, settings=None, **of_report):
     """Unless `data_sha256` says otherwise, each model comes from data of its own."""
-    recipe = load_recipe(None, _RECIPE | (settings or {}))
+    workload = {"workload": dict(of_report.get("workload", {}))}
+    recipe = load_recipe(None, _RECIPE | workload | (settings or {}))
     lineage = {tags.TEACHER: teacher_sha256, tags.DATA: data_sha256 or model.digest}
     with runs.joined(None, recipe, uuid.uuid4().hex, "") as run_id:
         return register(run_id, name, model, make_report(**of_report), recipe, lineage)
