@@ -5,13 +5,18 @@ INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 SERVERS := .venv/cluster
 
-.PHONY: install quickstart test test-slow test-cluster lint stress benchmark benchmark-gpu
+# Or each of the tests' many processes would compile slimgate again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install install-cluster quickstart test test-slow test-cluster lint stress benchmark benchmark-gpu
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,kubeflow,transformers]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,kubeflow,transformers]'
+	@# pip would compile on one core. Like pip, this passes over files that are written for another Python.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 quickstart: install
@@ -29,13 +34,15 @@ test: lint
 test-slow: install
 	$(PYTEST) --numprocesses 2 --dist loadfile -m slow
 
-$(SERVERS)/installed: | $(INSTALLED)
+install-cluster: $(SERVERS)/installed
+
+$(SERVERS)/installed:
 	@command -v $(CONDA) >/dev/null || { echo "This needs micromamba, or CONDA=mamba or CONDA=conda."; exit 1; }
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(SERVERS) --override-channels --channel conda-forge \
 		kubernetes-server=1.34 etcd=3.4 seaweedfs=4.18 kustomize=5
 	touch $@
 
-test-cluster: install $(SERVERS)/installed
+test-cluster: install install-cluster
 	$(PYTEST) tests/cluster
 
 stress: install

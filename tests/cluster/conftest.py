@@ -8,6 +8,7 @@ from tests.cluster.kubeflow import Kubeflow
 from tests.cluster.node import Nodes
 from tests.cluster.servers import OFFLINE, TOOLS, Servers
 from tests.cluster.team import Team
+from tests.processes import stop_fork_server
 
 os.environ.update(OFFLINE)
 
@@ -18,6 +19,7 @@ def servers(tmp_path_factory):
     with Servers() as servers:
         servers.start(tmp_path_factory.mktemp("servers"))
         yield servers
+        stop_fork_server()
         listening = [
             socket.laddr.ip
             for process in psutil.Process().children(recursive=True)

@@ -1,26 +1,17 @@
 """What a container would give a pod: its host name, its token and, here only in name, its GPUs."""
 
-import os
 import socket
 import sys
-import tempfile
+from pathlib import Path
 
 from kubernetes.config import incluster_config
 
-# Pods are forked from a process that has imported these, which halves the time of the tests.
-PRELOADED = ["kubernetes", "s3fs", "boto3", "slimgate.core.stages"]
+COMMAND = [sys.executable, "-c", "from tests.cluster import image; image.run()"]
 
 
-def run(arguments, environment, home):
-    os.setsid()
-    os.chdir(home)
-    os.environ.clear()
-    os.environ.update(environment)
-    with (home / "log").open("a") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
-    sys.argv[1:], tempfile.tempdir = arguments, None
-    socket.gethostname = lambda: home.name
+def run():
+    name = Path.cwd().name
+    socket.gethostname = lambda: name
     incluster_config.SERVICE_TOKEN_FILENAME, incluster_config.SERVICE_CERT_FILENAME = "token", "ca.crt"
     from slimgate.pipelines.cluster import pod
 

@@ -1,37 +1,33 @@
 """Stands in for the kubelets: it runs each pod that the real scheduler has placed as a process."""
 
 import base64
-import multiprocessing
-import os
 import shutil
 import signal
 import ssl
 import threading
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
 from slimgate.pipelines.cluster.placement import GPU, POD_COMMAND
 from tests.cluster import image
 from tests.cluster.api import CORE
-from tests.cluster.servers import OFFLINE
+from tests.cluster.servers import EVERYWHERE, end
+from tests.processes import Launcher
 
 IMAGE = "slimgate:test"
 GPU_NODES = {"serving-node": "NVIDIA-L4", "training-node": "NVIDIA-A100"}
-_FORKS = multiprocessing.get_context("forkserver")
 _MERGE = "application/strategic-merge-patch+json"
 
 
 class Nodes(ExitStack):
     def start(self, api, folder):
         self._api, self._folder, self._ending = api, folder, threading.Event()
-        self.pods, self.processes, self._reported = [], {}, set()
+        self.pods, self.processes, self._reported, self._launcher = [], {}, set(), Launcher()
         port = self._serve_logs()
         for name in ("cpu-node", *GPU_NODES):
             self._register(name, port)
-        _FORKS.set_forkserver_preload(image.PRELOADED)
         self.callback(self._end_processes)
         thread = threading.Thread(target=self._keep_up)
         thread.start()
@@ -42,13 +38,9 @@ class Nodes(ExitStack):
         return (self._folder / name / "log").read_text()
 
     def _end_processes(self):
-        for process in (process for process in self.processes.values() if process.exitcode is None):
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join()
-        forkserver._forkserver._stop()
-        resource_tracker._resource_tracker._stop()
+        for process in self.processes.values():
+            if process.poll() is None:
+                end(process)
 
     def _register(self, name, port):
         gpu = GPU_NODES.get(name)
@@ -99,12 +91,12 @@ class Nodes(ExitStack):
         process = self.processes.get(name)
         if process is None and not leaving:
             self._start(pod)
-        elif process and process.exitcode is None:
+        elif process and process.poll() is None:
             if leaving and (name, "signal") not in self._reported:
                 self._reported.add((name, "signal"))
-                process.terminate()
+                process.send_signal(signal.SIGTERM)
         else:
-            code = process.exitcode if process else -signal.SIGTERM
+            code = process.returncode if process else -signal.SIGTERM
             ended = {"terminated": {"exitCode": code if code >= 0 else 128 - code}}
             self._report(pod, "Failed" if code else "Succeeded", ended)
             if leaving:
@@ -123,10 +115,9 @@ class Nodes(ExitStack):
             shutil.copy(self._api.certificate, home / "ca.crt")
         command = container["command"] + container["args"]
         assert command[: len(POD_COMMAND)] == POD_COMMAND
-        (home / "log").touch()
-        arguments = (command[len(POD_COMMAND) :], self._environment(pod, container, home), home)
-        self.processes[name] = _FORKS.Process(target=image.run, args=arguments)
-        self.processes[name].start()
+        arguments, environment = command[len(POD_COMMAND) :], self._environment(pod, container, home)
+        with (home / "log").open("a") as log:
+            self.processes[name] = self._launcher.start(arguments[0], image.COMMAND + arguments, home, environment, log)
         self.pods.append(pod)
         self._report(pod, "Running", {"running": {}})
 
@@ -149,7 +140,7 @@ class Nodes(ExitStack):
         private = {mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in empty}
         values = {name: str(home) if value in private else value for name, value in values.items()}
         cluster = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": self._api.url.rpartition(":")[2]}
-        return values | cluster | OFFLINE | {"PATH": "/usr/bin:/bin"}
+        return values | cluster | EVERYWHERE | {"PATH": "/usr/bin:/bin"}
 
     def _report(self, pod, phase, state):
         name, (container,) = pod["metadata"]["name"], pod["spec"]["containers"]

@@ -20,6 +20,9 @@ CONTROLLERS = (
     "persistentvolume-binder"
 )
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1"}
+_PATHS = (Path(__file__).parents[2], os.environ.get("PYTHONPATH"))
+# Pods and commands get an environment of their own, and must still find the code under test.
+EVERYWHERE = OFFLINE | {"PYTHONPATH": os.pathsep.join(str(path) for path in _PATHS if path)}
 
 
 def wait_for(what, condition, seconds=180):
@@ -144,4 +147,5 @@ def end(process):
     """With its children."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+    process.kill()  # A fork may not have made its group yet.
     process.wait()

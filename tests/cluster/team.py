@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import subprocess
 from contextlib import ExitStack
 from functools import cached_property
 
@@ -15,8 +14,9 @@ from safetensors.torch import save_file
 
 from tests.cluster.api import CORE, render
 from tests.cluster.node import GPU_NODES, IMAGE
-from tests.cluster.servers import OFFLINE, end, wait_for
+from tests.cluster.servers import EVERYWHERE, end, wait_for
 from tests.pipeline.project import SLIMGATE
+from tests.processes import Launcher
 from tests.support import ARCHITECTURES, BRIEF, write_images
 
 SETTINGS = BRIEF | {
@@ -42,6 +42,7 @@ SETTINGS = BRIEF | {
 class Team(ExitStack):
     def set_up(self, folder, servers, api, nodes, kubeflow):
         self.folder, self.servers, self.api, self.nodes, self.kubeflow = folder, servers, api, nodes, kubeflow
+        self._launcher = Launcher()
         self.mlflow = mlflow.MlflowClient(servers.mlflow, servers.mlflow)
         keys = {name.lower(): value for name, value in servers.keys.items()}
         self.s3 = boto3.resource("s3", endpoint_url=servers.s3, region_name="us-east-1", **keys).Bucket("slimgate")
@@ -119,10 +120,8 @@ class Team(ExitStack):
             "HOME": str(self.folder),
             "KUBECONFIG": self.servers.kubeconfig(user),
         }
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-        process = subprocess.Popen(
-            [SLIMGATE, *arguments], cwd=self.folder, env=environment | OFFLINE | variables, **options
-        )
+        command, environment = [SLIMGATE, *arguments], environment | EVERYWHERE | variables
+        process = self._launcher.start(arguments[0], command, self.folder, environment)
         self.callback(end, process)
         return process
 

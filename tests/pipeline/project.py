@@ -15,6 +15,7 @@ from sqlite3 import connect
 import mlflow
 import yaml
 
+from tests.processes import Launcher
 from tests.support import ARCHITECTURES, BRIEF, write_images
 
 SLIMGATE = str(Path(sys.executable).with_name("slimgate"))
@@ -27,7 +28,7 @@ class Project:
     """Has data, a recipe and a home of its own."""
 
     def __init__(self, folder, kind):
-        self.folder = folder
+        self.folder, self._launcher = folder, Launcher()
         write_images(folder / "data", count=30)
         (folder / "home").mkdir()
         (folder / ".zen").mkdir()
@@ -49,8 +50,8 @@ class Project:
         return [*program, action[0], "recipe.yaml", *action[1:], "--precision", "fp32", "--set", *assignments]
 
     def start(self, command):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **options)
+        subcommand = tuple(command[1:2] if command[0] == SLIMGATE else command[3:4])
+        return self._launcher.start(subcommand, command, self.folder, self.environment)
 
     def call(self, command):
         process = self.start(command)
