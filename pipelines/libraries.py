@@ -1,10 +1,15 @@
 """How ZenML and MLflow are set up, wherever a run takes place. They read their variables on import."""
 
+import gc
+import io
+import logging
 import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from slimgate.pipelines.startup import hasten_zenml
 
 # Capturing the terminal would break the progress bars, and the figures travel as artifacts.
 RUN_OPTIONS: dict[str, Any] = dict.fromkeys(
@@ -12,6 +17,45 @@ RUN_OPTIONS: dict[str, Any] = dict.fromkeys(
 )
 # MLflow's own defaults wait four minutes for a server that is down. These wait half a minute.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        indent = "" if getattr(record, "heading", False) else "  "
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(f"{indent}{label}{record.getMessage()}", file=sys.stderr)
+
+
+def own_the_terminal(verbose: bool) -> None:
+    """Show slimgate's own messages, and keep those of libraries away."""
+    log = logging.getLogger("slimgate")
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII locale must not fail a finished run over a ×.
+    os.environ["ZENML_ENABLE_RICH_TRACEBACK"] = "false"
+    if not verbose:
+        warnings.simplefilter("ignore")
+        os.environ.update(
+            ZENML_LOGGING_VERBOSITY="CRITICAL",
+            MLFLOW_LOGGING_LEVEL="ERROR",
+            MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false",
+            HF_HUB_VERBOSITY="error",
+            TRANSFORMERS_VERBOSITY="error",
+        )
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports create millions of objects that live to the end, and the collector would walk them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def configure_mlflow() -> None:
@@ -39,6 +83,8 @@ def import_zenml() -> None:
     repository = Path(os.environ["ZENML_REPOSITORY_PATH"])
     (repository / ".zen").mkdir(exist_ok=True)
     from zenml.utils import source_utils
+
+    from slimgate.pipelines.zenml_patches import hasten_zenml
 
     # With no code under the source root, steps are recorded by their installed names.
     source_utils.set_custom_source_root(str(repository))

@@ -8,9 +8,8 @@ from slimgate.core.hardware import check_gpus
 from slimgate.core.output import write_output
 from slimgate.core.recipe import Recipe
 from slimgate.core.report import Report
-from slimgate.pipelines.libraries import RUN_OPTIONS
+from slimgate.pipelines.libraries import RUN_OPTIONS, importing
 from slimgate.pipelines.liveness import live_run
-from slimgate.pipelines.startup import importing
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking.runs import log_recipe, run_name
 
@@ -24,7 +23,7 @@ def run_pipeline(
         workspace.open_zenml()
         # These import ZenML, so only now.
         from slimgate.pipelines.compression import compression_pipeline
-        from slimgate.steps.integrity import check_cache_hits
+        from slimgate.pipelines.zenml_patches import check_cache_hits
 
     check_cache_hits()
     name = run_name(recipe, remark)

@@ -1,6 +1,5 @@
 """ZenML takes a deleted or damaged artifact for a cache hit. Here each artifact carries the hashes of its files."""
 
-import functools
 import hashlib
 import json
 from pathlib import Path
@@ -8,11 +7,8 @@ from uuid import UUID
 
 from zenml.artifact_stores import BaseArtifactStore
 from zenml.client import Client
-from zenml.models import StepRunResponse
-from zenml.orchestrators import cache_utils
 from zenml.utils.time_utils import utc_now
 
-from slimgate.core.progress import log
 from slimgate.steps.transfer import download
 
 _CHECKSUMS = "sha256.json"
@@ -49,20 +45,3 @@ def retire_producer(uri: str) -> None:
     for artifact in Client().list_artifact_versions(uri=uri).items:
         if artifact.producer_step_run_id:
             retire(artifact.producer_step_run_id)
-
-
-@functools.cache
-def check_cache_hits() -> None:
-    """From now on a step is cached only if its outputs are intact. Every output must be of slimgate's materializers."""
-    find = cache_utils.get_cached_step_run
-
-    def find_intact(cache_key: str) -> StepRunResponse | None:
-        store = Client().active_stack.artifact_store
-        while found := find(cache_key):
-            if all(is_intact(store, output.uri) for outputs in found.outputs.values() for output in outputs):
-                return found
-            log.warning("The stored result of %s is missing or damaged, so it is computed again.", found.name)
-            retire(found.id)
-        return None
-
-    cache_utils.get_cached_step_run = find_intact

@@ -4,8 +4,7 @@ import gc
 import importlib
 import os
 
-from slimgate.pipelines.cli.terminal import own_the_terminal
-from slimgate.pipelines.libraries import configure_mlflow
+from slimgate.pipelines.libraries import configure_mlflow, own_the_terminal
 
 own_the_terminal(verbose=False)
 configure_mlflow()

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from slimgate.core.export.bundle import Stored
-from slimgate.pipelines.cli.terminal import own_the_terminal
+from slimgate.pipelines.libraries import own_the_terminal
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking import runs
 from slimgate.steps.tracking.aliases import Aliases, registered_names

@@ -4,8 +4,8 @@ import argparse
 
 from slimgate.pipelines.cli.bundles import add_bundle_options, bundle_folder
 from slimgate.pipelines.cli.options import add_set_option, read_set_option
-from slimgate.pipelines.cli.status import DONE, MISSED
 from slimgate.pipelines.cli.terminal import print_table
+from slimgate.pipelines.status import DONE, MISSED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slimgate.core.errors import InputError
 from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, open_tracking
-from slimgate.pipelines.cli.terminal import own_the_terminal
+from slimgate.pipelines.libraries import own_the_terminal
 
 
 def add_bundle_options(parser: argparse.ArgumentParser) -> None:

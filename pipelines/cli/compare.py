@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, open_tracking
-from slimgate.pipelines.cli.status import DONE
 from slimgate.pipelines.cli.terminal import print_table
 
 _CONDITIONS = {"data_sha256": "data", "hardware": "hardware", "workload": "workload"}
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workspace_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     open_tracking(arguments)
     from slimgate.steps.tracking.listing import describe_run, find_run
 
@@ -35,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
     unlike = [name for key, name in _CONDITIONS.items() if a[key] and b[key] and a[key] != b[key]]
     if arguments.json:
         print(json.dumps({"a": a, "b": b, "settings": settings, "unlike_conditions": unlike}, indent=2))
-        return DONE
+        return
 
     rows: list[Any] = [(key, a[key], b[key]) for key in ("name", "status", "verdict", "version", "decision")]
     for name in _FIGURES:
@@ -49,7 +48,6 @@ def execute(arguments: argparse.Namespace) -> int:
         print("The settings are the same.")
     if unlike:
         print(f"These runs differ in their {' and '.join(unlike)}, so not all figures are comparable.")
-    return DONE
 
 
 def _number(value: float | None, sign: str = "") -> str | None:

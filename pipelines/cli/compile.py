@@ -6,7 +6,6 @@ from pathlib import Path
 from slimgate.core.errors import InputError
 from slimgate.pipelines.cli.options import add_recipe_options, read_recipe
 from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
-from slimgate.pipelines.cli.status import DONE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", default="pipeline.yaml", help="default: %(default)s")
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     from slimgate.core.output import check_writable
     from slimgate.pipelines.cluster.deployment import load_deployment
 
@@ -32,4 +31,3 @@ def execute(arguments: argparse.Namespace) -> int:
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_bytes(content)
     print(f"Wrote {out}. It runs in the namespace {deployment.namespace}, against the profile's servers.")
-    return DONE

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from slimgate.core.errors import needs_extra
 from slimgate.pipelines.cli.options import add_json_option, at_least
 from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option
-from slimgate.pipelines.cli.status import DONE, FAILED
-from slimgate.pipelines.cli.terminal import own_the_terminal
+from slimgate.pipelines.libraries import configure_mlflow, own_the_terminal
+from slimgate.pipelines.status import DONE, FAILED
 
 if TYPE_CHECKING:
     from slimgate.pipelines.doctor.finding import Finding
@@ -40,7 +40,6 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _of_machine(arguments: argparse.Namespace) -> Iterator["Finding"]:
     from slimgate.pipelines.doctor.machine import check_compute, check_folder, check_mlflow
-    from slimgate.pipelines.libraries import configure_mlflow
     from slimgate.pipelines.workspace import Workspace
 
     workspace = Workspace.at(arguments.workspace)

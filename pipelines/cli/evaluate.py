@@ -4,7 +4,6 @@ import argparse
 
 from slimgate.pipelines.cli.bundles import add_bundle_options, bundle_folder
 from slimgate.pipelines.cli.options import add_set_option, read_set_option
-from slimgate.pipelines.cli.status import DONE
 from slimgate.pipelines.cli.terminal import print_table
 
 _CLASSES_SHOWN = 10
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_set_option(parser, "how to read the data: data.text_column=review")
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     settings = {"data.path": arguments.data} | read_set_option(arguments)
     with bundle_folder(arguments) as folder:
         from slimgate.core.recheck import earlier_report, evaluate_stored
@@ -27,7 +26,7 @@ def execute(arguments: argparse.Namespace) -> int:
         scores, report = evaluate_stored(folder, settings), earlier_report(folder)
     if arguments.json:
         print(scores.model_dump_json(indent=2))
-        return DONE
+        return
     made = report.student if report else Quality()
     earlier = {row[0]: row[1] for row in side_by_side(made)}
     rows = [(title, value, earlier.get(title)) for title, value in side_by_side(scores)]
@@ -35,4 +34,3 @@ def execute(arguments: argparse.Namespace) -> int:
     weakest = sorted((scores.per_class or {}).items(), key=lambda item: item[1])[:_CLASSES_SHOWN]
     rows += [(f"  {name}", f"{share:.1%}", then.get(name)) for name, share in weakest]
     print_table(("", f"on these {scores.samples:,} samples", "when it was made"), rows, right=(1, 2))
-    return DONE

@@ -7,8 +7,7 @@ from pathlib import Path
 from slimgate.core.errors import InputError
 from slimgate.pipelines.cli.options import open_tracking
 from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option, on_cluster
-from slimgate.pipelines.cli.status import DONE
-from slimgate.pipelines.startup import importing
+from slimgate.pipelines.libraries import importing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workspace_or_profile_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     with importing():
         from slimgate.core.output import check_output, write_output
         from slimgate.pipelines.workspace import Workspace
@@ -39,4 +38,3 @@ def execute(arguments: argparse.Namespace) -> int:
 
         write_output(out, stage_model(arguments.run, arguments.stage, arguments.architecture), None)
     print(f"Wrote {out / 'model.onnx'}, with the rest of the bundle.")
-    return DONE

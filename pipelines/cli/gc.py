@@ -5,8 +5,8 @@ from collections import Counter
 
 from slimgate.core.errors import Fault, InputError
 from slimgate.pipelines.cli.options import add_workspace_option, at_least
-from slimgate.pipelines.cli.status import DONE
-from slimgate.pipelines.cli.terminal import own_the_terminal, print_table
+from slimgate.pipelines.cli.terminal import print_table
+from slimgate.pipelines.libraries import own_the_terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workspace_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     from slimgate.pipelines.workspace import Workspace
 
     own_the_terminal(verbose=False)
@@ -42,4 +42,3 @@ def execute(arguments: argparse.Namespace) -> int:
         print_table(("", "count", "size"), ((x, counts[x], f"{sizes[x] / 1e6:,.1f} MB") for x in counts), right=(1, 2))
     verb = "Would free" if arguments.dry_run else "Freed"
     print(f"{verb} {sizes.total() / 1e6:,.1f} MB that no run has used for {arguments.keep_days:g} days.")
-    return DONE

@@ -8,7 +8,6 @@ from pathlib import Path
 from string import Template
 
 from slimgate.core.errors import InputError
-from slimgate.pipelines.cli.status import DONE
 
 _SCHEMA = "recipe.schema.json"
 
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", default="data", help="default: %(default)s")
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     from slimgate.pipelines import recipes
 
     path = Path(arguments.recipe).expanduser()
@@ -42,4 +41,3 @@ def execute(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     print(f"Wrote {path} and {_SCHEMA}. Run it with `slimgate run {shlex.quote(str(path))}`.")
-    return DONE

@@ -4,8 +4,8 @@ import argparse
 from typing import TYPE_CHECKING
 
 from slimgate.pipelines.cli.options import add_json_option, add_set_option, read_set_option
-from slimgate.pipelines.cli.status import DONE
-from slimgate.pipelines.cli.terminal import own_the_terminal, print_table
+from slimgate.pipelines.cli.terminal import print_table
+from slimgate.pipelines.libraries import own_the_terminal
 
 if TYPE_CHECKING:
     from slimgate.core.inspection import Inspection
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     own_the_terminal(verbose=False)
     settings = read_set_option(arguments)
 
@@ -28,7 +28,6 @@ def execute(arguments: argparse.Namespace) -> int:
         print(inspection.model_dump_json(indent=2))
     else:
         _print(inspection)
-    return DONE
 
 
 def _print(inspection: "Inspection") -> None:

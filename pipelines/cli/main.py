@@ -4,36 +4,16 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import NoReturn
 
 from slimgate.core.errors import Fault, InputError
-from slimgate.pipelines.cli import (
-    benchmark,
-    compare,
-    compile,
-    doctor,
-    evaluate,
-    fetch,
-    gc,
-    init,
-    inspect,
-    models,
-    promote,
-    register,
-    rollback,
-    run,
-    runs,
-    schedule,
-    sweep,
-    ui,
-)
-from slimgate.pipelines.cli.status import BAD_INPUT, FAILED, INTERRUPTED, TERMINATED
+from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED, INTERRUPTED, TERMINATED
 from slimgate.steps.faults import explain_outage, without_credentials
 
-_COMMANDS = (
-    *(init, run, sweep, inspect, ui, runs, compare, models, promote, rollback, benchmark, evaluate, fetch, gc),
-    *(doctor, register, schedule, compile),
+_COMMANDS = (  # Each is a module of this package, whose `execute` gives the exit status unless that is always DONE.
+    *("init", "run", "sweep", "inspect", "ui", "runs", "compare", "models", "promote", "rollback", "benchmark"),
+    *("evaluate", "fetch", "gc", "doctor", "register", "schedule", "compile"),
 )
 _OF_MLFLOW = ("mlflow", "requests", "botocore")  # It lets the errors of its artifact stores through.
 
@@ -48,8 +28,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=metadata.version("slimgate"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
+    for name in _COMMANDS:
+        module = import_module(f"slimgate.pipelines.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
@@ -61,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     usual = signal.signal(signal.SIGTERM, _terminate)
     try:
-        return int(arguments.execute(arguments))
+        return arguments.execute(arguments) or DONE
     except KeyboardInterrupt as stop:
         print("slimgate: interrupted", file=sys.stderr)
         return TERMINATED if isinstance(stop, _Terminated) else INTERRUPTED

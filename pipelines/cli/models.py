@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, open_tracking
-from slimgate.pipelines.cli.status import DONE
 from slimgate.pipelines.cli.terminal import local_time, print_table
 
 _ALIASES = ("champion", "pending", "challenger")
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workspace_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     open_tracking(arguments)
     from slimgate.steps.tracking.aliases import registered_names
     from slimgate.steps.tracking.listing import describe_model
@@ -30,7 +29,6 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         rows = ((x["name"], len(x["versions"]), *map(x["aliases"].get, _ALIASES)) for x in models)
         print_table(("name", "versions", *_ALIASES), rows, right=range(1, 5))
-    return DONE
 
 
 def _print_model(model: dict[str, Any]) -> None:

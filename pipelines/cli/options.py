@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from slimgate.core.errors import InputError
-from slimgate.pipelines.cli.terminal import own_the_terminal
+from slimgate.pipelines.libraries import own_the_terminal
 
 if TYPE_CHECKING:
     from slimgate.core.recipe import Recipe

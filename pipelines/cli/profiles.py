@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from slimgate.core.errors import needs_extra
 from slimgate.pipelines.cli.options import add_workspace_option
-from slimgate.pipelines.cli.terminal import own_the_terminal
-from slimgate.pipelines.startup import importing
+from slimgate.pipelines.libraries import importing, own_the_terminal
 
 if TYPE_CHECKING:
     from slimgate.core.recipe import Recipe

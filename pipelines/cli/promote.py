@@ -3,7 +3,6 @@
 import argparse
 
 from slimgate.pipelines.cli.options import add_workspace_option, open_tracking
-from slimgate.pipelines.cli.status import DONE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workspace_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     open_tracking(arguments)
     from slimgate.steps.tracking.manual import approve
 
     print(announce(arguments.name, *approve(arguments.name, arguments.number, arguments.reason, arguments.force)))
-    return DONE
 
 
 def announce(name: str, old: int | None, new: int) -> str:

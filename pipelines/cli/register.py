@@ -3,14 +3,13 @@
 import argparse
 
 from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
-from slimgate.pipelines.cli.status import DONE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_profile_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     with on_cluster(arguments) as deployment:
         from slimgate.pipelines.cluster.deployment import ZENML_SECRET
         from slimgate.pipelines.cluster.stack import activate_stack, provide_key
@@ -18,4 +17,3 @@ def execute(arguments: argparse.Namespace) -> int:
         print(f"Stack: {activate_stack(deployment)[0]}")
         print(f"Key:   {'new' if provide_key(deployment) else 'kept'}, in the Secret {ZENML_SECRET}")
     print(f"Check the cluster with `slimgate doctor --on {arguments.on}`.")
-    return DONE

@@ -4,7 +4,6 @@ import argparse
 
 from slimgate.pipelines.cli.options import add_workspace_option, open_tracking
 from slimgate.pipelines.cli.promote import announce
-from slimgate.pipelines.cli.status import DONE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,9 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workspace_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     open_tracking(arguments)
     from slimgate.steps.tracking.manual import roll_back
 
     print(announce(arguments.name, *roll_back(arguments.name, arguments.reason)))
-    return DONE

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from slimgate.pipelines.cli.options import add_out_option, add_recipe_options, read_recipe
 from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option, on_cluster
-from slimgate.pipelines.cli.status import DONE, MISSED
-from slimgate.pipelines.cli.terminal import own_the_terminal
-from slimgate.pipelines.startup import importing
+from slimgate.pipelines.libraries import importing, own_the_terminal
+from slimgate.pipelines.status import DONE, MISSED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,6 @@ import json
 from typing import Any
 
 from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, at_least, open_tracking
-from slimgate.pipelines.cli.status import DONE
 from slimgate.pipelines.cli.terminal import local_time, print_table
 
 
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workspace_option(parser)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     open_tracking(arguments)
     from slimgate.pipelines.liveness import close_dead_runs
     from slimgate.pipelines.workspace import Workspace
@@ -30,7 +29,6 @@ def execute(arguments: argparse.Namespace) -> int:
         print(json.dumps(runs, indent=2))
     else:
         print_table(("id", "started", "name", "outcome", "speed-up", "quality", "version"), map(_row, runs), (4,))
-    return DONE
 
 
 def _row(run: dict[str, Any]) -> tuple[object, ...]:

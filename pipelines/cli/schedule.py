@@ -7,7 +7,6 @@ import re
 from slimgate.core.errors import InputError
 from slimgate.pipelines.cli.options import add_json_option, add_recipe_options, read_recipe
 from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
-from slimgate.pipelines.cli.status import DONE
 from slimgate.pipelines.cli.terminal import print_table
 
 # Kubernetes limits the name of a CronJob, and ZenML adds to it.
@@ -30,9 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command.set_defaults(action=action)
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> None:
     arguments.action(arguments)
-    return DONE
 
 
 def _create(arguments: argparse.Namespace) -> None:

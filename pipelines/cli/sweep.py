@@ -6,9 +6,9 @@ from typing import Any
 
 from slimgate.core.errors import InputError
 from slimgate.pipelines.cli import options
-from slimgate.pipelines.cli.status import BAD_INPUT, DONE, FAILED, MISSED
-from slimgate.pipelines.cli.terminal import own_the_terminal, print_table
-from slimgate.pipelines.startup import importing
+from slimgate.pipelines.cli.terminal import print_table
+from slimgate.pipelines.libraries import importing, own_the_terminal
+from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED, MISSED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

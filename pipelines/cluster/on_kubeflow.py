@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import kfp
 from kfp_server_api import ApiException
@@ -48,35 +48,19 @@ class KubeflowConfig(BaseOrchestratorConfig, KubeflowSettings):
     namespace: str
     account: str
 
-    @property
-    def is_remote(self) -> bool:
-        return True
-
-    @property
-    def is_schedulable(self) -> bool:
-        return True
-
-    @property
-    def handles_step_retries(self) -> bool:
-        return True
-
-    @property
-    def supports_client_side_caching(self) -> bool:
-        return False
+    is_remote: ClassVar[bool] = True
+    is_schedulable: ClassVar[bool] = True
+    handles_step_retries: ClassVar[bool] = True
+    supports_client_side_caching: ClassVar[bool] = False
 
 
 class OnKubeflow(ContainerizedOrchestrator, Orchestrator):
+    settings_class = KubeflowSettings
+    supported_execution_modes = [ExecutionMode.FAIL_FAST]
+
     @property
     def config(self) -> KubeflowConfig:
         return cast(KubeflowConfig, self._config)
-
-    @property
-    def settings_class(self) -> type[KubeflowSettings]:
-        return KubeflowSettings
-
-    @property
-    def supported_execution_modes(self) -> list[ExecutionMode]:
-        return [ExecutionMode.FAIL_FAST]
 
     def get_orchestrator_run_id(self) -> str:
         return os.environ[RUN_VARIABLE]
@@ -160,17 +144,9 @@ def _open_client(address: str, namespace: str) -> kfp.Client:
 
 
 class KubeflowFlavor(BaseOrchestratorFlavor):
-    @property
-    def name(self) -> str:
-        return "slimgate-kubeflow"
-
-    @property
-    def config_class(self) -> type[KubeflowConfig]:
-        return KubeflowConfig
-
-    @property
-    def implementation_class(self) -> type[OnKubeflow]:
-        return OnKubeflow
+    name = "slimgate-kubeflow"
+    config_class = KubeflowConfig
+    implementation_class = OnKubeflow
 
     @staticmethod
     def configuration(deployment: Deployment) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from zenml.models import PipelineRunResponse, PipelineSnapshotResponse
 from zenml.orchestrators import SubmissionResult
 
 from slimgate.core.progress import log
-from slimgate.pipelines.cli.status import BAD_INPUT
 from slimgate.pipelines.cluster.deployment import ORCHESTRATOR_ACCOUNT, STEP_ACCOUNT, Deployment
 from slimgate.pipelines.cluster.kube import open_api, read_log, why_waiting
 from slimgate.pipelines.cluster.orchestrator import POLL_SECONDS, Orchestrator, for_pods
 from slimgate.pipelines.cluster.placement import POD_COMMAND, orchestrator_pod_settings
+from slimgate.pipelines.status import BAD_INPUT
 
 # An eviction is no failure, and bad input is not worth another try.
 STEP_FAILURE_POLICY = {
@@ -32,9 +32,7 @@ _SLOW_START_SECONDS = 60
 
 
 class OnKubernetes(KubernetesOrchestrator, Orchestrator):
-    @property
-    def validator(self) -> None:
-        """The image is given, so the stack needs neither a builder nor a registry."""
+    validator = None  # The image is given, so the stack needs neither a builder nor a registry.
 
     def get_kube_client(self, incluster: bool | None = None) -> client.ApiClient:
         if incluster:
@@ -67,20 +65,16 @@ class OnKubernetes(KubernetesOrchestrator, Orchestrator):
         if result and result.metadata:
             # Otherwise it would be that of the controller manager.
             name, zone = result.metadata[KUBERNETES_CRON_JOB_METADATA_KEY], {"spec": {"timeZone": "Etc/UTC"}}
-            self._k8s_batch_api.patch_namespaced_cron_job(name, self.config.kubernetes_namespace, zone)
+            self._jobs().patch_namespaced_cron_job(name, self.config.kubernetes_namespace, zone)
         return result
 
     def follow(self, run: PipelineRunResponse) -> str | None:
         shown, said, start = Counter[str](), set[str](), time.monotonic()
+        namespace, fatal = self.config.kubernetes_namespace, self.config.fail_on_container_waiting_reasons
+        core = client.CoreV1Api(self.get_kube_client())
         while job := self._job(run):
-            status, message = kube_utils.check_job_status(
-                self._k8s_batch_api,
-                self._k8s_core_api,
-                self.config.kubernetes_namespace,
-                job,
-                self.config.fail_on_container_waiting_reasons,
-            )
-            pods = self._of_run(self._k8s_core_api.list_namespaced_pod, run)
+            status, message = kube_utils.check_job_status(self._jobs(), core, namespace, job, fatal)
+            pods = self._of_run(core.list_namespaced_pod, run)
             notes = [f"{pod.metadata.name} waits: {why}" for pod in pods if (why := why_waiting(pod))]
             if not pods and time.monotonic() - start > _SLOW_START_SECONDS:
                 notes.append(f"The Job {job} has no pod yet. `kubectl describe job` says why.")
@@ -96,8 +90,10 @@ class OnKubernetes(KubernetesOrchestrator, Orchestrator):
     def cancel(self, run: PipelineRunResponse) -> None:
         """The Jobs of its steps belong to this one, and go with it."""
         if job := self._job(run):
-            namespace = self.config.kubernetes_namespace
-            self._k8s_batch_api.delete_namespaced_job(job, namespace, propagation_policy="Background")
+            self._jobs().delete_namespaced_job(job, self.config.kubernetes_namespace, propagation_policy="Background")
+
+    def _jobs(self) -> client.BatchV1Api:
+        return client.BatchV1Api(self.get_kube_client())
 
     def _relay_logs(self, pods: list[client.V1Pod], shown: Counter[str]) -> None:
         """`shown` counts each pod's lines, and is negative once the pod has ended."""
@@ -113,7 +109,7 @@ class OnKubernetes(KubernetesOrchestrator, Orchestrator):
             shown[name] = max(shown[name], len(lines)) if phase == "Running" else -1
 
     def _job(self, run: PipelineRunResponse) -> str | None:
-        jobs = self._of_run(self._k8s_batch_api.list_namespaced_job, run)
+        jobs = self._of_run(self._jobs().list_namespaced_job, run)
         return next(
             (x.metadata.name for x in jobs if ORCHESTRATOR_ANNOTATION_KEY in (x.metadata.annotations or ())), None
         )
@@ -125,13 +121,8 @@ class OnKubernetes(KubernetesOrchestrator, Orchestrator):
 
 
 class KubernetesFlavor(KubernetesOrchestratorFlavor):
-    @property
-    def name(self) -> str:
-        return "slimgate-kubernetes"
-
-    @property
-    def implementation_class(self) -> type[OnKubernetes]:
-        return OnKubernetes
+    name = "slimgate-kubernetes"
+    implementation_class = OnKubernetes
 
     @staticmethod
     def configuration(deployment: Deployment) -> dict[str, Any]:

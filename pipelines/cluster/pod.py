@@ -8,10 +8,8 @@ import sys
 from uuid import UUID
 
 from slimgate.core.errors import Fault, InputError
-from slimgate.pipelines.cli.status import BAD_INPUT, DONE, FAILED
-from slimgate.pipelines.cli.terminal import own_the_terminal
-from slimgate.pipelines.libraries import configure_mlflow
-from slimgate.pipelines.startup import importing
+from slimgate.pipelines.libraries import configure_mlflow, importing, own_the_terminal
+from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED
 
 
 def main() -> int:
@@ -28,7 +26,7 @@ def main() -> int:
         from slimgate.pipelines.cluster.connection import open_zenml
 
         open_zenml()
-        from slimgate.steps.integrity import check_cache_hits
+        from slimgate.pipelines.zenml_patches import check_cache_hits
 
     check_cache_hits()
     parser = argparse.ArgumentParser()
@@ -59,6 +57,7 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
     """As ZenML's own entry point, but the code is in the image."""
     from zenml.client import Client
     from zenml.exceptions import RunInterruptedException
+    from zenml.execution.step.utils import launch_step
     from zenml.models import PipelineRunResponse
 
     from slimgate.pipelines.cluster.failures import record_failure
@@ -68,12 +67,11 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
     snapshot = client.zen_store.get_snapshot(snapshot_id, step_configuration_filter=[name])
     step = snapshot.step_configurations[name]
     with importing():
-        orchestrator = client.active_stack.orchestrator
+        ours = client.active_stack.orchestrator.get_orchestrator_run_id()
         importlib.import_module(step.spec.source.module)
 
     def started() -> list[PipelineRunResponse]:
         """Nothing, or this pod's run."""
-        ours = orchestrator.get_orchestrator_run_id()
         return client.list_pipeline_runs(snapshot_id=snapshot_id, orchestrator_run_id=ours).items
 
     try:
@@ -81,8 +79,7 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
             _require_same_code(run.id)
         if gpus := int(os.environ[GPUS_VARIABLE]):
             require_gpus(gpus)
-        orchestrator._prepare_run(snapshot)
-        orchestrator.run_step(step)
+        launch_step(snapshot, step, ours, retry=False)  # The cluster retries, in a new pod.
     except Exception as error:
         final = isinstance(error, InputError | FloatingPointError)
         for run in started():
@@ -97,29 +94,26 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
 
 def _orchestrate() -> int:
     """ZenML's own loop, which starts a Job for each step that is not cached."""
+    from kubernetes.client import BatchV1Api, CoreV1Api
     from zenml.client import Client
     from zenml.constants import DYNAMIC_PIPELINE_RUN_FAILED_EXIT_CODE as FAILED_FOR_GOOD
-    from zenml.entrypoints import base_entrypoint_configuration
     from zenml.integrations.kubernetes import kube_utils
     from zenml.integrations.kubernetes.constants import RUN_ID_ANNOTATION_KEY
     from zenml.integrations.kubernetes.orchestrators import kubernetes_orchestrator_entrypoint as loop
     from zenml.orchestrators.utils import get_config_environment_vars
 
     from slimgate.pipelines.cluster.failures import failure_of, record_failure
-    from slimgate.pipelines.cluster.on_kubernetes import OnKubernetes
+    from slimgate.pipelines.cluster.kube import open_api
     from slimgate.pipelines.cluster.orchestrator import for_pods
     from slimgate.pipelines.cluster.placement import POD_COMMAND
+    from slimgate.pipelines.zenml_patches import start_step_pods_with
 
-    # It has no settings for the steps' command, or for leaving its token out of their environment.
-    base_entrypoint_configuration.DEFAULT_ENTRYPOINT_COMMAND = [*POD_COMMAND, "step"]
-    loop.get_config_environment_vars = lambda *_: (for_pods(get_config_environment_vars()[0]), {})
+    start_step_pods_with([*POD_COMMAND, "step"], for_pods(get_config_environment_vars()[0]))
     loop.main()
 
-    orchestrator = Client().active_stack.orchestrator
-    assert isinstance(orchestrator, OnKubernetes)
-    namespace = orchestrator.config.kubernetes_namespace
-    job = kube_utils.get_parent_job_name(orchestrator._k8s_core_api, socket.gethostname(), namespace)
-    notes = orchestrator._k8s_batch_api.read_namespaced_job(job, namespace).metadata.annotations
+    api, namespace = open_api(None), dict(Client().active_stack.orchestrator.config)["kubernetes_namespace"]
+    job = kube_utils.get_parent_job_name(CoreV1Api(api), socket.gethostname(), namespace)
+    notes = BatchV1Api(api).read_namespaced_job(job, namespace).metadata.annotations
     run = Client().get_pipeline_run(notes[RUN_ID_ANNOTATION_KEY], hydrate=False)
     if run.status.is_successful:
         return DONE

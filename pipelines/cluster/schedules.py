@@ -5,7 +5,7 @@ from typing import Any
 from zenml.client import Client
 from zenml.config.schedule import Schedule
 from zenml.models import ScheduleResponse
-from zenml.orchestrators import PipelineSubmissionError
+from zenml.orchestrators import BaseOrchestrator, PipelineSubmissionError
 from zenml.utils.pagination_utils import depaginate
 
 from slimgate.core.errors import InputError
@@ -57,7 +57,8 @@ def delete_schedule(name: str) -> None:
     if not (found := _named(name)):
         raise InputError(f"There is no schedule {name}. There are: {', '.join(x.name for x in _ours()) or 'none'}.")
     (schedule,) = found
-    orchestrator = client._get_orchestrator_for_schedule(schedule)
+    (component,) = client.list_stack_components(id=schedule.orchestrator_id, hydrate=True).items
+    orchestrator = BaseOrchestrator.from_model(component)
     assert isinstance(orchestrator, Orchestrator)
     orchestrator.delete_schedule(schedule)
     for run in depaginate(client.list_pipeline_runs, schedule_id=schedule.id, in_progress=True, hydrate=True):
