@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -40,8 +41,9 @@ def live_run(workspace: Workspace, experiment: str, name: str, more_tags: dict[s
     note = workspace.root / "running" / f"{key}.json"
     note.parent.mkdir(exist_ok=True)
     with _lock(note):
+        write = partial(_write, note, address=tracking_address(), experiment=experiment_id)
         with workspace.lock():
-            _write(note, address=tracking_address(), experiment=experiment_id, status="KILLED", error=_DIED)
+            write(status="KILLED", error=_DIED)
         try:
             run = LiveRun(key, start_run(experiment_id, name, more_tags | {tags.RUN_KEY: key}))
             yield run
@@ -51,7 +53,7 @@ def live_run(workspace: Workspace, experiment: str, name: str, more_tags: dict[s
             cause = "It was stopped by a signal." if stopped else outage or str(error) or repr(error)
             # The cause matters more than a failure to record it. The note then stays, for the next command.
             with suppress(Exception):
-                _write(note, **_read(note) | {"status": "KILLED" if stopped else "FAILED", "error": cause[:2000]})
+                write(status="KILLED" if stopped else "FAILED", error=cause[:2000])
                 _close(workspace, note)
             raise
         _remove(note)
@@ -75,7 +77,7 @@ def living_runs(workspace: Workspace) -> list[str]:
 
 def _close(workspace: Workspace, note: Path) -> bool:
     """False if the run is on another MLflow server than the present one."""
-    facts, client = _read(note), MlflowClient()
+    facts, client = json.loads(note.read_text()), MlflowClient()
     _fail_in_zenml(workspace, note.stem, facts["error"])
     if facts["address"] != tracking_address():
         return False
@@ -103,10 +105,6 @@ def _notes(workspace: Workspace) -> list[Path]:
 
 def _lock(note: Path) -> FileLock:
     return FileLock(note.with_suffix(".lock"))
-
-
-def _read(note: Path) -> dict[str, str]:
-    return dict(json.loads(note.read_text()))
 
 
 def _write(note: Path, **facts: str) -> None:

@@ -86,11 +86,15 @@ def _run(command, folder, environment, output):
     os.setsid()
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
+    # The server's own objects remember whether its streams could seek.
+    sys.stdout, sys.stderr = (os.fdopen(stream, "w", buffering=1) for stream in (1, 2))
     importlib.import_module("tests.preloaded")  # The server would hide an ImportError.
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    # These two have read the server's environment.
     tempfile.tempdir = None
+    sys.modules["kubernetes.config.kube_config"].KUBE_CONFIG_DEFAULT_LOCATION = os.getenv("KUBECONFIG", "absent")
     try:
         if command[:2] == [sys.executable, "-c"]:
             sys.argv = ["-c", *command[3:]]

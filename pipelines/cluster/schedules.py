@@ -59,7 +59,7 @@ def delete_schedule(name: str) -> None:
     (schedule,) = found
     (component,) = client.list_stack_components(id=schedule.orchestrator_id, hydrate=True).items
     orchestrator = BaseOrchestrator.from_model(component)
-    assert isinstance(orchestrator, Orchestrator)
+    assert isinstance(orchestrator, BaseOrchestrator) and isinstance(orchestrator, Orchestrator)
     orchestrator.delete_schedule(schedule)
     for run in depaginate(client.list_pipeline_runs, schedule_id=schedule.id, in_progress=True, hydrate=True):
         orchestrator.cancel(run)

@@ -69,7 +69,7 @@ def check_mlflow(remedy: str) -> Finding:
 
 def check_mlflow_artifacts(remedy: str) -> Finding:
     def probe() -> str:
-        from mlflow import MlflowClient
+        from mlflow import MlflowClient, artifacts
 
         from slimgate.steps.tracking.runs import open_experiment
 
@@ -77,8 +77,7 @@ def check_mlflow_artifacts(remedy: str) -> Finding:
         run = client.create_run(open_experiment("slimgate-doctor")).info
         try:
             client.log_text(run.run_id, "trial", "trial.txt")
-            with tempfile.TemporaryDirectory() as folder:
-                client.download_artifacts(run.run_id, "trial.txt", folder)
+            artifacts.load_text(f"{run.artifact_uri}/trial.txt")
         finally:
             client.delete_run(run.run_id)
         return "written and read"

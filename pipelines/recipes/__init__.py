@@ -39,6 +39,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: {error.problem}{_odd_space(text)}") from None
+    except RecursionError:
+        raise InputError(f"{origin} nests over {_DEEPEST} deep.") from None
     except (yaml.YAMLError, AttributeError, LookupError, ValueError) as error:
         raise InputError(f"{origin} is not readable YAML: {str(error).splitlines()[0]}") from None
 
@@ -51,24 +53,13 @@ def _odd_space(text: str | bytes) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    _depth = 0
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        self._depth += 1
-        try:
-            if self._depth > _DEEPEST:
-                raise yaml.MarkedYAMLError(problem=f"it nests over {_DEEPEST} deep", problem_mark=self.get_mark())
-            return super().compose_node(parent, index)
-        finally:
-            self._depth -= 1
-
     def construct_document(self, node: yaml.Node) -> Any:
         """An alias counts each time that it is used, so a few lines can stand for billions of values, or for no end."""
         waiting, count = [(node, 1)], 0
         while waiting:
             (current, depth), count = waiting.pop(), count + 1
             if count > _MOST_VALUES or depth > _DEEPEST:
-                problem = f"its aliases make it over {_MOST_VALUES:,} values, or {_DEEPEST} deep"
+                problem = f"with its aliases, it has over {_MOST_VALUES:,} values or nests over {_DEEPEST} deep"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=current.start_mark)
             if not isinstance(current, yaml.ScalarNode):
                 waiting += [
