@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import Setting
-from slimgate.core.evaluation import Judge
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.latency.profile import make_probe
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.measure.latency_profile import make_probe
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.pruning.limits import Limits
+from slimgate.core.structure.limits import Limits
 from slimgate.core.pruning.refit import refit
 from slimgate.core.pruning.search import lagrangian_train
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent, initial_logits
-from slimgate.core.recipe import FinetuneConfig, ImportanceConfig, PruningConfig, RefitConfig
+from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, PruningConfig, RefitConfig
 from slimgate.core.training.distill import finetune
 
 _STEPS = 150

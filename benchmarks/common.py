@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from slimgate.core import stages
-from slimgate.core.data.feed import Feed
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.latency.profile import Profile, profile_latency
-from slimgate.core.settings import make_recipe
+from slimgate.core.run import stages
+from slimgate.core.models.feed import Feed
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.measure.latency_profile import LatencyProfile, profile_latency
+from slimgate.core.config.settings import make_recipe
 
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 IMAGE_SIZE = 160
@@ -62,10 +62,10 @@ class Setting:
         self.feed = Feed(self.data, self.teacher)
 
     @cached_property
-    def profile(self) -> Profile:
+    def profile(self) -> LatencyProfile:
         return self.measure_profile(PrecisionPlan(name="fp32"))
 
-    def measure_profile(self, precision: PrecisionPlan) -> Profile:
+    def measure_profile(self, precision: PrecisionPlan) -> LatencyProfile:
         recipe = self.recipe
         return profile_latency(self.teacher, recipe.workload, precision, recipe.profile, recipe.pruning)
 

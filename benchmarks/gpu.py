@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from benchmarks.page import Page, table
-from slimgate.core import InputError, compress
-from slimgate.core.recheck import benchmark_stored
-from slimgate.core.settings import flatten
+from slimgate.core import InputError
+from slimgate.core import compress
+from slimgate.core.run.recheck import benchmark_stored
+from slimgate.core.config.settings import flatten
 from slimgate.pipelines import load_recipe
 
 _DATA = {"resnet50-gpu": "imagewoof", "vit-gpu": "imagewoof", "llama-gpu": "wikitext2"}

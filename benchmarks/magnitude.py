@@ -7,20 +7,20 @@ import torch
 
 from benchmarks.common import Setting, read
 from benchmarks.plain_distillation import distil
-from slimgate.core.data.feed import open_reader
-from slimgate.core.evaluation import onnx_predictor
-from slimgate.core.export.onnx_file import export_baseline
-from slimgate.core.export.precision import ship
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.latency.cost import CostModel
-from slimgate.core.latency.profile import Prober
-from slimgate.core.latency.runtimes import time_against
-from slimgate.core.latency.work import count_work
+from slimgate.core.models.feed import open_reader
+from slimgate.core.measure.evaluation import onnx_predictor
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.precision.choice import ship
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.measure.cost import CostModel
+from slimgate.core.measure.latency_profile import Prober
+from slimgate.core.measure.timing import time_against
+from slimgate.core.models.work import count_work
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.pruning.limits import Limits
+from slimgate.core.structure.limits import Limits
 from slimgate.core.pruning.tighten import tighten
-from slimgate.core.recipe import ImportanceConfig, LoopConfig, ProbeConfig, PruningConfig
-from slimgate.core.scores import measure_quality
+from slimgate.core.config.recipe import ImportanceConfig, LoopConfig, ProbeConfig, PruningConfig
+from slimgate.core.models.scores import measure_quality
 
 _TRAINING_STEPS = ("build_gated_student", "lagrangian_train", "export_pruned", "kd_finetune")
 _PACE_SHARE = 0.04  # Of the training time, for a trial that sets the number of steps.

@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.common import Setting
 from slimgate.core.data.batch import Batch
-from slimgate.core.export.bundle import Bundle
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.folding import folded_copy
-from slimgate.core.predictions import freeze_vocabulary, predict
-from slimgate.core.recipe import LoopConfig
+from slimgate.core.models.predictions import freeze_vocabulary, predict
+from slimgate.core.config.recipe import LoopConfig
 from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.losses import logit_losses, usual_temperature
 from slimgate.core.training.schedule import weight_groups

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.common import RESNETS, RUNS, read
 from benchmarks.magnitude import training_seconds
 from benchmarks.page import DOCS, Page, table
-from slimgate.core.hardware import identify_hardware
+from slimgate.core.base.hardware import identify_hardware
 
 _RESNETS, _TRANSFORMERS = "ResNets", "Transformers"
 _PEER = "Torch-Pruning"

@@ -10,22 +10,22 @@ from unittest import mock
 import torch
 
 from benchmarks.common import Setting
-from slimgate.core import stages
-from slimgate.core.data.feed import open_reader
-from slimgate.core.evaluation import Judge, onnx_predictor
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import export_baseline
-from slimgate.core.export.precision import ship
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.export.zeros import describe_zeros
-from slimgate.core.latency.profile import make_probe
-from slimgate.core.latency.runtimes import time_against
-from slimgate.core.latency.throughput import sweep_batch_sizes
-from slimgate.core.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
-from slimgate.core.pruning.limits import Limits
-from slimgate.core.pruning.plain import plan_by_ratio
-from slimgate.core.recipe import FinetuneConfig
-from slimgate.core.scores import measure_quality
+from slimgate.core.run import stages
+from slimgate.core.models.feed import open_reader
+from slimgate.core.measure.evaluation import Judge, onnx_predictor
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.precision.choice import ship
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.zeros import describe_zeros
+from slimgate.core.measure.latency_profile import make_probe
+from slimgate.core.measure.timing import time_against
+from slimgate.core.measure.throughput import sweep_batch_sizes
+from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
+from slimgate.core.structure.limits import Limits
+from slimgate.core.toolbox.plain import plan_by_ratio
+from slimgate.core.config.recipe import FinetuneConfig
+from slimgate.core.models.scores import measure_quality
 from slimgate.core.training import loop
 
 _TRIAL_STEPS, _PAIRS = 6, 30

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from slimgate.core.errors import InputError, Withheld
-from slimgate.core.lazy import lazy_exports
+from slimgate.core.base.errors import InputError, Withheld
+from slimgate.core.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from slimgate.core.export.bundle import load
-    from slimgate.core.families.sublayers import Sublayer
-    from slimgate.core.in_process import compress
+    from slimgate.core.models.bundle import load
+    from slimgate.core.structure.families.sublayers import Sublayer
+    from slimgate.core.run.in_process import compress
 
 __all__ = ["InputError", "Sublayer", "Withheld", "compress", "load"]
 __getattr__ = lazy_exports(

@@ -1,4 +1,4 @@
-"""The stages of `core/wiring.py` as ZenML steps, between the fingerprint and the registry."""
+"""The stages of `core/run/table.py` as ZenML steps, between the fingerprint and the registry."""
 
 import inspect
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from zenml import pipeline
 from zenml.enums import ExecutionMode
 
 from slimgate import steps
-from slimgate.core.option_checks import OPTIONS_WITH_FILES, names_files
-from slimgate.core.recipe import Recipe
-from slimgate.core.wiring import run_stages
+from slimgate.core.toolbox.checks import OPTIONS_WITH_FILES, names_files
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.run.table import run_stages
 
 _OPTION_OF_STEP = {"prune_plain": "plain", "sparsify": "sparsity", "recover_masked": "masked", "kd_finetune": "masked"}
 

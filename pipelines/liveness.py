@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from mlflow import MlflowClient
 
-from slimgate.core.progress import log
+from slimgate.core.base.progress import log
 from slimgate.pipelines.saved_view import add_view
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.faults import explain_outage, tracking_address

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from slimgate.core.report import ModelReport, Report
+from slimgate.core.reports.report import ModelReport, Report
 
 _BLUE, _BROWN = "#2463b5", "#a9670f"
 

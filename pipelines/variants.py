@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from slimgate.core.errors import InputError
-from slimgate.core.recipe import Recipe
+from slimgate.core.base.errors import InputError
+from slimgate.core.config.recipe import Recipe
 from slimgate.pipelines.recipes import load_recipe
 
 _MOST_VARIANTS = 1000

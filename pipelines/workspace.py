@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.pipelines.libraries import configure_mlflow, forget_own_zenml, house_zenml, import_zenml
 from slimgate.pipelines.sqlite_locks import release_locks_on_interrupt
 

@@ -9,7 +9,7 @@ from zenml.models import StepRunResponse
 from zenml.orchestrators import cache_utils
 from zenml.utils import source_utils
 
-from slimgate.core.progress import log
+from slimgate.core.base.progress import log
 from slimgate.steps.integrity import is_intact, retire
 
 

@@ -1,8 +1,8 @@
-"""slimgate's ZenML steps, for your own pipelines. `core/wiring.py` shows their order and arguments."""
+"""slimgate's ZenML steps, for your own pipelines. `core/run/table.py` shows their order and arguments."""
 
 from typing import TYPE_CHECKING
 
-from slimgate.core.lazy import lazy_exports
+from slimgate.core.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from slimgate.steps.compression import (

@@ -12,7 +12,7 @@ from zenml.client import Client
 from zenml.models import StepRunResponse
 from zenml.utils.io_utils import is_remote
 
-from slimgate.core.progress import log
+from slimgate.core.base.progress import log
 from slimgate.steps.context import steps_so_far
 from slimgate.steps.transfer import download, upload
 

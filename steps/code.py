@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from slimgate import core
-from slimgate.core.hashing import hash_code, hash_parts, library_versions
-from slimgate.core.record import Record
+from slimgate.core.base.hashing import hash_code, hash_parts, library_versions
+from slimgate.core.base.record import Record
 
 
 class Code(Record):

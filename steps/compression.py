@@ -10,22 +10,23 @@ from typing import Annotated
 from zenml import step
 from zenml.config.source import Source, SourceType
 
-from slimgate.core import evaluation, stages
+from slimgate.core.measure import evaluation
+from slimgate.core.run import stages
 from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.hardware import Hardware, identify_hardware
-from slimgate.core.history import History
-from slimgate.core.latency import benchmark as benchmarks
-from slimgate.core.latency import profile as profiles
-from slimgate.core.latency.benchmark import Benchmark
-from slimgate.core.latency.profile import Profile
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.base.hardware import Hardware, identify_hardware
+from slimgate.core.base.journal import Journal
+from slimgate.core.measure import benchmark as benchmarks
+from slimgate.core.measure import latency_profile as profiles
+from slimgate.core.measure.benchmark import Benchmark
+from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.option_checks import Digest
-from slimgate.core.options import MaskedConfig
-from slimgate.core.progress import heading
+from slimgate.core.toolbox.checks import Digest
+from slimgate.core.config.options import MaskedConfig
+from slimgate.core.base.progress import heading
 from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.recipe import (
+from slimgate.core.config.recipe import (
     FinetuneConfig,
     ImportanceConfig,
     ProbeConfig,
@@ -39,8 +40,8 @@ from slimgate.core.recipe import (
     TeacherTrainingConfig,
     Workload,
 )
-from slimgate.core.scores import Evaluation
-from slimgate.core.section import Count
+from slimgate.core.models.scores import Evaluation
+from slimgate.core.config.section import Count
 from slimgate.steps import materializers  # The import registers them.
 from slimgate.steps.checkpoints import checkpoint
 from slimgate.steps.code import Code
@@ -84,7 +85,7 @@ def load_teacher(
 @step
 def train_teacher(
     teacher: Bundle, needed: bool, pretrained: bool, data: TrainingData, config: TeacherTrainingConfig, code: Code
-) -> tuple[Annotated[Bundle, "teacher"], Annotated[History, "teacher_history"]]:
+) -> tuple[Annotated[Bundle, "teacher"], Annotated[Journal, "teacher_history"]]:
     heading("Training the teacher" if needed else "Checking the teacher")
     with checkpoint() as path:
         teacher, history = stages.train_teacher(teacher, needed, pretrained, data, config, path)
@@ -116,7 +117,7 @@ def profile_latency(
     pruning: PruningConfig,
     code: Code,
     hardware: Hardware,
-) -> Annotated[Profile, "profile"]:
+) -> Annotated[LatencyProfile, "profile"]:
     heading("Profiling latency")
     return profiles.profile_latency(teacher, workload, precision, config, pruning)
 
@@ -125,7 +126,7 @@ def profile_latency(
 def choose_target(
     teacher: Bundle,
     data: TrainingData,
-    profile: Profile,
+    profile: LatencyProfile,
     max_drop: float,
     importance: ImportanceConfig,
     refit: RefitConfig,
@@ -139,7 +140,7 @@ def choose_target(
 
 @step
 def build_gated_student(
-    teacher: Bundle, data: TrainingData, profile: Profile, target: Target, config: ImportanceConfig, code: Code
+    teacher: Bundle, data: TrainingData, profile: LatencyProfile, target: Target, config: ImportanceConfig, code: Code
 ) -> Annotated[GatedStudent, "gated_student"]:
     heading("Building the gated student")
     return stages.build_gated_student(teacher, data, profile, target, config)
@@ -149,12 +150,12 @@ def build_gated_student(
 def lagrangian_train(
     gated: GatedStudent,
     data: TrainingData,
-    profile: Profile,
+    profile: LatencyProfile,
     target: Target,
     config: SearchConfig,
     probes: ProbeConfig,
     code: Code,
-) -> tuple[Annotated[GatedStudent, "trained_gates"], Annotated[History, "search_history"]]:
+) -> tuple[Annotated[GatedStudent, "trained_gates"], Annotated[Journal, "search_history"]]:
     heading("Training the gates")
     with checkpoint() as path:
         gated, history = stages.lagrangian_train(gated, data, profile, target, config, probes, path)
@@ -166,12 +167,12 @@ def export_pruned(
     teacher: Bundle,
     gated: GatedStudent,
     data: TrainingData,
-    profile: Profile,
+    profile: LatencyProfile,
     target: Target,
     probes: ProbeConfig,
     config: RefitConfig,
     code: Code,
-) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[History, "cut_history"]]:
+) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[Journal, "cut_history"]]:
     heading("Cutting and refitting")
     pruned, history = stages.export_pruned(teacher, gated, data, profile, target, probes, config)
     return pruned, history
@@ -194,7 +195,7 @@ def kd_finetune(
     masked: MaskedConfig,
     code: Code,
     files: Digest | None = None,
-) -> tuple[Annotated[Bundle, "finetuned_student"], Annotated[History, "finetune_history"]]:
+) -> tuple[Annotated[Bundle, "finetuned_student"], Annotated[Journal, "finetune_history"]]:
     heading("Distilling")
     with checkpoint() as path:
         student, history = stages.kd_finetune(teacher, pruned, data, config, masked, path)
@@ -211,7 +212,7 @@ def export_onnx(
     device: str,
     code: Code,
     hardware: Hardware,
-) -> tuple[Annotated[Bundle, "shipped_student"], Annotated[History, "export_history"]]:
+) -> tuple[Annotated[Bundle, "shipped_student"], Annotated[Journal, "export_history"]]:
     heading(f"Exporting to ONNX in {precision.name}")
     shipped, history = stages.export_onnx(teacher, model, data, precision, config, device)
     return shipped, history

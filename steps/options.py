@@ -4,18 +4,19 @@ from typing import Annotated
 
 from zenml import step
 
-from slimgate.core import option_checks, stages
+from slimgate.core.toolbox import checks as option_checks
+from slimgate.core.run import stages
 from slimgate.core.data.dataset import TrainingData
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.hardware import Hardware
-from slimgate.core.history import History
-from slimgate.core.latency import throughput
-from slimgate.core.latency.throughput import Throughput
-from slimgate.core.option_checks import Digest
-from slimgate.core.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
-from slimgate.core.progress import heading
-from slimgate.core.recipe import FinetuneConfig, PruningConfig, QuantizeConfig, Recipe, RefitConfig, Workload
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.base.hardware import Hardware
+from slimgate.core.base.journal import Journal
+from slimgate.core.measure import throughput
+from slimgate.core.measure.throughput import Throughput
+from slimgate.core.toolbox.checks import Digest
+from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
+from slimgate.core.base.progress import heading
+from slimgate.core.config.recipe import FinetuneConfig, PruningConfig, QuantizeConfig, Recipe, RefitConfig, Workload
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
 from slimgate.steps.checkpoints import checkpoint
 from slimgate.steps.code import Code
@@ -39,7 +40,7 @@ def prune_plain(
     refit: RefitConfig,
     code: Code,
     files: Digest | None = None,
-) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[History, "cut_history"]]:
+) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[Journal, "cut_history"]]:
     heading("Cutting to a ratio")
     pruned, history = stages.prune_plain(teacher, data, config, pruning, refit)
     return pruned, history
@@ -53,7 +54,7 @@ def sparsify(
     config: SparsityConfig,
     code: Code,
     files: Digest | None = None,
-) -> tuple[Annotated[Bundle, "sparse_student"], Annotated[History, "sparsity_history"]]:
+) -> tuple[Annotated[Bundle, "sparse_student"], Annotated[Journal, "sparsity_history"]]:
     heading("Setting weights to zero")
     sparse, history = stages.sparsify(teacher, student, data, config)
     return sparse, history
@@ -68,7 +69,7 @@ def recover_masked(
     masked: MaskedConfig,
     code: Code,
     files: Digest | None = None,
-) -> tuple[Annotated[Bundle, "recovered_student"], Annotated[History, "masked_history"]]:
+) -> tuple[Annotated[Bundle, "recovered_student"], Annotated[Journal, "masked_history"]]:
     heading("Recovering on masked patches")
     with checkpoint() as path:
         recovered, history = stages.recover_masked(teacher, student, data, config, masked, path)
@@ -85,7 +86,7 @@ def train_quantized(
     precision: PrecisionPlan,
     quantize: QuantizeConfig,
     code: Code,
-) -> tuple[Annotated[Bundle, "qat_student"], Annotated[History, "qat_history"]]:
+) -> tuple[Annotated[Bundle, "qat_student"], Annotated[Journal, "qat_history"]]:
     heading("Distilling with int8's rounding")
     with checkpoint() as path:
         trained, history = stages.train_quantized(teacher, student, data, config, qat, precision, quantize, path)

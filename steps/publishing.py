@@ -6,19 +6,19 @@ from mlflow import MlflowClient
 from zenml import get_step_context, step
 
 from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.hashing import hash_parts
-from slimgate.core.history import History
-from slimgate.core.latency.benchmark import Benchmark
-from slimgate.core.latency.profile import Profile
-from slimgate.core.latency.throughput import Throughput
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.base.hashing import hash_parts
+from slimgate.core.base.journal import Journal
+from slimgate.core.measure.benchmark import Benchmark
+from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.measure.throughput import Throughput
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.progress import heading
-from slimgate.core.recipe import Recipe
-from slimgate.core.report import Report, build_report
-from slimgate.core.scores import Evaluation
-from slimgate.core.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SEARCH, SPARSITY, TEACHER
+from slimgate.core.base.progress import heading
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.reports.report import Report, build_report
+from slimgate.core.models.scores import Evaluation
+from slimgate.core.reports.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SEARCH, SPARSITY, TEACHER
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
 from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.code import Code
@@ -42,16 +42,16 @@ def publish(
     data: TrainingData,
     reporting: Split,
     code: Code,
-    teacher_history: History,
-    cut_history: History,
-    finetune_history: History,
-    export_history: History,
+    teacher_history: Journal,
+    cut_history: Journal,
+    finetune_history: Journal,
+    export_history: Journal,
     mlflow_run_id: str | None = None,
-    profile: Profile | None = None,
-    search_history: History | None = None,
-    sparsity_history: History | None = None,
-    masked_history: History | None = None,
-    qat_history: History | None = None,
+    profile: LatencyProfile | None = None,
+    search_history: Journal | None = None,
+    sparsity_history: Journal | None = None,
+    masked_history: Journal | None = None,
+    qat_history: Journal | None = None,
     throughput: Throughput | None = None,
 ) -> Annotated[Report, "report"]:
     """Logs into a new MLflow run or, if the caller has opened one and will end it, into that."""
@@ -84,7 +84,7 @@ def publish(
         "slimgate.precision": report.precision,
         tags.VERDICT: "met" if report.target_met else "missed: " + "; ".join(report.missed),
     }
-    histories = {_CURVE_NAMES.get(stage, stage): history for stage, history in stages.items()}
+    journals = {_CURVE_NAMES.get(stage, stage): history for stage, history in stages.items()}
 
     with runs.joined(mlflow_run_id, recipe, *run_identity(get_step_context().pipeline_run)) as run_id:
         name = model_name(recipe)
@@ -92,7 +92,7 @@ def publish(
         report = report.model_copy(update=step_outcomes() | {"mlflow_run_id": run_id, "registered_model": version})
         runs.set_tags(run_id, lineage | {tags.VERSION: version})
         runs.log_splits(run_id, {"train": data.train, "holdout": data.holdout, "reporting": reporting})
-        runs.log_figures(run_id, report, histories)
+        runs.log_figures(run_id, report, journals)
         runs.log_report(run_id, report)
         MlflowClient().log_dict(run_id, code.libraries, "libraries.json")
     return report

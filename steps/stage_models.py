@@ -2,10 +2,10 @@
 
 from zenml.client import Client
 
-from slimgate.core.errors import Fault, InputError
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SPARSITY, TEACHER
+from slimgate.core.base.errors import Fault, InputError
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.reports.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SPARSITY, TEACHER
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.listing import find_run
 

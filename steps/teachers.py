@@ -6,11 +6,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from slimgate.core.errors import Fault, InputError
-from slimgate.core.hashing import hash_file, hash_parts
-from slimgate.core.mirror import cache_folder
+from slimgate.core.base.errors import Fault, InputError
+from slimgate.core.base.hashing import hash_file, hash_parts
+from slimgate.core.base.mirror import cache_folder
 from slimgate.core.models.source import CHECKPOINT_SUFFIXES, TeacherSource, locate_teacher
-from slimgate.core.recipe import ModelConfig
+from slimgate.core.config.recipe import ModelConfig
 from slimgate.steps.faults import tracking_address
 
 

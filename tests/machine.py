@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 
-from slimgate.core.latency.timer import compare
-from slimgate.core.recipe import Workload
+from slimgate.core.measure.timer import compare
+from slimgate.core.config.recipe import Workload
 
 
 class Machine:

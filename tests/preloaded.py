@@ -11,7 +11,7 @@ configure_mlflow()
 os.environ["ZENML_CONFIG_PATH"] = os.devnull  # If an import made ZenML settle on a folder, every fork would share it.
 gc.disable()
 for name in (
-    *("pytest", "boto3", "s3fs", "kfp", "mlflow.store.tracking.sqlalchemy_store", "slimgate.core.stages"),
+    *("pytest", "boto3", "s3fs", "kfp", "mlflow.store.tracking.sqlalchemy_store", "slimgate.core.run.stages"),
     *("zenml.zen_stores.rest_zen_store", "zenml.zen_stores.sql_zen_store", "zenml.integrations.registry"),
     "zenml.integrations.kubernetes.orchestrators",
 ):

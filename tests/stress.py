@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from slimgate.core.export.bundle import Stored
+from slimgate.core.models.bundle import Stored
 from slimgate.pipelines.libraries import own_the_terminal
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking import runs

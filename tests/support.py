@@ -7,18 +7,18 @@ from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
 from slimgate.core.data.dataset import TrainingData
-from slimgate.core.data.feed import Feed
+from slimgate.core.models.feed import Feed
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sources import index_data
-from slimgate.core.export.bundle import Bundle, ModelSpec
-from slimgate.core.latency.cost import CostModel
-from slimgate.core.latency.profile import Profile
-from slimgate.core.latency.work import count_work
+from slimgate.core.models.bundle import Bundle, ModelSpec
+from slimgate.core.measure.cost import CostModel
+from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.models.work import count_work
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.teacher import load_teacher
-from slimgate.core.pruning.limits import Limits
-from slimgate.core.recipe import Augmentation, DataConfig, ModelConfig, PruningConfig
+from slimgate.core.tasks.classification import load_teacher
+from slimgate.core.structure.limits import Limits
+from slimgate.core.config.recipe import Augmentation, DataConfig, ModelConfig, PruningConfig
 
 COLOURS = {"blue": (40, 40, 220), "green": (40, 200, 40), "red": (220, 40, 40)}
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 3}
@@ -105,7 +105,7 @@ def mac_cost(teacher, fixed=0.1):
 
 def profile_by_macs(teacher, workload, precision, config, pruning):
     cost = mac_cost(teacher)
-    return Profile(workload=workload, precision=precision, pruning=pruning, teacher_ms=1, cost=cost, floor=0.2)
+    return LatencyProfile(workload=workload, precision=precision, pruning=pruning, teacher_ms=1, cost=cost, floor=0.2)
 
 
 def write_images(folder, classes=COLOURS, count=20, seed=0):

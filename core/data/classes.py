@@ -5,8 +5,8 @@ import unicodedata
 from collections import Counter
 
 from slimgate.core.data.dataset import Sample
-from slimgate.core.errors import InputError
-from slimgate.core.progress import log
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
 
 ModelLabels = list[str] | None  # Empty if the outputs have only numbers, and None if the model has no trained head.
 

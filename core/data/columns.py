@@ -10,9 +10,9 @@ from typing import Any
 from slimgate.core.data.classes import ModelLabels, fold, name_classes
 from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, find_columns
 from slimgate.core.data.tables import Table
-from slimgate.core.errors import InputError
-from slimgate.core.progress import log
-from slimgate.core.recipe import DataConfig
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import DataConfig
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from slimgate.core.hashing import hash_parts
-from slimgate.core.recipe import Augmentation
-from slimgate.core.record import Record
+from slimgate.core.base.hashing import hash_parts
+from slimgate.core.config.recipe import Augmentation
+from slimgate.core.base.record import Record
 
 
 class Sample(NamedTuple):

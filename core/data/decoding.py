@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from slimgate.core.data.digits import DIGITS, read_digit
 from slimgate.core.data.image_files import locate_image
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 
 MOST_PIXELS = 150_000_000
 

@@ -11,9 +11,9 @@ from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.image_listings import INSIDE, LIST_SUFFIXES, lists_images, read_listing
 from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible, split_folders
-from slimgate.core.errors import InputError
-from slimgate.core.mirror import local_path
-from slimgate.core.progress import log
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.mirror import local_path
+from slimgate.core.base.progress import log
 
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
 

@@ -7,7 +7,7 @@ from slimgate.core.data.column_names import USUAL_IMAGES, USUAL_LABELS, find_col
 from slimgate.core.data.columns import Columns, cell, header
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import Table, read_table
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 
 LIST_SUFFIXES = (".csv", ".tsv", ".jsonl")
 INSIDE = "::"  # Between an archive and the name of an image in it.

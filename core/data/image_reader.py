@@ -8,7 +8,7 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.data.decoding import open_image
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.reader import Reader
-from slimgate.core.recipe import Augmentation
+from slimgate.core.config.recipe import Augmentation
 
 _DECODED_BYTES = 384 * 2**20
 

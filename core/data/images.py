@@ -10,7 +10,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from slimgate.core.data.batch import IMAGES, Inputs
-from slimgate.core.record import Record
+from slimgate.core.base.record import Record
 
 _WIDEST_CROP = 4 / 3
 

@@ -10,11 +10,11 @@ from slimgate.core.data.digits import DIGITS, list_digits
 from slimgate.core.data.image_files import list_image_splits
 from slimgate.core.data.survey import hash_images
 from slimgate.core.data.text_files import list_text_splits
-from slimgate.core.errors import InputError
-from slimgate.core.hashing import hash_parts
-from slimgate.core.mirror import S3, fresh_path
-from slimgate.core.progress import log
-from slimgate.core.recipe import DataConfig, Task
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.hashing import hash_parts
+from slimgate.core.base.mirror import S3, fresh_path
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import DataConfig, Task
 
 _REPORTING_SHARE = 0.2
 MOST_HELD_OUT = 1000

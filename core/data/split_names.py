@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from slimgate.core.errors import InputError
-from slimgate.core.progress import log
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
 
 _VALIDATION = ("val", "valid", "validation", "dev")
 _SHORT = {"training": "train", "testing": "test"}

@@ -14,10 +14,10 @@ from slimgate.core.data.dataset import Sample
 from slimgate.core.data.decoding import decode
 from slimgate.core.data.digits import DIGITS, read_digit
 from slimgate.core.data.image_files import locate_image
-from slimgate.core.errors import InputError
-from slimgate.core.hashing import hash_parts
-from slimgate.core.mirror import cache_folder
-from slimgate.core.progress import log, track
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.hashing import hash_parts
+from slimgate.core.base.mirror import cache_folder
+from slimgate.core.base.progress import log, track
 
 _TOGETHER = 256
 _THREADS = 4

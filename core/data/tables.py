@@ -14,8 +14,8 @@ from bs4 import UnicodeDammit
 
 from slimgate.core.data.classes import ModelLabels, goes_by_number
 from slimgate.core.data.column_names import KNOWN_COLUMNS, simplify
-from slimgate.core.errors import InputError
-from slimgate.core.progress import log
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
 
 Table = dict[str, dict[str, Any]]  # Each row's values by column, under its place in the file, such as "line 3".
 

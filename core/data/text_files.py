@@ -8,8 +8,8 @@ from slimgate.core.data.columns import Columns, cell, header
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible
 from slimgate.core.data.tables import TABLE_SUFFIXES, read_table, read_text
-from slimgate.core.errors import InputError
-from slimgate.core.progress import log
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
 
 _SUFFIXES = (*TABLE_SUFFIXES, ".txt")
 _NOT_DATA = ("readme", "license", "licence")

@@ -14,8 +14,8 @@ from slimgate.core.data.batch import IDS, MASK, NO_TARGET, Batch
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.reader import Reader
 from slimgate.core.data.tokens import TOKENIZER, Tokenization
-from slimgate.core.errors import InputError
-from slimgate.core.progress import log
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
 
 _RUN, _RUNS_IN_A_POOL = 32, 16
 _MEASURED_TEXTS = 2000

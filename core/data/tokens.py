@@ -6,8 +6,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from slimgate.core.data.batch import IDS, MASK, TYPES, Inputs
-from slimgate.core.errors import needs_extra
-from slimgate.core.record import Record
+from slimgate.core.base.errors import needs_extra
+from slimgate.core.base.record import Record
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "chat_template.jinja")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.errors import Fault, InputError
-from slimgate.core.record import Record
+from slimgate.core.base.errors import Fault, InputError
+from slimgate.core.base.record import Record
 
 # Failures with a message for the user, which the first rank passes back.
 EXPLAINED: dict[str, type[Exception]] = {kind.__name__: kind for kind in (InputError, Fault, FloatingPointError)}

@@ -16,9 +16,9 @@ from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 import torch
 
 from slimgate.core.distributed import handover
-from slimgate.core.errors import Fault
-from slimgate.core.hardware import check_gpus, yield_gpu_memory
-from slimgate.core.progress import log
+from slimgate.core.base.errors import Fault
+from slimgate.core.base.hardware import check_gpus, yield_gpu_memory
+from slimgate.core.base.progress import log
 
 Arguments = ParamSpec("Arguments")
 Results = TypeVar("Results")

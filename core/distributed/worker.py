@@ -13,11 +13,12 @@ from typing import get_type_hints
 import torch
 from torch import distributed
 
-from slimgate.core import stages
+from slimgate.core.run import stages
 from slimgate.core.data.dataset import TrainingData
-from slimgate.core.distributed import handover, ranks
-from slimgate.core.hardware import pick_device
-from slimgate.core.progress import log
+from slimgate.core.distributed import handover
+from slimgate.core.distributed import ranks
+from slimgate.core.base.hardware import pick_device
+from slimgate.core.base.progress import log
 
 _PATIENCE = timedelta(hours=2)  # The others wait while the first rank probes or validates.
 

@@ -9,12 +9,15 @@ import torch
 from pydantic import JsonValue, PositiveInt
 from torch import nn
 
-from slimgate.core.errors import InputError
-from slimgate.core.families.registry import describe
-from slimgate.core.models import hugging_face, own_module, timm_zoo, torchvision_zoo
-from slimgate.core.pruning.sites import Structure
-from slimgate.core.recipe import Task
-from slimgate.core.record import Record
+from slimgate.core.base.errors import InputError
+from slimgate.core.structure.describe import describe
+from slimgate.core.models.libraries import hugging_face
+from slimgate.core.models.libraries import own_module
+from slimgate.core.models.libraries import timm_zoo
+from slimgate.core.models.libraries import torchvision_zoo
+from slimgate.core.structure.sites import Structure
+from slimgate.core.config.recipe import Task
+from slimgate.core.base.record import Record
 
 Library = Literal["timm", "torchvision", "transformers", "python"]
 

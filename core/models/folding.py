@@ -3,8 +3,8 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.layers import replace_module
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.structure.layers import replace_module
 
 
 def folded_copy(bundle: Bundle, device: torch.device) -> nn.Module:

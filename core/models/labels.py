@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
-from slimgate.core.errors import InputError
-from slimgate.core.recipe import Task
+from slimgate.core.base.errors import InputError
+from slimgate.core.config.recipe import Task
 
 
 @dataclass(frozen=True)

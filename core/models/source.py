@@ -7,17 +7,20 @@ from pathlib import Path
 import torch
 from pydantic import JsonValue
 
-from slimgate.core.errors import InputError
-from slimgate.core.families.registry import find_family, hash_plugins
-from slimgate.core.hashing import hash_file, hash_parts
-from slimgate.core.mirror import fresh_path
-from slimgate.core.models import hugging_face, own_module, timm_zoo, torchvision_zoo
+from slimgate.core.base.errors import InputError
+from slimgate.core.structure.describe import find_family, hash_plugins
+from slimgate.core.base.hashing import hash_file, hash_parts
+from slimgate.core.base.mirror import fresh_path
+from slimgate.core.models.libraries import hugging_face
+from slimgate.core.models.libraries import own_module
+from slimgate.core.models.libraries import timm_zoo
+from slimgate.core.models.libraries import torchvision_zoo
 from slimgate.core.models.architecture import Architecture, Library
-from slimgate.core.models.checks import check_size
-from slimgate.core.models.hub import WEIGHT_FILES, fetch, read_json
-from slimgate.core.models.listing import Listing
-from slimgate.core.recipe import ModelConfig
-from slimgate.core.record import Record
+from slimgate.core.pruning.checks import check_size
+from slimgate.core.models.libraries.hub import WEIGHT_FILES, fetch, read_json
+from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.config.recipe import ModelConfig
+from slimgate.core.base.record import Record
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 

@@ -8,8 +8,9 @@ from safetensors import SafetensorError
 from timm.models import load_state_dict
 from torch import nn
 
-from slimgate.core.errors import InputError
-from slimgate.core.models import hugging_face, torchvision_zoo
+from slimgate.core.base.errors import InputError
+from slimgate.core.models.libraries import hugging_face
+from slimgate.core.models.libraries import torchvision_zoo
 from slimgate.core.models.architecture import Architecture, select_outputs
 
 

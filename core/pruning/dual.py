@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from slimgate.core.recipe import DualConfig
+from slimgate.core.config.recipe import DualConfig
 
 
 @dataclass

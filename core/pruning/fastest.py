@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from slimgate.core.scores import Evaluation
+from slimgate.core.models.scores import Evaluation
 
 _TRIALS = 5
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from slimgate.core.distributed import ranks
-from slimgate.core.pruning.limits import Limits
+from slimgate.core.structure.limits import Limits
 
 # The log-odds that each unit of each site is kept. Sampler, cost model and export all read these.
 GateLogits = dict[str, torch.Tensor]

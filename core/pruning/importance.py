@@ -11,18 +11,18 @@ from scipy.optimize import isotonic_regression
 from torch import nn
 
 from slimgate.core.data.batch import Inputs
-from slimgate.core.data.feed import Feed
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.hooks import on_inputs
-from slimgate.core.layers import channel_range
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.structure.hooks import on_inputs
+from slimgate.core.structure.layers import channel_range
 from slimgate.core.models.folding import folded_copy
-from slimgate.core.predictions import predict
-from slimgate.core.progress import track
-from slimgate.core.pruning.innovations import Innovations, Moments
-from slimgate.core.pruning.sites import Site, Span
-from slimgate.core.recipe import ImportanceConfig
+from slimgate.core.models.predictions import predict
+from slimgate.core.base.progress import track
+from slimgate.core.measure.innovations import Innovations, Moments
+from slimgate.core.structure.sites import Site, Span
+from slimgate.core.config.recipe import ImportanceConfig
 from slimgate.core.training.losses import random_direction, usual_temperature
-from slimgate.core.training.modes import autocast
+from slimgate.core.models.modes import autocast
 
 _ELIMINATION_ROUNDS = 24
 

@@ -6,16 +6,16 @@ import torch
 from torch import nn
 
 from slimgate.core.data.batch import Inputs
-from slimgate.core.data.feed import Feed
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.hooks import on_inputs, on_outputs
-from slimgate.core.layers import weighted_layers
-from slimgate.core.predictions import predict
-from slimgate.core.progress import track
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.structure.hooks import on_inputs, on_outputs
+from slimgate.core.structure.layers import weighted_layers
+from slimgate.core.models.predictions import predict
+from slimgate.core.base.progress import track
 from slimgate.core.pruning.rows import RowSampler
-from slimgate.core.pruning.sites import Branch, without
-from slimgate.core.recipe import RefitConfig
-from slimgate.core.training.modes import autocast
+from slimgate.core.structure.sites import Branch, without
+from slimgate.core.config.recipe import RefitConfig
+from slimgate.core.models.modes import autocast
 
 _ACTIVATION_BYTES = 320 * 2**20
 _MEMORY = 0.7  # Earlier rounds count for less, because the layers before have changed since.

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from slimgate.core.data.batch import Inputs
-from slimgate.core.layers import as_rows
+from slimgate.core.structure.layers import as_rows
 
 _ROWS = 8192
 

@@ -7,24 +7,24 @@ import torch
 from torch import nn
 
 from slimgate.core.data.batch import Batch
-from slimgate.core.data.feed import Feed
+from slimgate.core.models.feed import Feed
 from slimgate.core.distributed import ranks
-from slimgate.core.effort import or_auto
-from slimgate.core.errors import Withheld
-from slimgate.core.history import History
-from slimgate.core.latency.profile import Probe
+from slimgate.core.models.effort import or_auto
+from slimgate.core.base.errors import Withheld
+from slimgate.core.base.journal import Journal
+from slimgate.core.measure.latency_profile import Probe
 from slimgate.core.models.folding import folded_copy
-from slimgate.core.predictions import freeze_vocabulary, predict
-from slimgate.core.progress import log
+from slimgate.core.models.predictions import freeze_vocabulary, predict
+from slimgate.core.base.progress import log
 from slimgate.core.pruning.dual import Dual
 from slimgate.core.pruning.gates import TrainableGates, expected_fractions, sample_gates
-from slimgate.core.pruning.innovations import Innovations, measure_inputs
-from slimgate.core.pruning.limits import Limits
-from slimgate.core.pruning.masking import gated
-from slimgate.core.pruning.sites import Span
+from slimgate.core.measure.innovations import Innovations, measure_inputs
+from slimgate.core.structure.limits import Limits
+from slimgate.core.pruning.gating import gated
+from slimgate.core.structure.sites import Span
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.recipe import SearchConfig
+from slimgate.core.config.recipe import SearchConfig
 from slimgate.core.training.loop import Objective, count_steps, train
 from slimgate.core.training.losses import logit_losses, usual_temperature
 from slimgate.core.training.schedule import weight_groups
@@ -48,19 +48,19 @@ def lagrangian_train(
     probe: Probe | None,
     probe_every: int,
     checkpoint: Path | None = None,
-) -> tuple[GatedStudent, History]:
+) -> tuple[GatedStudent, Journal]:
     steps = count_steps(config, feed) if student.logits else 0
     if config.steps == "auto" and 0 < steps < _FEWEST_STEPS:
         log.info("At this effort the gates are not trained, and importance decides. search.steps overrides that.")
         steps = 0
     if not steps:
-        return student, History(summary={"steps": 0})
+        return student, Journal(summary={"steps": 0})
     search = Search(student, feed, budget, limits, config, probe, probe_every)
-    history = train(search, feed, config, checkpoint)
+    journal = train(search, feed, config, checkpoint)
     if search.finished:
-        log.info("The gates settled at step %d.", history.summary["steps"])
+        log.info("The gates settled at step %d.", journal.summary["steps"])
     logits = search.gates.snapshot()
-    return GatedStudent(student.bundle.with_model(search.model), logits, search.cost), history
+    return GatedStudent(student.bundle.with_model(search.model), logits, search.cost), journal
 
 
 class Search(Objective):

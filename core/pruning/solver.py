@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from slimgate.core.latency.cost import CostModel
+from slimgate.core.measure.cost import CostModel
 from slimgate.core.pruning.gates import GateLogits
-from slimgate.core.pruning.limits import Limits
-from slimgate.core.pruning.sites import Plan
+from slimgate.core.structure.limits import Limits
+from slimgate.core.structure.sites import Plan
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from scipy.optimize import brentq
 
-from slimgate.core.data.feed import Feed
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.latency.cost import CostModel
-from slimgate.core.latency.profile import Profile
-from slimgate.core.models.checks import check_surgery
-from slimgate.core.progress import log
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.measure.cost import CostModel
+from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.pruning.checks import check_surgery
+from slimgate.core.base.progress import log
 from slimgate.core.pruning.gates import GateLogits, expected_fractions, project
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.pruning.limits import Limits
-from slimgate.core.recipe import ImportanceConfig
+from slimgate.core.structure.limits import Limits
+from slimgate.core.config.recipe import ImportanceConfig
 
 _SHARPNESS = 3.0  # Logits for each factor of e in damage per latency.
 _BALANCING_ROUNDS = 8
@@ -45,7 +45,7 @@ class GatedStudent:
 
 
 def build_gated_student(
-    teacher: Bundle, feed: Feed, profile: Profile, budget: float, config: ImportanceConfig
+    teacher: Bundle, feed: Feed, profile: LatencyProfile, budget: float, config: ImportanceConfig
 ) -> GatedStudent:
     limits = Limits(teacher.structure, profile.pruning)
     if budget == 1 or profile.cost(teacher.structure.fractions({})) <= _CLEARLY_INSIDE * budget:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from slimgate.core.errors import InputError
-from slimgate.core.process_memory import OUT_OF_MEMORY, peak_bytes, release_freed, reset_peak
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.process_memory import OUT_OF_MEMORY, peak_bytes, release_freed, reset_peak
 
 _LARGEST = 1024
 

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from slimgate.core.hashing import hash_parts, hash_tensors
-from slimgate.core.progress import log
+from slimgate.core.base.hashing import hash_parts, hash_tensors
+from slimgate.core.base.progress import log
 
 
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:

@@ -8,24 +8,24 @@ import torch
 from torch import nn
 
 from slimgate.core.data.batch import Batch, Inputs
-from slimgate.core.data.feed import Feed
+from slimgate.core.models.feed import Feed
 from slimgate.core.distributed import ranks
-from slimgate.core.effort import or_auto
-from slimgate.core.evaluation import Judge
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.history import History
-from slimgate.core.hooks import on_outputs
-from slimgate.core.layers import as_rows
+from slimgate.core.models.effort import or_auto
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.base.journal import Journal
+from slimgate.core.structure.hooks import on_outputs
+from slimgate.core.structure.layers import as_rows
 from slimgate.core.models.folding import folded_copy
-from slimgate.core.predictions import freeze_vocabulary, predict
-from slimgate.core.progress import log
-from slimgate.core.pruning.sites import without
-from slimgate.core.pruning.sparsity import hold_zeros
-from slimgate.core.recipe import FinetuneConfig
-from slimgate.core.scores import Evaluation
+from slimgate.core.models.predictions import freeze_vocabulary, predict
+from slimgate.core.base.progress import log
+from slimgate.core.structure.sites import without
+from slimgate.core.toolbox.sparsity import hold_zeros
+from slimgate.core.config.recipe import FinetuneConfig
+from slimgate.core.models.scores import Evaluation
 from slimgate.core.training.loop import Objective, count_steps, train
 from slimgate.core.training.losses import feature_loss, logit_losses, usual_temperature
-from slimgate.core.training.modes import rebase_batchnorm, recalibrate_batchnorm
+from slimgate.core.models.modes import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import plain_state, whiten
 
@@ -35,10 +35,10 @@ _TRANSFORMER_RATE = 4e-4  # Whitening magnifies their steps more, and the usual 
 
 def finetune(
     teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig, checkpoint: Path | None = None
-) -> tuple[Bundle, History]:
+) -> tuple[Bundle, Journal]:
     """The result is never worse on held-out data than `student`."""
     if not count_steps(config, feed) or student.is_whole:
-        return student, History(summary={"steps": 0})
+        return student, Journal(summary={"steps": 0})
     return Distillation(teacher, student, feed, config).run(checkpoint)
 
 
@@ -73,13 +73,13 @@ class Distillation(Objective):
             for module in self.model.modules():
                 module.training = isinstance(module, nn.BatchNorm2d)
 
-    def run(self, checkpoint: Path | None) -> tuple[Bundle, History]:
-        history = train(self, self._feed, self._config, checkpoint)
+    def run(self, checkpoint: Path | None) -> tuple[Bundle, Journal]:
+        journal = train(self, self._feed, self._config, checkpoint)
         if self.best_step == 0:
             log.info("Training did not beat its starting point on held-out data, so that is kept.")
-        history.add(0, self.start)
-        history.summary.update(self.best, best_step=self.best_step)
-        return self._bundle_of(self.best_state), history
+        journal.add(0, self.start)
+        journal.summary.update(self.best, best_step=self.best_step)
+        return self._bundle_of(self.best_state), journal
 
     def _bundle_of(self, state: dict[str, torch.Tensor]) -> Bundle:
         model = self._student.working_copy(torch.device("cpu"))

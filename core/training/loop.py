@@ -14,15 +14,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from slimgate.core.data.batch import Batch
-from slimgate.core.data.feed import Feed
+from slimgate.core.models.feed import Feed
 from slimgate.core.distributed import ranks
-from slimgate.core.errors import Fault
-from slimgate.core.history import History
-from slimgate.core.progress import log, track
-from slimgate.core.recipe import FinetuneConfig, LoopConfig, SearchConfig
+from slimgate.core.base.errors import Fault
+from slimgate.core.base.journal import Journal
+from slimgate.core.base.progress import log, track
+from slimgate.core.config.recipe import FinetuneConfig, LoopConfig, SearchConfig
 from slimgate.core.training.batch_size import is_out_of_memory, largest_batch, measure_peak
 from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint
-from slimgate.core.training.modes import autocast, compute_dtype
+from slimgate.core.models.modes import autocast, compute_dtype
 from slimgate.core.training.schedule import learning_rate_factor
 
 _LOG_EVERY = 10
@@ -63,7 +63,7 @@ def count_steps(config: LoopConfig, feed: Feed) -> int:
     return min(steps, math.ceil(config.epochs * feed.size / feed.effort.batch_size_of(config) / ranks.count()))
 
 
-def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path | None = None) -> History:
+def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path | None = None) -> Journal:
     """Resumes from `checkpoint` if it exists. The caller removes it, once the result is safely stored."""
     trainer = _Trainer(objective, feed, config)
     if checkpoint and (state := load_checkpoint(checkpoint)):
@@ -86,8 +86,8 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
             if saving and checkpoint and ranks.rank() == 0:
                 save_checkpoint(checkpoint, trainer.state_dict())
 
-    trainer.history.summary.update(steps=trainer.done, batch_size=trainer.batch_size)
-    return trainer.history
+    trainer.journal.summary.update(steps=trainer.done, batch_size=trainer.batch_size)
+    return trainer.journal
 
 
 class _Losses(nn.Module):
@@ -106,7 +106,7 @@ class _Trainer:
         self.objective, self.feed, self.config = objective, feed, config
         self.steps = count_steps(config, feed)
         self.done = 0
-        self.history = History()
+        self.journal = Journal()
         self.losses: nn.Module = _Losses(objective)
         self.batch_size, self.parts = feed.effort.batch_size_of(config), config.accumulation
         self.optimizer = torch.optim.AdamW(objective.parameter_groups(), betas=(0.9, 0.99), fused=True)
@@ -168,7 +168,7 @@ class _Trainer:
         self.done = step + 1
         if self.feed.device.type == "cpu":
             self._check_finite()
-        self.history.add(self.done, objective.end_step(step))
+        self.journal.add(self.done, objective.end_step(step))
 
     def _try_backward(self, step: int, batch: Batch) -> dict[str, torch.Tensor] | None:
         """None if smaller parts might fit into memory."""
@@ -214,7 +214,7 @@ class _Trainer:
             log.warning("All gradients of %s are zero at step %d: nothing is learnt.", self.objective.name, self.done)
             self.warned_of_zero_gradients = True
         means["learning_rate"] = self.optimizer.param_groups[0]["lr"]
-        self.history.add(self.done, {name: mean for name, mean in means.items() if math.isfinite(mean)})
+        self.journal.add(self.done, {name: mean for name, mean in means.items() if math.isfinite(mean)})
         self.window.clear()
 
     def _check_finite(self) -> None:
@@ -233,7 +233,7 @@ class _Trainer:
             "objective": self.objective.state_dict(),
             "optimizer": self.optimizer.state_dict()["state"],
             "scaler": self.scaler.state_dict(),
-            "history": self.history.model_dump(),
+            "history": self.journal.model_dump(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -247,4 +247,4 @@ class _Trainer:
             for name in ("exp_avg", "exp_avg_sq"):
                 moment[name] = torch.empty_like(parameter).copy_(moment[name])
         self.scaler.load_state_dict(state["scaler"])
-        self.history = History.model_validate(state["history"])
+        self.journal = Journal.model_validate(state["history"])

@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional
 
-from slimgate.core.layers import as_rows
-from slimgate.core.predictions import Logits
+from slimgate.core.structure.layers import as_rows
+from slimgate.core.models.predictions import Logits
 
 
 def kl_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from slimgate.core.recipe import LoopConfig
+from slimgate.core.config.recipe import LoopConfig
 
 _FINAL_FACTOR = 0.01
 _LEAST_SCALE = 0.01

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn import functional
 
 from slimgate.core.data.batch import Batch
-from slimgate.core.data.feed import Feed
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.history import History
-from slimgate.core.predictions import predict
-from slimgate.core.recipe import TeacherTrainingConfig
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.base.journal import Journal
+from slimgate.core.models.predictions import predict
+from slimgate.core.config.recipe import TeacherTrainingConfig
 from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.schedule import weight_groups
 
@@ -46,8 +46,8 @@ class _Supervised(Objective):
 
 def train_teacher(
     teacher: Bundle, feed: Feed, config: TeacherTrainingConfig, pretrained: bool, checkpoint: Path | None = None
-) -> tuple[Bundle, History]:
+) -> tuple[Bundle, Journal]:
     fresh = list(teacher.spec.architecture.heads) if pretrained else [""]
     objective = _Supervised(teacher.working_copy(feed.device), config, fresh)
-    history = train(objective, feed, config, checkpoint)
-    return teacher.with_model(objective.module), history
+    journal = train(objective, feed, config, checkpoint)
+    return teacher.with_model(objective.module), journal

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, open_tracking
 from slimgate.pipelines.libraries import own_the_terminal
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.pipelines.cli.options import add_recipe_options, read_recipe
 from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    from slimgate.core.output import check_writable
+    from slimgate.core.reports.output import check_writable
     from slimgate.pipelines.cluster.deployment import load_deployment
 
     recipe, out = read_recipe(arguments), Path(arguments.out).expanduser()

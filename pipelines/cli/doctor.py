@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slimgate.core.errors import needs_extra
+from slimgate.core.base.errors import needs_extra
 from slimgate.pipelines.cli.options import add_json_option, at_least
 from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option
 from slimgate.pipelines.libraries import configure_mlflow, own_the_terminal

@@ -4,7 +4,7 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.pipelines.cli.options import open_tracking
 from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option, on_cluster
 from slimgate.pipelines.libraries import importing
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     with importing():
-        from slimgate.core.output import check_output, write_output
+        from slimgate.core.reports.output import check_output, write_output
         from slimgate.pipelines.workspace import Workspace
 
     check_output(out := Path(arguments.out).expanduser())

@@ -3,7 +3,7 @@
 import argparse
 from collections import Counter
 
-from slimgate.core.errors import Fault, InputError
+from slimgate.core.base.errors import Fault, InputError
 from slimgate.pipelines.cli.options import add_workspace_option, at_least
 from slimgate.pipelines.cli.terminal import print_table
 from slimgate.pipelines.libraries import own_the_terminal

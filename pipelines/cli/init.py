@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from string import Template
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 
 _SCHEMA = "recipe.schema.json"
 

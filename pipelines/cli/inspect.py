@@ -8,7 +8,7 @@ from slimgate.pipelines.cli.terminal import print_table
 from slimgate.pipelines.libraries import own_the_terminal
 
 if TYPE_CHECKING:
-    from slimgate.core.inspection import Inspection
+    from slimgate.core.run.inspection import Inspection
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def execute(arguments: argparse.Namespace) -> None:
     own_the_terminal(verbose=False)
     settings = read_set_option(arguments)
 
-    from slimgate.core.inspection import inspect_model
+    from slimgate.core.run.inspection import inspect_model
 
     inspection = inspect_model(arguments.model, settings)
     if arguments.json:

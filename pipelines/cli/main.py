@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 from typing import NoReturn
 
-from slimgate.core.errors import Fault, InputError, Withheld
+from slimgate.core.base.errors import Fault, InputError, Withheld
 from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED, INTERRUPTED, MISSED, TERMINATED
 from slimgate.steps.faults import explain_outage, without_credentials
 

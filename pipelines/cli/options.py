@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.pipelines.libraries import own_the_terminal
 
 if TYPE_CHECKING:
-    from slimgate.core.recipe import Recipe
+    from slimgate.core.config.recipe import Recipe
 
 DEFAULT_WORKSPACE = ".slimgate"
 SOURCE_FLAGS = {"model": "model.id", "data": "data.path"}

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from slimgate.core.errors import needs_extra
+from slimgate.core.base.errors import needs_extra
 from slimgate.pipelines.cli.options import add_workspace_option
 from slimgate.pipelines.libraries import importing, own_the_terminal
 
 if TYPE_CHECKING:
-    from slimgate.core.recipe import Recipe
+    from slimgate.core.config.recipe import Recipe
     from slimgate.pipelines.cluster.deployment import Deployment
 
 

@@ -19,7 +19,7 @@ def execute(arguments: argparse.Namespace) -> int:
     recipe, out = read_recipe(arguments), Path(arguments.out).expanduser()
     own_the_terminal(arguments.verbose)
     with importing():
-        from slimgate.core.output import check_output
+        from slimgate.core.reports.output import check_output
         from slimgate.pipelines.cli.summary import print_summary
         from slimgate.pipelines.workspace import Workspace
 

@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.pipelines.cli.options import add_json_option, add_recipe_options, read_recipe
 from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
 from slimgate.pipelines.cli.terminal import print_table

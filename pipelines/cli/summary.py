@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from slimgate.core.report import Report, side_by_side
+from slimgate.core.reports.report import Report, side_by_side
 from slimgate.pipelines.cli.options import DEFAULT_WORKSPACE
 from slimgate.pipelines.cli.terminal import print_table
 from slimgate.pipelines.workspace import Workspace

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.errors import InputError, Withheld
+from slimgate.core.base.errors import InputError, Withheld
 from slimgate.pipelines.cli import options
 from slimgate.pipelines.cli.terminal import print_table
 from slimgate.pipelines.libraries import importing, own_the_terminal
@@ -29,7 +29,7 @@ def execute(arguments: argparse.Namespace) -> int:
     out, workspace = Path(arguments.out).expanduser(), Workspace.at(arguments.workspace)
     workspace.activate()
     with importing():
-        from slimgate.core.report import Report
+        from slimgate.core.reports.report import Report
         from slimgate.pipelines.cli.summary import where_to_look
         from slimgate.pipelines.sweep import PLOT, run_sweep
 

@@ -6,7 +6,7 @@ import socket
 import sys
 from typing import NoReturn
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.pipelines.cli.options import add_workspace_option
 from slimgate.pipelines.saved_view import view_path
 from slimgate.steps.faults import tracking_address

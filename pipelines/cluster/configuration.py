@@ -6,7 +6,7 @@ from zenml.config import DockerSettings
 from zenml.config.schedule import Schedule
 from zenml.pipelines.pipeline_definition import Pipeline
 
-from slimgate.core.recipe import Recipe
+from slimgate.core.config.recipe import Recipe
 from slimgate.pipelines.cluster.deployment import Deployment
 from slimgate.pipelines.cluster.on_kubernetes import STEP_FAILURE_POLICY
 from slimgate.pipelines.cluster.orchestrator import Orchestrator

@@ -11,7 +11,7 @@ from pathlib import Path
 import requests
 from kubernetes import client
 
-from slimgate.core.errors import Fault, InputError
+from slimgate.core.base.errors import Fault, InputError
 from slimgate.pipelines.cluster.deployment import ZENML_KEY, ZENML_SECRET, Deployment
 from slimgate.pipelines.cluster.kube import open_api, unless_missing
 from slimgate.pipelines.libraries import configure_mlflow, forget_own_zenml, house_zenml, import_zenml

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from slimgate.core.errors import InputError
-from slimgate.core.section import Section
-from slimgate.core.settings import validate
+from slimgate.core.base.errors import InputError
+from slimgate.core.config.section import Section
+from slimgate.core.config.settings import validate
 from slimgate.pipelines.recipes import read_yaml
 
 Name = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]

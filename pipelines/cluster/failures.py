@@ -4,8 +4,8 @@ from uuid import UUID
 
 from zenml.client import Client
 
-from slimgate.core.errors import Fault, InputError, Withheld
-from slimgate.core.recipe import Recipe
+from slimgate.core.base.errors import Fault, InputError, Withheld
+from slimgate.core.config.recipe import Recipe
 from slimgate.steps.closing import fail_run
 from slimgate.steps.context import run_identity
 

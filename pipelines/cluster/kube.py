@@ -9,7 +9,7 @@ from typing import Any
 import urllib3
 from kubernetes import client, config
 
-from slimgate.core.errors import Fault, InputError
+from slimgate.core.base.errors import Fault, InputError
 
 
 def open_api(context: str | None) -> client.ApiClient:

@@ -28,8 +28,8 @@ from zenml.orchestrators import (
 )
 from zenml.stack import Stack
 
-from slimgate.core.errors import Fault
-from slimgate.core.progress import heading
+from slimgate.core.base.errors import Fault
+from slimgate.core.base.progress import heading
 from slimgate.pipelines.cluster.connection import ask
 from slimgate.pipelines.cluster.deployment import Deployment
 from slimgate.pipelines.cluster.kubeflow_ir import RUN_VARIABLE, write_ir

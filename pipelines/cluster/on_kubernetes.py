@@ -13,7 +13,7 @@ from zenml.integrations.kubernetes.orchestrators import KubernetesOrchestrator
 from zenml.models import PipelineRunResponse, PipelineSnapshotResponse
 from zenml.orchestrators import SubmissionResult
 
-from slimgate.core.progress import log
+from slimgate.core.base.progress import log
 from slimgate.pipelines.cluster.deployment import ORCHESTRATOR_ACCOUNT, STEP_ACCOUNT, Deployment
 from slimgate.pipelines.cluster.kube import open_api, read_log, why_waiting
 from slimgate.pipelines.cluster.orchestrator import POLL_SECONDS, Orchestrator, for_pods

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from slimgate.core.errors import InputError
-from slimgate.core.progress import log
-from slimgate.core.recipe import Recipe
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import Recipe
 from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_SECRET, Deployment, Pool, WorkPool
 
 GPU = "nvidia.com/gpu"

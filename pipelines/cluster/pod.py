@@ -7,7 +7,7 @@ import socket
 import sys
 from uuid import UUID
 
-from slimgate.core.errors import Fault, InputError
+from slimgate.core.base.errors import Fault, InputError
 from slimgate.pipelines.libraries import configure_mlflow, importing, own_the_terminal
 from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED
 

@@ -10,11 +10,11 @@ from zenml.models import PipelineRunResponse
 from zenml.orchestrators import PipelineSubmissionError
 from zenml.orchestrators.utils import get_config_environment_vars
 
-from slimgate.core.errors import Fault
-from slimgate.core.output import REPORT, read_report, write_output
-from slimgate.core.progress import heading, log
-from slimgate.core.recipe import Recipe
-from slimgate.core.report import Report
+from slimgate.core.base.errors import Fault
+from slimgate.core.reports.output import REPORT, read_report, write_output
+from slimgate.core.base.progress import heading, log
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.reports.report import Report
 from slimgate.pipelines.cluster.configuration import placed_pipeline
 from slimgate.pipelines.cluster.deployment import Deployment
 from slimgate.pipelines.cluster.failures import failure_of, record_failure

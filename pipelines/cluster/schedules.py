@@ -8,8 +8,8 @@ from zenml.models import ScheduleResponse
 from zenml.orchestrators import BaseOrchestrator, PipelineSubmissionError
 from zenml.utils.pagination_utils import depaginate
 
-from slimgate.core.errors import InputError
-from slimgate.core.recipe import Recipe
+from slimgate.core.base.errors import InputError
+from slimgate.core.config.recipe import Recipe
 from slimgate.pipelines.cluster.deployment import Deployment
 from slimgate.pipelines.cluster.failures import record_failure
 from slimgate.pipelines.cluster.orchestrator import Orchestrator

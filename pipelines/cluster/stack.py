@@ -12,7 +12,7 @@ from zenml.client import Client
 from zenml.enums import StackComponentType
 from zenml.exceptions import EntityExistsError
 
-from slimgate.core.errors import needs_extra
+from slimgate.core.base.errors import needs_extra
 from slimgate.pipelines.cluster.connection import stored_key
 from slimgate.pipelines.cluster.deployment import ZENML_KEY, ZENML_SECRET, Deployment
 from slimgate.pipelines.cluster.kube import open_api, unless_missing

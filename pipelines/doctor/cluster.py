@@ -7,8 +7,8 @@ from importlib import metadata
 
 from kubernetes import client
 
-from slimgate.core.errors import Fault
-from slimgate.core.progress import log
+from slimgate.core.base.errors import Fault
+from slimgate.core.base.progress import log
 from slimgate.pipelines.cluster.connection import ask, check_zenml, connect, point_mlflow, stored_key
 from slimgate.pipelines.cluster.deployment import ORCHESTRATOR_ACCOUNT, STEP_ACCOUNT, ZENML_SECRET, Deployment
 from slimgate.pipelines.cluster.kube import explaining, open_api, read_log, why_waiting

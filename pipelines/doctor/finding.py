@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Literal
 
-from slimgate.core.record import Record
+from slimgate.core.base.record import Record
 from slimgate.steps.faults import without_credentials
 
 

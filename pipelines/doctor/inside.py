@@ -8,7 +8,7 @@ from pathlib import Path
 
 import s3fs
 
-from slimgate.core.errors import Fault
+from slimgate.core.base.errors import Fault
 from slimgate.pipelines.cluster.connection import check_zenml, open_zenml
 from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, Deployment
 from slimgate.pipelines.cluster.kube import open_api

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from slimgate.core.errors import Fault
-from slimgate.core.latency.providers import CPU, CUDA, TENSORRT
+from slimgate.core.base.errors import Fault
+from slimgate.core.runtimes.providers import CPU, CUDA, TENSORRT
 from slimgate.pipelines.doctor.finding import Finding, attempt
 from slimgate.steps.faults import explain_outage, tracking_address
 

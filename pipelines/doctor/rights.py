@@ -2,7 +2,7 @@
 
 from kubernetes import client
 
-from slimgate.core.errors import Fault
+from slimgate.core.base.errors import Fault
 
 # As the Roles in k8s/base/rbac.yaml grant them.
 OF_ORCHESTRATOR = {"batch/jobs": "create get list patch delete", "/pods": "get list"}

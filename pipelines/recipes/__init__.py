@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from slimgate.core.errors import InputError
-from slimgate.core.recipe import FILE_KEYS, Recipe
-from slimgate.core.settings import make_recipe
+from slimgate.core.base.errors import InputError
+from slimgate.core.config.recipe import FILE_KEYS, Recipe
+from slimgate.core.config.settings import make_recipe
 
 _BUILT_IN = Path(__file__).parent
 _MOST_BYTES, _MOST_VALUES, _DEEPEST = 2**20, 200_000, 32

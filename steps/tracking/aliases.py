@@ -8,8 +8,8 @@ from typing import Any, Literal
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import RegisteredModel
 
-from slimgate.core.errors import InputError
-from slimgate.core.record import Record
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.record import Record
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.lock import LOCK_SUFFIX, registry_lock
 from slimgate.steps.tracking.queries import every, get_version, if_exists

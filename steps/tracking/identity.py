@@ -6,10 +6,10 @@ from typing import Any
 import yaml
 from pydantic_core import to_json
 
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.hashing import hash_parts, hash_tensors
-from slimgate.core.recipe import Recipe
-from slimgate.core.record import Record
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.base.hashing import hash_parts, hash_tensors
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.base.record import Record
 
 _FIRST_KEYS = yaml.safe_load(Path(__file__).with_name("first_keys.yaml").read_bytes())
 _NOT_INPUTS: dict[str, Any] = {"model": {"id"}, "data": {"path"}} | dict.fromkeys(

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases
 from slimgate.steps.tracking.queries import get_version, if_exists, our_runs, versions_of

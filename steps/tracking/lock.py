@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from slimgate.core.progress import log
+from slimgate.core.base.progress import log
 from slimgate.steps.tracking.queries import if_exists
 
 LOCK_SUFFIX = ".slimgate-lock"

@@ -14,11 +14,11 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
 from slimgate.core.data.batch import MASK
-from slimgate.core.export.bundle import Bundle, ModelSpec, Stored
-from slimgate.core.latency.providers import provider_names
-from slimgate.core.output import save_report
-from slimgate.core.recipe import PromotionConfig, Recipe, Workload
-from slimgate.core.report import Report
+from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
+from slimgate.core.runtimes.providers import provider_names
+from slimgate.core.reports.output import save_report
+from slimgate.core.config.recipe import PromotionConfig, Recipe, Workload
+from slimgate.core.reports.report import Report
 
 _RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.

@@ -7,12 +7,12 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 
 from slimgate.core.data.dataset import Split
-from slimgate.core.errors import InputError
-from slimgate.core.export.bundle import Bundle, Stored
-from slimgate.core.output import read_report
-from slimgate.core.promotion.contest import hold_contest, why_incomparable
-from slimgate.core.promotion.policy import Contest, Decision, Promotion, drop_limit, wins
-from slimgate.core.recipe import Recipe, Workload
+from slimgate.core.base.errors import InputError
+from slimgate.core.models.bundle import Bundle, Stored
+from slimgate.core.reports.output import read_report
+from slimgate.core.reports.contest import hold_contest, why_incomparable
+from slimgate.core.reports.policy import Contest, Decision, Promotion, drop_limit, wins
+from slimgate.core.config.recipe import Recipe, Workload
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases, withdrawn
 from slimgate.steps.tracking.packaging import read_interface

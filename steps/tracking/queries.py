@@ -9,7 +9,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.store.entities import PagedList
 
-from slimgate.core.errors import InputError
+from slimgate.core.base.errors import InputError
 from slimgate.steps.tracking import tags
 
 Found = TypeVar("Found")

@@ -13,13 +13,13 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
 from slimgate.core.data.dataset import Split
-from slimgate.core.errors import InputError
-from slimgate.core.history import History
-from slimgate.core.mirror import S3
-from slimgate.core.output import save_report
-from slimgate.core.recipe import Recipe
-from slimgate.core.report import Report
-from slimgate.core.settings import flatten
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.journal import Journal
+from slimgate.core.base.mirror import S3
+from slimgate.core.reports.output import save_report
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.reports.report import Report
+from slimgate.core.config.settings import flatten
 from slimgate.steps.tracking import tags
 
 _DIGEST_LENGTH = 32  # MLflow stores at most 36 characters.
@@ -110,7 +110,7 @@ def log_splits(run_id: str, splits: dict[str, Split]) -> None:
     MlflowClient().log_inputs(run_id, [describe(role, split) for role, split in splits.items()])
 
 
-def log_figures(run_id: str, report: Report, histories: dict[str, History]) -> None:
+def log_figures(run_id: str, report: Report, journals: dict[str, Journal]) -> None:
     models = {role: getattr(report, role) for role in ("teacher", "student")}
     figures = {
         "speedup": report.speedup,
@@ -127,9 +127,9 @@ def log_figures(run_id: str, report: Report, histories: dict[str, History]) -> N
         **{f"seconds/{name}": value for name, value in report.step_seconds.items()},
     }
     points = [(name, 0, value) for name, value in figures.items() if value is not None]
-    for stage, history in histories.items():
-        points += [(f"{stage}/final_{name}", 0, value) for name, value in history.summary.items()]
-        points += [(f"{stage}/{name}", *point) for name, curve in history.curves.items() for point in curve]
+    for stage, journal in journals.items():
+        points += [(f"{stage}/final_{name}", 0, value) for name, value in journal.summary.items()]
+        points += [(f"{stage}/{name}", *point) for name, curve in journal.curves.items() for point in curve]
     client, now = MlflowClient(), int(1000 * time.time())
     metrics = [Metric(name, float(value), now, step) for name, step, value in points]
     client.log_batch(run_id, metrics, [Param("shipped_precision", report.precision)])

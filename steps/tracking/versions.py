@@ -15,14 +15,14 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
-from slimgate.core.errors import Fault
-from slimgate.core.export.bundle import Bundle, Stored
-from slimgate.core.hashing import hash_parts
-from slimgate.core.latency.onnx_runtime import OUTPUT
-from slimgate.core.output import read_report
-from slimgate.core.progress import log
-from slimgate.core.recipe import Recipe
-from slimgate.core.report import Report
+from slimgate.core.base.errors import Fault
+from slimgate.core.models.bundle import Bundle, Stored
+from slimgate.core.base.hashing import hash_parts
+from slimgate.core.runtimes.onnx_runtime import OUTPUT
+from slimgate.core.reports.output import read_report
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.reports.report import Report
 from slimgate.steps.faults import explain_outage, without_credentials
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.identity import hash_bundle, hash_inputs

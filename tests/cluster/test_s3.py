@@ -5,8 +5,8 @@ import pytest
 
 from slimgate.core import InputError
 from slimgate.core.data.sources import index_data
-from slimgate.core.mirror import fresh_path
-from slimgate.core.recipe import DataConfig
+from slimgate.core.base.mirror import fresh_path
+from slimgate.core.config.recipe import DataConfig
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from PIL import Image
 
 from slimgate.core import InputError
 from slimgate.core.data.sources import index_data, index_for_scoring
-from slimgate.core.recipe import DataConfig
+from slimgate.core.config.recipe import DataConfig
 from tests.support import write_images
 
 TEXT, IMAGE = "text-classification", "image-classification"

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slimgate.core import InputError, stages
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.latency.profile import Profile
+from slimgate.core import InputError
+from slimgate.core.run import stages
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.pruning.dual import Dual
 from slimgate.core.pruning.fastest import lowest_budget
 from slimgate.core.pruning.gates import project
@@ -15,7 +16,7 @@ from slimgate.core.pruning.search import Search, lagrangian_train
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.pruning.tighten import tighten
-from slimgate.core.recipe import (
+from slimgate.core.config.recipe import (
     DualConfig,
     ImportanceConfig,
     ProbeConfig,
@@ -197,7 +198,7 @@ def test_a_target_that_never_holds_gives_the_fastest_plan():
 
 @pytest.mark.parametrize("target", [Target(speedup=5), Target(latency_ms=2)])
 def test_a_target_under_the_floor_is_refused_with_the_best_figure(images, target):
-    profile = Profile(
+    profile = LatencyProfile(
         workload=Workload(),
         precision=PrecisionPlan(name="fp32"),
         pruning=PruningConfig(),

@@ -7,10 +7,10 @@ from PIL import Image
 
 from slimgate.core import InputError
 from slimgate.core.data import image_reader
-from slimgate.core.data.feed import open_reader
+from slimgate.core.models.feed import open_reader
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sources import index_data
-from slimgate.core.recipe import Augmentation, DataConfig
+from slimgate.core.config.recipe import Augmentation, DataConfig
 from tests.support import COLOURS, make_feed, write_images
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from slimgate.core import stages
-from slimgate.core.data.feed import Feed
-from slimgate.core.effort import Effort
+from slimgate.core.run import stages
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.effort import Effort
 from slimgate.core.pruning.search import lagrangian_train
 from slimgate.core.pruning.student import GatedStudent, initial_logits
-from slimgate.core.recipe import FinetuneConfig, SearchConfig, Workload
+from slimgate.core.config.recipe import FinetuneConfig, SearchConfig, Workload
 from slimgate.core.training.loop import count_steps
 from slimgate.pipelines import load_recipe
 from tests.support import mac_cost, make_limits
@@ -15,7 +15,7 @@ from tests.support import mac_cost, make_limits
 
 @pytest.fixture
 def heavy(monkeypatch):
-    monkeypatch.setattr("slimgate.core.effort._macs", lambda teacher: 15e9)
+    monkeypatch.setattr("slimgate.core.models.effort._macs", lambda teacher: 15e9)
 
 
 def test_a_light_teacher_gets_the_usual_amounts(feed):

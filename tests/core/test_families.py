@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from slimgate.core import InputError
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import check_parity, export_onnx
-from slimgate.core.families.traced import find_heads
-from slimgate.core.latency.work import count_macs, count_work
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.structure.graph.find_sites import find_heads
+from slimgate.core.models.work import count_macs, count_work
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.models.checks import check_supported, surgery_error
+from slimgate.core.pruning.checks import check_supported, surgery_error
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.pruning.refit import refit
-from slimgate.core.recipe import RefitConfig
+from slimgate.core.config.recipe import RefitConfig
 from tests.nets import Net
 from tests.support import ARCHITECTURES, HUGGING_FACE, VIT, bundle_of, make_feed, make_limits, make_teacher
 

@@ -11,25 +11,27 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from slimgate.core import InputError, compress, stages
+from slimgate.core import InputError
+from slimgate.core import compress
+from slimgate.core.run import stages
 from slimgate.core.data.batch import IMAGES
-from slimgate.core.data.feed import open_reader
-from slimgate.core.evaluation import Judge, evaluate
-from slimgate.core.export import precision
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.export.rounding import rank_sensitivity
-from slimgate.core.latency.onnx_runtime import open_session
+from slimgate.core.models.feed import open_reader
+from slimgate.core.measure.evaluation import Judge, evaluate
+from slimgate.core.precision import choice as precision
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.precision.rounding import rank_sensitivity
+from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.models.labels import Vocabulary
-from slimgate.core.promotion.contest import hold_contest, why_incomparable
+from slimgate.core.reports.contest import hold_contest, why_incomparable
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.recheck import evaluate_stored
-from slimgate.core.recipe import FinetuneConfig, ImportanceConfig, Workload
-from slimgate.core.settings import make_recipe
-from slimgate.core.training import modes
+from slimgate.core.run.recheck import evaluate_stored
+from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, Workload
+from slimgate.core.config.settings import make_recipe
+from slimgate.core.models import modes
 from slimgate.core.training.distill import Distillation
-from slimgate.core.training.teacher_checks import better_outputs, check_teacher, is_significant
+from slimgate.core.tasks.teacher_checks import better_outputs, check_teacher, is_significant
 from slimgate.pipelines.recipes import parse_yaml
 from tests.support import BRIEF, load_model, make_data, make_feed, profile_by_macs, write_images
 from tests.texts import LENGTH, save_text_model, write_reviews
@@ -157,7 +159,7 @@ def test_a_whole_run_ships_one_logit_and_enters_no_autocast_when_that_is_off(bin
     monkeypatch.setattr(
         torch.autocast, "__enter__", lambda x: (enter(x), entered.append(torch.is_autocast_enabled("cpu")))
     )
-    monkeypatch.setattr("slimgate.core.wiring.profile_latency", profile_by_macs)
+    monkeypatch.setattr("slimgate.core.run.table.profile_latency", profile_by_macs)
     monkeypatch.setattr(precision, "choose_precision", lambda *_: PrecisionPlan(name="int8"))
     settings = BRIEF | {f"model.{key}": value for key, value in binary.items()} | {"model.pretrained": True}
     settings |= {f"{loop}.mixed_precision": "off" for loop in LOOPS} | {"probes.enabled": False, "device": "cpu"}

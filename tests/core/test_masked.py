@@ -5,14 +5,15 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from slimgate.core import InputError, stages
+from slimgate.core import InputError
+from slimgate.core.run import stages
 from slimgate.core.data.batch import Batch, Inputs
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.options import MaskedConfig
-from slimgate.core.recipe import Augmentation, FinetuneConfig
-from slimgate.core.training import patches
-from slimgate.core.training.masked import MaskedRecovery
+from slimgate.core.config.options import MaskedConfig
+from slimgate.core.config.recipe import Augmentation, FinetuneConfig
+from slimgate.core.toolbox import patches
+from slimgate.core.toolbox.patch_recovery import MaskedRecovery
 from tests.support import (
     HUGGING_FACE,
     bundle_of,

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from slimgate.core import InputError, replacing
-from slimgate.core.export.bundle import Bundle, Stored
-from slimgate.core.output import check_output, read_report, write_output
-from slimgate.core.report_page import render_report
+from slimgate.core import InputError
+from slimgate.core.base import replacing
+from slimgate.core.models.bundle import Bundle, Stored
+from slimgate.core.reports.output import check_output, read_report, write_output
+from slimgate.core.reports.report_page import render_report
 from tests.shipped import colour_reader, make_report
 
 FILES = {"manifest.json", "model.onnx", "weights.safetensors", "report.json", "report.html"}

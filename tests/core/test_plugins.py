@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from slimgate.core import InputError, load
-from slimgate.core.families.registry import hash_plugins
+from slimgate.core import InputError
+from slimgate.core import load
+from slimgate.core.structure.describe import hash_plugins
 from slimgate.core.models import architecture
-from slimgate.core.models.checks import check_supported
+from slimgate.core.pruning.checks import check_supported
 from tests.support import make_limits, same_weights
 from tests.texts import text_teacher
 

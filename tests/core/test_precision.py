@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from slimgate.core import InputError
-from slimgate.core.evaluation import onnx_predictor
-from slimgate.core.export.precision import choose_precision, ship
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.export.rounding import correct_biases, rank_sensitivity, round_weight
-from slimgate.core.hooks import on_outputs
-from slimgate.core.layers import as_rows, weighted_layers
-from slimgate.core.recipe import QuantizeConfig, Target, Workload
+from slimgate.core.measure.evaluation import onnx_predictor
+from slimgate.core.precision.choice import choose_precision, ship
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.precision.rounding import correct_biases, rank_sensitivity, round_weight
+from slimgate.core.structure.hooks import on_outputs
+from slimgate.core.structure.layers import as_rows, weighted_layers
+from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from tests.support import make_feed, make_teacher, same_weights
 
 CONFIG = QuantizeConfig(samples=16)
@@ -69,7 +69,7 @@ def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images
 @pytest.fixture
 def measured(monkeypatch):
     timing = SimpleNamespace(speedup=2.0, baseline=np.array([10.0]))
-    monkeypatch.setattr("slimgate.core.export.precision.time_against", lambda *_: timing)
+    monkeypatch.setattr("slimgate.core.precision.choice.time_against", lambda *_: timing)
     return timing
 
 
@@ -96,8 +96,8 @@ def test_auto_does_not_round_a_teacher_that_is_fast_enough(teacher, feed, measur
 def test_damage_is_weighed_against_the_pruning_that_it_saves(
     teacher, feed, measured, monkeypatch, wanted, speedup, chosen
 ):
-    monkeypatch.setattr("slimgate.core.evaluation.Judge.score_file", lambda *_: SimpleNamespace(kl=0.05, drop=1))
-    monkeypatch.setattr("slimgate.core.export.precision.rank_sensitivity", lambda *_: ["fc", "conv1"])
+    monkeypatch.setattr("slimgate.core.measure.evaluation.Judge.score_file", lambda *_: SimpleNamespace(kl=0.05, drop=1))
+    monkeypatch.setattr("slimgate.core.precision.choice.rank_sensitivity", lambda *_: ["fc", "conv1"])
     assert choose(teacher, feed, wanted, Target(speedup=speedup)) == PrecisionPlan(name=chosen)
 
 

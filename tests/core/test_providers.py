@@ -7,12 +7,12 @@ import onnx
 import pytest
 
 from slimgate.core import InputError
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.export.quantize import PrecisionPlan, convert
-from slimgate.core.latency.onnx_runtime import OnnxRunner
-from slimgate.core.latency.providers import CUDA, TENSORRT, choose_providers, computed_on_cpu
-from slimgate.core.latency.timer import compare
-from slimgate.core.recipe import Workload
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan, convert
+from slimgate.core.runtimes.onnx_runtime import OnnxRunner
+from slimgate.core.runtimes.providers import CUDA, TENSORRT, choose_providers, computed_on_cpu
+from slimgate.core.measure.timer import compare
+from slimgate.core.config.recipe import Workload
 from slimgate.pipelines import load_recipe
 from tests.machine import Machine
 from tests.texts import text_teacher

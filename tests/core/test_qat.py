@@ -3,15 +3,15 @@ import onnxruntime
 import pytest
 import torch
 
-from slimgate.core import stages
-from slimgate.core.evaluation import Judge, onnx_predictor
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.export.precision import ship
-from slimgate.core.export.quantize import PrecisionPlan, convert
-from slimgate.core.options import QatConfig, SparsityConfig
-from slimgate.core.pruning.sparsity import sparsify
-from slimgate.core.recipe import FinetuneConfig, QuantizeConfig
-from slimgate.core.training.quantized import simulate_int8
+from slimgate.core.run import stages
+from slimgate.core.measure.evaluation import Judge, onnx_predictor
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.precision.choice import ship
+from slimgate.core.runtimes.quantize import PrecisionPlan, convert
+from slimgate.core.config.options import QatConfig, SparsityConfig
+from slimgate.core.toolbox.sparsity import sparsify
+from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
+from slimgate.core.toolbox.qat import simulate_int8
 from tests.support import make_feed, make_teacher
 from tests.texts import text_teacher, write_reviews
 

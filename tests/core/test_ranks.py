@@ -7,9 +7,11 @@ import psutil
 import pytest
 import torch
 
-from slimgate.core import InputError, compress, stages
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.recipe import (
+from slimgate.core import InputError
+from slimgate.core import compress
+from slimgate.core.run import stages
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.config.recipe import (
     FinetuneConfig,
     ImportanceConfig,
     ProbeConfig,

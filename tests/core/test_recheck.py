@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from slimgate.core import InputError
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.latency.timer import Comparison
-from slimgate.core.output import write_output
-from slimgate.core.recheck import benchmark_stored, evaluate_stored
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.measure.timer import Comparison
+from slimgate.core.reports.output import write_output
+from slimgate.core.run.recheck import benchmark_stored, evaluate_stored
 from tests.shipped import colour_reader, make_report
 from tests.support import COLOURS, write_images
 
@@ -44,8 +44,8 @@ def test_a_stored_model_is_timed_against_its_unpruned_self_and_its_target(teache
     site = next(site for site in teacher.structure.sites if site.kind == "channels")
     write_output(tmp_path / "out", export_onnx(teacher.pruned(plan | {site.name: [0, 1]})), make_report())
     timed = Comparison(np.full((1, 3), 3.0), np.full((1, 3), 2.0))
-    monkeypatch.setattr("slimgate.core.latency.benchmark.time_against", lambda *_: timed)
-    monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: timed)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
 
     timing = benchmark_stored(tmp_path / "out", {"workload.batch_size": 4})
     assert (timing.speedup, timing.target_met, timing.student.samples_per_second) == (1.5, False, 2000)

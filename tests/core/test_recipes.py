@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from slimgate.core import InputError
-from slimgate.core.settings import recipe_keys
+from slimgate.core.config.settings import recipe_keys
 from slimgate.pipelines import load_recipe
 
 MINIMAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.pruning.innovations import Innovations, measure_inputs
-from slimgate.core.pruning.masking import gated, hard_gates
+from slimgate.core.measure.innovations import Innovations, measure_inputs
+from slimgate.core.pruning.gating import gated, hard_gates
 from slimgate.core.pruning.refit import refit
-from slimgate.core.pruning.sites import Span
-from slimgate.core.recipe import ImportanceConfig, RefitConfig
+from slimgate.core.structure.sites import Span
+from slimgate.core.config.recipe import ImportanceConfig, RefitConfig
 from tests.support import ARCHITECTURES, make_feed, make_limits, make_teacher, same_weights
 
 SITE, CONSUMER = "layer1.0.conv1", "layer1.0.conv2"

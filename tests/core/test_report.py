@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 import torch
 
-from slimgate.core import InputError, Withheld, compress, load, stages
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.latency.benchmark import benchmark
-from slimgate.core.latency.timer import Comparison
-from slimgate.core.output import check_output, read_report
-from slimgate.core.recipe import PruningConfig, Target, Workload
-from slimgate.core.report import build_report
-from slimgate.core.report_page import render_report
-from slimgate.core.scores import score
+from slimgate.core import InputError
+from slimgate.core import Withheld
+from slimgate.core import compress
+from slimgate.core import load
+from slimgate.core.run import stages
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.measure.benchmark import benchmark
+from slimgate.core.measure.timer import Comparison
+from slimgate.core.reports.output import check_output, read_report
+from slimgate.core.config.recipe import PruningConfig, Target, Workload
+from slimgate.core.reports.report import build_report
+from slimgate.core.reports.report_page import render_report
+from slimgate.core.models.scores import score
 from tests.machine import Machine
 from tests.shipped import make_report
 from tests.support import ARCHITECTURES, BRIEF, profile_by_macs, same_weights
@@ -42,8 +46,8 @@ def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
 
 @pytest.fixture
 def fixed_profile(monkeypatch):
-    monkeypatch.setattr("slimgate.core.wiring.profile_latency", profile_by_macs)
-    monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
+    monkeypatch.setattr("slimgate.core.run.table.profile_latency", profile_by_macs)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
 
 
 @pytest.mark.parametrize(("teacher_ms", "busy"), [(1.1, False), (1.6, True)])
@@ -51,7 +55,7 @@ def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
     teacher, fixed_profile, monkeypatch, teacher_ms, busy
 ):
     timed = Comparison(np.full((1, 3), teacher_ms), np.full((1, 3), 1.0))
-    monkeypatch.setattr("slimgate.core.latency.benchmark.time_against", lambda *_: timed)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: timed)
     plan = PrecisionPlan(name="fp32")
     profile = profile_by_macs(teacher, Workload(), plan, None, PruningConfig())
     timing, evaluation = (
@@ -65,7 +69,7 @@ def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
 @pytest.mark.parametrize(("waited", "busy"), [(0.05, False), (0.5, True)])
 def test_a_target_that_is_met_says_when_its_timing_shared_a_core(teacher, fixed_profile, monkeypatch, waited, busy):
     timed = Comparison(np.full((1, 3), 3.0), np.full((1, 3), 1.0), waited)
-    monkeypatch.setattr("slimgate.core.latency.benchmark.time_against", lambda *_: timed)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: timed)
     plan, evaluation = PrecisionPlan(name="fp32"), score([(torch.eye(3), torch.eye(3), None)], [])
     timing = benchmark(teacher, teacher, plan, Workload(), 3)
     report = build_report(Target(latency_ms=2), teacher, plan, timing, timing, evaluation, {}, None, None)
@@ -126,7 +130,7 @@ def test_a_withheld_verdict_raises_and_keeps_the_trained_model(images, fixed_pro
         (tmp_path / "cut was timed").touch()
         return Machine().compare(3)
 
-    monkeypatch.setattr("slimgate.core.latency.benchmark.time_against", time_against)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", time_against)
     with pytest.raises(Withheld):
         run(images, tmp_path)
     assert load(tmp_path)(torch.zeros(1, 3, 32, 32)).shape == (1, 3)

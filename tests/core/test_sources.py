@@ -16,7 +16,7 @@ from timm.data import ImageNetInfo
 from slimgate import core
 from slimgate.core import InputError
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.recipe import ModelConfig
+from slimgate.core.config.recipe import ModelConfig
 from slimgate.pipelines.cli.main import main
 from tests import nets
 from tests.support import ARCHITECTURES, BRIEF, HUGGING_FACE, load_model, profile_by_macs, same_weights
@@ -140,9 +140,9 @@ def test_an_own_module_is_found_in_the_current_folder_and_its_code_is_hashed(tmp
 
 @pytest.mark.parametrize("kind", ["Net", "Wrapped", "dense", "swin"])
 def test_the_whole_job_trains_prunes_and_quantizes(kind, images, monkeypatch):
-    monkeypatch.setattr("slimgate.core.export.precision._LEAST_GAIN", 0)
-    monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
-    monkeypatch.setattr("slimgate.core.wiring.profile_latency", profile_by_macs)
+    monkeypatch.setattr("slimgate.core.precision.choice._LEAST_GAIN", 0)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
+    monkeypatch.setattr("slimgate.core.run.table.profile_latency", profile_by_macs)
     name, args = ARCHITECTURES.get(kind, (f"tests.nets:{kind}", {}))
     settings = {"model.args": args, "model.mean": OWN["mean"], "model.std": OWN["std"], "probes.enabled": False}
     report = core.compress(name, images, speedup=1.5, precision="int8", settings=BRIEF | settings).report
@@ -153,7 +153,7 @@ def test_the_whole_job_trains_prunes_and_quantizes(kind, images, monkeypatch):
 
 def test_inspect_lists_sites_reasons_and_the_best_speedup(capsys, monkeypatch):
     monkeypatch.setattr("slimgate.pipelines.cli.inspect.own_the_terminal", lambda verbose: None)
-    monkeypatch.setattr("slimgate.core.inspection.profile_latency", profile_by_macs)
+    monkeypatch.setattr("slimgate.core.run.inspection.profile_latency", profile_by_macs)
     model = ["model.pretrained=false", "model.args={middle: softmax}", "model.mean=[0,0,0]", "model.std=[1,1,1]"]
     command = ["inspect", "tests.nets:Net", "--set", *model, "workload.image_size=32"]
     assert main(command) == 0

@@ -8,15 +8,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from slimgate.core import InputError, stages
-from slimgate.core.export.precision import ship
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.export.zeros import describe_zeros
-from slimgate.core.layers import weighted_layers
-from slimgate.core.options import PlainConfig, SparsityConfig
-from slimgate.core.pruning.plain import plan_by_ratio
-from slimgate.core.pruning.sparsity import sparsify
-from slimgate.core.recipe import FinetuneConfig, QuantizeConfig
+from slimgate.core import InputError
+from slimgate.core.run import stages
+from slimgate.core.precision.choice import ship
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.zeros import describe_zeros
+from slimgate.core.structure.layers import weighted_layers
+from slimgate.core.config.options import PlainConfig, SparsityConfig
+from slimgate.core.toolbox.plain import plan_by_ratio
+from slimgate.core.toolbox.sparsity import sparsify
+from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
 from tests.support import make_feed, make_limits, make_teacher
 
 

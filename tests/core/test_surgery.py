@@ -7,15 +7,16 @@ import onnx
 import pytest
 import torch
 
-from slimgate.core import InputError, load
-from slimgate.core.export.bundle import Bundle
-from slimgate.core.export.onnx_file import check_parity, export_onnx
-from slimgate.core.layers import weighted_layers
+from slimgate.core import InputError
+from slimgate.core import load
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.structure.layers import weighted_layers
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.models.checks import check_surgery
+from slimgate.core.pruning.checks import check_surgery
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.pruning.gates import sample_gates
-from slimgate.core.pruning.masking import gated, hard_gates
+from slimgate.core.pruning.gating import gated, hard_gates
 from tests.support import ARCHITECTURES, make_limits, make_teacher, same_weights
 
 every_architecture = pytest.mark.parametrize("kind", ARCHITECTURES)

@@ -12,16 +12,17 @@ import transformers
 
 from benchmarks.generation import generate_greedily
 from slimgate import core
-from slimgate.core import InputError, stages
-from slimgate.core.evaluation import evaluate
-from slimgate.core.export.onnx_file import check_parity, export_onnx
-from slimgate.core.export.precision import ship
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.latency.onnx_runtime import open_session, with_blank_cache
-from slimgate.core.latency.runtimes import open_runner
-from slimgate.core.models.checks import surgery_error
-from slimgate.core.output import check_output
-from slimgate.core.recipe import QuantizeConfig, Workload
+from slimgate.core import InputError
+from slimgate.core.run import stages
+from slimgate.core.measure.evaluation import evaluate
+from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.precision.choice import ship
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.onnx_runtime import open_session, with_blank_cache
+from slimgate.core.measure.timing import open_runner
+from slimgate.core.pruning.checks import surgery_error
+from slimgate.core.reports.output import check_output
+from slimgate.core.config.recipe import QuantizeConfig, Workload
 from slimgate.pipelines import load_recipe
 from tests.support import BRIEF, load_model, make_feed, make_limits, profile_by_macs
 from tests.texts import (
@@ -120,7 +121,7 @@ def test_a_phase_times_its_own_tokens(tmp_path, monkeypatch, runtime, phase, new
     def watch_torch(_, args, kwargs):
         shapes.append((kwargs["input_ids"].shape, kwargs["attention_mask"].shape[-1] - kwargs["input_ids"].shape[1]))
 
-    monkeypatch.setattr("slimgate.core.latency.onnx_runtime.with_blank_cache", watch)
+    monkeypatch.setattr("slimgate.core.runtimes.onnx_runtime.with_blank_cache", watch)
     exported.model.model.register_forward_pre_hook(watch_torch, with_kwargs=True)
     open_runner(exported, Workload(runtime=runtime, phase=phase, batch_size=2)).run()
     assert shapes[-1] == ((2, new), cached)
@@ -210,8 +211,8 @@ def test_a_setting_for_another_task_is_refused(tmp_path, kind, key, value):
 
 @pytest.mark.parametrize("kind", ["distilbert", "gpt2"])
 def test_the_whole_job_keeps_what_the_teacher_learnt(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
-    monkeypatch.setattr("slimgate.core.wiring.profile_latency", profile_by_macs)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
+    monkeypatch.setattr("slimgate.core.run.table.profile_latency", profile_by_macs)
     save_text_model(tmp_path / "model", kind, initializer_range=0.02)
     data = write_reviews(tmp_path / "a.csv") if kind in CLASSIFIERS else write_prose(tmp_path / "a.txt")
     result = core.compress(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from slimgate.core import Withheld
-from slimgate.core.latency.host import Host
+from slimgate.core.measure.host import Host
 from tests.machine import Machine
 
 

@@ -4,15 +4,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from slimgate.core import InputError
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.latency.benchmark import benchmark
-from slimgate.core.latency.cost import fit_cost_model
-from slimgate.core.latency.memory import peak_memory
-from slimgate.core.latency.onnx_runtime import open_session
-from slimgate.core.latency.runtimes import check_workload
-from slimgate.core.latency.work import count_work, total
-from slimgate.core.recipe import Workload
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.measure.benchmark import benchmark
+from slimgate.core.measure.cost import fit_cost_model
+from slimgate.core.measure.memory import peak_memory
+from slimgate.core.runtimes.onnx_runtime import open_session
+from slimgate.core.measure.timing import check_workload
+from slimgate.core.models.work import count_work, total
+from slimgate.core.config.recipe import Workload
 from tests.machine import Machine
 from tests.support import make_limits, make_teacher
 
@@ -33,7 +33,7 @@ def test_a_workload_that_cannot_be_timed_is_refused():
 @pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])
 def test_the_benchmark_counts_samples_bytes_and_work(teacher, runtime, tmp_path, monkeypatch):
     student = export_onnx(teacher.pruned(make_limits(teacher).smallest_plan()))
-    module = "slimgate.core.latency.benchmark"
+    module = "slimgate.core.measure.benchmark"
     monkeypatch.setattr(f"{module}.time_against", lambda *_: Machine().compare(30))
     monkeypatch.setattr(f"{module}.peak_memory", lambda *_: 1)
     result = benchmark(teacher, student, PrecisionPlan(name="fp32"), Workload(runtime=runtime, batch_size=4), 30)

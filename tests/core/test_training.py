@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from slimgate.core.evaluation import Judge
-from slimgate.core.recipe import FinetuneConfig, LoopConfig
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.config.recipe import FinetuneConfig, LoopConfig
 from slimgate.core.training.checkpoint import load_checkpoint
 from slimgate.core.training.distill import Distillation, finetune
 from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.losses import feature_loss, kl_divergence
-from slimgate.core.training.modes import rebase_batchnorm, recalibrate_batchnorm
+from slimgate.core.models.modes import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.training.schedule import learning_rate_factor, weight_groups
 from tests.support import interrupt_at, make_feed, make_limits, make_teacher, same_weights
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from slimgate.core import stages
-from slimgate.core.export.quantize import PrecisionPlan
-from slimgate.core.latency.benchmark import benchmark
-from slimgate.core.recipe import Target, Workload
-from slimgate.core.report import build_report
-from slimgate.core.report_page import render_report
-from slimgate.core.scores import score
-from slimgate.core.settings import make_recipe
+from slimgate.core.run import stages
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.measure.benchmark import benchmark
+from slimgate.core.config.recipe import Target, Workload
+from slimgate.core.reports.report import build_report
+from slimgate.core.reports.report_page import render_report
+from slimgate.core.models.scores import score
+from slimgate.core.config.settings import make_recipe
 from tests.machine import Machine
 from tests.support import ARCHITECTURES
 
@@ -23,8 +23,8 @@ def scored(student, teacher, truth=None):
 
 @pytest.fixture
 def verdict(teacher, monkeypatch):
-    monkeypatch.setattr("slimgate.core.latency.benchmark.time_against", lambda *_: Machine().compare(3))
-    monkeypatch.setattr("slimgate.core.latency.benchmark.peak_memory", lambda *_: 1)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: Machine().compare(3))
+    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     plan = PrecisionPlan(name="fp32")
     timing = benchmark(teacher, teacher, plan, Workload(), 3)
     return lambda target, *answers: build_report(

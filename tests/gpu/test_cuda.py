@@ -3,12 +3,12 @@ import pytest
 import torch
 
 from slimgate.core import compress
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.export.quantize import PrecisionPlan, convert
-from slimgate.core.latency.onnx_runtime import OnnxRunner, describe_execution
-from slimgate.core.latency.providers import CUDA, TENSORRT
-from slimgate.core.latency.runtimes import open_runner
-from slimgate.core.recipe import Workload
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan, convert
+from slimgate.core.runtimes.onnx_runtime import OnnxRunner, describe_execution
+from slimgate.core.runtimes.providers import CUDA, TENSORRT
+from slimgate.core.measure.timing import open_runner
+from slimgate.core.config.recipe import Workload
 from slimgate.pipelines.doctor.machine import check_compute
 from tests.core.test_ranks import finetune
 from tests.support import ARCHITECTURES, BRIEF

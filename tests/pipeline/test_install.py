@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from slimgate.core.errors import InputError, needs_extra
-from slimgate.core.models import hugging_face
+from slimgate.core.base.errors import InputError, needs_extra
+from slimgate.core.models.libraries import hugging_face
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("core", "steps", "pipelines")

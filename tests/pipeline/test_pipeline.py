@@ -12,7 +12,7 @@ from PIL import Image
 
 from slimgate import core, steps
 from slimgate.core.data.sources import index_data
-from slimgate.core.recipe import DataConfig
+from slimgate.core.config.recipe import DataConfig
 from tests.pipeline.project import DIRECT, FROM_FINETUNE, SLIMGATE, Project, free_port, patched, ran, serving
 from tests.support import COLOURS
 
@@ -149,7 +149,7 @@ def test_the_default_precision_runs_to_the_end(project):
 @pytest.mark.slow
 def test_a_spoilt_verdict_is_withheld_and_only_it_is_repeated(project):
     busy = """
-from slimgate.core.latency import benchmark
+from slimgate.core.measure import benchmark
 from tests.machine import Machine
 usual = benchmark.time_against
 spoilt = lambda: Machine(queued=lambda call: 0.02).compare(6, threads=2)

@@ -6,8 +6,8 @@ import torch
 import yaml
 
 from slimgate.core import InputError
-from slimgate.core.errors import Fault
-from slimgate.core.settings import recipe_keys, validate
+from slimgate.core.base.errors import Fault
+from slimgate.core.config.settings import recipe_keys, validate
 from slimgate.pipelines import load_recipe
 from slimgate.pipelines.cluster.deployment import Deployment, load_deployment
 from slimgate.pipelines.cluster.placement import check_fit, place, pod_settings

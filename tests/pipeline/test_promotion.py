@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from mlflow import MlflowClient
 
-from slimgate.core.errors import Fault, Withheld
-from slimgate.core.export.onnx_file import export_onnx
-from slimgate.core.latency.runtimes import time_against
-from slimgate.core.latency.timer import Comparison
-from slimgate.core.recipe import Workload
+from slimgate.core.base.errors import Fault, Withheld
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.measure.timing import time_against
+from slimgate.core.measure.timer import Comparison
+from slimgate.core.config.recipe import Workload
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking import lock, promotion
 from slimgate.steps.tracking.aliases import Aliases
@@ -55,7 +55,7 @@ def model(request, workspace, images, monkeypatch, cli):
             return Aliases(self.name).current()
 
     model = Model()
-    timing = "slimgate.core.promotion.contest.time_against"
+    timing = "slimgate.core.reports.contest.time_against"
     monkeypatch.setattr(timing, lambda *_: Comparison(np.full((1, 3), model.speedup), np.ones((1, 3))))
     workspace.activate()
     workspace.open_experiment("slimgate")
@@ -112,7 +112,7 @@ def test_a_withheld_contest_moves_nothing_and_is_held_again(model, monkeypatch):
     model.run(reader(2))
     with monkeypatch.context() as busy, pytest.raises(Withheld):
         spoilt = Machine(queued=lambda call: 0.02)
-        busy.setattr("slimgate.core.promotion.contest.time_against", lambda *_: spoilt.compare(6, threads=2))
+        busy.setattr("slimgate.core.reports.contest.time_against", lambda *_: spoilt.compare(6, threads=2))
         model.run(reader(3))
     assert model.aliases == {"champion": 1}
     assert model.decide(2).decision == "promoted"
@@ -134,7 +134,7 @@ def test_other_labels_inputs_or_workloads_are_not_comparable(model):
 
 def test_on_a_pytorch_workload_the_modules_are_timed(model, monkeypatch):
     timed = []
-    monkeypatch.setattr("slimgate.core.promotion.contest.time_against", lambda *x: timed.append(x) or time_against(*x))
+    monkeypatch.setattr("slimgate.core.reports.contest.time_against", lambda *x: timed.append(x) or time_against(*x))
     for width in (16, 8):
         shipped = export_onnx(make_teacher(channels=[width] * 4))
         outcome = model.run(shipped, workload=Workload(runtime="pytorch", image_size=32))

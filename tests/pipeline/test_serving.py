@@ -14,7 +14,7 @@ import torch
 from mlflow import MlflowClient
 from PIL import Image
 
-from slimgate.core.export.onnx_file import export_onnx
+from slimgate.core.runtimes.export import export_onnx
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking.queries import get_version
 from slimgate.steps.tracking.versions import proven

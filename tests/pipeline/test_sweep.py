@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from slimgate.core.report_page import render_report
+from slimgate.core.reports.report_page import render_report
 from slimgate.pipelines.saved_view import view_path
 from tests.pipeline.browser import open_page
 from tests.pipeline.project import Project, free_port, mlflow_server, ran

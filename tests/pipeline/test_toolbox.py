@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from slimgate import core
-from slimgate.core.layers import weighted_layers
+from slimgate.core.structure.layers import weighted_layers
 from tests.pipeline.project import SLIMGATE, Project, patched, ran
 from tests.support import BRIEF, make_teacher
 

@@ -1,0 +1,65 @@
+"""The identity and abilities of this machine."""
+
+import functools
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.record import Record
+
+# The instruction sets that change which kernels a runtime picks.
+_KERNEL_FEATURES = frozenset({"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "asimddp"})
+
+
+class Hardware(Record):
+    cpu: str
+    cores: int
+    features: list[str]
+    gpu: str | None
+
+    def __str__(self) -> str:
+        return self.gpu or f"{self.cpu}, {self.cores} cores"
+
+
+def identify_hardware() -> Hardware:
+    return Hardware(
+        cpu=_cpu_info().get("model name") or platform.processor() or platform.machine(),
+        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        features=sorted(cpu_features()),
+        gpu=torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+    )
+
+
+def cpu_features() -> frozenset[str]:
+    info = _cpu_info()
+    return _KERNEL_FEATURES.intersection(info.get("flags", info.get("Features", "")).split())
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("CUDA was asked for, but PyTorch finds no CUDA device on this machine.")
+    return torch.device(name)
+
+
+def yield_gpu_memory() -> None:
+    """PyTorch keeps what it has freed, out of the reach of ONNX Runtime and of other processes."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def check_gpus(device: str, count: int) -> None:
+    """With the device `cpu`, ranks are processes on the CPU."""
+    if count > 1 and device != "cpu" and count > (found := torch.cuda.device_count()):
+        raise InputError(f"A step is to train on {count} GPUs, but PyTorch finds {found} on this machine.")
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

@@ -1,0 +1,335 @@
+"""Every setting of a run, typed and validated. docs/recipe.md explains each key."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
+from slimgate.core.config.section import Auto, Count, Pairs, PartialShare, Section, Share
+
+Precision = Literal["fp32", "fp16", "int8"]
+SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
+Task = Literal["image-classification", "text-classification", "text-generation"]
+FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
+
+
+class ModelConfig(Section):
+    id: str = Field(min_length=1)
+    pretrained: bool = True
+    architecture: str | None = None
+    args: dict[str, JsonValue] = {}
+    labels: list[str] | None = None
+    keep_all_classes: bool = False
+    mean: list[float] | None = None
+    std: list[PositiveFloat] | None = None
+    crop_pct: float | None = Field(default=None, gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _one_of_each_for_a_channel(self) -> Self:
+        if (self.mean, self.std) != (None, None) and not len(self.mean or ()) == len(self.std or ()) in (1, 3):
+            raise ValueError("mean and std go together, with one value each or three")
+        return self
+
+
+class DataConfig(Section):
+    path: str = Field(min_length=1)
+    holdout: float = Field(default=0.1, gt=0, le=0.5)
+    max_damaged: PartialShare = 0.01
+    text_column: str | None = None
+    pair_column: str | None = None
+    label_column: str | None = None
+    report_windows: PositiveInt | None = 256
+
+
+class Augmentation(Section):
+    min_crop: float = Field(default=0.3, gt=0, le=1)
+    flip: bool = True
+
+
+class Target(Section):
+    speedup: float | None = Field(default=None, ge=1)
+    latency_ms: PositiveFloat | None = None
+    max_drop: float | None = Field(default=None, ge=0, lt=100)
+
+    @field_validator("speedup", "latency_ms", mode="before")
+    @classmethod
+    def _drop_the_unit(cls, value: Any, info: ValidationInfo) -> Any:
+        unit = "[x×]" if info.field_name == "speedup" else "ms"
+        return re.sub(rf"(?i) ?{unit}$", "", value.strip()) if isinstance(value, str) else value
+
+    @property
+    def limits_latency(self) -> bool:
+        return self.speedup is not None or self.latency_ms is not None
+
+    @property
+    def latency(self) -> "Target":
+        """The latency target alone, for stages that the quality limit does not change."""
+        return Target(speedup=self.speedup, latency_ms=self.latency_ms)
+
+    @model_validator(mode="after")
+    def _one_latency_target(self) -> Self:
+        if self.speedup is not None and self.latency_ms is not None:
+            raise ValueError("give speedup or latency_ms, not both")
+        if not self.limits_latency and self.max_drop is None:
+            raise ValueError("give one of --speedup, --latency-ms and --max-drop")
+        return self
+
+
+class Workload(Section):
+    runtime: Literal["onnxruntime", "pytorch"] = "onnxruntime"
+    device: Literal["cpu", "cuda"] = "cpu"
+    batch_size: PositiveInt = 1
+    threads: PositiveInt = 1
+    image_size: int | None = Field(default=None, ge=8)
+    sequence_length: int | None = Field(default=None, ge=4)
+    phase: Literal["prefill", "decode"] = "prefill"
+    tensorrt: bool = False
+    cuda_graphs: bool = False
+
+    @model_validator(mode="after")
+    def _options_fit_the_runtime(self) -> Self:
+        if (self.tensorrt or self.cuda_graphs) and (self.runtime, self.device) != ("onnxruntime", "cuda"):
+            raise ValueError("tensorrt and cuda_graphs need the runtime onnxruntime and the device cuda")
+        return self
+
+    def __str__(self) -> str:
+        size = f"{self.image_size} px" if self.image_size else f"{self.sequence_length} tokens"
+        phase = ", decoding" if self.phase == "decode" else ""
+        device = self.device + ", TensorRT" * self.tensorrt + ", CUDA graphs" * self.cuda_graphs
+        return f"{self.runtime}, {device}, {size}{phase}, batch {self.batch_size}, threads {self.threads}"
+
+    @property
+    def input_size(self) -> int | None:
+        """Pixels or tokens, whichever the model takes."""
+        return self.image_size or self.sequence_length
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """The precisions that this runtime has kernels for on this device."""
+        if self.device == "cuda":
+            return ("fp32", "fp16")
+        return ("fp32", "int8") if self.runtime == "onnxruntime" else ("fp32",)
+
+
+class QuantizeConfig(Section):
+    samples: Count = "auto"
+    kl_per_doubling: PositiveFloat = 0.1
+
+
+class ProfileConfig(Section):
+    plans: Annotated[int, Field(ge=4)] | Auto = "auto"
+    pairs: Pairs = "auto"
+
+
+class PruningConfig(Section):
+    kinds: list[SiteKind] = Field(default=["channels", "stream", "heads", "mlp", "block"], min_length=1)
+    multiple: PositiveInt = 16
+    min_keep: Share = 0.1
+    max_dropped_blocks: Share = 0.5
+
+
+class ImportanceConfig(Section):
+    method: Literal["second_order", "magnitude"] = "second_order"
+    samples: Annotated[int, Field(ge=8)] | Auto = "auto"
+
+
+class ProbeConfig(Section):
+    enabled: bool = True
+    every: PositiveInt = 20
+    pairs: Pairs = "auto"
+    attempts: PositiveInt = 8
+    margin: float = Field(default=0.035, ge=0, le=0.5)
+
+
+class LoopConfig(Section):
+    steps: NonNegativeInt | Auto = "auto"
+    epochs: PositiveFloat | None = None
+    batch_size: Count = "auto"
+    memory_gb: PositiveFloat | None = None
+    accumulation: PositiveInt = 1
+    learning_rate: PositiveFloat | Auto = "auto"
+    weight_decay: NonNegativeFloat = 0.0
+    warmup: PartialShare = 0.05
+    decay: Literal["cosine", "linear"] = "cosine"
+    clip_norm: PositiveFloat | None = 1.0
+    mixed_precision: Literal["auto", "bf16", "fp16", "off"] = "auto"
+    checkpoint_every: PositiveInt = 100
+
+    @model_validator(mode="after")
+    def _parts_are_not_empty(self) -> Self:
+        if self.batch_size != "auto" and self.accumulation > self.batch_size:
+            raise ValueError("accumulation splits a batch, so it cannot exceed batch_size")
+        if self.memory_gb and (self.batch_size != "auto" or self.epochs):
+            raise ValueError(
+                "memory_gb chooses the batch size, so it needs batch_size auto, and steps in place of epochs"
+            )
+        return self
+
+
+class TeacherTrainingConfig(LoopConfig):
+    enabled: bool | Auto = "auto"
+    steps: PositiveInt = 400
+    batch_size: Count = 32
+    weight_decay: NonNegativeFloat = 0.05
+    label_smoothing: PartialShare = 0.1
+
+
+class DualConfig(Section):
+    initial: NonNegativeFloat = 3.0
+    step: PositiveFloat = 2.0
+    proportional: NonNegativeFloat = 20.0
+    smoothing: PartialShare = 0.5
+    clip: PositiveFloat = 50.0
+
+
+class SearchConfig(LoopConfig):
+    gpus: PositiveInt = 1
+    temperature: PositiveFloat | Auto = "auto"
+    logit_mse: NonNegativeFloat = 0.0
+    gate_learning_rate: PositiveFloat = 0.2
+    gate_decay: NonNegativeFloat = 1.0
+    gate_warmup: PartialShare = 0.1
+    ramp: Share = 0.3
+    sparsity: NonNegativeFloat = 0.0
+    binarisation: NonNegativeFloat = 0.1
+    patience: PositiveInt | None = 20
+    dual: DualConfig = DualConfig()
+
+
+class RefitConfig(Section):
+    rounds: NonNegativeInt = 3
+    samples: Count = "auto"
+    ridge: PositiveFloat = 0.05
+
+
+class FinetuneConfig(LoopConfig):
+    gpus: PositiveInt = 1
+    temperature: PositiveFloat | Auto = "auto"
+    final_temperature: PositiveFloat = 1.0
+    logit_mse: NonNegativeFloat = 0.0
+    features: NonNegativeFloat | Auto = "auto"
+    feature_loss: Literal["mse", "kl"] = "mse"
+    label_loss: NonNegativeFloat | Auto = "auto"
+    whiten: bool = True
+    batchnorm: Literal["frozen", "recalibrate"] = "frozen"
+    validate_every: PositiveInt = 250
+
+    def lasting(self, steps: int) -> "FinetuneConfig":
+        """For a stage that borrows these settings."""
+        return self.model_copy(update={"steps": steps, "epochs": None})
+
+
+class BenchmarkConfig(Section):
+    pairs: Pairs = "auto"
+
+
+class TrackingConfig(Section):
+    experiment: str = Field(default="slimgate", min_length=1)
+    model_name: str | None = Field(default=None, pattern=r"^[\w.\- ]+$")
+
+
+class PromotionConfig(Section):
+    mode: Literal["auto", "manual", "off"] = "auto"
+    max_drop: Annotated[float, Field(ge=0, le=100)] | Auto = "auto"
+    prefer: Literal["quality", "speed"] | Auto = "auto"
+    significance: float = Field(default=0.025, gt=0, lt=0.5)
+    min_speedup: float = Field(default=1.05, ge=1)
+
+
+class Recipe(Section):
+    model: ModelConfig
+    data: DataConfig
+    target: Target
+    precision: Precision | Auto = "auto"
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    effort: PositiveFloat = 1.0
+    workload: Workload = Workload()
+    augment: Augmentation = Augmentation()
+    train_teacher: TeacherTrainingConfig = TeacherTrainingConfig()
+    quantize: QuantizeConfig = QuantizeConfig()
+    profile: ProfileConfig = ProfileConfig()
+    pruning: PruningConfig = PruningConfig()
+    importance: ImportanceConfig = ImportanceConfig()
+    probes: ProbeConfig = ProbeConfig()
+    search: SearchConfig = SearchConfig()
+    refit: RefitConfig = RefitConfig()
+    finetune: FinetuneConfig = FinetuneConfig()
+    plain: PlainConfig = PlainConfig()
+    sparsity: SparsityConfig = SparsityConfig()
+    masked: MaskedConfig = MaskedConfig()
+    qat: QatConfig = QatConfig()
+    benchmark: BenchmarkConfig = BenchmarkConfig()
+    throughput: ThroughputConfig = ThroughputConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    promotion: PromotionConfig = PromotionConfig()
+
+    @property
+    def most_gpus(self) -> int:
+        return max(self.search.gpus, self.finetune.gpus)
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Those that the options read, by their keys."""
+        named = {key: getattr(getattr(self, key.split(".")[0]), key.split(".")[1]) for key in FILE_KEYS}
+        return {key: location for key, location in named.items() if location}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_ratio_needs_no_target(cls, values: Any) -> Any:
+        """With no promise of speed, its result must not replace a champion by itself."""
+        sections = [
+            values.get(key) or {} if isinstance(values, dict) else None for key in ("plain", "target", "promotion")
+        ]
+        match sections:
+            case [{"ratio": ratio}, dict(target), dict(promotion)] if ratio and all(x is None for x in target.values()):
+                return values | {"target": target | {"speedup": 1}, "promotion": {"mode": "off"} | promotion}
+        return values
+
+    @model_validator(mode="after")
+    def _options_go_together(self) -> Self:
+        if self.plain.enabled:
+            idle = [
+                f"{x}.{key}"
+                for x in ("profile", "importance", "probes", "search")
+                for key in getattr(self, x).changed()
+            ]
+            if idle := idle + ["pruning.max_dropped_blocks"] * ("max_dropped_blocks" in self.pruning.changed()):
+                raise ValueError(
+                    f"{idle[0]} has no effect beside plain.ratio, which trains no gates and drops no block"
+                )
+        if self.qat.enabled and self.precision != "int8":
+            raise ValueError("qat trains for int8, so it needs the precision int8")
+        if self.masked.mode == "beside" and self.finetune.steps == 0:
+            raise ValueError("masked.mode is beside, but there is no fine-tune to be beside")
+        if self.masked.enabled and self.target.speedup == 1 and not (self.plain.enabled or self.sparsity.enabled):
+            raise ValueError("at a speedup of 1 nothing is pruned, so masked.mode has nothing to recover")
+        if self.masked.token_ids and (self.augment.flip or self.augment.min_crop < 1):
+            raise ValueError(
+                "masked.token_ids are those of the centre crop, so set augment.min_crop=1 augment.flip=false"
+            )
+        if (self.sparsity.enabled or self.masked.mode == "before") and not (
+            self.target.limits_latency or self.plain.enabled
+        ):
+            raise ValueError("the trials behind max_drop alone know neither sparsity nor masking; add a latency target")
+        return self
+
+    @model_validator(mode="after")
+    def _precision_has_kernels(self) -> Self:
+        if self.precision != "auto" and self.precision not in self.workload.precisions:
+            raise ValueError(
+                f"precision {self.precision} is not available for {self.workload.runtime} on "
+                f"{self.workload.device}; use {', '.join(self.workload.precisions)} or auto"
+            )
+        return self

@@ -1,0 +1,150 @@
+"""Build a recipe from nested values and dotted keys, with errors that a user can act on."""
+
+import copy
+import difflib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.config.recipe import Recipe, Task
+from slimgate.core.config.section import Section
+
+Root = TypeVar("Root", bound=Section)
+
+_RIVAL_TARGET = {"target.speedup": "target.latency_ms", "target.latency_ms": "target.speedup"}
+_FLAG_OF_KEY = {"model.id": "--model", "data.path": "--data"}
+_TASKS_OF_KEYS: dict[tuple[Task, ...], tuple[str, ...]] = {
+    ("image-classification",): (
+        "data.max_damaged",
+        "model.mean",
+        "model.std",
+        "model.crop_pct",
+        "workload.image_size",
+        "augment.min_crop",
+        "augment.flip",
+        "finetune.batchnorm",
+        "masked.mode",
+    ),
+    ("text-classification",): ("data.pair_column",),
+    ("text-generation",): ("data.report_windows", "workload.phase"),
+    ("text-classification", "text-generation"): ("data.text_column", "workload.sequence_length"),
+    ("image-classification", "text-classification"): (
+        "data.label_column",
+        "model.labels",
+        "model.keep_all_classes",
+        "qat.steps",
+    ),
+}
+
+
+def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    """Lay `overrides`, whose keys are dotted (`finetune.steps`), over `base` and validate the result."""
+    values: dict[str, Any] = {"model": {}, "data": {}, "target": {}, **copy.deepcopy(dict(base))}
+    for key, value in overrides.items():
+        # A latency target given on top replaces the one underneath, whichever its kind.
+        rival = _RIVAL_TARGET.get(key)
+        if rival and value is not None and rival not in overrides:
+            _assign(values, rival, None)
+        _assign(values, key, value)
+    return validate(Recipe, values)
+
+
+def validate(root: type[Root], values: Mapping[str, Any]) -> Root:
+    try:
+        return root.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for details in error.errors():
+            key, problem = _explain(details, recipe_keys(root))
+            if problems.setdefault(key, problem) != problem and details["type"] == "literal_error":
+                # A later branch of a union, which is mostly `auto`.
+                problems[key] = problems[key].replace(" (got ", f", or {details['ctx']['expected']} (got ", 1)
+        raise InputError("; ".join(problems.values())) from None
+
+
+def check_task(recipe: Recipe, task: Task) -> None:
+    """Refuse a setting that would do nothing for this kind of model."""
+    for tasks, keys in _TASKS_OF_KEYS.items():
+        for key in keys if task not in tasks else ():
+            section_name, name = key.split(".")
+            if name in getattr(recipe, section_name).changed():
+                raise InputError(f"{key} is for {' and '.join(tasks)}, and this model does {task}.")
+
+
+def idle_settings(recipe: Recipe, has_batchnorm: Callable[[], bool]) -> Iterator[str]:
+    """A sentence for each key that is set to no purpose. Such recipes have always run, so they are not refused."""
+    finetune, only_fp32 = recipe.finetune, recipe.precision == "fp32" or len(recipe.workload.precisions) == 1
+    borrowed = recipe.qat.enabled or recipe.masked.enabled
+    causes = {
+        "quantize.": only_fp32 and "in fp32",
+        "finetune.feature_loss": finetune.features == 0 and "while finetune.features is 0",
+        "finetune.batchnorm": finetune.batchnorm != "frozen" and not has_batchnorm() and "on a model with no BatchNorm",
+        "finetune.": finetune.steps == 0 and not (finetune.epochs or borrowed) and "while finetune.steps is 0",
+        "search.": recipe.search.steps == 0 and not recipe.search.epochs and "while search.steps is 0",
+        "refit.": recipe.refit.rounds == 0 and "while refit.rounds is 0",
+        "train_teacher.": recipe.train_teacher.enabled is False and "while train_teacher.enabled is false",
+        "importance.samples": recipe.importance.method == "magnitude" and "on the method magnitude",
+        **{
+            f"probes.{x}": not recipe.probes.enabled and "while probes.enabled is false"
+            for x in ("every", "pairs", "attempts")
+        },
+    }
+    for key in flatten(recipe.model_dump(exclude_defaults=True)):
+        if why := next(
+            (why for start, why in causes.items() if why and key.startswith(start) and key not in why), None
+        ):
+            yield f"{key} has no effect {why}."
+
+
+def recipe_keys(section: type[Section] = Recipe) -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        inner = field.annotation
+        if isinstance(inner, type) and issubclass(inner, Section):
+            keys += [f"{name}.{key}" for key in recipe_keys(inner)]
+        else:
+            keys.append(name)
+    return keys
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if values.get(section) is None:
+            values[section] = {}
+        values = values[section]
+        if not isinstance(values, dict):
+            raise InputError(f"{key}: {section} holds a value, not a section of keys")
+    values[name] = value
+
+
+def _explain(error: ErrorDetails, known: list[str]) -> tuple[str, str]:
+    """The key at fault, and what is wrong with it."""
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        sections = {name.rpartition(".")[0] for name in known}
+        close = [name for name in known if name.endswith(f".{key}")]
+        close = close or difflib.get_close_matches(key, [*known, *sections], n=1)
+        return key, f"unknown key {key}" + (f" (did you mean {close[0]}?)" if close else "")
+    if error["type"] == "missing":
+        return key, f"{key} is required" + (f" (give {_FLAG_OF_KEY[key]})" if key in _FLAG_OF_KEY else "")
+    # Each branch of a union reports under a longer path than the key itself.
+    key = next((name for name in known if key.startswith(f"{name}.")), key)
+    if error["type"] == "model_type":
+        return key, f"{key} is a section of keys, not a value (got {error['input']!r})"
+    if error["type"] == "value_error":
+        return key, f"{key}: {error['ctx']['error']}".removeprefix(": ")
+    return key, f"{key}: {error['msg'].lower()} (got {error['input']!r})"

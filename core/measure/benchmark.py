@@ -1,0 +1,133 @@
+"""The figures of a student beside its teacher, on the user's workload."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slimgate.core.models.effort import Effort
+from slimgate.core.models.bundle import ONNX, WEIGHTS, Bundle
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.quantize import PrecisionPlan, export_for_timing
+from slimgate.core.runtimes.zeros import describe_zeros
+from slimgate.core.base.hardware import Hardware, identify_hardware
+from slimgate.core.measure.memory import peak_memory
+from slimgate.core.runtimes.onnx_runtime import Execution, describe_execution
+from slimgate.core.measure.timing import time_against, timed_inputs
+from slimgate.core.measure.timer import BUSY_ABOVE, Comparison
+from slimgate.core.models.work import count_macs, count_work
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import Workload
+from slimgate.core.base.record import Record
+from slimgate.core.config.section import Count
+
+_LATENCIES_KEPT = 200
+
+
+class Performance(Record):
+    median_ms: float
+    p95_ms: float
+    spread_ms: float  # The interquartile range.
+    samples_per_second: float
+    peak_memory_bytes: int
+    size_bytes: int
+    parameters: int
+    macs: int  # For one sample.
+    # Medians of a language model: for all tokens at once, and for the last one with the others in the cache.
+    prefill_ms: float | None = None
+    decode_ms: float | None = None
+    # Only where the student is sparse.
+    zeros: float | None = None
+    compressed_bytes: int | None = None
+    latencies_ms: list[float] = []  # Timed calls in rising order, thinned evenly.
+
+
+class Benchmark(Record):
+    workload: Workload
+    hardware: Hardware
+    execution: Execution | None = None  # Of the student, in ONNX Runtime.
+    pairs: int
+    speedup: float
+    speedup_interval: tuple[float, float]
+    # Of the unpruned teacher at the student's precision, where that is not fp32.
+    precision_speedup: float | None
+    teacher: Performance
+    student: Performance
+    timing_warning: str | None = None
+
+
+def benchmark(
+    teacher: Bundle, student: Bundle, precision: PrecisionPlan, workload: Workload, pairs: Count
+) -> Benchmark:
+    """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
+    pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
+    baseline, few = export_baseline(teacher), max(3, pairs // 4)
+    shipped = student if student.onnx else export_for_timing(student, precision)
+    comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
+    phases = {}
+    if teacher.spec.generates:
+        other = workload.model_copy(update={"phase": "decode" if workload.phase == "prefill" else "prefill"})
+        phases = {workload.phase: comparison, other.phase: time_against(baseline, shipped, other, few)}
+    precision_speedup = None
+    if precision.name != "fp32":
+        converted = export_for_timing(teacher, precision)
+        precision_speedup = time_against(baseline, converted, workload, few).speedup
+
+    work, shares = count_work(teacher), np.linspace(0, 1, min(comparison.baseline.size, _LATENCIES_KEPT))
+
+    def performance(exported: Bundle, role: str) -> Performance:
+        milliseconds = getattr(comparison, role)
+        low, median, high, p95 = np.quantile(milliseconds, [0.25, 0.5, 0.75, 0.95]).tolist()
+        with tempfile.TemporaryDirectory() as folder:
+            exported.save(Path(folder))
+            size = Path(folder, ONNX if workload.runtime == "onnxruntime" else WEIGHTS).stat().st_size
+            memory = peak_memory(Path(folder), workload, timed_inputs(exported, workload).arrays())
+        medians: dict[str, Any] = {
+            f"{phase}_ms": float(np.median(getattr(timed, role))) for phase, timed in phases.items()
+        }
+        return Performance(
+            median_ms=median,
+            p95_ms=p95,
+            spread_ms=high - low,
+            samples_per_second=1000 * workload.batch_size / milliseconds.mean(),
+            peak_memory_bytes=memory,
+            size_bytes=size,
+            parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
+            macs=count_macs(work, teacher.structure.fractions(exported.spec.plan)),
+            latencies_ms=np.quantile(milliseconds, shares, method="nearest").round(5).tolist(),
+            **(describe_zeros(exported) if student.spec.sparse else {}) | medians,
+        )
+
+    return Benchmark(
+        workload=teacher.spec.sized(workload),
+        hardware=identify_hardware(),
+        execution=_execution(shipped, workload),
+        pairs=comparison.baseline.size,
+        speedup=comparison.speedup,
+        speedup_interval=comparison.speedup_interval(),
+        precision_speedup=precision_speedup,
+        teacher=performance(baseline, "baseline"),
+        student=performance(shipped, "candidate"),
+        timing_warning=_timing_warning(comparison),
+    )
+
+
+def _timing_warning(comparison: Comparison) -> str | None:
+    if comparison.disturbed <= BUSY_ABOVE:
+        return None
+    return (
+        f"The machine was busy: up to {comparison.disturbed:.0%} of the timed calls waited for a core. "
+        "The figures leave that out, but shared caches can still add to the milliseconds."
+    )
+
+
+def _execution(shipped: Bundle, workload: Workload) -> Execution | None:
+    if workload.runtime != "onnxruntime" or shipped.onnx is None:
+        return None
+    execution = describe_execution(shipped.onnx, shipped.precision, workload, timed_inputs(shipped, workload).arrays())
+    if nodes := execution.cpu_nodes:
+        log.warning(
+            "%d nodes fell back to the CPU, such as %s. The timing includes their copies.", len(nodes), nodes[0]
+        )
+    return execution

@@ -1,0 +1,107 @@
+"""Split a consumer's input into what each channel adds to the more important ones before it.
+
+Removing the last channels and refitting the consumer loses only their innovations: the rest of
+their content is predicted from the kept channels.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from slimgate.core.data.batch import Inputs
+from slimgate.core.structure.hooks import on_inputs
+from slimgate.core.structure.layers import as_rows, channel_axis
+from slimgate.core.models.predictions import predict
+from slimgate.core.models.modes import autocast
+
+_POSITIONS = 64  # For each image. Neighbouring positions say nearly the same about covariance.
+_DAMPING = 1e-2
+
+
+class Moments:
+    """The running mean and second moment of the channels of an activation."""
+
+    def __init__(self) -> None:
+        self._rows = self._seen = 0
+        self._sum = self._products = torch.zeros(())
+
+    def add(self, activation: torch.Tensor) -> None:
+        rows = as_rows(activation.detach())
+        self._seen += rows.shape[0] * rows.shape[1]
+        stride = (rows.shape[1] // _POSITIONS) | 1  # Odd, or it would stay in a few columns of the image.
+        rows = rows[:, ::stride].flatten(0, 1).float()
+        self._rows += len(rows)
+        self._sum = self._sum + rows.sum(0)
+        with torch.autocast(rows.device.type, enabled=False):
+            self._products = self._products + rows.T @ rows
+
+    def part(self, channels: slice) -> "Moments":
+        part = copy.copy(self)
+        part._sum, part._products = self._sum[channels], self._products[channels, channels]
+        return part
+
+    def mean(self) -> torch.Tensor:
+        return self._sum / self._rows
+
+    def second(self) -> torch.Tensor:
+        return self._products.double() / self._rows
+
+    def total(self) -> torch.Tensor:
+        """The second moment, summed over all positions."""
+        return self.second() * self._seen
+
+    def covariance(self) -> torch.Tensor:
+        second, mean = self.second(), self.mean().double()
+        covariance = second - torch.outer(mean, mean)
+        # The second term covers the rounding of the sums, which matters for constant channels.
+        damping = _DAMPING * covariance.diag().clamp_min(0) + 1e-4 * second.diag().mean() + 1e-12
+        return covariance + damping.diag()
+
+
+@torch.no_grad()
+def measure_inputs(
+    model: nn.Module, layers: Iterable[str], batches: Iterable[Inputs], mixed_precision: str
+) -> dict[str, Moments]:
+    """Layers that never run, such as auxiliary heads, are left out, and so is a language model's head."""
+    moments: dict[str, Moments] = defaultdict(Moments)
+    with on_inputs(model, layers, lambda name, x: moments[name].add(inputs.real(x))):
+        for inputs in batches:
+            with autocast(mixed_precision, inputs.device):
+                predict(model, inputs)
+    return dict(moments)
+
+
+@dataclass(frozen=True)
+class Innovations:
+    """Innovation `i` belongs to channel `i`."""
+
+    mean: torch.Tensor
+    analyse: torch.Tensor
+    synthesise: torch.Tensor
+
+    @classmethod
+    def of(cls, moments: Moments, order: torch.Tensor) -> "Innovations":
+        factor = torch.linalg.cholesky(moments.covariance()[order][:, order])
+        inverse = torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=False)
+        rank = order.argsort()
+        return cls(moments.mean(), inverse.T[rank][:, rank].float(), factor.T[rank][:, rank].float())
+
+    def effects(self, inputs: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
+        """The first-order change of the loss without each innovation, as (sample, channel)."""
+        return (self._split(as_rows(inputs)) * (as_rows(gradients) @ self.synthesise.T)).float().sum(1)
+
+    def gate(self, inputs: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        """`inputs` without the innovations of closed (sample, channel) gates."""
+        axis = channel_axis(inputs)
+        rows = as_rows(inputs)
+        # A fully open gate loses nothing and has no gradient. Finding those would stall a GPU.
+        closing = (gates < 1).any(0) if gates.is_cpu else slice(None)
+        lost = (self._split(rows, closing) * (1 - gates[:, None, closing]).to(rows)) @ self.synthesise[closing]
+        return inputs - lost.reshape(inputs.movedim(axis, -1).shape).movedim(-1, axis)
+
+    def _split(self, rows: torch.Tensor, channels: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+        return (rows - self.mean.to(rows)) @ self.analyse[:, channels]

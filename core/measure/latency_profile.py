@@ -1,0 +1,96 @@
+"""Measure pruned versions of the teacher on the user's workload."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from slimgate.core.models.effort import Effort
+from slimgate.core.base.errors import InputError
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.quantize import PrecisionPlan, export_for_timing
+from slimgate.core.measure.cost import CostModel, fit_cost_model
+from slimgate.core.measure.timing import time_against
+from slimgate.core.measure.timer import Comparison
+from slimgate.core.models.work import count_work
+from slimgate.core.base.progress import log, track
+from slimgate.core.structure.limits import Limits
+from slimgate.core.structure.sites import Plan
+from slimgate.core.config.recipe import ProfileConfig, PruningConfig, Target, Workload
+from slimgate.core.base.record import Record
+from slimgate.core.config.section import Count
+
+# Takes a plan and a number of timed pairs. Gives latency as a share of the teacher's at fp32.
+Probe = Callable[[Plan, Count], float]
+
+
+class LatencyProfile(Record):
+    workload: Workload
+    precision: PrecisionPlan
+    pruning: PruningConfig
+    teacher_ms: float
+    cost: CostModel
+    floor: float  # The measured latency of the smallest allowed plan, as a share of the teacher's.
+
+    def budget(self, target: Target) -> float:
+        """The target as a share of the teacher's latency."""
+        if target.latency_ms is not None:
+            return target.latency_ms / self.teacher_ms
+        assert target.speedup is not None
+        return 1 / target.speedup
+
+    def check_reachable(self, target: Target) -> None:
+        if self.budget(target) < min(1.0, self.floor):
+            raise InputError(
+                f"The target is out of reach. The smallest allowed model runs at {1 / self.floor:.2f}× "
+                f"({self.floor * self.teacher_ms:.3g} ms) in {self.precision.name}. Ask for less, or lower "
+                "pruning.min_keep or pruning.multiple."
+            )
+
+
+class Prober:
+    """Times a plan as it would ship: the same exporter, precision, runtime and timer."""
+
+    def __init__(self, teacher: Bundle, workload: Workload, precision: PrecisionPlan) -> None:
+        self._teacher = teacher
+        self._workload = workload
+        self._precision = precision
+        self._baseline = export_baseline(teacher)
+
+    def __call__(self, plan: Plan, pairs: int) -> Comparison:
+        candidate = export_for_timing(self._teacher.pruned(plan), self._precision)
+        return time_against(self._baseline, candidate, self._workload, pairs)
+
+
+def make_probe(teacher: Bundle, profile: LatencyProfile, target: Target) -> Probe:
+    prober = Prober(teacher, profile.workload, profile.precision)
+    effort = Effort.of_timing(teacher, profile.workload)
+
+    def probe(plan: Plan, pairs: Count) -> float:
+        comparison = prober(plan, effort.count(pairs, usual=120, least=30))
+        if target.latency_ms is None:
+            return 1 / comparison.speedup
+        # A machine's speed drifts, and a limit in milliseconds has to hold in its slower moments too.
+        return max(1.0, float(np.median(comparison.baseline)) / profile.teacher_ms) / comparison.speedup
+
+    return probe
+
+
+def profile_latency(
+    teacher: Bundle, workload: Workload, precision: PrecisionPlan, config: ProfileConfig, pruning: PruningConfig
+) -> LatencyProfile:
+    limits = Limits(teacher.structure, pruning)
+    rng, effort = np.random.default_rng(0), Effort.of_timing(teacher, workload)
+    levels = np.linspace(0.2, 0.95, effort.count(config.plans, usual=24, least=8) - 2)
+    pairs = effort.count(config.pairs, usual=16, least=6)
+    plans = [limits.smallest_plan(), teacher.structure.keep_all(), *(limits.random_plan(rng, x) for x in levels)]
+    prober = Prober(teacher, workload, precision)
+    comparisons = [prober(plan, pairs) for plan in track(plans, "timing plans")]
+
+    latencies = [1 / comparison.speedup for comparison in comparisons]
+    cost = fit_cost_model(count_work(teacher), [teacher.structure.fractions(plan) for plan in plans], latencies)
+    teacher_ms = float(np.median([np.median(comparison.baseline) for comparison in comparisons]))
+    log.info("The teacher takes %.3g ms; pruning can reach %.1f× at most.", teacher_ms, 1 / latencies[0])
+    return LatencyProfile(
+        workload=workload, precision=precision, pruning=pruning, teacher_ms=teacher_ms, cost=cost, floor=latencies[0]
+    )

@@ -1,0 +1,73 @@
+"""Peak memory of serving a bundle, measured in a new process whose allocators hold nothing yet."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from slimgate.core.runtimes.onnx_runtime import OnnxRunner
+from slimgate.core.measure.timer import Runner
+from slimgate.core.base.process_memory import OUT_OF_MEMORY, peak_bytes, reset_peak
+from slimgate.core.config.recipe import Workload
+
+_CALLS = 3
+
+
+def peak_memory(bundle_folder: Path, workload: Workload, example: dict[str, np.ndarray]) -> int:
+    """Bytes that loading and running the model add, in the memory of the workload's device."""
+    # -P keeps the user's own modules in the current folder from hiding installed ones.
+    command = [sys.executable, "-P", "-m", __name__, str(bundle_folder), workload.model_dump_json()]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "example.npz")
+        np.savez(path, allow_pickle=False, **example)
+        result = subprocess.run([*command, str(path)], capture_output=True, text=True, check=False)
+    if result.returncode == -signal.SIGKILL or (result.returncode and OUT_OF_MEMORY.search(result.stderr)):
+        raise MemoryError(f"The model runs out of memory on {workload}.")
+    if result.returncode:
+        raise RuntimeError(f"Measuring memory failed:\n{result.stderr}")
+    return int(result.stdout.split()[-1])
+
+
+def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -> int:
+    open_runner: Callable[[], Runner]
+    if workload.runtime == "pytorch":
+        # Imported here so that measuring ONNX Runtime does not wait for PyTorch.
+        from slimgate.core.models.bundle import Bundle
+        from slimgate.core.measure.timing import open_runner as open_bundle
+
+        open_runner = partial(open_bundle, Bundle.open(folder), workload)
+    else:
+        precision = json.loads((folder / "manifest.json").read_bytes())["precision"]
+        open_runner = partial(OnnxRunner, (folder / "model.onnx").read_bytes(), precision, workload, example)
+
+    growth = _watch_cuda() if workload.device == "cuda" else _watch_host()
+    runner = open_runner()
+    for _ in range(_CALLS):
+        runner.run()
+    runner.synchronize()
+    return max(0, growth())
+
+
+def _watch_cuda() -> Callable[[], int]:
+    import torch
+
+    # Both runtimes keep what they have allocated, so the memory in use afterwards is the peak.
+    free_before = torch.cuda.mem_get_info()[0]
+    return lambda: free_before - torch.cuda.mem_get_info()[0]
+
+
+def _watch_host() -> Callable[[], int]:
+    before = psutil.Process().memory_info().rss
+    reset_peak()
+    return lambda: peak_bytes() - before
+
+
+if __name__ == "__main__":
+    print(_measure(Path(sys.argv[1]), Workload.model_validate_json(sys.argv[2]), dict(np.load(sys.argv[3]))))

@@ -1,0 +1,131 @@
+"""The one timer. It runs two models in alternation, and counts only what other work on the machine has not spoilt."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from slimgate.core.base.errors import Withheld
+from slimgate.core.measure.host import Host
+from slimgate.core.config.recipe import Workload
+
+BUSY_ABOVE = 0.2
+_WARMUP_CALLS = 3
+_PAIRS_PER_SESSION = 30
+# Very fast models get more pairs than were asked for, because one short moment is no fair sample.
+_LEAST_SECONDS_PER_PAIR = 0.004
+_RESAMPLES = 1000
+_TOLERANCE = 0.05
+_WAKING_SECONDS = 2e-4  # A sleeping thread waits up to so long for a core, even for an idle one.
+_PATIENCE_SECONDS, _FEWEST_REPEATS = 60, 3
+_LONGEST_REST = 6  # In lengths of a pair.
+
+
+class Runner(Protocol):
+    """A loaded model whose input already lies on its device. With one thread, it computes on the caller's."""
+
+    def run(self) -> None: ...
+
+    def synchronize(self) -> float | None:
+        """Waits for the last call. Gives its seconds, if the device has a clock of its own."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Milliseconds per call, as (session, pair)."""
+
+    baseline: np.ndarray
+    candidate: np.ndarray
+    disturbed: float = 0.0  # The share of pairs that waited for a core, in the worst session.
+
+    @property
+    def speedup(self) -> float:
+        return float(np.median(self.baseline / self.candidate))
+
+    def speedup_interval(self) -> tuple[float, float]:
+        """A 95% bootstrap interval. Sessions are resampled too, because each has its own memory layout."""
+        ratios = self.baseline / self.candidate
+        rng = np.random.default_rng(0)
+        sessions = rng.integers(len(ratios), size=(_RESAMPLES, len(ratios), 1))
+        pairs = rng.integers(ratios.shape[1], size=(_RESAMPLES, *ratios.shape))
+        low, high = np.quantile(np.median(ratios[sessions, pairs], axis=(1, 2)), [0.025, 0.975])
+        return float(low), float(high)
+
+    @property
+    def is_steady(self) -> bool:
+        """Other work also shares the caches, which no clock shows. So on a busy machine the ratios must agree."""
+        return self.disturbed <= BUSY_ABOVE or np.ptp(self.speedup_interval()) <= 2 * _TOLERANCE * self.speedup
+
+
+def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: int, host: Host) -> Comparison:
+    """`open_pair` loads the baseline and the candidate afresh. Raises `Withheld` if the machine stays too busy."""
+    wanted, size = math.ceil(pairs / _PAIRS_PER_SESSION), 0
+    sessions: list[list[list[float]]] = []
+    disturbed, failures, repeats = 0.0, 0, []
+    with ExitStack() as precedence:
+        while len(repeats) < _FEWEST_REPEATS or sum(repeats) < _PATIENCE_SECONDS:
+            start, session = host.now(), _Session(open_pair(), workload, host)
+            size = size or math.ceil(pairs / wanted * max(1, _LEAST_SECONDS_PER_PAIR / session.fastest_pair))
+            # If precedence did not help, a CPU quota may be the cause, and rests let that refill.
+            timed, share = session.time(size, rest=min(max(0, failures - 1), _LONGEST_REST))
+            del session
+            if share > BUSY_ABOVE >= disturbed:
+                precedence.enter_context(host.precedence())
+            disturbed, failures = max(disturbed, share), failures + (not timed)
+            sessions += [timed] if timed else []
+            if len(sessions) >= wanted:
+                milliseconds = 1000 * np.array(sessions)
+                if (comparison := Comparison(milliseconds[..., 0], milliseconds[..., 1], disturbed)).is_steady:
+                    return comparison
+            if not timed or len(sessions) >= wanted:
+                repeats.append(host.now() - start)
+    raise Withheld(
+        f"The timing is withheld: other work on this machine, or a CPU quota, disturbed it for {sum(repeats):.0f} s."
+    )
+
+
+class _Session:
+    def __init__(self, runners: list[Runner], workload: Workload, host: Host) -> None:
+        self._runners, self._workload, self._host = runners, workload, host
+        # One thread's CPU time is its latency on a core of its own. That of several says nothing of how they overlap.
+        self._by_cpu_time = (workload.device, workload.threads) == ("cpu", 1) and host.has_fine_cpu_clock
+        self.fastest_pair = min(sum(self._pair(0)[0]) for _ in range(_WARMUP_CALLS))
+
+    def time(self, size: int, rest: int) -> tuple[list[list[float]], float]:
+        """The seconds of `size` pairs, or of none if most were spoilt, and the share that was disturbed."""
+        kept: list[list[float]] = []
+        calm: list[bool] = []
+        last: list[float] = []
+        while len(kept) < size and len(calm) - len(kept) <= 12 + 4 * len(kept):
+            seconds, is_calm = self._pair(rest)
+            calm.append(is_calm)
+            if self._by_cpu_time:
+                kept.append(seconds)
+            elif calm[-2:] == [True, True]:  # A thread's wait is booked when it ends, which may be a pair later.
+                kept.append(last)
+            last = seconds
+        return kept if len(kept) == size else [], 1 - sum(calm) / len(calm)
+
+    def _pair(self, rest: int) -> tuple[list[float], bool]:
+        host, workload = self._host, self._workload
+        if rest:  # Or the baseline alone would pay for waking the cores.
+            self._call(self._runners[1])
+        waited = 0.0 if self._by_cpu_time else host.waited()
+        walls, on_core = zip(*map(self._call, self._runners), strict=True)
+        if rest:
+            host.sleep(rest * sum(walls))
+        waited = 0.0 if self._by_cpu_time else abs(host.waited() - waited)
+        # A quota stops threads without queueing them, so only the CPU clock shows it. Beside a GPU a thread may sleep.
+        stopped = sum(walls) - sum(on_core) if workload.device == "cpu" and host.has_fine_cpu_clock else 0.0
+        is_calm = max(waited, stopped) <= _TOLERANCE * min(walls) + _WAKING_SECONDS * workload.threads
+        return list(on_core if self._by_cpu_time else walls), is_calm
+
+    def _call(self, runner: Runner) -> tuple[float, float]:
+        start, cpu_start = self._host.now(), self._host.cpu_time()
+        runner.run()
+        on_device = runner.synchronize()
+        on_core = self._host.cpu_time() - cpu_start
+        return on_device or self._host.now() - start, on_core

@@ -1,0 +1,79 @@
+"""Export attention as ONNX Runtime's one fused operator, not as a chain of reshapes and products."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from timm.layers import Attention
+from torch import nn
+from torch.nn import functional
+
+from slimgate.core.models.libraries.hugging_face import library
+from slimgate.core.structure.wrapper import TextClassifier
+
+_HIDDEN = -1e4  # Enough for a softmax, and within the range of fp16.
+
+
+def fuse_timm_attention(model: nn.Module) -> None:
+    for layer in model.modules():
+        # The operator has no place for norms or a gate.
+        is_plain = type(layer) is Attention and layer.gate is None
+        if is_plain and all(isinstance(norm, nn.Identity) for norm in (layer.q_norm, layer.k_norm, layer.norm)):
+            layer.forward = MethodType(_timm_forward, layer)
+
+
+def use_attention(model: Any, function: Any) -> None:
+    """Make a model of transformers attend by `function`. It then passes a 4-D mask on as it is."""
+    name = f"slimgate_{function.__name__}"
+    library().AttentionInterface.register(name, function)
+    model.config._attn_implementation = name
+
+
+def fused_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    heads, size = int(query.shape[1]), int(query.shape[3])
+    query, key, value = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
+    mixed = _MultiHeadAttention.apply(query, key, value, bias, heads, scaling or size**-0.5)
+    return mixed, None
+
+
+def attention_bias(visible: torch.Tensor) -> torch.Tensor:
+    return (1 - visible.float()) * _HIDDEN
+
+
+class BiasedClassifier(TextClassifier):
+    """Computes the fused operator's bias once, for all layers."""
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
+        bias = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
+        return super().forward(input_ids, bias, token_type_ids)
+
+
+def _timm_forward(layer: Any, x: torch.Tensor, attn_mask: Any = None, is_causal: bool = False) -> torch.Tensor:
+    if attn_mask is not None or is_causal:
+        return Attention.forward(layer, x, attn_mask, is_causal)
+    query, key, value = layer.qkv(x).split(layer.attn_dim, 2)
+    return layer.proj(_MultiHeadAttention.apply(query, key, value, None, layer.num_heads, layer.scale))
+
+
+class _MultiHeadAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> torch.Tensor:
+        query, key, value = (x.reshape(*x.shape[:2], heads, -1).transpose(1, 2) for x in (query, key, value))
+        return functional.scaled_dot_product_attention(query, key, value, bias, scale=scale).transpose(1, 2).flatten(2)
+
+    @staticmethod
+    def symbolic(graph: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> Any:
+        inputs = [query, key, value]
+        if bias is not None:
+            absent = graph.op("prim::Constant").setType(torch._C.OptionalType.ofTensor())
+            inputs += [absent, absent, bias]
+        fused = graph.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads, scale_f=scale)
+        return fused.setType(query.type())

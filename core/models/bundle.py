@@ -1,0 +1,200 @@
+"""A model with all that is needed to rebuild it, in memory and on disk. See docs/bundle.md."""
+
+import copy
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from slimgate.core.data.batch import Inputs
+from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
+from slimgate.core.base.journal import Transformation
+from slimgate.core.structure.layers import crashes_channels_last
+from slimgate.core.models.architecture import Architecture
+from slimgate.core.structure.sites import Plan, Structure
+from slimgate.core.structure.surgery import apply_plan
+from slimgate.core.config.recipe import Precision, Workload
+from slimgate.core.base.record import Record
+
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, ONNX = "manifest.json", "weights.safetensors", "model.onnx"
+
+
+class ModelSpec(Record):
+    architecture: Architecture
+    preprocessing: Preprocessing | Tokenization
+    labels: list[str]  # Empty for a language model.
+    plan: Plan = {}
+    sparse: list[str] = []  # Layers whose zeros must stay.
+
+    @property
+    def generates(self) -> bool:
+        return self.architecture.task == "text-generation"
+
+    @property
+    def tokenizer_files(self) -> dict[str, str]:
+        return self.preprocessing.files if isinstance(self.preprocessing, Tokenization) else {}
+
+    def portable_preprocessing(self) -> dict[str, Any]:
+        return self.preprocessing.model_dump(exclude={"files"})
+
+    def sized(self, workload: Workload) -> Workload:
+        """The workload with its input size spelled out."""
+        key = "sequence_length" if isinstance(self.preprocessing, Tokenization) else "image_size"
+        return workload.model_copy(update={key: self.preprocessing.shape[-1]})
+
+
+class Manifest(ModelSpec):
+    format_version: int
+    precision: Precision  # Of the ONNX file. The weights are always fp32.
+    files: dict[str, str]
+    history: list[Transformation] = []  # Measured, and so no part of a bundle's digest.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A bundle's files, checked against their hashes. No model is built, so none of its code is needed."""
+
+    spec: ModelSpec
+    onnx: bytes | None
+    precision: Precision
+
+    @classmethod
+    def open(cls, folder: Path) -> "Stored":
+        manifest = _read_manifest(folder / MANIFEST)
+        listed = [name for name in (ONNX, *TOKENIZER_FILES) if name in manifest.files]
+        for name in (WEIGHTS, *listed):
+            if not (folder / name).is_file() or hash_file(folder / name) != manifest.files.get(name):
+                raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
+        preprocessing = manifest.preprocessing
+        if isinstance(preprocessing, Tokenization):
+            files = {name: (folder / name).read_bytes().decode() for name in listed if name != ONNX}
+            preprocessing = preprocessing.model_copy(update={"files": files})
+        fields = {key: getattr(manifest, key) for key in ModelSpec.model_fields}
+        spec = ModelSpec.model_validate(fields | {"preprocessing": preprocessing})
+        return cls(spec, (folder / ONNX).read_bytes() if ONNX in manifest.files else None, manifest.precision)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The model lies on the CPU in evaluation mode, and nothing changes it: stages work on copies."""
+
+    model: nn.Module
+    spec: ModelSpec
+    onnx: bytes | None = None
+    precision: Precision = "fp32"
+
+    @property
+    def structure(self) -> Structure:
+        """The sites of the unpruned architecture, to which the plan refers."""
+        return self.spec.architecture.structure(self.spec.preprocessing.shape)
+
+    @property
+    def digest(self) -> str:
+        return hash_parts([self.spec.model_dump_json(), hash_tensors(self.model.state_dict()), self.onnx or b""])
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of its teacher's weights."""
+        return self.structure.removes_nothing(self.spec.plan) and not self.spec.sparse
+
+    def working_copy(self, device: torch.device) -> nn.Module:
+        fast = self.structure.any_layout and not any(map(crashes_channels_last, self.model.modules()))
+        layout = torch.channels_last if fast else torch.contiguous_format
+        return copy.deepcopy(self.model).to(device, memory_format=layout)  # type: ignore[call-overload]
+
+    def with_model(self, model: nn.Module) -> "Bundle":
+        """Take over a working copy, once its stage is done with it."""
+        model.zero_grad()
+        model.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return Bundle(model.eval().requires_grad_(True), self.spec)
+
+    def pruned(self, plan: Plan) -> "Bundle":
+        model = apply_plan(self.model, self.structure, plan)
+        return Bundle(model, self.spec.model_copy(update={"plan": plan}))
+
+    def example(self, batch_size: int, ragged: bool = False) -> Inputs:
+        """Random inputs of the workload's size or, if `ragged`, short texts with padding."""
+        return self.spec.preprocessing.example(batch_size, ragged)
+
+    def save(self, folder: Path, history: Sequence[Transformation] = ()) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Copies, because safetensors refuses a tensor that the model holds under two names.
+        state = self.model.state_dict()
+        save_file({name: state[name].clone(memory_format=torch.contiguous_format) for name in state}, folder / WEIGHTS)
+        contents = {name: text.encode() for name, text in self.spec.tokenizer_files.items()}
+        if self.onnx is not None:
+            contents[ONNX] = self.onnx
+        for name, content in contents.items():
+            (folder / name).write_bytes(content)
+        manifest = Manifest(
+            **dict(self.spec),
+            format_version=FORMAT_VERSION,
+            precision=self.precision,
+            history=list(history),
+            files={name: hash_file(folder / name) for name in (WEIGHTS, *contents)},
+        )
+        (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")
+        shutil.copymode(folder / MANIFEST, folder / WEIGHTS)  # safetensors lets only the owner read.
+
+    @classmethod
+    def open(cls, folder: Path) -> "Bundle":
+        stored = Stored.open(folder)
+        spec = stored.spec
+        try:
+            structure = spec.architecture.structure(spec.preprocessing.shape)
+        except InputError:
+            raise
+        except Exception as error:  # A model's own code may raise anything.
+            raise InputError(f"The model that {folder / MANIFEST} describes cannot be built: {error}") from error
+        if unknown := sorted(spec.plan.keys() - structure.keep_all().keys()):
+            raise InputError(
+                f"The plan in {folder / MANIFEST} cuts {unknown[0]}, which is no site here. "
+                "If a package added this model's family, install that."
+            )
+        try:
+            model = apply_plan(spec.architecture.blueprint(), structure, spec.plan)
+            model.load_state_dict(load_file(folder / WEIGHTS))
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
+        return cls(model.eval(), spec, stored.onnx, stored.precision)
+
+    @classmethod
+    def open_trusting(cls, folder: Path, architecture: str | None) -> "Bundle":
+        """For a bundle from outside the run, which imports a module only if `architecture` names it."""
+        stored = _read_manifest(folder / MANIFEST).architecture
+        if architecture != stored.name and (architecture or stored.library == "python"):
+            raise InputError(
+                f"{folder} is built by {stored.name}. If you trust that, pass architecture={stored.name!r}, "
+                f"or --set model.architecture={stored.name} on the command line."
+            )
+        return cls.open(folder)
+
+
+def load(folder: str | Path, *, architecture: str | None = None) -> nn.Module:
+    """The pruned model of a bundle, in fp32 and in evaluation mode.
+
+    A bundle of your own module imports it only if `architecture` repeats its import path.
+    """
+    return Bundle.open_trusting(Path(folder).expanduser(), architecture).model
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if version == FORMAT_VERSION:
+            return Manifest.model_validate(content)
+    except (OSError, ValueError, ValidationError) as error:
+        raise InputError(f"{path} is not a readable manifest: {error}") from error
+    raise InputError(f"{path} has format version {version}; this slimgate reads version {FORMAT_VERSION}.")

@@ -1,0 +1,73 @@
+"""A model that is described or exported wrongly must be refused before the work, not shipped broken."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import check_parity, export_baseline
+from slimgate.core.models.predictions import predict
+from slimgate.core.structure.limits import Limits
+from slimgate.core.pruning.gating import gated, hard_gates
+from slimgate.core.structure.sites import Plan
+from slimgate.core.config.recipe import PruningConfig
+
+_TOLERANCE = 1e-4
+_LARGEST_FILE = 2.1e9  # Protocol buffers end at 2 GiB.
+
+
+def check_supported(teacher: Bundle) -> None:
+    check_size(teacher.model)
+    if teacher.spec.generates:
+        _check_head(teacher)
+    check_surgery(teacher, Limits(teacher.structure, PruningConfig(multiple=4)))
+    try:
+        check_parity(export_baseline(teacher), teacher.example(3, ragged=True))
+    except Exception as error:  # ONNX Runtime's errors have no other common base.
+        raise InputError(f"This model cannot be exported to ONNX: {_first_line(error)}") from error
+
+
+def check_size(model: nn.Module) -> None:
+    size = 4 * sum(tensor.numel() for tensor in model.state_dict().values())
+    if size > _LARGEST_FILE:
+        raise InputError(f"This model takes {size / 1e9:.1f} GB in fp32, and one ONNX file holds 2.1 GB at most.")
+
+
+def check_surgery(teacher: Bundle, limits: Limits) -> None:
+    plan = limits.random_plan(np.random.default_rng(0), 0.6)
+    for blocks_kept in ([0], []) if limits.blocks else ([0],):
+        try:
+            error = surgery_error(teacher, plan | dict.fromkeys(limits.blocks, blocks_kept))
+        except Exception as failure:  # The model's own code may raise anything.
+            raise InputError(f"This model cannot be sliced: {_first_line(failure)}") from failure
+        if not error <= _TOLERANCE:
+            raise InputError(
+                f"This model cannot be sliced: its output changes by {error:.2g}. "
+                "Its code may compute with the number of channels."
+            )
+
+
+@torch.no_grad()
+def surgery_error(teacher: Bundle, plan: Plan) -> float:
+    """How far the sliced model is from the gated one, relative to the largest logit."""
+    inputs = teacher.example(2, ragged=True)
+    with gated(teacher.model, teacher.structure, hard_gates(teacher.structure, plan)):
+        expected = inputs.real(teacher.model(*inputs))
+    return _relative_error(inputs.real(teacher.pruned(plan).model(*inputs)), expected)
+
+
+@torch.no_grad()
+def _check_head(teacher: Bundle) -> None:
+    inputs = teacher.example(2, ragged=True)
+    expected = inputs.predicting(teacher.model(*inputs))
+    if not _relative_error(predict(teacher.model, inputs).compute(), expected) <= _TOLERANCE:
+        raise InputError("This model changes its logits after its last linear layer, which slimgate cannot follow.")
+
+
+def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual - expected).abs().max() / expected.abs().max().clamp_min(1e-6))
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -1,0 +1,185 @@
+"""The verdict of a run, and the figures behind it."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import Field
+
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.base.hardware import Hardware
+from slimgate.core.base.journal import Journal, Transformation
+from slimgate.core.measure.benchmark import Benchmark, Performance
+from slimgate.core.runtimes.onnx_runtime import Execution
+from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.measure.throughput import Throughput
+from slimgate.core.reports.policy import Promotion, drop_limit
+from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
+from slimgate.core.base.record import Record
+from slimgate.core.models.scores import Evaluation, Quality
+from slimgate.core.reports.transformations import held_out_by_stage, list_transformations
+
+_SLOWER_MACHINE = 1.25
+_HANDFUL = 30
+# Title, field, factor and format.
+_FIGURES = (
+    ("top-1", "accuracy", 100, "{:.1f}%"),
+    ("perplexity", "perplexity", 1, "{:.2f}"),
+    ("prefill", "prefill_ms", 1, "{:.3g} ms"),
+    ("decoding, one token", "decode_ms", 1, "{:.3g} ms"),
+    ("latency, median", "median_ms", 1, "{:.3g} ms"),
+    ("latency, p95", "p95_ms", 1, "{:.3g} ms"),
+    ("samples per second", "samples_per_second", 1, "{:,.1f}"),
+    ("peak memory", "peak_memory_bytes", 1e-6, "{:,.0f} MB"),
+    ("file size", "size_bytes", 1e-6, "{:,.1f} MB"),
+    ("compressed size", "compressed_bytes", 1e-6, "{:,.1f} MB"),
+    ("zeros in the weights", "zeros", 100, "{:.1f}%"),
+    ("parameters", "parameters", 1e-6, "{:,.2f} M"),
+    ("MACs", "macs", 1e-6, "{:,.1f} M"),
+)
+
+
+class ModelReport(Performance, Quality):
+    pass
+
+
+class Report(Record):
+    format_version: int = 1  # It rises when a key changes its meaning, and not when one is added.
+    target: Target
+    target_met: bool
+    missed: list[str]
+    speedup: float
+    speedup_interval: tuple[float, float]
+    timing_warning: str | None = None
+    precision: Precision
+    precision_speedup: float | None
+    float_layers: list[str]
+    teacher: ModelReport
+    student: ModelReport
+    agreement: float
+    kl: float
+    drop: float | None = None  # Points of top-1 that were lost or, without labels, points of disagreement.
+    drop_interval: tuple[float, float] | None = None
+    blind_spot: str | None = None
+    quality_warning: str | None = None
+    samples: int
+    stages: dict[str, dict[str, float]] = {}  # Figures on held-out data, after each stage that ran.
+    history: list[Transformation] = []
+    throughput: Throughput | None = None
+    kept: dict[str, tuple[int, int]]
+    workload: Workload
+    hardware: Hardware
+    execution: Execution | None = None
+    steps: dict[str, Literal["ran", "cached"]] = Field(default_factory=dict)
+    step_seconds: dict[str, float] = Field(default_factory=dict)
+    mlflow_run_id: str | None = None
+    registered_model: str | None = None
+    promotion: Promotion | None = None
+
+    @property
+    def quality(self) -> str:
+        student = self.student
+        if student.perplexity is not None:
+            return f"perplexity {student.perplexity:.2f}"
+        return f"agreement {self.agreement:.1%}" if student.accuracy is None else f"top-1 {student.accuracy:.1%}"
+
+    @property
+    def drop_in_words(self) -> str:
+        interval = " (95% interval {:.2f} to {:.2f})".format(*self.drop_interval) if self.drop_interval else ""
+        return f"{self.drop:.2f} points{interval}"
+
+    def why_unproven(self, limit: float) -> str | None:
+        """A check that could hardly have failed has not been passed."""
+        too_few = self.samples < _HANDFUL and self.samples * limit < 100  # One sample outweighs the limit.
+        why = self.blind_spot or (f"there are only {self.samples} samples" if too_few else None)
+        return f"the limit of {limit:g} points cannot be checked, as {why}" if why and limit < 100 else None
+
+    def broken_limits(self, config: PromotionConfig) -> list[str]:
+        """What bars this model from service."""
+        limit = drop_limit(self.target, config)
+        if self.drop is None or self.drop <= limit or limit == self.target.max_drop:  # `missed` covers the last.
+            return self.missed
+        return [*self.missed, f"the quality dropped by {self.drop_in_words}, and promotion.max_drop is {limit:g}"]
+
+
+def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
+    """For each figure that all the models have, its title and their values as text."""
+    for title, field, factor, form in _FIGURES:
+        values = [value for model in models if (value := getattr(model, field, None)) is not None]
+        if len(values) == len(models):
+            yield title, *(form.format(factor * value) for value in values)
+
+
+def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> list[str]:
+    # A model timed against itself gives 1 only up to noise.
+    is_teacher = shipped.structure.removes_nothing(shipped.spec.plan) and shipped.precision == "fp32"
+    if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
+        return [f"the speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×"]
+    if target.latency_ms is not None and benchmark.student.median_ms > target.latency_ms:
+        return [f"the latency is {benchmark.student.median_ms:.4g} ms, and the target was {target.latency_ms:g}"]
+    return []
+
+
+def build_report(
+    target: Target,
+    shipped: Bundle,
+    precision: PrecisionPlan,
+    cut_timing: Benchmark,
+    benchmark: Benchmark,
+    evaluation: Evaluation,
+    journals: dict[str, Journal],
+    profile: LatencyProfile | None,
+    throughput: Throughput | None,
+) -> Report:
+    plan, structure = shipped.spec.plan, shipped.structure
+    missed = missed_latency(target, shipped, benchmark)
+    if missed and profile and benchmark.teacher.median_ms > _SLOWER_MACHINE * profile.teacher_ms:
+        missed[-1] += (
+            f" (the machine seems busy: the teacher took {benchmark.teacher.median_ms:.3g} ms, against "
+            f"{profile.teacher_ms:.3g} in the profile; another benchmark.pairs times it again)"
+        )
+
+    dropped = {site.name for site in structure.sites if not site.kept(plan)}
+    report = Report(
+        target=target,
+        target_met=not missed,
+        missed=missed,
+        speedup=benchmark.speedup,
+        speedup_interval=benchmark.speedup_interval,
+        timing_warning=benchmark.timing_warning,
+        precision=shipped.precision,
+        precision_speedup=benchmark.precision_speedup,
+        float_layers=precision.float_layers,
+        teacher=ModelReport(**dict(benchmark.teacher), **dict(evaluation.teacher)),
+        student=ModelReport(**dict(benchmark.student), **dict(evaluation.student)),
+        agreement=evaluation.agreement,
+        kl=evaluation.kl,
+        drop=evaluation.drop,
+        drop_interval=evaluation.drop_interval,
+        blind_spot=evaluation.blind_spot,
+        samples=evaluation.samples,
+        stages=held_out_by_stage(journals),
+        history=list_transformations(journals, cut_timing, benchmark),
+        throughput=throughput,
+        kept={site.name: (0 if site.block in dropped else len(site.kept(plan)), site.size) for site in structure.sites},
+        workload=benchmark.workload,
+        hardware=benchmark.hardware,
+        execution=benchmark.execution,
+    )
+    return _with_quality_verdict(report)
+
+
+def _with_quality_verdict(report: Report) -> Report:
+    limit, miss, warning = report.target.max_drop, None, None
+    if limit is not None:
+        too_much = f"the quality dropped by {report.drop_in_words}, and the limit was {limit:g}"
+        miss = too_much if (report.drop or 0) > limit else report.why_unproven(limit)
+    if not miss and report.blind_spot:
+        warning = f"The quality figures say little: {report.blind_spot}."
+    elif not miss and limit is not None and report.drop_interval and report.drop_interval[1] > limit:
+        warning = (
+            f"{report.samples:,} samples are too few to show that the limit of {limit:g} holds: "
+            f"the drop may be as much as {report.drop_interval[1]:.2f} points."
+        )
+    missed = [*report.missed, miss] if miss else report.missed
+    return report.model_copy(update={"missed": missed, "target_met": not missed, "quality_warning": warning})

@@ -1,0 +1,45 @@
+"""The report as one HTML file that fetches nothing and runs no script."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from slimgate.core.reports.report import Report, side_by_side
+
+GENERATOR = '<meta name="generator" content="slimgate">'
+_BINS, _CLASSES_SHOWN = 80, 10
+_SHOWN_SHARE = 0.98  # A few slow calls would squeeze all others into one bin.
+
+
+def render_report(report: Report) -> str:
+    text = Path(__file__).with_name("report_page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(text).render(
+        report=report,
+        figures=list(side_by_side(report.teacher, report.student)),
+        histogram=_histogram(report),
+        suffered=_suffered(report),
+    )
+
+
+def _histogram(report: Report) -> dict[str, Any] | None:
+    calls = {"teacher": report.teacher.latencies_ms, "student": report.student.latencies_ms}
+    if not all(calls.values()):
+        return None
+    end = 1.1 * max(float(np.quantile(values, _SHOWN_SHARE)) for values in calls.values())
+    counts = {role: np.histogram(np.minimum(values, end), _BINS, (0, end))[0] for role, values in calls.items()}
+    target = report.target
+    wanted = report.teacher.median_ms / target.speedup if target.speedup else target.latency_ms
+    return {
+        "heights": {role: (values / values.max()).tolist() for role, values in counts.items()},
+        "ticks": [(share, share * end) for share in (0, 0.25, 0.5, 0.75, 1)],
+        "target": wanted / end if wanted and wanted < end else None,
+    }
+
+
+def _suffered(report: Report) -> list[tuple[str, float, float]]:
+    before, after = report.teacher.per_class or {}, report.student.per_class or {}
+    losers = sorted((name for name in before if after[name] < before[name]), key=lambda x: after[x] - before[x])
+    return [(name, before[name], after[name]) for name in losers[:_CLASSES_SHOWN]]

@@ -1,0 +1,75 @@
+"""The whole job in one call, with no cache and no tracking."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from slimgate.core.run import stages
+from slimgate.core.base.errors import InputError, Withheld
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.base.hardware import check_gpus
+from slimgate.core.reports.output import check_output, write_output
+from slimgate.core.reports.report import Report, build_report
+from slimgate.core.config.settings import make_recipe
+from slimgate.core.run.table import Arguments, Output, run_stages
+
+
+@dataclass(frozen=True)
+class Result:
+    model: nn.Module
+    onnx: bytes
+    report: Report
+
+
+def compress(
+    model: str | Path,
+    data: str | Path,
+    *,
+    speedup: float | None = None,
+    latency_ms: float | None = None,
+    max_drop: float | None = None,
+    precision: str = "auto",
+    out: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Result:
+    """Compress `model` on `data`, and write the bundle and report to `out` if that is given.
+
+    `settings` holds any other recipe keys, dotted: `{"workload.image_size": 160}`.
+    A missed target is no error: read `result.report.target_met`.
+    A machine that stays too busy to time on raises `Withheld`. A finished model is then in `out`, without a report.
+    """
+    target = {"speedup": speedup, "latency_ms": latency_ms, "max_drop": max_drop}
+    base = {"model": {"id": str(model)}, "data": {"path": str(data)}, "target": target, "precision": precision}
+    recipe = make_recipe(base, settings or {})
+    if unused := [key for key in settings or {} if key.partition(".")[0] in ("tracking", "promotion")]:
+        raise InputError(f"{unused[0]} is for the pipeline: compress tracks and promotes nothing.")
+    check_gpus(recipe.device, recipe.most_gpus)
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        check_output(folder)
+    seconds = {}
+
+    def run(stage: Callable[Arguments, Output], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
+        start = time.perf_counter()
+        try:
+            output = stage(*args, **kwargs)
+        except Withheld:
+            # There is no cache here, so the training would be lost.
+            for shipped in (x for x in args if folder and isinstance(x, Bundle) and x.onnx):
+                write_output(folder, shipped, None)
+            raise
+        seconds[stage.__name__] = round(time.perf_counter() - start, 1)
+        return output
+
+    made = run_stages(run, recipe, *run(stages.fingerprint, recipe))
+    measured = (made.pruned_timing, made.timing, made.evaluation, made.journals, made.profile, made.throughput)
+    report = build_report(recipe.target, made.shipped, made.precision, *measured)
+    report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
+    if folder:
+        write_output(folder, made.shipped, report)
+    assert made.shipped.onnx is not None
+    return Result(made.shipped.model, made.shipped.onnx, report)

@@ -1,0 +1,109 @@
+"""ONNX Runtime on CPU and CUDA."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnxruntime import OrtValue
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.runtimes.providers import CPU, Providers, choose_providers, computed_on_cpu, plain_providers
+from slimgate.core.config.recipe import Precision, Workload
+from slimgate.core.base.record import Record
+
+OUTPUT = "logits"
+PAST, PRESENT = "past_key_values", "present"  # How the names of a language model's cache begin.
+_ERRORS_ONLY = 3
+
+
+class Execution(Record):
+    providers: Providers  # With every option as the session has it, defaults too.
+    cpu_nodes: list[str]  # Those that a GPU provider left to the CPU.
+
+
+def open_session(
+    onnx: bytes, device: str, threads: int, providers: Providers | None = None, trace: Path | None = None
+) -> onnxruntime.InferenceSession:
+    options, providers = onnxruntime.SessionOptions(), providers or plain_providers(device)
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _ERRORS_ONLY
+    # An idle session would otherwise spin, and take cores from the one being timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace)
+    _check_providers(providers, onnxruntime.get_available_providers())
+    if device == "cuda":
+        onnxruntime.preload_dlls()
+    try:
+        session = onnxruntime.InferenceSession(onnx, options, list(providers.items()), enable_fallback=False)
+    except Exception as error:
+        if device == "cpu":
+            raise
+        # Such as a missing library, or a CUDA graph of a model that has nodes on the CPU.
+        raise InputError(f"ONNX Runtime cannot use {next(iter(providers))} for this model: {error}") from error
+    # The GPU wheel lists CUDA and TensorRT on any machine, and leaves out one that fails to start.
+    _check_providers(providers, session.get_providers())
+    return session
+
+
+def _check_providers(wanted: Providers, present: list[str]) -> None:
+    if missing := [name for name in wanted if name not in present]:
+        raise InputError(f"ONNX Runtime cannot use {missing[0]} on this machine. `slimgate doctor` says why.")
+
+
+def with_blank_cache(session: onnxruntime.InferenceSession, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """For a language model, adds a cache of zeros for the tokens that the mask has beyond the ids."""
+    past = [tensor for tensor in session.get_inputs() if tensor.name.startswith(PAST)]
+    if not past:
+        return arrays
+    ids, mask = arrays.values()
+    batch, length = len(ids), mask.shape[1] - ids.shape[1]
+    return arrays | {x.name: np.zeros((batch, x.shape[1], length, x.shape[3]), np.float32) for x in past}
+
+
+class OnnxRunner:
+    def __init__(
+        self,
+        onnx: bytes,
+        precision: Precision,
+        workload: Workload,
+        example: dict[str, np.ndarray],
+        trace: Path | None = None,
+    ) -> None:
+        device, providers = workload.device, choose_providers(onnx, workload, precision)
+        self.session = open_session(onnx, device, workload.threads, providers, trace)
+        self._binding, inputs = self.session.io_binding(), with_blank_cache(self.session, example)
+        self._inputs = {name: OrtValue.ortvalue_from_numpy(array, device, 0) for name, array in inputs.items()}
+        for name, value in self._inputs.items():
+            self._binding.bind_ortvalue_input(name, value)
+        names = [output.name for output in self.session.get_outputs()]
+        if workload.cuda_graphs:
+            # A graph replays on the addresses of its first run, so another session finds the outputs' shapes.
+            arrays = open_session(onnx, device, workload.threads).run(names, inputs)
+            self._outputs = [OrtValue.ortvalue_from_numpy(array, device, 0) for array in arrays]
+            for name, value in zip(names, self._outputs, strict=True):
+                self._binding.bind_ortvalue_output(name, value)
+        else:
+            for name in names:
+                self._binding.bind_output(name, device)
+
+    def run(self) -> None:
+        self.session.run_with_iobinding(self._binding)
+
+    def synchronize(self) -> None:
+        self._binding.synchronize_outputs()
+
+
+def describe_execution(
+    onnx: bytes, precision: Precision, workload: Workload, example: dict[str, np.ndarray]
+) -> Execution:
+    providers = OnnxRunner(onnx, precision, workload, example).session.get_provider_options()
+    if list(providers) == [CPU]:
+        return Execution(providers=providers, cpu_nodes=[])
+    with tempfile.TemporaryDirectory() as folder:
+        # A replayed graph shows no nodes.
+        eager = workload.model_copy(update={"cuda_graphs": False})
+        runner = OnnxRunner(onnx, precision, eager, example, Path(folder, "trace"))
+        runner.run()
+        return Execution(providers=providers, cpu_nodes=computed_on_cpu(Path(runner.session.end_profiling())))

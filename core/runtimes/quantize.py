@@ -1,0 +1,173 @@
+"""Convert an fp32 ONNX file to the precision that ships."""
+
+import logging
+import platform
+import re
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from pydantic import Field
+
+from slimgate.core.data.batch import Inputs
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.base.hardware import cpu_features
+from slimgate.core.config.recipe import Precision
+from slimgate.core.base.record import Record
+
+_WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
+
+
+def weight_levels() -> int:
+    """The largest int8 weight. Without VNNI, x86 kernels overflow on eight full bits."""
+    overflows = platform.machine() in ("x86_64", "AMD64") and not cpu_features() & {"avx512_vnni", "avx_vnni"}
+    return 64 if overflows else 127
+
+
+class PrecisionPlan(Record):
+    name: Precision
+    float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
+    static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
+    levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
+
+
+def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]) -> Bundle:
+    """`calibration` is read only for static int8."""
+    if plan.name == "fp32":
+        return exported
+    assert exported.onnx is not None
+    model = onnx.load_from_string(exported.onnx)
+    spared = _scopes(exported, plan.float_layers)
+    excluded = [
+        node.name
+        for node in model.graph.node
+        if node.op_type in _WEIGHTED_OPERATIONS and node.name.rpartition("/")[0] in spared
+    ]
+    with _quiet():
+        if plan.name == "fp16":
+            blocked = excluded + _spelled_out_norms(model)
+            content = convert_float_to_float16(model, keep_io_types=True, node_block_list=blocked).SerializeToString()
+        else:
+            content = _quantize(model, plan, excluded, calibration, exported.structure.int8 == "static")
+    return replace(exported, onnx=content, precision=plan.name)
+
+
+def export_for_timing(bundle: Bundle, plan: PrecisionPlan) -> Bundle:
+    # Calibration ranges do not change the latency, so one random input will do.
+    return convert(export_onnx(bundle), plan, [bundle.example(1)])
+
+
+def _spelled_out_norms(model: onnx.ModelProto) -> list[str]:
+    """The nodes of RMSNorms. They square their input, which in a Llama passes 256 and would overflow fp16."""
+    scopes = {node.name: node.name.rpartition("/")[0] for node in model.graph.node}
+    squaring, averaging = (
+        {scopes[x.name] for x in model.graph.node if x.op_type == op} for op in ("Pow", "ReduceMean")
+    )
+    return [name for name, scope in scopes.items() if scope in squaring and scope in averaging]
+
+
+def _quantize(
+    model: onnx.ModelProto, plan: PrecisionPlan, excluded: list[str], calibration: Iterable[Inputs], whole: bool
+) -> bytes:
+    """The whole graph, or only the products with weights."""
+    _inline_shared_weights(model)
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        shared = {
+            "per_channel": True,
+            "reduce_range": plan.levels < 127,
+            "weight_type": QuantType.QInt8,
+            "nodes_to_exclude": excluded,
+        }
+        if not whole and not plan.static:
+            quantize_dynamic(source, target, op_types_to_quantize=["MatMul"], **shared)
+        else:
+            products = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
+            quantize_static(
+                source,
+                target,
+                _Calibration(calibration),
+                quant_format=QuantFormat.QDQ,
+                activation_type=QuantType.QUInt8,
+                op_types_to_quantize=None if whole else ["MatMul"],
+                extra_options=None if whole else products,
+                **shared,
+            )
+            if not whole:
+                return _spare_the_stream(onnx.load(target)).SerializeToString()
+        return target.read_bytes()
+
+
+def _spare_the_stream(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The quantizer hands a rounded tensor to all that read it, and in BERT that includes the shortcut."""
+    nodes = model.graph.node
+    floats = {node.output[0]: node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
+    exact = {node.output[0]: floats.get(node.input[0]) for node in nodes if node.op_type == "DequantizeLinear"}
+    for node in (node for node in nodes if node.op_type != "MatMul"):
+        node.input[:] = [exact.get(name) or name for name in node.input]
+    return model
+
+
+class _Calibration(CalibrationDataReader):
+    def __init__(self, batches: Iterable[Inputs]) -> None:
+        self._samples = (sample.arrays() for batch in batches for sample in batch.each())
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._samples, None)
+
+
+def _inline_shared_weights(model: onnx.ModelProto) -> None:
+    """The exporter stores equal tensors once, behind Identity nodes that the quantizer takes for activations."""
+    weights = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in [node for node in model.graph.node if node.op_type == "Identity" and node.input[0] in weights]:
+        twin = model.graph.initializer.add()
+        twin.CopyFrom(weights[node.input[0]])
+        twin.name = node.output[0]
+        model.graph.node.remove(node)
+
+
+def _scopes(bundle: Bundle, layers: list[str]) -> set[str]:
+    """What the exporter puts before the names of these layers' nodes, as in `/layer1/layer1.0/conv1`."""
+    if not layers:
+        return set()
+    running: list[str] = []
+    stacks: set[tuple[str, ...]] = set()
+
+    def enter(name: str, *_: object) -> None:
+        running.append(name)
+
+    def leave(*_: object) -> None:
+        if running[-1] in layers:
+            stacks.add(tuple(running[1:]))
+        running.pop()
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in bundle.model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            hooks.enter_context(module.register_forward_hook(leave))
+        bundle.model(*bundle.example(1, ragged=True))
+    # Each running module gives the last word of its name, and the numbers after that.
+    return {"".join("/" + re.sub(r"^.*\.(?=\d*[^.\d])", "", name) for name in stack) for stack in stacks}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """ONNX Runtime's tools give advice through the root logger."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)

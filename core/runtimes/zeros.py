@@ -1,0 +1,17 @@
+"""How sparse an ONNX file really is."""
+
+import gzip
+from typing import Any
+
+import numpy as np
+import onnx
+
+from slimgate.core.models.bundle import Bundle
+
+
+def describe_zeros(exported: Bundle) -> dict[str, Any]:
+    """The share counts every matrix and kernel in the file, those that were left dense too."""
+    assert exported.onnx is not None
+    tensors = (x for x in onnx.load_from_string(exported.onnx).graph.initializer if len(x.dims) > 1)
+    zeros, total = np.sum([[(x == 0).sum(), x.size] for x in map(onnx.numpy_helper.to_array, tensors)], axis=0)
+    return {"zeros": float(zeros / total), "compressed_bytes": len(gzip.compress(exported.onnx, 6))}

@@ -1,0 +1,130 @@
+"""Any model, described from its traced graph. This covers CNNs, and the MLPs of transformers of no known family."""
+
+import math
+from collections import Counter
+from typing import Literal
+
+from timm.layers import BatchNormAct2d
+from torch import nn
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.structure.graph.axes import ACTIVATIONS
+from slimgate.core.structure.graph.channels import Channels, Flow, Group
+from slimgate.core.structure.graph.residuals import find_branches, is_seen_right
+from slimgate.core.structure.graph.recorder import Graph, trace
+from slimgate.core.structure.sites import Branch, Site, Structure
+
+_TAPS = 4
+_LOGITS = "the logits"
+
+
+def describe_traced(model: nn.Module, shape: tuple[int, ...]) -> Structure:
+    graph = trace(model, shape)
+    channels = Channels(model, graph)
+    if (logits := graph.calls[-1].output) in channels.flows:
+        for group in channels.flows[logits].groups:
+            group.pinned = _LOGITS
+    branches, folds = find_branches(model, graph, channels), _find_folds(model, graph)
+    taps = _choose_taps(model, graph, channels, branches, {conv for conv, _ in folds})
+
+    groups = [group for group in channels.groups if group.width > group.unit and group.pinned != _LOGITS]
+    sites = [_site(group, branches) for group in groups if not group.pinned and group.spans("consumers")]
+    sites += [Site(name, "block", 1, branch=branch) for name, branch in branches.items()]
+    left_whole = {group.name: group.pinned for group in groups if group.pinned}
+    if not sites:
+        causes = list(dict.fromkeys([*left_whole.values(), *_unknown_layers(graph)]))[:3]
+        raise InputError(f"No part of this model can be pruned. In the way: {'; '.join(causes) or 'a single layer'}.")
+    return Structure(tuple(sites), taps, _int8_mode(model, graph), folds, left_whole, not _views_feature_maps(graph))
+
+
+def find_heads(model: nn.Module, shape: tuple[int, ...]) -> list[str]:
+    """The layers that write the logits."""
+    graph = trace(model, shape)
+    channels, logits = Channels(model, graph), graph.calls[-1].output
+    if getattr(model, "num_classes", None) == 0:
+        raise InputError("The model has no classifier, so it gives features and no logits. Set its num_classes.")
+    if logits is None or len(logits.shape) != 2:
+        raise InputError("The model must return one tensor of logits, of the shape (batch, classes).")
+    if logits not in channels.flows:
+        raise InputError(f"The logits must come from a linear layer or a convolution, not {channels.why_lost(logits)}.")
+    step = logits
+    while step.op not in ("Conv2d", "Linear"):
+        # Other activations keep the order of several logits, but a lone one is read by its sign and size.
+        if "sigmoid" in step.op or (logits.shape[1] == 1 and step.op in ACTIVATIONS):
+            raise InputError(f"The model must return logits, but it ends in a {step.op}. Give it without that.")
+        step = next(source for source in step.inputs if source in channels.flows)
+    group, *others = channels.flows[logits].groups
+    heads = [span.layer for span in group.spans("producers")]
+    layers = dict(model.named_modules())
+    if others or group.spans("norms") or not all(isinstance(layers.get(name), nn.Conv2d | nn.Linear) for name in heads):
+        raise InputError(
+            f"The logits must come straight from a linear layer or a convolution, not through {heads[-1]}."
+        )
+    return heads
+
+
+def _site(group: Group, branches: dict[str, Branch]) -> Site:
+    layers = [span.layer for role, span in group.members if role != "taps"]
+    block = next((name for name, branch in branches.items() if all(map(branch.holds, layers))), None)
+    return Site(
+        group.name,
+        "stream" if group.summed else "channels",
+        group.width // group.unit,
+        group.unit,
+        producers=group.spans("producers"),
+        consumers=group.spans("consumers"),
+        norms=group.spans("norms"),
+        taps=group.spans("taps"),
+        block=block,
+    )
+
+
+def _find_folds(model: nn.Module, graph: Graph) -> tuple[tuple[str, str], ...]:
+    folds = []
+    for conv in graph.nodes:
+        if conv.op == "Conv2d" and [user.op for user in conv.users] == ["batch_norm"]:
+            name = conv.users[0].scope[-1]
+            norm = model.get_submodule(name)
+            plain = type(norm) in (nn.BatchNorm2d, BatchNormAct2d) and norm.track_running_stats
+            if plain and not {conv.name, name} & graph.repeated:
+                folds.append((conv.name, name))
+    return tuple(folds)
+
+
+def _choose_taps(
+    model: nn.Module, graph: Graph, channels: Channels, branches: dict[str, Branch], folded: set[str]
+) -> tuple[str, ...]:
+    """At each of the last resolutions, the last of the outermost modules that end there: usually a stage."""
+    best: dict[int, tuple[str, Flow]] = {}
+    for call in graph.calls:
+        name, node = call.module, call.output
+        if node is None or (flow := channels.flows.get(node)) is None or name in graph.repeated | folded:
+            continue
+        positions = math.prod(node.shape[1:]) // node.shape[flow.axis]
+        droppable = any(name.startswith(f"{block}.") for block in branches)
+        outermost = positions not in best or name.count(".") <= best[positions][0].count(".")
+        if positions > 1 and outermost and not droppable and is_seen_right(model.get_submodule(name), node, flow.axis):
+            best[positions] = name, flow
+    chosen = [best[positions] for positions in sorted(best, reverse=True)[-_TAPS:]]
+    for name, flow in chosen:
+        flow.enrol("taps", name)
+    return tuple(name for name, _ in chosen)
+
+
+def _int8_mode(model: nn.Module, graph: Graph) -> Literal["static", "dynamic"]:
+    """ONNX Runtime's dynamic quantization speeds up only matrix products."""
+    macs: Counter[str] = Counter()
+    for node in graph.nodes:
+        if node.op in ("Conv2d", "Linear"):
+            macs[node.op] += math.prod(node.shape) * model.get_parameter(f"{node.name}.weight")[0].numel()
+    return "dynamic" if macs["Linear"] > macs["Conv2d"] else "static"
+
+
+def _views_feature_maps(graph: Graph) -> bool:
+    """`view` fails on a tensor whose memory is in another order than its axes."""
+    viewed = (node.args[0].shape for node in graph.nodes if node.op in ("view", "view_as"))
+    return any(sum(size > 1 for size in shape[1:]) > 1 for shape in viewed)
+
+
+def _unknown_layers(graph: Graph) -> list[str]:
+    return [f"{node.op} in {node.scope[-1]}" for node in graph.nodes if node.op.startswith(("conv", "linear"))]

@@ -1,0 +1,50 @@
+"""The plans that are allowed: hardware multiples, a floor for each site, and a cap on dropped blocks."""
+
+import math
+
+import numpy as np
+
+from slimgate.core.structure.sites import Plan, Site, Structure
+from slimgate.core.config.recipe import PruningConfig
+
+_RANDOM_SPREAD = 0.25
+_RANDOM_DROP_RATE = 0.3
+
+
+class Limits:
+    def __init__(self, structure: Structure, config: PruningConfig) -> None:
+        self.structure = structure
+        self.sizes = {site.name: _allowed_sizes(site, config) for site in structure.sites}
+        self.blocks = [site.name for site in structure.sites if 0 in self.sizes[site.name]]
+        self.most_dropped = math.floor(config.max_dropped_blocks * len(self.blocks))
+        self.sites = [site for site in structure.sites if len(self.sizes[site.name]) > 1]
+
+    def smallest_plan(self) -> Plan:
+        counts = {name: sizes[0] for name, sizes in self.sizes.items()}
+        return _first_units(counts | dict.fromkeys(self.blocks[self.most_dropped :], 1))
+
+    def random_plan(self, rng: np.random.Generator, level: float) -> Plan:
+        """A plan that keeps about `level` of each site."""
+        counts = {}
+        for name, sizes in self.sizes.items():
+            wanted = rng.normal(level, _RANDOM_SPREAD) * sizes[-1]
+            counts[name] = min(sizes, key=lambda size: abs(size - wanted))
+        dropped = [str(name) for name in rng.permutation(self.blocks) if rng.random() < _RANDOM_DROP_RATE * (1 - level)]
+        counts |= dict.fromkeys(self.blocks, 1) | dict.fromkeys(dropped[: self.most_dropped], 0)
+        return {
+            name: sorted(rng.choice(self.sizes[name][-1], count, replace=False).tolist())
+            for name, count in counts.items()
+        }
+
+
+def _allowed_sizes(site: Site, config: PruningConfig) -> list[int]:
+    if site.kind not in config.kinds:
+        return [site.size]
+    if site.kind == "block":
+        return [0, 1] if config.max_dropped_blocks else [1]
+    step = 1 if site.kind == "heads" else config.multiple // math.gcd(config.multiple, site.unit)
+    return [size for size in range(step, site.size, step) if size >= config.min_keep * site.size] + [site.size]
+
+
+def _first_units(counts: dict[str, int]) -> Plan:
+    return {name: list(range(count)) for name, count in counts.items()}

@@ -1,0 +1,126 @@
+"""What can be pruned. A model family fills in these types; everything else derives from them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from slimgate.core.config.recipe import SiteKind
+
+# The kept units of each site, ascending. A site that is not listed keeps all of its units.
+Plan = dict[str, list[int]]
+Role = Literal["producers", "consumers", "norms", "taps"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where a site's channels lie in a layer. After a concatenation, or in a fused QKV, a layer has several."""
+
+    layer: str
+    start: int = 0
+    unit: int | None = None  # For a producer that has another number of channels in a unit than the site.
+
+
+def spans(layers: Iterable[str]) -> tuple[Span, ...]:
+    return tuple(map(Span, layers))
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The residual branch of a block that computes `x + branch(x)`."""
+
+    modules: tuple[str, ...]  # These hold all its layers. When it is dropped, they pass their input on,
+    exit: str  # Zeroing the output of this module zeroes the branch.
+    zeroed: tuple[str, ...] = ()  # except for these, which give zero,
+    paired: bool = False  # or the pair of zero and None.
+    # Where `exit` is the layer `last` or a per-channel affine map of it, and only the parameter `scale` follows,
+    # the refit can steer the sum. `x` is then the input of `entry`.
+    entry: str | None = None
+    last: str | None = None
+    scale: str | None = None
+
+    def holds(self, layer: str) -> bool:
+        return any(f"{layer}.".startswith(f"{module}.") for module in self.modules)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Units that are kept or removed together with every tensor slice that belongs to them."""
+
+    name: str
+    kind: SiteKind
+    size: int
+    unit: int = 1  # Channels in a unit: more than one for attention heads and groups of a convolution.
+    producers: tuple[Span, ...] = ()  # Modules and bare parameters whose output channels these are.
+    consumers: tuple[Span, ...] = ()  # Dense convolutions and linear layers that read the channels.
+    norms: tuple[Span, ...] = ()  # Norms that take statistics across the channels.
+    taps: tuple[Span, ...] = ()
+    counts: tuple[str, ...] = ()  # Integer attributes of modules that shrink in proportion.
+    block: str | None = None  # The block site that takes this site with it.
+    branch: Branch | None = None  # For a block site, whose one unit is the branch.
+
+    @property
+    def width(self) -> int:
+        return self.size * self.unit
+
+    def channels(self, units: list[int], unit: int | None = None) -> torch.Tensor:
+        unit = unit or self.unit
+        return (torch.tensor(units, dtype=torch.long)[:, None] * unit + torch.arange(unit)).flatten()
+
+    def extent(self, span: Span) -> slice:
+        return slice(span.start, span.start + self.size * (span.unit or self.unit))
+
+    def kept(self, plan: Plan) -> list[int]:
+        return plan.get(self.name, list(range(self.size)))
+
+
+@dataclass(frozen=True)
+class Structure:
+    sites: tuple[Site, ...]
+    taps: tuple[str, ...]  # Modules whose outputs the student learns to match.
+    int8: Literal["static", "dynamic"]
+    folds: tuple[tuple[str, str], ...] = ()  # A convolution, and the BatchNorm that alone reads it.
+    left_whole: dict[str, str] = field(default_factory=dict)  # What cannot be pruned, and why.
+    any_layout: bool = True  # Whether the model also runs in the faster, channels-last memory format.
+
+    def __getitem__(self, name: str) -> Site:
+        return next(site for site in self.sites if site.name == name)
+
+    @property
+    def has_heads(self) -> bool:
+        return any(site.kind == "heads" for site in self.sites)
+
+    def keep_all(self) -> Plan:
+        return {site.name: list(range(site.size)) for site in self.sites}
+
+    def fractions(self, plan: Plan) -> dict[str, float]:
+        return {site.name: len(site.kept(plan)) / site.size for site in self.sites}
+
+    def removes_nothing(self, plan: Plan) -> bool:
+        return all(fraction == 1 for fraction in self.fractions(plan).values())
+
+    def by_layer(self, role: Role) -> dict[str, list[tuple[Site, Span]]]:
+        """The spans of each layer that has this role, in the order of its channels."""
+        found = defaultdict(list)
+        for site in self.sites:
+            for span in getattr(site, role):
+                found[span.layer].append((site, span))
+        return {layer: sorted(pairs, key=lambda pair: pair[1].start) for layer, pairs in found.items()}
+
+    def removed(self, plan: Plan, role: Role) -> dict[str, torch.Tensor]:
+        """The channels that `plan` takes from each layer in this role. Layers that lose none are left out."""
+        gone = {site.name: sorted(set(range(site.size)) - set(site.kept(plan))) for site in self.sites}
+        return {
+            layer: torch.cat([span.start + site.channels(gone[site.name], span.unit) for site, span in pairs])
+            for layer, pairs in self.by_layer(role).items()
+            if any(gone[site.name] for site, _ in pairs)
+        }
+
+
+def without(tensor: torch.Tensor, dim: int, removed: torch.Tensor | None) -> torch.Tensor:
+    if removed is None:
+        return tensor
+    kept = torch.ones(tensor.shape[dim], dtype=torch.bool).index_fill(0, removed, False).nonzero()[:, 0]
+    return tensor.index_select(dim, kept.to(tensor.device))

@@ -1,0 +1,59 @@
+"""Try the options on the teacher and the data, before any training."""
+
+import torch
+
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.base.errors import InputError
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
+from slimgate.core.base.mirror import fresh_path
+from slimgate.core.models.libraries import own_module
+from slimgate.core.structure.limits import Limits
+from slimgate.core.toolbox.plain import plan_by_ratio
+from slimgate.core.toolbox.sparsity import with_scores
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.base.record import Record
+from slimgate.core.toolbox import patches
+
+OPTIONS_WITH_FILES = ("plain", "sparsity", "masked")
+
+
+class Digest(Record):
+    sha256: str
+
+
+def check_files(recipe: Recipe) -> None:
+    for key, location in recipe.files.items():
+        if not fresh_path(location).is_file():
+            raise InputError(f"{key} is {location}, which is not a file.")
+
+
+def names_files(recipe: Recipe, option: str) -> bool:
+    """Or code, whose changes the cache must notice too."""
+    own_code = option == "masked" and recipe.masked.tokenizer is not None
+    return own_code or any(key.startswith(f"{option}.") for key in recipe.files)
+
+
+def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[Digest, ...]:
+    """Gives the hashes of the user's files and code, for each of `OPTIONS_WITH_FILES`."""
+    parts: dict[str, list[str]] = {option: [] for option in OPTIONS_WITH_FILES}
+    for key, location in recipe.files.items():
+        parts[key.partition(".")[0]].append(hash_file(fresh_path(location)))
+    if recipe.plain.scores:
+        plan_by_ratio(teacher, Limits(teacher.structure, recipe.pruning), recipe.plain)
+    if recipe.sparsity.scores:
+        with_scores(teacher, recipe.sparsity.scores)
+    if (masked := recipe.masked).enabled:
+        patching, cpu = patches.Patching.of(teacher), torch.device("cpu")
+        if masked.block_size >= patching.grid:
+            raise InputError(f"masked.block_size must be under {patching.grid}, the patches along an image's side.")
+        if masked.token_ids:
+            patches.stored_ids(data.train, patching, masked, cpu)
+        if masked.tokenizer:
+            patches.tokenizer_ids(teacher, patching, masked, cpu)
+            tokenizer = own_module.build(masked.tokenizer, {})
+            parts["masked"] += [
+                own_module.hash_source(masked.tokenizer, tokenizer),
+                hash_tensors(tokenizer.state_dict()),
+            ]
+    return tuple(Digest(sha256=hash_parts(hashes)) for hashes in parts.values())

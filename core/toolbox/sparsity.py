@@ -1,0 +1,95 @@
+"""Set single weights to zero, and hold them there through training."""
+
+import copy
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers
+from slimgate.core.structure.wrapper import LanguageModel
+from slimgate.core.config.options import SparsityConfig
+from slimgate.core.structure.surgery import apply_plan
+from slimgate.core.toolbox.tensor_files import read_tensors
+
+_GROUP, _COLOURS = 4, 3
+
+
+def sparsify(teacher: Bundle, student: Bundle, config: SparsityConfig) -> Bundle:
+    model = student.working_copy(torch.device("cpu"))
+    layers = _eligible(student, model)
+    if config.zeros == "2:4":
+        layers = {name: layer for name, layer in layers.items() if layer.weight.shape[1] % _GROUP == 0}
+    if not layers:
+        raise InputError(f"No layer of this model can take sparsity.zeros={config.zeros}.")
+    if config.scores:
+        # Sliced as the weights were, by standing in for them.
+        carrier = apply_plan(with_scores(teacher, config.scores), teacher.structure, student.spec.plan)
+        scores = {name: carrier.get_parameter(f"{name}.weight").detach() for name in layers}
+    else:
+        scores = {name: layer.weight.detach().abs() for name, layer in layers.items()}
+    going = (
+        {x: _two_of_four(scores[x]) for x in scores} if isinstance(config.zeros, str) else _lowest(scores, config.zeros)
+    )
+    for name, layer in layers.items():
+        layer.weight.detach().masked_fill_(going[name], 0)
+    return Bundle(student.with_model(model).model, student.spec.model_copy(update={"sparse": list(layers)}))
+
+
+def with_scores(teacher: Bundle, location: str) -> nn.Module:
+    """A copy of the teacher that has the user's scores in place of its weights."""
+    model = copy.deepcopy(teacher.model)
+    weights = {f"{name}.weight": layer.weight.detach() for name, layer in _eligible(teacher, model).items()}
+    for name, scores in read_tensors(location, {name: x.shape for name, x in weights.items()}).items():
+        weights[name].copy_(scores)
+    return model
+
+
+def hold_zeros(model: nn.Module, layers: Iterable[str]) -> None:
+    """After any other parametrization that would move them."""
+    for layer in map(model.get_submodule, layers):
+        assert isinstance(layer.weight, torch.Tensor)
+        parametrize.register_parametrization(layer, "weight", _Masked(layer.weight.detach() != 0))
+
+
+class _Masked(nn.Module):
+    kept: torch.Tensor
+
+    def __init__(self, kept: torch.Tensor) -> None:
+        super().__init__()
+        self.register_buffer("kept", kept, persistent=False)
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return torch.where(self.kept, weight, 0)  # A product would give -0, which compresses worse.
+
+
+def _eligible(bundle: Bundle, model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
+    """Not the first layer, the heads or grouped convolutions, which have few weights and need them all."""
+    spared, head = (
+        {*bundle.spec.architecture.heads, *tied_layers(model)},
+        isinstance(model, LanguageModel) and model.head,
+    )
+    return {
+        name: layer
+        for name, layer in weighted_layers(model).items()
+        if not (name in spared or layer is head or is_grouped(layer) or layer.weight.shape[1] <= _COLOURS)
+    }
+
+
+def _lowest(scores: dict[str, torch.Tensor], share: float | None) -> dict[str, torch.Tensor]:
+    """Over all layers together. By rank and not by a threshold, so that equal scores give the right share."""
+    everything = torch.cat([values.flatten() for values in scores.values()]).numpy()
+    going, count = np.zeros(len(everything), bool), int((share or 0) * len(everything))
+    going[np.argpartition(everything, count)[:count]] = True
+    parts = torch.from_numpy(going).split([values.numel() for values in scores.values()])
+    return {name: part.reshape(scores[name].shape) for name, part in zip(scores, parts, strict=True)}
+
+
+def _two_of_four(scores: torch.Tensor) -> torch.Tensor:
+    """In each four neighbouring input channels, as sparse tensor cores want it."""
+    groups = scores.unflatten(1, (-1, _GROUP))
+    return (groups.argsort(dim=2, stable=True).argsort(dim=2) < _GROUP // 2).flatten(1, 2)
