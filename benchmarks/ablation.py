@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import Setting
+from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, PruningConfig, RefitConfig
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.models.bundle import Bundle
 from slimgate.core.measure.latency_profile import make_probe
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.structure.limits import Limits
-from slimgate.core.pruning.refit import refit
+from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.pruning.search import lagrangian_train
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent, initial_logits
-from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, PruningConfig, RefitConfig
+from slimgate.core.structure.limits import Limits
 from slimgate.core.training.distill import finetune
 
 _STEPS = 150
@@ -35,8 +35,8 @@ class _Study:
             gated, _ = lagrangian_train(gated, self.feed, budget, limits, self.setting.recipe.search, None, 1)
         return gated.bundle.pruned(solve(gated.logits, self.cost, budget, limits))
 
-    def refit(self, cut: Bundle, rounds: int = 1) -> Bundle:
-        return refit(self.teacher, cut, self.feed, RefitConfig(rounds=rounds))
+    def refit_layers(self, cut: Bundle, rounds: int = 1) -> Bundle:
+        return refit_layers(self.teacher, cut, self.feed, RefitConfig(rounds=rounds))
 
     def record(self, variant: str, student: Bundle) -> Bundle:
         score = self._judge(student.working_copy(self.feed.device))

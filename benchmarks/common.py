@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.run import stages
-from slimgate.core.models.feed import Feed
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.measure.latency_profile import LatencyProfile, profile_latency
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.measure.latency_profile import LatencyProfile, profile_latency
+from slimgate.core.models.feed import Feed
+from slimgate.core.run import stages
+from slimgate.core.runtimes.quantize import PrecisionPlan
 
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 IMAGE_SIZE = 160

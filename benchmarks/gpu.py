@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from benchmarks.page import Page, table
-from slimgate.core import InputError
-from slimgate.core import compress
-from slimgate.core.run.recheck import benchmark_stored
+from slimgate.core import InputError, compress
 from slimgate.core.config.settings import flatten
+from slimgate.core.run.recheck import benchmark_stored
 from slimgate.pipelines import load_recipe
 
 _DATA = {"resnet50-gpu": "imagewoof", "vit-gpu": "imagewoof", "llama-gpu": "wikitext2"}

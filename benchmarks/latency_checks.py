@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks.common import IMAGE_SIZE, RESNET18, Setting
 from benchmarks.independent import independent_speedup
 from slimgate.core import compress
-from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.measure.latency_profile import Prober
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.limits import Limits
 
 # Training does not change the latency, so it is cut short. All that measures keeps its default.

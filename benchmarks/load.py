@@ -12,13 +12,13 @@ from typing import Any
 
 from benchmarks.common import Setting
 from slimgate.core import Withheld
-from slimgate.core.runtimes.export import export_baseline
-from slimgate.core.runtimes.quantize import PrecisionPlan, export_for_timing
-from slimgate.core.measure.timing import time_against
 from slimgate.core.config.options import PlainConfig
+from slimgate.core.config.recipe import Workload
+from slimgate.core.measure.timing import export_for_timing, time_against
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.limits import Limits
 from slimgate.core.toolbox.plain import plan_by_ratio
-from slimgate.core.config.recipe import Workload
 
 SPIN = "while True: pass"
 _STREAM = "import numpy\nx = numpy.ones(30_000_000)\nwhile True: x += 1"

@@ -7,20 +7,18 @@ import torch
 
 from benchmarks.common import Setting, read
 from benchmarks.plain_distillation import distil
-from slimgate.core.models.feed import open_reader
-from slimgate.core.measure.evaluation import onnx_predictor
-from slimgate.core.runtimes.export import export_baseline
-from slimgate.core.precision.choice import ship
-from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.config.recipe import ImportanceConfig, LoopConfig, ProbeConfig, PruningConfig
 from slimgate.core.measure.cost import CostModel
 from slimgate.core.measure.latency_profile import Prober
 from slimgate.core.measure.timing import time_against
+from slimgate.core.models.feed import open_reader
 from slimgate.core.models.work import count_work
+from slimgate.core.precision.choice import ship
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.structure.limits import Limits
 from slimgate.core.pruning.tighten import tighten
-from slimgate.core.config.recipe import ImportanceConfig, LoopConfig, ProbeConfig, PruningConfig
-from slimgate.core.models.scores import measure_quality
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.structure.limits import Limits
 
 _TRAINING_STEPS = ("build_gated_student", "lagrangian_train", "export_pruned", "kd_finetune")
 _PACE_SHARE = 0.04  # Of the training time, for a trial that sets the number of steps.

@@ -10,12 +10,12 @@ from torch import nn
 
 from benchmarks.common import Setting, read
 from benchmarks.plain_distillation import distil
-from slimgate.core.measure.evaluation import Judge, evaluate
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import export_baseline, export_onnx
-from slimgate.core.measure.timing import time_against
 from slimgate.core.config.recipe import LoopConfig
+from slimgate.core.measure.evaluation import Judge, evaluate
+from slimgate.core.measure.timing import time_against
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.modes import recalibrate_batchnorm
+from slimgate.core.runtimes.export import export_baseline, export_onnx
 
 _BATCH = 32
 _TRIAL_STEPS = 60

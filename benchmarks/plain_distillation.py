@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from benchmarks.common import Setting
+from slimgate.core.config.recipe import LoopConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.models.predictions import freeze_vocabulary, predict
-from slimgate.core.config.recipe import LoopConfig
 from slimgate.core.training.loop import Objective, train
-from slimgate.core.training.losses import logit_losses, usual_temperature
+from slimgate.core.training.losses import logit_losses
 from slimgate.core.training.schedule import weight_groups
 
 _RELATIVE_RATE = 2e-3  # For `learning_rate: auto`. About 1e-4 for BERT's matrices.

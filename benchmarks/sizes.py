@@ -12,8 +12,8 @@ from PIL import Image
 
 from benchmarks.common import RUNS, WORK
 from benchmarks.whole_runs import measure_command
-from slimgate.core.data.sources import index_data
 from slimgate.core.config.recipe import DataConfig
+from slimgate.core.data.sources import index_data
 
 _FILES = 100_000
 # The same steps for both, and enough of them to fill the cache of decoded images.

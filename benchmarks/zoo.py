@@ -11,19 +11,18 @@ import numpy as np
 import timm
 import torch
 
-from slimgate.core import InputError
-from slimgate.core import load
+from slimgate.core import InputError, load
+from slimgate.core.config.recipe import ModelConfig, PruningConfig
 from slimgate.core.data.batch import IMAGES
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.onnx_runtime import open_session
+from slimgate.core.models.modes import recalibrate_batchnorm
+from slimgate.core.models.source import locate_teacher
 from slimgate.core.models.work import count_macs, count_work
 from slimgate.core.pruning.checks import check_supported, surgery_error
-from slimgate.core.models.source import locate_teacher
-from slimgate.core.tasks.classification import load_teacher
+from slimgate.core.run.stages import load_teacher
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.structure.limits import Limits
-from slimgate.core.config.recipe import ModelConfig, PruningConfig
-from slimgate.core.models.modes import recalibrate_batchnorm
 
 MODELS = [
     "resnext50_32x4d",

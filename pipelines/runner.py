@@ -5,8 +5,8 @@ from pathlib import Path
 from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
 
 from slimgate.core.base.hardware import check_gpus
-from slimgate.core.reports.output import write_output
 from slimgate.core.config.recipe import Recipe
+from slimgate.core.reports.output import write_output
 from slimgate.core.reports.report import Report
 from slimgate.pipelines.libraries import RUN_OPTIONS, importing
 from slimgate.pipelines.liveness import live_run

@@ -9,8 +9,8 @@ from typing import Any
 from mlflow import MlflowClient
 
 from slimgate.core.base.errors import Fault, InputError
-from slimgate.core.reports.output import check_output, check_writable
 from slimgate.core.base.progress import heading, log
+from slimgate.core.reports.output import check_output, check_writable
 from slimgate.core.reports.report import Report
 from slimgate.pipelines.liveness import live_run
 from slimgate.pipelines.runner import run_pipeline

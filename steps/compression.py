@@ -1,47 +1,27 @@
-"""One ZenML step for each stage in core, with its name and its arguments.
+"""One ZenML step for each row of `core/run/table.py`, with its function's name, parameters and types.
 
-ZenML's cache key covers a step's inputs and its own source, but not the code that it calls or the machine.
-So steps take `code` and, where they time or quantize, `hardware`, without reading them.
-ZenML also reads a step's `return` to count its outputs, so tuples are spelled out.
+ZenML's cache key covers a step's inputs and its own source, but not the code that it calls, the machine or the user's
+files. So steps also take `code`, `hardware` and `files`, without reading them.
 """
 
-from typing import Annotated
+import inspect
+from contextlib import nullcontext
+from inspect import Parameter, Signature
+from typing import Annotated, Any, get_args
 
 from zenml import step
 from zenml.config.source import Source, SourceType
+from zenml.steps import BaseStep
 
-from slimgate.core.measure import evaluation
-from slimgate.core.run import stages
-from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.base.hardware import Hardware, identify_hardware
-from slimgate.core.base.journal import Journal
-from slimgate.core.measure import benchmark as benchmarks
-from slimgate.core.measure import latency_profile as profiles
-from slimgate.core.measure.benchmark import Benchmark
-from slimgate.core.measure.latency_profile import LatencyProfile
-from slimgate.core.models.source import TeacherSource
-from slimgate.core.toolbox.checks import Digest
-from slimgate.core.config.options import MaskedConfig
 from slimgate.core.base.progress import heading
-from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.config.recipe import (
-    FinetuneConfig,
-    ImportanceConfig,
-    ProbeConfig,
-    ProfileConfig,
-    PruningConfig,
-    QuantizeConfig,
-    Recipe,
-    RefitConfig,
-    SearchConfig,
-    Target,
-    TeacherTrainingConfig,
-    Workload,
-)
-from slimgate.core.models.scores import Evaluation
-from slimgate.core.config.section import Count
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.data.dataset import Split, TrainingData
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.run import stages
+from slimgate.core.run.stage import Stage
+from slimgate.core.run.table import STAGES
+from slimgate.core.toolbox.checks import Digest
 from slimgate.steps import materializers  # The import registers them.
 from slimgate.steps.checkpoints import checkpoint
 from slimgate.steps.code import Code
@@ -66,175 +46,51 @@ def fingerprint(
     return source, data, reporting, Code.here(source.code_sha256), identify_hardware()
 
 
-@step(output_materializers={"needs_training": _FLAG})
-def load_teacher(
-    source: TeacherSource,
-    data: TrainingData,
-    reporting: Split,
-    input_size: int | None,
-    keep_all_classes: bool,
-    train: bool | str,
-    code: Code,
-) -> tuple[Annotated[Bundle, "loaded_teacher"], Annotated[bool, "needs_training"]]:
-    heading("Loading the teacher")
-    source = find_again(source)
-    teacher, needs_training = stages.load_teacher(source, data, reporting, input_size, keep_all_classes, train)
-    return teacher, needs_training
+def declare(function: Any, signature: Signature) -> Any:
+    """ZenML reads a signature, and pydantic the annotations."""
+    function.__signature__ = signature
+    function.__annotations__ = {name: x.annotation for name, x in signature.parameters.items()}
+    return function
 
 
-@step
-def train_teacher(
-    teacher: Bundle, needed: bool, pretrained: bool, data: TrainingData, config: TeacherTrainingConfig, code: Code
-) -> tuple[Annotated[Bundle, "teacher"], Annotated[Journal, "teacher_history"]]:
-    heading("Training the teacher" if needed else "Checking the teacher")
-    with checkpoint() as path:
-        teacher, history = stages.train_teacher(teacher, needed, pretrained, data, config, path)
-    return teacher, history
+def _signature_of(stage: Stage) -> Signature:
+    own = inspect.signature(stage.function)
+    keys = [Parameter("code", Parameter.POSITIONAL_OR_KEYWORD, annotation=Code)]
+    keys += [keys[0].replace(name="hardware", annotation=Hardware)] if stage.nodes == "serving" else []
+    keys += [keys[0].replace(name="files", annotation=Digest | None, default=None)] if stage.option else []
+    parameters = [x for x in (*own.parameters.values(), *keys) if x.name != "checkpoint"]
+    parameters.sort(key=lambda parameter: parameter.default is not Parameter.empty)
+    kinds = get_args(own.return_annotation) or [own.return_annotation]
+    named = tuple(Annotated[kind, name] for kind, name in zip(kinds, stage.artifacts, strict=True))
+    return Signature(parameters, return_annotation=tuple[named] if named[1:] else named[0])  # type: ignore[valid-type]
 
 
-@step
-def choose_precision(
-    teacher: Bundle,
-    data: TrainingData,
-    wanted: str,
-    target: Target,
-    workload: Workload,
-    config: QuantizeConfig,
-    static: bool,
-    code: Code,
-    hardware: Hardware,
-) -> Annotated[PrecisionPlan, "precision"]:
-    heading("Choosing the precision")
-    return stages.choose_precision(teacher, data, wanted, target, workload, config, static)
+def _step_of(stage: Stage) -> BaseStep:
+    own = inspect.signature(stage.function)
+
+    def entrypoint(**inputs: Any) -> Any:
+        heading(stage.title.format(**inputs))
+        if "source" in inputs:
+            inputs["source"] = find_again(inputs["source"])
+        with checkpoint() if "checkpoint" in own.parameters else nullcontext() as inputs["checkpoint"]:
+            outputs = stage.function(**{name: value for name, value in inputs.items() if name in own.parameters})
+        if stage.artifacts[1:]:
+            return outputs[0], *outputs[1:]  # ZenML reads the source, and looks for a tuple.
+        return outputs
+
+    entrypoint.__name__, entrypoint.__doc__ = stage.name, stage.function.__doc__
+    flags = {
+        x: _FLAG for kind, x in zip(get_args(own.return_annotation), stage.artifacts, strict=False) if kind is bool
+    }
+    cache = None if stage.cached else False
+    return step(declare(entrypoint, _signature_of(stage)), enable_cache=cache, output_materializers=flags or None)
 
 
-@step
-def profile_latency(
-    teacher: Bundle,
-    workload: Workload,
-    precision: PrecisionPlan,
-    config: ProfileConfig,
-    pruning: PruningConfig,
-    code: Code,
-    hardware: Hardware,
-) -> Annotated[LatencyProfile, "profile"]:
-    heading("Profiling latency")
-    return profiles.profile_latency(teacher, workload, precision, config, pruning)
+STEPS = {stage.name: _step_of(stage) for stage in STAGES}
 
 
-@step
-def choose_target(
-    teacher: Bundle,
-    data: TrainingData,
-    profile: LatencyProfile,
-    max_drop: float,
-    importance: ImportanceConfig,
-    refit: RefitConfig,
-    finetune: FinetuneConfig,
-    quantize: QuantizeConfig,
-    code: Code,
-) -> Annotated[Target, "chosen_target"]:
-    heading("Finding the highest speed-up inside the quality limit")
-    return stages.choose_target(teacher, data, profile, max_drop, importance, refit, finetune, quantize)
-
-
-@step
-def build_gated_student(
-    teacher: Bundle, data: TrainingData, profile: LatencyProfile, target: Target, config: ImportanceConfig, code: Code
-) -> Annotated[GatedStudent, "gated_student"]:
-    heading("Building the gated student")
-    return stages.build_gated_student(teacher, data, profile, target, config)
-
-
-@step
-def lagrangian_train(
-    gated: GatedStudent,
-    data: TrainingData,
-    profile: LatencyProfile,
-    target: Target,
-    config: SearchConfig,
-    probes: ProbeConfig,
-    code: Code,
-) -> tuple[Annotated[GatedStudent, "trained_gates"], Annotated[Journal, "search_history"]]:
-    heading("Training the gates")
-    with checkpoint() as path:
-        gated, history = stages.lagrangian_train(gated, data, profile, target, config, probes, path)
-    return gated, history
-
-
-@step
-def export_pruned(
-    teacher: Bundle,
-    gated: GatedStudent,
-    data: TrainingData,
-    profile: LatencyProfile,
-    target: Target,
-    probes: ProbeConfig,
-    config: RefitConfig,
-    code: Code,
-) -> tuple[Annotated[Bundle, "pruned_student"], Annotated[Journal, "cut_history"]]:
-    heading("Cutting and refitting")
-    pruned, history = stages.export_pruned(teacher, gated, data, profile, target, probes, config)
-    return pruned, history
-
-
-@step
-def benchmark_pruned(
-    teacher: Bundle, pruned: Bundle, workload: Workload, pairs: Count, code: Code, hardware: Hardware
-) -> Annotated[Benchmark, "pruned_benchmark"]:
-    heading("Benchmarking the cut")
-    return stages.benchmark_pruned(teacher, pruned, workload, pairs)
-
-
-@step
-def kd_finetune(
-    teacher: Bundle,
-    pruned: Bundle,
-    data: TrainingData,
-    config: FinetuneConfig,
-    masked: MaskedConfig,
-    code: Code,
-    files: Digest | None = None,
-) -> tuple[Annotated[Bundle, "finetuned_student"], Annotated[Journal, "finetune_history"]]:
-    heading("Distilling")
-    with checkpoint() as path:
-        student, history = stages.kd_finetune(teacher, pruned, data, config, masked, path)
-    return student, history
-
-
-@step
-def export_onnx(
-    teacher: Bundle,
-    model: Bundle,
-    data: TrainingData,
-    precision: PrecisionPlan,
-    config: QuantizeConfig,
-    device: str,
-    code: Code,
-    hardware: Hardware,
-) -> tuple[Annotated[Bundle, "shipped_student"], Annotated[Journal, "export_history"]]:
-    heading(f"Exporting to ONNX in {precision.name}")
-    shipped, history = stages.export_onnx(teacher, model, data, precision, config, device)
-    return shipped, history
-
-
-@step
-def benchmark(
-    teacher: Bundle,
-    student: Bundle,
-    precision: PrecisionPlan,
-    workload: Workload,
-    pairs: Count,
-    code: Code,
-    hardware: Hardware,
-) -> Annotated[Benchmark, "benchmark"]:
-    heading("Benchmarking")
-    return benchmarks.benchmark(teacher, student, precision, workload, pairs)
-
-
-@step
-def evaluate(
-    teacher: Bundle, shipped: Bundle, reporting: Split, device: str, code: Code, hardware: Hardware
-) -> Annotated[Evaluation, "evaluation"]:
-    heading("Evaluating the ONNX file")
-    return evaluation.evaluate(teacher, shipped, reporting, device)
+def __getattr__(name: str) -> BaseStep:
+    """ZenML finds a step again as an attribute of its module."""
+    if name not in STEPS:
+        raise AttributeError(name)
+    return STEPS[name]

@@ -9,11 +9,11 @@ from zenml.enums import ArtifactType
 from zenml.materializers.base_materializer import BaseMaterializer
 
 from slimgate.core.base.errors import Fault
-from slimgate.core.models.bundle import Bundle
 from slimgate.core.base.hashing import hash_parts, hash_tensors
 from slimgate.core.base.process_memory import release_freed
-from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.base.record import Record
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.pruning.student import GatedStudent
 from slimgate.steps.integrity import is_intact, retire_producer, write_checksums
 from slimgate.steps.transfer import upload
 

@@ -1,36 +1,51 @@
 """The last two steps, which are never cached: MLflow may have changed since."""
 
-from typing import Annotated
+import inspect
+from typing import Annotated, Any
 
 from mlflow import MlflowClient
 from zenml import get_step_context, step
 
-from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.journal import Journal
+from slimgate.core.base.progress import heading
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.measure.benchmark import Benchmark
 from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.measure.throughput import Throughput
-from slimgate.core.models.source import TeacherSource
-from slimgate.core.base.progress import heading
-from slimgate.core.config.recipe import Recipe
-from slimgate.core.reports.report import Report, build_report
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.scores import Evaluation
-from slimgate.core.reports.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SEARCH, SPARSITY, TEACHER
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.reports.report import Report, build_report
+from slimgate.core.reports.transformations import CUT, TEACHER
+from slimgate.core.run.table import STAGES
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
 from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.code import Code
+from slimgate.steps.compression import declare
 from slimgate.steps.context import run_identity, step_outcomes
 from slimgate.steps.tracking import runs, tags
 from slimgate.steps.tracking.promotion import consider
 from slimgate.steps.tracking.versions import model_name, register
 
-_CURVE_NAMES = {TEACHER: "train_teacher", CUT: "pruned", FINETUNE: "finetune"}
+_CURVE_NAMES = {TEACHER: "train_teacher", CUT: "pruned", "fine-tune": "finetune"}
+
+
+def _taking_every_journal(function: Any) -> Any:
+    """ZenML takes no `**`, so each stage of the table that is not named already gets a parameter."""
+    signature = inspect.signature(function)
+    *named, later = signature.parameters.values()
+    names = [x.artifacts[-1] for x in STAGES if x.journal and x.artifacts[-1] not in signature.parameters]
+    named += [
+        inspect.Parameter(name, later.POSITIONAL_OR_KEYWORD, default=None, annotation=Journal | None) for name in names
+    ]
+    return declare(function, signature.replace(parameters=named))
 
 
 @step(enable_cache=False)
+@_taking_every_journal
 def publish(
     recipe: Recipe,
     shipped: Bundle,
@@ -53,21 +68,13 @@ def publish(
     masked_history: Journal | None = None,
     qat_history: Journal | None = None,
     throughput: Throughput | None = None,
+    **later: Journal | None,
 ) -> Annotated[Report, "report"]:
     """Logs into a new MLflow run or, if the caller has opened one and will end it, into that."""
+    given = locals() | later
     heading("Publishing to MLflow")
     remove_checkpoints()
-    given = {
-        TEACHER: teacher_history,
-        SEARCH: search_history,
-        CUT: cut_history,
-        SPARSITY: sparsity_history,
-        MASKED: masked_history,
-        FINETUNE: finetune_history,
-        QAT: qat_history,
-        EXPORT: export_history,
-    }
-    stages = {stage: history for stage, history in given.items() if history}
+    stages = {stage.journal: x for stage in STAGES if stage.journal and (x := given.get(stage.artifacts[-1]))}
     report = build_report(
         recipe.target, shipped, precision, pruned_timing, timing, evaluation, stages, profile, throughput
     )

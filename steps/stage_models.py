@@ -4,20 +4,13 @@ from zenml.client import Client
 
 from slimgate.core.base.errors import Fault, InputError
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.reports.transformations import SEARCH
+from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.reports.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SPARSITY, TEACHER
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.listing import find_run
 
-_OUTPUTS = {
-    TEACHER: "teacher",
-    CUT: "pruned_student",
-    SPARSITY: "sparse_student",
-    MASKED: "recovered_student",
-    FINETUNE: "finetuned_student",
-    QAT: "qat_student",
-    EXPORT: "shipped_student",
-}
+_OUTPUTS = {stage.journal: stage.artifacts[0] for stage in STAGES if stage.journal and stage.journal != SEARCH}
 
 
 def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:

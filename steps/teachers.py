@@ -9,8 +9,8 @@ from filelock import FileLock
 from slimgate.core.base.errors import Fault, InputError
 from slimgate.core.base.hashing import hash_file, hash_parts
 from slimgate.core.base.mirror import cache_folder
-from slimgate.core.models.source import CHECKPOINT_SUFFIXES, TeacherSource, locate_teacher
 from slimgate.core.config.recipe import ModelConfig
+from slimgate.core.models.source import CHECKPOINT_SUFFIXES, TeacherSource, locate_teacher
 from slimgate.steps.faults import tracking_address
 
 

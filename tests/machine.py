@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 
-from slimgate.core.measure.timer import compare
 from slimgate.core.config.recipe import Workload
+from slimgate.core.measure.timer import compare
 
 
 class Machine:

@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.base.hardware import identify_hardware
 from slimgate.core.config.recipe import Target, Workload
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.reports.report import ModelReport, Report
+from slimgate.core.runtimes.export import export_onnx
 from tests.support import make_teacher
 
 

@@ -6,20 +6,22 @@ from PIL import Image
 from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
+from slimgate.core.base.plugins import TASKS
+from slimgate.core.config.recipe import Augmentation, DataConfig, ModelConfig, PruningConfig
+from slimgate.core.data import sources
 from slimgate.core.data.dataset import TrainingData
-from slimgate.core.models.feed import Feed
 from slimgate.core.data.images import Preprocessing
-from slimgate.core.data.sources import index_data
-from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.measure.cost import CostModel
 from slimgate.core.measure.latency_profile import LatencyProfile
-from slimgate.core.models.work import count_work
 from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.bundle import Bundle, ModelSpec
+from slimgate.core.models.feed import Feed
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.tasks.classification import load_teacher
+from slimgate.core.models.work import count_work
+from slimgate.core.run.table import STAGES
 from slimgate.core.structure.limits import Limits
-from slimgate.core.config.recipe import Augmentation, DataConfig, ModelConfig, PruningConfig
 
+IMAGE_TASK = TASKS["image-classification"]
 COLOURS = {"blue": (40, 40, 220), "green": (40, 200, 40), "red": (220, 40, 40)}
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 3}
 ARCHITECTURES = {
@@ -56,7 +58,7 @@ HUGGING_FACE = {
 
 def load_model(model_id, classes, *, keep_all=False, train="auto", image_size=None, **config):
     source = locate_teacher(ModelConfig(id=str(model_id), **config))
-    return load_teacher(source, classes, input_size=image_size, keep_all_classes=keep_all, train=train, seed=0)
+    return TASKS[source.architecture.task].load_teacher(source, classes, image_size, keep_all, train, 0)
 
 
 def make_teacher(kind="basic", **args):
@@ -117,6 +119,14 @@ def write_images(folder, classes=COLOURS, count=20, seed=0):
             pixels = np.clip(rng.normal(colour, 60, (8, 10, 3)), 0, 255).astype(np.uint8)
             Image.fromarray(pixels).resize((40, 32)).save(folder / name / f"{index}.png")
     return folder
+
+
+def index_data(config, task="image-classification", labels=None):
+    return sources.index_data(config, TASKS[task], labels)
+
+
+def replace_stage(monkeypatch, name, function):
+    monkeypatch.setattr(next(stage for stage in STAGES if stage.name == name), "function", function)
 
 
 def make_data(folder, seed=0, device="cpu", task="image-classification"):

@@ -12,21 +12,3 @@ class Journal(Record):
     def add(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             self.curves.setdefault(name, []).append((step, value))
-
-
-class State(Record):
-    """Of a model between two stages. Quality is that on held-out data."""
-
-    parameters: int
-    size_bytes: int
-    median_ms: float
-    accuracy: float | None = None
-    perplexity: float | None = None
-    agreement: float = 1.0
-    kl: float = 0.0
-
-
-class Transformation(Record):
-    name: str
-    before: State
-    after: State

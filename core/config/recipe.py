@@ -15,17 +15,18 @@ from pydantic import (
     model_validator,
 )
 
+from slimgate.core.base.plugins import RUNTIMES
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
 from slimgate.core.config.section import Auto, Count, Pairs, PartialShare, Section, Share
 
 Precision = Literal["fp32", "fp16", "int8"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
-Task = Literal["image-classification", "text-classification", "text-generation"]
 FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
 
 
 class ModelConfig(Section):
     id: str = Field(min_length=1)
+    task: str | None = None
     pretrained: bool = True
     architecture: str | None = None
     args: dict[str, JsonValue] = {}
@@ -87,7 +88,7 @@ class Target(Section):
 
 
 class Workload(Section):
-    runtime: Literal["onnxruntime", "pytorch"] = "onnxruntime"
+    runtime: str = Field(default="onnxruntime", json_schema_extra=lambda x: x.update(enum=list(RUNTIMES.names())))
     device: Literal["cpu", "cuda"] = "cpu"
     batch_size: PositiveInt = 1
     threads: PositiveInt = 1
@@ -96,6 +97,12 @@ class Workload(Section):
     phase: Literal["prefill", "decode"] = "prefill"
     tensorrt: bool = False
     cuda_graphs: bool = False
+
+    @field_validator("runtime")
+    @classmethod
+    def _is_installed(cls, name: str) -> str:
+        RUNTIMES[name]
+        return name
 
     @model_validator(mode="after")
     def _options_fit_the_runtime(self) -> Self:
@@ -117,9 +124,7 @@ class Workload(Section):
     @property
     def precisions(self) -> tuple[Precision, ...]:
         """The precisions that this runtime has kernels for on this device."""
-        if self.device == "cuda":
-            return ("fp32", "fp16")
-        return ("fp32", "int8") if self.runtime == "onnxruntime" else ("fp32",)
+        return RUNTIMES[self.runtime].precisions(self.device)
 
 
 class QuantizeConfig(Section):

@@ -9,35 +9,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.config.recipe import Recipe, Task
+from slimgate.core.config.recipe import Recipe
 from slimgate.core.config.section import Section
 
 Root = TypeVar("Root", bound=Section)
 
 _RIVAL_TARGET = {"target.speedup": "target.latency_ms", "target.latency_ms": "target.speedup"}
 _FLAG_OF_KEY = {"model.id": "--model", "data.path": "--data"}
-_TASKS_OF_KEYS: dict[tuple[Task, ...], tuple[str, ...]] = {
-    ("image-classification",): (
-        "data.max_damaged",
-        "model.mean",
-        "model.std",
-        "model.crop_pct",
-        "workload.image_size",
-        "augment.min_crop",
-        "augment.flip",
-        "finetune.batchnorm",
-        "masked.mode",
-    ),
-    ("text-classification",): ("data.pair_column",),
-    ("text-generation",): ("data.report_windows", "workload.phase"),
-    ("text-classification", "text-generation"): ("data.text_column", "workload.sequence_length"),
-    ("image-classification", "text-classification"): (
-        "data.label_column",
-        "model.labels",
-        "model.keep_all_classes",
-        "qat.steps",
-    ),
-}
 
 
 def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
@@ -63,15 +41,6 @@ def validate(root: type[Root], values: Mapping[str, Any]) -> Root:
                 # A later branch of a union, which is mostly `auto`.
                 problems[key] = problems[key].replace(" (got ", f", or {details['ctx']['expected']} (got ", 1)
         raise InputError("; ".join(problems.values())) from None
-
-
-def check_task(recipe: Recipe, task: Task) -> None:
-    """Refuse a setting that would do nothing for this kind of model."""
-    for tasks, keys in _TASKS_OF_KEYS.items():
-        for key in keys if task not in tasks else ():
-            section_name, name = key.split(".")
-            if name in getattr(recipe, section_name).changed():
-                raise InputError(f"{key} is for {' and '.join(tasks)}, and this model does {task}.")
 
 
 def idle_settings(recipe: Recipe, has_batchnorm: Callable[[], bool]) -> Iterator[str]:

@@ -11,12 +11,12 @@ from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
-from slimgate.core.data.split_names import is_visible
-from slimgate.core.data.tables import parquet_rows
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.mirror import cache_folder
 from slimgate.core.base.progress import log
+from slimgate.core.data.split_names import is_visible
+from slimgate.core.data.tables import parquet_rows
 
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".parquet")
 IMAGE_SUFFIXES = frozenset(

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from collections import Counter
 
-from slimgate.core.data.dataset import Sample
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
+from slimgate.core.data.dataset import Sample
 
 ModelLabels = list[str] | None  # Empty if the outputs have only numbers, and None if the model has no trained head.
 

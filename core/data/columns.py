@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.data.classes import ModelLabels, fold, name_classes
-from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, find_columns
-from slimgate.core.data.tables import Table
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import DataConfig
+from slimgate.core.data.classes import ModelLabels, fold, name_classes
+from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, find_columns
+from slimgate.core.data.tables import Table
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from slimgate.core.base.hashing import hash_parts
-from slimgate.core.config.recipe import Augmentation
 from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Augmentation
 
 
 class Sample(NamedTuple):

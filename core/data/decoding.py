@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from slimgate.core.base.errors import InputError
 from slimgate.core.data.digits import DIGITS, read_digit
 from slimgate.core.data.image_files import locate_image
-from slimgate.core.base.errors import InputError
 
 MOST_PIXELS = 150_000_000
 

@@ -5,15 +5,15 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.mirror import local_path
+from slimgate.core.base.progress import log
 from slimgate.core.data.archives import IMAGE_SUFFIXES, is_archive, unpacked
 from slimgate.core.data.classes import ModelLabels, name_classes
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.image_listings import INSIDE, LIST_SUFFIXES, lists_images, read_listing
 from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible, split_folders
-from slimgate.core.base.errors import InputError
-from slimgate.core.base.mirror import local_path
-from slimgate.core.base.progress import log
 
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
 

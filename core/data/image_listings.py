@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from slimgate.core.base.errors import InputError
 from slimgate.core.data.archives import IMAGE_SUFFIXES, is_archive, unpacked
 from slimgate.core.data.column_names import USUAL_IMAGES, USUAL_LABELS, find_columns
 from slimgate.core.data.columns import Columns, cell, header
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import Table, read_table
-from slimgate.core.base.errors import InputError
 
 LIST_SUFFIXES = (".csv", ".tsv", ".jsonl")
 INSIDE = "::"  # Between an archive and the name of an image in it.

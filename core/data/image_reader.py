@@ -3,12 +3,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import IMAGES, Batch, Inputs
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.decoding import open_image
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.reader import Reader
-from slimgate.core.config.recipe import Augmentation
 
 _DECODED_BYTES = 384 * 2**20
 

@@ -1,7 +1,7 @@
 """From image files to the tensors that a model expects."""
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -9,14 +9,17 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from slimgate.core.data.batch import IMAGES, Inputs
 from slimgate.core.base.record import Record
+from slimgate.core.data.batch import IMAGES, Inputs
 
 _WIDEST_CROP = 4 / 3
 
 
 class Preprocessing(Record):
     """Resize to `image_size / crop_pct`, crop the centre, scale to 0..1, then normalise."""
+
+    size_key: ClassVar = "image_size"  # Of the workload.
+    files: ClassVar[dict[str, str]] = {}
 
     image_size: int
     crop_pct: float

@@ -32,6 +32,10 @@ class Reader(ABC):
         """In tokens."""
         return None
 
+    def heaviest(self, batch: Batch) -> Batch:
+        """The batch of this size that takes the most memory."""
+        return batch
+
     def shuffled(self, rng: np.random.Generator) -> list[int]:
         return rng.permutation(len(self)).tolist()
 

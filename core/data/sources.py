@@ -1,20 +1,20 @@
 """Find the samples of a data source, split them and fingerprint them."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import chain
+from pathlib import Path
+from typing import ClassVar
 
-from slimgate.core.data.classes import ModelLabels, merge_spellings
-from slimgate.core.data.columns import Columns
-from slimgate.core.data.dataset import Sample, Split
-from slimgate.core.data.digits import DIGITS, list_digits
-from slimgate.core.data.image_files import list_image_splits
-from slimgate.core.data.survey import hash_images
-from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.mirror import S3, fresh_path
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import DataConfig, Task
+from slimgate.core.config.recipe import DataConfig
+from slimgate.core.data.classes import ModelLabels, merge_spellings
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.dataset import Sample, Split
 
 _REPORTING_SHARE = 0.2
 MOST_HELD_OUT = 1000
@@ -23,44 +23,55 @@ _FEW_SET_ASIDE = 250
 Contents = dict[Sample, str]  # The hash of each one's image or texts.
 
 
-def index_data(
-    config: DataConfig, task: Task = "image-classification", labels: ModelLabels = None
-) -> tuple[Split, Split, Split]:
+class Layout(ABC):
+    """How a task's samples lie on disk."""
+
+    built_in: ClassVar[dict[str, Callable[[], list[Sample]]]] = {}  # Data that has a name in place of a path.
+    fewest = "three of a class that differ"  # The least data that can be split.
+
+    @abstractmethod
+    def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]: ...
+
+    def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
+        """Of those that can be read."""
+        return {sample: hash_parts(sample.texts) for sample in samples}
+
+    def most_scored(self, config: DataConfig) -> int | None:
+        return None
+
+
+def index_data(config: DataConfig, layout: Layout, labels: ModelLabels = None) -> tuple[Split, Split, Split]:
     """The training, held-out and reporting splits."""
-    root, (train, *rest), contents = _read_splits(config, task, labels)
+    root, (train, *rest), contents = _read_splits(config, layout, labels)
     if unseen := sorted(map(str, {x.label for split in rest for x in split} - {x.label for x in train})):
         raise InputError(f"The train split of {root} has no samples of: {', '.join(unseen[:10])}.")
     train, reporting = (train, rest.pop()) if rest else _set_aside(train, _REPORTING_SHARE, contents)
     share = min(config.holdout, MOST_HELD_OUT / len(train))
     train, holdout = (train, rest.pop()) if rest else _set_aside(train, share, contents)
-    windows = config.report_windows if task == "text-generation" else None
     if not holdout or not reporting:
-        least = "5,000 characters" if task == "text-generation" else "three of a class that differ"
-        raise InputError(f"{root} has too few samples to set some aside; give at least {least}.")
+        raise InputError(f"{root} has too few samples to set some aside; give at least {layout.fewest}.")
     if absent := sorted(map(str, {sample.label for sample in train} - {sample.label for sample in reporting})):
         named = ", ".join(absent[:3]) + (f" and {len(absent) - 3} more classes" if absent[3:] else "")
         log.warning("The reporting split has no samples of %s, so the accuracy leaves them out.", named)
-    return _split(root, train, contents), _split(root, holdout, contents), _split(root, reporting, contents, windows)
+    most = layout.most_scored(config)
+    return _split(root, train, contents), _split(root, holdout, contents), _split(root, reporting, contents, most)
 
 
-def index_for_scoring(config: DataConfig, task: Task, labels: ModelLabels = None) -> Split:
+def index_for_scoring(config: DataConfig, layout: Layout, labels: ModelLabels = None) -> Split:
     """The reporting split or, where the data has no splits, all of it."""
-    root, splits, contents = _read_splits(config, task, labels, first_used=-1)
-    return _split(root, splits[-1], contents, config.report_windows if task == "text-generation" else None)
+    root, splits, contents = _read_splits(config, layout, labels, first_used=-1)
+    return _split(root, splits[-1], contents, layout.most_scored(config))
 
 
 def _read_splits(
-    config: DataConfig, task: Task, labels: ModelLabels, first_used: int = 0
+    config: DataConfig, layout: Layout, labels: ModelLabels, first_used: int = 0
 ) -> tuple[str, list[list[Sample]], Contents]:
     """Without the images that cannot be read, and with no sample in two splits. Only those in use must be sound."""
-    root, splits = _list_splits(config, task, labels)
+    root, splits = _list_splits(config, layout, labels)
     splits = _without_fillers(merge_spellings(splits, labels))
     compared, used = list(chain(*splits[:first_used])), list(chain(*splits[first_used:]))
     _check_labels(root, used)
-    if task == "image-classification":
-        contents = hash_images(root, used, config.max_damaged) | hash_images(root, compared, max_damaged=1)
-    else:
-        contents = {sample: hash_parts(sample.texts) for sample in used + compared}
+    contents = layout.hash_samples(root, used, config.max_damaged) | layout.hash_samples(root, compared, max_damaged=1)
     train, *scored = splits = [[sample for sample in split if sample in contents] for split in splits]
     if not all(splits):
         raise InputError(f"A split of {root} has no image that can be read.")
@@ -95,16 +106,15 @@ def _unseen(scored: list[Sample], used: list[Sample], contents: Contents) -> lis
     return [sample for sample in scored if contents[sample] not in names]
 
 
-def _list_splits(config: DataConfig, task: Task, labels: ModelLabels) -> tuple[str, list[list[Sample]]]:
-    if config.path == DIGITS and task == "image-classification":
-        return DIGITS, [list_digits()]
+def _list_splits(config: DataConfig, layout: Layout, labels: ModelLabels) -> tuple[str, list[list[Sample]]]:
+    if config.path in layout.built_in:
+        return config.path, [layout.built_in[config.path]()]
     path = fresh_path(config.path)
     # A file keeps its own name, as a link's target may have no suffix.
     path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
-    columns, images = Columns(config, labels), task == "image-classification"
-    splits = list_image_splits(path, columns) if images else list_text_splits(path, columns, task != "text-generation")
+    splits = layout.list_splits(path, Columns(config, labels))
     return config.path if config.path.startswith(S3) else str(path), splits
 
 

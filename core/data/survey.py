@@ -10,14 +10,14 @@ from pathlib import Path
 
 import PIL
 
-from slimgate.core.data.dataset import Sample
-from slimgate.core.data.decoding import decode
-from slimgate.core.data.digits import DIGITS, read_digit
-from slimgate.core.data.image_files import locate_image
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.mirror import cache_folder
 from slimgate.core.base.progress import log, track
+from slimgate.core.data.dataset import Sample
+from slimgate.core.data.decoding import decode
+from slimgate.core.data.digits import DIGITS, read_digit
+from slimgate.core.data.image_files import locate_image
 
 _TOGETHER = 256
 _THREADS = 4

@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 from bs4 import UnicodeDammit
 
-from slimgate.core.data.classes import ModelLabels, goes_by_number
-from slimgate.core.data.column_names import KNOWN_COLUMNS, simplify
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
+from slimgate.core.data.classes import ModelLabels, goes_by_number
+from slimgate.core.data.column_names import KNOWN_COLUMNS, simplify
 
 Table = dict[str, dict[str, Any]]  # Each row's values by column, under its place in the file, such as "line 3".
 

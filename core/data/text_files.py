@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
 from slimgate.core.data.column_names import USUAL_LABELS, find_columns
 from slimgate.core.data.columns import Columns, cell, header
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible
 from slimgate.core.data.tables import TABLE_SUFFIXES, read_table, read_text
-from slimgate.core.base.errors import InputError
-from slimgate.core.base.progress import log
 
 _SUFFIXES = (*TABLE_SUFFIXES, ".txt")
 _NOT_DATA = ("readme", "license", "licence")

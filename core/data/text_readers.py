@@ -4,18 +4,19 @@ import functools
 import itertools
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from cachetools import LRUCache, cached
 from torch.nn import functional
 
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
 from slimgate.core.data.batch import IDS, MASK, NO_TARGET, Batch
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.reader import Reader
 from slimgate.core.data.tokens import TOKENIZER, Tokenization
-from slimgate.core.base.errors import InputError
-from slimgate.core.base.progress import log
 
 _RUN, _RUNS_IN_A_POOL = 32, 16
 _MEASURED_TEXTS = 2000
@@ -42,6 +43,9 @@ class TextReader(Reader):
 
     def mean_length(self) -> float:
         return statistics.fmean(min(length, self._tokenization.sequence_length) for length in self._lengths)
+
+    def heaviest(self, batch: Batch) -> Batch:
+        return replace(batch, inputs=self._tokenization.example(len(batch)).to(self.device))
 
     def shuffled(self, rng: np.random.Generator) -> list[int]:
         """Texts come in runs of like length. Mixed at random, most of a batch would be padding."""

@@ -1,19 +1,21 @@
 """From texts to the tensors that a model expects."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from slimgate.core.data.batch import IDS, MASK, TYPES, Inputs
 from slimgate.core.base.errors import needs_extra
 from slimgate.core.base.record import Record
+from slimgate.core.data.batch import IDS, MASK, TYPES, Inputs
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
 
 
 class Tokenization(Record):
+    size_key: ClassVar = "sequence_length"  # Of the workload.
+
     sequence_length: int  # Longer texts are cut, and a language model reads windows of this length.
     vocabulary_size: int
     pad_id: int

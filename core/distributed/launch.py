@@ -15,10 +15,10 @@ from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
 import torch
 
-from slimgate.core.distributed import handover
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.hardware import check_gpus, yield_gpu_memory
 from slimgate.core.base.progress import log
+from slimgate.core.distributed import handover
 
 Arguments = ParamSpec("Arguments")
 Results = TypeVar("Results")
@@ -27,7 +27,7 @@ _SIGNAL_ON_PARENT_DEATH = 1  # Linux's PR_SET_PDEATHSIG.
 
 
 def on_ranks(stage: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
-    """For a function of `core.stages` that takes `data`, `config` and `checkpoint`, and returns a tuple."""
+    """For a stage that takes `data`, `config` and `checkpoint`, and returns a tuple."""
 
     @functools.wraps(stage)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Results:
@@ -42,7 +42,9 @@ def on_ranks(stage: Callable[Arguments, Results]) -> Callable[Arguments, Results
 def _launch(stage: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     gpus, checkpoint = arguments["config"].gpus, arguments.pop("checkpoint")
     check_gpus(arguments["data"].device, gpus)
-    job = handover.Job(stage=stage.__name__, checkpoint=checkpoint, verbose=log.isEnabledFor(logging.INFO))
+    job = handover.Job(
+        stage=f"{stage.__module__}:{stage.__name__}", checkpoint=checkpoint, verbose=log.isEnabledFor(logging.INFO)
+    )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "given").mkdir()
@@ -54,7 +56,7 @@ def _launch(stage: Callable[..., Any], arguments: dict[str, Any]) -> Any:
             failure = handover.load(handover.Failure, folder / "failure")
             raise handover.EXPLAINED[failure.kind](failure.message)
         if status:
-            raise Fault(f"A rank of {job.stage} failed; torchrun's messages above give the cause.")
+            raise Fault(f"A rank of {stage.__name__} failed; torchrun's messages above give the cause.")
         kinds = get_args(get_type_hints(stage)["return"])
         return tuple(handover.load(kind, folder / f"result-{number}") for number, kind in enumerate(kinds))
 

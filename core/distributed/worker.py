@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import pkgutil
 import sys
 import tempfile
 import warnings
@@ -13,12 +14,10 @@ from typing import get_type_hints
 import torch
 from torch import distributed
 
-from slimgate.core.run import stages
-from slimgate.core.data.dataset import TrainingData
-from slimgate.core.distributed import handover
-from slimgate.core.distributed import ranks
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.base.progress import log
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.distributed import handover, ranks
 
 _PATIENCE = timedelta(hours=2)  # The others wait while the first rank probes or validates.
 
@@ -77,7 +76,7 @@ def _copy_from_first(root: Path | None) -> None:
 def _run(name: str, given: Path, checkpoint: Path | None) -> tuple[object, ...]:
     if pick_device(handover.load(TrainingData, given / "data").device).type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    stage = inspect.unwrap(getattr(stages, name))
+    stage = inspect.unwrap(pkgutil.resolve_name(name))
     kinds = {key: kind for key, kind in get_type_hints(stage).items() if key not in ("checkpoint", "return")}
     return stage(**{key: handover.load(kind, given / key) for key, kind in kinds.items()}, checkpoint=checkpoint)
 

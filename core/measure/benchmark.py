@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.bundle import ONNX, WEIGHTS, Bundle
-from slimgate.core.runtimes.export import export_baseline
-from slimgate.core.runtimes.quantize import PrecisionPlan, export_for_timing
-from slimgate.core.runtimes.zeros import describe_zeros
 from slimgate.core.base.hardware import Hardware, identify_hardware
-from slimgate.core.measure.memory import peak_memory
-from slimgate.core.runtimes.onnx_runtime import Execution, describe_execution
-from slimgate.core.measure.timing import time_against, timed_inputs
-from slimgate.core.measure.timer import BUSY_ABOVE, Comparison
-from slimgate.core.models.work import count_macs, count_work
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import Workload
 from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Workload
 from slimgate.core.config.section import Count
+from slimgate.core.measure.memory import peak_memory
+from slimgate.core.measure.timer import BUSY_ABOVE, Comparison
+from slimgate.core.measure.timing import export_for_timing, time_against, timed_inputs
+from slimgate.core.models.bundle import WEIGHTS, Bundle
+from slimgate.core.models.effort import Effort
+from slimgate.core.models.work import count_macs, count_work
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import Execution, find_runtime
+from slimgate.core.runtimes.zeros import describe_zeros
 
 _LATENCIES_KEPT = 200
 
@@ -46,7 +46,7 @@ class Performance(Record):
 class Benchmark(Record):
     workload: Workload
     hardware: Hardware
-    execution: Execution | None = None  # Of the student, in ONNX Runtime.
+    execution: Execution | None = None  # Of the student.
     pairs: int
     speedup: float
     speedup_interval: tuple[float, float]
@@ -65,15 +65,19 @@ def benchmark(
     baseline, few = export_baseline(teacher), max(3, pairs // 4)
     shipped = student if student.onnx else export_for_timing(student, precision)
     comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
-    phases = {}
-    if teacher.spec.generates:
-        other = workload.model_copy(update={"phase": "decode" if workload.phase == "prefill" else "prefill"})
-        phases = {workload.phase: comparison, other.phase: time_against(baseline, shipped, other, few)}
+    others = {x: workload.model_copy(update={"phase": x}) for x in teacher.spec.task.phases}
+    phases = {x: comparison if y == workload else time_against(baseline, shipped, y, few) for x, y in others.items()}
     precision_speedup = None
     if precision.name != "fp32":
         converted = export_for_timing(teacher, precision)
         precision_speedup = time_against(baseline, converted, workload, few).speedup
 
+    runtime, example = find_runtime(workload.runtime), timed_inputs(teacher.spec, workload)
+    execution = runtime.describe(shipped, workload, example)
+    if execution and (nodes := execution.cpu_nodes):
+        log.warning(
+            "%d nodes fell back to the CPU, such as %s. The timing includes their copies.", len(nodes), nodes[0]
+        )
     work, shares = count_work(teacher), np.linspace(0, 1, min(comparison.baseline.size, _LATENCIES_KEPT))
 
     def performance(exported: Bundle, role: str) -> Performance:
@@ -81,8 +85,9 @@ def benchmark(
         low, median, high, p95 = np.quantile(milliseconds, [0.25, 0.5, 0.75, 0.95]).tolist()
         with tempfile.TemporaryDirectory() as folder:
             exported.save(Path(folder))
-            size = Path(folder, ONNX if workload.runtime == "onnxruntime" else WEIGHTS).stat().st_size
-            memory = peak_memory(Path(folder), workload, timed_inputs(exported, workload).arrays())
+            assert exported.onnx is not None
+            size = Path(folder, WEIGHTS).stat().st_size if runtime.runs_module else exported.onnx.size
+            memory = peak_memory(Path(folder), workload, example)
         medians: dict[str, Any] = {
             f"{phase}_ms": float(np.median(getattr(timed, role))) for phase, timed in phases.items()
         }
@@ -102,7 +107,7 @@ def benchmark(
     return Benchmark(
         workload=teacher.spec.sized(workload),
         hardware=identify_hardware(),
-        execution=_execution(shipped, workload),
+        execution=execution,
         pairs=comparison.baseline.size,
         speedup=comparison.speedup,
         speedup_interval=comparison.speedup_interval(),
@@ -120,14 +125,3 @@ def _timing_warning(comparison: Comparison) -> str | None:
         f"The machine was busy: up to {comparison.disturbed:.0%} of the timed calls waited for a core. "
         "The figures leave that out, but shared caches can still add to the milliseconds."
     )
-
-
-def _execution(shipped: Bundle, workload: Workload) -> Execution | None:
-    if workload.runtime != "onnxruntime" or shipped.onnx is None:
-        return None
-    execution = describe_execution(shipped.onnx, shipped.precision, workload, timed_inputs(shipped, workload).arrays())
-    if nodes := execution.cpu_nodes:
-        log.warning(
-            "%d nodes fell back to the CPU, such as %s. The timing includes their copies.", len(nodes), nodes[0]
-        )
-    return execution

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from scipy.optimize import nnls
 
-from slimgate.core.models.work import Amounts, total
 from slimgate.core.base.record import Record
+from slimgate.core.models.work import Amounts, total
 
 Fraction = TypeVar("Fraction", float, torch.Tensor)
 

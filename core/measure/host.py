@@ -11,7 +11,8 @@ _FIRST_IN_LINE = -20
 
 
 class Host:
-    now, cpu_time, sleep = map(staticmethod, (time.perf_counter, time.thread_time, time.sleep))
+    def __init__(self) -> None:
+        self.now, self.cpu_time, self.sleep = time.perf_counter, time.thread_time, time.sleep
 
     @cached_property
     def has_fine_cpu_clock(self) -> bool:

@@ -4,21 +4,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from slimgate.core.models.effort import Effort
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import export_baseline
-from slimgate.core.runtimes.quantize import PrecisionPlan, export_for_timing
-from slimgate.core.measure.cost import CostModel, fit_cost_model
-from slimgate.core.measure.timing import time_against
-from slimgate.core.measure.timer import Comparison
-from slimgate.core.models.work import count_work
 from slimgate.core.base.progress import log, track
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import ProfileConfig, PruningConfig, Target, Workload
+from slimgate.core.config.section import Count
+from slimgate.core.measure.cost import CostModel, fit_cost_model
+from slimgate.core.measure.timer import Comparison
+from slimgate.core.measure.timing import export_for_timing, time_against
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import Effort
+from slimgate.core.models.work import count_work
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
-from slimgate.core.config.recipe import ProfileConfig, PruningConfig, Target, Workload
-from slimgate.core.base.record import Record
-from slimgate.core.config.section import Count
 
 # Takes a plan and a number of timed pairs. Gives latency as a share of the teacher's at fp32.
 Probe = Callable[[Plan, Count], float]

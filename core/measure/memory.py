@@ -6,16 +6,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import psutil
 
-from slimgate.core.runtimes.onnx_runtime import OnnxRunner
-from slimgate.core.measure.timer import Runner
 from slimgate.core.base.process_memory import OUT_OF_MEMORY, peak_bytes, reset_peak
 from slimgate.core.config.recipe import Workload
+from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes.runtime import find_runtime
 
 _CALLS = 3
 
@@ -36,19 +37,16 @@ def peak_memory(bundle_folder: Path, workload: Workload, example: dict[str, np.n
 
 
 def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -> int:
-    open_runner: Callable[[], Runner]
-    if workload.runtime == "pytorch":
-        # Imported here so that measuring ONNX Runtime does not wait for PyTorch.
-        from slimgate.core.models.bundle import Bundle
-        from slimgate.core.measure.timing import open_runner as open_bundle
+    runtime = find_runtime(workload.runtime)
+    model: Any = SimpleNamespace(
+        onnx=OnnxFile(folder), precision=json.loads((folder / "manifest.json").read_bytes())["precision"]
+    )
+    if runtime.runs_module:
+        from slimgate.core.models.bundle import Bundle  # Only here, as it takes seconds.
 
-        open_runner = partial(open_bundle, Bundle.open(folder), workload)
-    else:
-        precision = json.loads((folder / "manifest.json").read_bytes())["precision"]
-        open_runner = partial(OnnxRunner, (folder / "model.onnx").read_bytes(), precision, workload, example)
-
+        model = Bundle.open(folder)
     growth = _watch_cuda() if workload.device == "cuda" else _watch_host()
-    runner = open_runner()
+    runner = runtime.runner(model, workload, example)
     for _ in range(_CALLS):
         runner.run()
     runner.synchronize()

@@ -7,14 +7,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.bundle import Bundle
+from slimgate.core.base.progress import log
+from slimgate.core.base.record import Record
+from slimgate.core.config.options import ThroughputConfig
+from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timing import time_against, timed_inputs
-from slimgate.core.config.options import ThroughputConfig
-from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import Workload
-from slimgate.core.base.record import Record
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import Effort
 
 _USUAL_MOST = 256
 
@@ -51,7 +51,7 @@ def sweep_batch_sizes(shipped: Bundle, workload: Workload, config: ThroughputCon
     def measure(batch_size: int) -> Trial:
         sized = workload.model_copy(update={"batch_size": batch_size})
         # First, as its process may run out of memory without taking this one along.
-        memory = peak_memory(Path(folder), sized, timed_inputs(shipped, sized).arrays())
+        memory = peak_memory(Path(folder), sized, timed_inputs(shipped.spec, sized))
         timed = time_against(shipped, shipped, sized, Effort.of_timing(shipped, sized).count("auto", 30, least=4))
         calls = np.concatenate([timed.baseline, timed.candidate])
         rate = 1000 * batch_size / calls.mean()

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from slimgate.core.base.errors import Withheld
-from slimgate.core.measure.host import Host
 from slimgate.core.config.recipe import Workload
+from slimgate.core.measure.host import Host
+from slimgate.core.runtimes.runtime import Runner
 
 BUSY_ABOVE = 0.2
 _WARMUP_CALLS = 3
@@ -22,15 +22,6 @@ _TOLERANCE = 0.05
 _WAKING_SECONDS = 2e-4  # A sleeping thread waits up to so long for a core, even for an idle one.
 _PATIENCE_SECONDS, _FEWEST_REPEATS = 60, 3
 _LONGEST_REST = 6  # In lengths of a pair.
-
-
-class Runner(Protocol):
-    """A loaded model whose input already lies on its device. With one thread, it computes on the caller's."""
-
-    def run(self) -> None: ...
-
-    def synchronize(self) -> float | None:
-        """Waits for the last call. Gives its seconds, if the device has a clock of its own."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,8 @@ def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: in
     """`open_pair` loads the baseline and the candidate afresh. Raises `Withheld` if the machine stays too busy."""
     wanted, size = math.ceil(pairs / _PAIRS_PER_SESSION), 0
     sessions: list[list[list[float]]] = []
-    disturbed, failures, repeats = 0.0, 0, []
+    repeats: list[float] = []  # Their seconds.
+    disturbed, failures = 0.0, 0
     with ExitStack() as precedence:
         while len(repeats) < _FEWEST_REPEATS or sum(repeats) < _PATIENCE_SECONDS:
             start, session = host.now(), _Session(open_pair(), workload, host)

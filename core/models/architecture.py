@@ -10,14 +10,11 @@ from pydantic import JsonValue, PositiveInt
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.structure.describe import describe
-from slimgate.core.models.libraries import hugging_face
-from slimgate.core.models.libraries import own_module
-from slimgate.core.models.libraries import timm_zoo
-from slimgate.core.models.libraries import torchvision_zoo
-from slimgate.core.structure.sites import Structure
-from slimgate.core.config.recipe import Task
 from slimgate.core.base.record import Record
+from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
+from slimgate.core.models.libraries.listing import USUAL_TASK
+from slimgate.core.structure.describe import describe
+from slimgate.core.structure.sites import Structure
 
 Library = Literal["timm", "torchvision", "transformers", "python"]
 
@@ -30,7 +27,7 @@ _BUILDERS: dict[Library, Callable[[str, dict[str, Any]], nn.Module]] = {
 
 class Architecture(Record):
     library: Library = "timm"
-    task: Task = "image-classification"
+    task: str = USUAL_TASK
     name: str
     args: dict[str, JsonValue] = {}
     heads: dict[str, PositiveInt] = {}  # The layers that write a classifier's logits, and how many each writes.

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional
 
 from slimgate.core.models.libraries.hugging_face import library
-from slimgate.core.structure.wrapper import TextClassifier
 
 _HIDDEN = -1e4  # Enough for a softmax, and within the range of fp16.
 
@@ -46,14 +45,6 @@ def fused_attention(
 
 def attention_bias(visible: torch.Tensor) -> torch.Tensor:
     return (1 - visible.float()) * _HIDDEN
-
-
-class BiasedClassifier(TextClassifier):
-    """Computes the fused operator's bias once, for all layers."""
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
-        bias = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
-        return super().forward(input_ids, bias, token_type_ids)
 
 
 def _timm_forward(layer: Any, x: torch.Tensor, attn_mask: Any = None, is_causal: bool = False) -> torch.Tensor:

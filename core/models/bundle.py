@@ -13,21 +13,24 @@ from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
+from slimgate.core.base.plugins import TASKS
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
-from slimgate.core.base.errors import InputError
-from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
-from slimgate.core.base.journal import Transformation
-from slimgate.core.structure.layers import crashes_channels_last
 from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
+from slimgate.core.models.task import Task
+from slimgate.core.models.transformation import Transformation
+from slimgate.core.structure.layers import crashes_channels_last
 from slimgate.core.structure.sites import Plan, Structure
 from slimgate.core.structure.surgery import apply_plan
-from slimgate.core.config.recipe import Precision, Workload
-from slimgate.core.base.record import Record
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, ONNX = "manifest.json", "weights.safetensors", "model.onnx"
+MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
 
 
 class ModelSpec(Record):
@@ -38,20 +41,15 @@ class ModelSpec(Record):
     sparse: list[str] = []  # Layers whose zeros must stay.
 
     @property
-    def generates(self) -> bool:
-        return self.architecture.task == "text-generation"
-
-    @property
-    def tokenizer_files(self) -> dict[str, str]:
-        return self.preprocessing.files if isinstance(self.preprocessing, Tokenization) else {}
+    def task(self) -> Task:
+        return TASKS[self.architecture.task]
 
     def portable_preprocessing(self) -> dict[str, Any]:
         return self.preprocessing.model_dump(exclude={"files"})
 
     def sized(self, workload: Workload) -> Workload:
         """The workload with its input size spelled out."""
-        key = "sequence_length" if isinstance(self.preprocessing, Tokenization) else "image_size"
-        return workload.model_copy(update={key: self.preprocessing.shape[-1]})
+        return workload.model_copy(update={self.preprocessing.size_key: self.preprocessing.shape[-1]})
 
 
 class Manifest(ModelSpec):
@@ -66,23 +64,22 @@ class Stored:
     """A bundle's files, checked against their hashes. No model is built, so none of its code is needed."""
 
     spec: ModelSpec
-    onnx: bytes | None
+    onnx: OnnxFile | None
     precision: Precision
 
     @classmethod
     def open(cls, folder: Path) -> "Stored":
         manifest = _read_manifest(folder / MANIFEST)
-        listed = [name for name in (ONNX, *TOKENIZER_FILES) if name in manifest.files]
+        listed = [name for name in (ONNX, ONNX_DATA, *TOKENIZER_FILES) if name in manifest.files]
         for name in (WEIGHTS, *listed):
             if not (folder / name).is_file() or hash_file(folder / name) != manifest.files.get(name):
                 raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
         preprocessing = manifest.preprocessing
-        if isinstance(preprocessing, Tokenization):
-            files = {name: (folder / name).read_bytes().decode() for name in listed if name != ONNX}
+        if files := {name: (folder / name).read_bytes().decode() for name in listed if name in TOKENIZER_FILES}:
             preprocessing = preprocessing.model_copy(update={"files": files})
         fields = {key: getattr(manifest, key) for key in ModelSpec.model_fields}
         spec = ModelSpec.model_validate(fields | {"preprocessing": preprocessing})
-        return cls(spec, (folder / ONNX).read_bytes() if ONNX in manifest.files else None, manifest.precision)
+        return cls(spec, OnnxFile(folder) if ONNX in manifest.files else None, manifest.precision)
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ class Bundle:
 
     model: nn.Module
     spec: ModelSpec
-    onnx: bytes | None = None
+    onnx: OnnxFile | None = None
     precision: Precision = "fp32"
 
     @property
@@ -101,7 +98,12 @@ class Bundle:
 
     @property
     def digest(self) -> str:
-        return hash_parts([self.spec.model_dump_json(), hash_tensors(self.model.state_dict()), self.onnx or b""])
+        return self.digest_with(self.spec.model_dump_json())
+
+    def digest_with(self, spec: str | bytes) -> str:
+        return hash_parts(
+            [spec, hash_tensors(self.model.state_dict()), *(self.onnx.contents() if self.onnx else [b""])]
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -132,17 +134,15 @@ class Bundle:
         # Copies, because safetensors refuses a tensor that the model holds under two names.
         state = self.model.state_dict()
         save_file({name: state[name].clone(memory_format=torch.contiguous_format) for name in state}, folder / WEIGHTS)
-        contents = {name: text.encode() for name, text in self.spec.tokenizer_files.items()}
-        if self.onnx is not None:
-            contents[ONNX] = self.onnx
-        for name, content in contents.items():
-            (folder / name).write_bytes(content)
+        for name, text in self.spec.preprocessing.files.items():
+            (folder / name).write_bytes(text.encode())
+        exported = self.onnx.save(folder) if self.onnx else []
         manifest = Manifest(
             **dict(self.spec),
             format_version=FORMAT_VERSION,
             precision=self.precision,
             history=list(history),
-            files={name: hash_file(folder / name) for name in (WEIGHTS, *contents)},
+            files={name: hash_file(folder / name) for name in (WEIGHTS, *self.spec.preprocessing.files, *exported)},
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")
         shutil.copymode(folder / MANIFEST, folder / WEIGHTS)  # safetensors lets only the owner read.

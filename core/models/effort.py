@@ -7,12 +7,15 @@ import math
 from dataclasses import dataclass
 from typing import TypeVar
 
+import psutil
 from cachetools import LRUCache, cached
+from torch import nn
 
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.work import count_macs, count_work
+from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import LoopConfig, Workload
 from slimgate.core.config.section import Auto, Count
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.work import count_macs, count_work
 
 _Value = TypeVar("_Value", int, float)
 
@@ -20,6 +23,7 @@ USUAL_LENGTH = 128  # A text of so many tokens counts as one image.
 _USUAL_BATCH, _LARGEST_BATCH = 16, 32
 # Up to these, a sample or a timed call gets the usual amounts.
 _TRAINED_MACS, _TIMED_MACS = 1.5e9, 4e9
+_COPIES, _ALWAYS_TRIED = 6, 2.1e9  # Teacher, student, their files and sessions. In bytes.
 
 
 def or_auto(setting: _Value | Auto, automatic: _Value) -> _Value:
@@ -64,3 +68,12 @@ class Effort:
 @cached(LRUCache(4), key=lambda teacher: teacher.spec.model_dump_json())
 def _macs(teacher: Bundle) -> int:
     return count_macs(count_work(teacher), teacher.structure.fractions({}))
+
+
+def check_size(model: nn.Module) -> None:
+    size, memory = 4 * sum(tensor.numel() for tensor in model.state_dict().values()), psutil.virtual_memory().total
+    if size > max(_ALWAYS_TRIED, memory / _COPIES):
+        raise InputError(
+            f"This model takes {size / 1e9:.1f} GB in fp32. A run holds it at least {_COPIES} times, "
+            f"and this machine has {memory / 1e9:.0f} GB."
+        )

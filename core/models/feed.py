@@ -8,17 +8,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from slimgate.core.data.batch import Batch, Inputs
-from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.data.image_reader import ImageReader
-from slimgate.core.data.images import Preprocessing
-from slimgate.core.data.reader import Batches, Reader
-from slimgate.core.data.sources import MOST_HELD_OUT
-from slimgate.core.data.text_readers import TextReader, WindowReader
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.config.recipe import Augmentation
+from slimgate.core.data.batch import Batch, Inputs
+from slimgate.core.data.dataset import Split, TrainingData
+from slimgate.core.data.reader import Batches, Reader
+from slimgate.core.data.sources import MOST_HELD_OUT
+from slimgate.core.models.bundle import Bundle, ModelSpec
+from slimgate.core.models.effort import Effort
 
 _LEAST_HELD_OUT = 96
 
@@ -26,11 +23,7 @@ _LEAST_HELD_OUT = 96
 def open_reader(
     split: Split, spec: ModelSpec, device: torch.device, augment: Augmentation | None = None, *, reread: bool = False
 ) -> Reader:
-    if isinstance(spec.preprocessing, Preprocessing):
-        return ImageReader(split, spec.labels, device, spec.preprocessing, augment or Augmentation(), reread)
-    if spec.generates:
-        return WindowReader(split, device, spec.preprocessing)
-    return TextReader(split, spec.labels, device, spec.preprocessing)
+    return spec.task.reader(split, spec, device, augment or Augmentation(), reread)
 
 
 class Feed:
@@ -39,7 +32,7 @@ class Feed:
         self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment, reread=True)
         self.size = len(self._train)
         self.effort = Effort.of_training(teacher, self.device.type, self._train.mean_length(), data.effort)
-        self._spec, self.mixed_precision = teacher.spec, data.mixed_precision
+        self._spec, self.task, self.mixed_precision = teacher.spec, teacher.spec.task, data.mixed_precision
         # Not through `self`: that cycle would keep a finished stage's decoded images until the collector runs.
         self._epoch = functools.lru_cache(maxsize=2)(lambda *seed: train.shuffled(np.random.default_rng(seed)))
 
@@ -56,12 +49,7 @@ class Feed:
         return replace(batch, indices=indices)
 
     def heaviest_batch(self, size: int) -> Batch:
-        """For measuring memory: a classifier's texts are all of the greatest length."""
-        batch = self.batch("trial", 0, size)
-        longest = (
-            self._spec.preprocessing.example(size).to(self.device) if isinstance(self._train, TextReader) else None
-        )
-        return replace(batch, inputs=longest or batch.inputs)
+        return self._train.heaviest(self.batch("trial", 0, size))
 
     def inputs(self, purpose: str, count: int, size: int | None = None) -> Iterator[Inputs]:
         """The first `count` samples of a stream, in batches."""

@@ -7,8 +7,7 @@ from torch import nn
 
 from slimgate.core.data.batch import IDS, MASK, Inputs
 from slimgate.core.models.attention import attention_bias, use_attention
-from slimgate.core.runtimes.onnx_runtime import PAST
-from slimgate.core.structure.wrapper import token_positions
+from slimgate.core.models.onnx_file import PAST
 
 # Keys and values by layer, each as (batch, head, token, channel).
 _Cache = dict[int, tuple[torch.Tensor, torch.Tensor]]
@@ -73,3 +72,8 @@ def cached_attention(
     grouped = (query * scaling).reshape(query.shape[0], groups, heads // groups, -1, size)
     weights = (grouped @ key.transpose(2, 3)[:, :, None] + bias[:, :, None]).softmax(-1)
     return (weights @ value[:, :, None]).reshape(query.shape[0], heads, -1, size).transpose(1, 2), None
+
+
+def token_positions(mask: torch.Tensor) -> torch.Tensor:
+    """Padding takes no position, so it may stand on either side."""
+    return (mask.cumsum(1) - 1) * mask

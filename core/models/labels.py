@@ -5,10 +5,7 @@ import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 
-from timm.data import ImageNetInfo, infer_imagenet_subset
-
 from slimgate.core.base.errors import InputError
-from slimgate.core.config.recipe import Task
 
 
 @dataclass(frozen=True)
@@ -18,18 +15,13 @@ class Vocabulary:
     names: list[list[str]]
 
     @classmethod
-    def of(cls, labels: list[str] | None, outputs: int, trained: bool, task: Task) -> "Vocabulary":
+    def of(cls, labels: list[str] | None, outputs: int) -> "Vocabulary":
         if outputs == 1:
             labels, outputs = labels and class_names(labels), 2
         if labels is not None:
             if len(labels) != outputs or len(set(labels)) != outputs:
                 raise InputError(f"The model has {outputs} classes, but {len(set(labels))} distinct labels.")
-            # By custom, a number in a table's label column counts the outputs. A folder's number may mean anything.
-            numbered = task == "text-classification" and not any(map(str.isdecimal, labels))
-            return cls([[label, str(output)] if numbered else [label] for output, label in enumerate(labels)])
-        if trained and task == "image-classification" and (subset := infer_imagenet_subset({"num_classes": outputs})):
-            info = ImageNetInfo(subset)
-            return cls([[name, *info.label_name_to_description(name).split(", ")] for name in info.label_names()])
+            return cls([[label] for label in labels])
         return cls([[str(output)] for output in range(outputs)])
 
     def match(self, classes: list[str]) -> dict[str, int]:

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from slimgate.core.data.batch import Inputs
 from slimgate.core.base.hardware import cpu_features
+from slimgate.core.data.batch import Inputs
 
 
 def compute_dtype(setting: str, device: torch.device) -> torch.dtype:

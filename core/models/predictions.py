@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from slimgate.core.data.batch import Inputs
-from slimgate.core.structure.wrapper import LanguageModel
+from slimgate.core.structure.wrapper import wide_head
 
 _LOGITS_AT_ONCE = 6 * 2**20
 
@@ -48,9 +49,9 @@ class Logits:
         return {name: total / len(rows) for name, total in sums.items()}
 
 
-def predict(model: nn.Module, inputs: Inputs) -> Logits:
-    if isinstance(model, LanguageModel):
-        return Logits(inputs.predicting(model.states(*inputs)).float(), model.head)
+def predict(model: Any, inputs: Inputs) -> Logits:
+    if head := wide_head(model):
+        return Logits(inputs.predicting(model.states(*inputs)).float(), head)
     output = model(*inputs)
     # In training mode, some models add the logits of auxiliary heads.
     return Logits(inputs.predicting(output[0] if isinstance(output, tuple) else output).float())
@@ -64,6 +65,6 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
 def freeze_vocabulary(model: nn.Module) -> nn.Module:
     """A short run sees few of the tokens, and their tables would be much of the optimizer's work."""
     tables: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, nn.Embedding)]
-    for layer in [*tables, model.head] if isinstance(model, LanguageModel) else tables:
+    for layer in filter(None, [*tables, wide_head(model)]):
         layer.requires_grad_(False)
     return model

@@ -4,23 +4,18 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from pydantic import JsonValue
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.structure.describe import find_family, hash_plugins
 from slimgate.core.base.hashing import hash_file, hash_parts
 from slimgate.core.base.mirror import fresh_path
-from slimgate.core.models.libraries import hugging_face
-from slimgate.core.models.libraries import own_module
-from slimgate.core.models.libraries import timm_zoo
-from slimgate.core.models.libraries import torchvision_zoo
+from slimgate.core.base.plugins import plugin_sources
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.architecture import Architecture, Library
-from slimgate.core.pruning.checks import check_size
+from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
 from slimgate.core.models.libraries.hub import WEIGHT_FILES, fetch, read_json
 from slimgate.core.models.libraries.listing import Listing
-from slimgate.core.config.recipe import ModelConfig
-from slimgate.core.base.record import Record
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 
@@ -42,7 +37,9 @@ class TeacherSource(Record):
 
 def locate_teacher(config: ModelConfig) -> TeacherSource:
     library, listing = _look_up(config)
-    architecture = Architecture(library=library, task=listing.task, name=listing.name, args=listing.args | config.args)
+    architecture = Architecture(
+        library=library, task=config.task or listing.task, name=listing.name, args=listing.args | config.args
+    )
     given = config.model_dump(include={"mean", "std", "crop_pct"}, exclude_none=True)
     weights = listing.weights if config.pretrained else None
     own_code = own_module.hash_source(listing.name, architecture.build()) if library == "python" else ""
@@ -54,7 +51,7 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
         weights=str(weights.absolute()) if weights else None,
         weights_sha256=hash_file(weights) if weights else None,
         headless=listing.headless,
-        code_sha256=hash_parts([own_code, hash_plugins()]),
+        code_sha256=hash_parts([own_code, *plugin_sources()]),
     )
 
 
@@ -72,9 +69,9 @@ def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
     if config.architecture:
         raise InputError(f"model.architecture goes with a checkpoint file, and {config.id} is not a file.")
     if path.is_dir():
-        return _saved(path, config.pretrained)
+        return _saved(path, config)
     name = config.id.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
-    return _saved(name, config.pretrained) if "/" in name else _named(name, config.pretrained)
+    return _saved(name, config) if "/" in name else _named(name, config.pretrained)
 
 
 def _named(name: str, pretrained: bool) -> tuple[Library, Listing]:
@@ -90,20 +87,13 @@ def _named(name: str, pretrained: bool) -> tuple[Library, Listing]:
     return "python", Listing(name)
 
 
-def _saved(repository: str | Path, pretrained: bool) -> tuple[Library, Listing]:
+def _saved(repository: str | Path, model: ModelConfig) -> tuple[Library, Listing]:
+    pretrained = model.pretrained
     path = fetch(repository, "config.json")
     config = read_json(path)
     if "architecture" not in config and "model_type" not in config:
         raise InputError(f"{path} is neither timm's configuration nor that of transformers.")
     if "architecture" in config:
         return "timm", timm_zoo.list_saved(config, fetch(repository, *WEIGHT_FILES) if pretrained else None)
-    listing = hugging_face.list_saved(repository, config)
-    if listing.task != "image-classification":
-        # With no memory behind its tensors, so that a refusal comes before gigabytes are fetched.
-        with torch.device("meta"):
-            outline = Architecture(
-                library="transformers", task=listing.task, name=listing.name, args=listing.args
-            ).build()
-        find_family(outline)
-        check_size(outline)
+    listing = hugging_face.list_saved(repository, config, model.task)
     return "transformers", replace(listing, weights=fetch(repository, *WEIGHT_FILES) if pretrained else None)

@@ -9,9 +9,8 @@ from timm.models import load_state_dict
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.libraries import hugging_face
-from slimgate.core.models.libraries import torchvision_zoo
 from slimgate.core.models.architecture import Architecture, select_outputs
+from slimgate.core.models.libraries import hugging_face, torchvision_zoo
 
 
 def load_weights(

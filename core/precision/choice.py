@@ -6,18 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from slimgate.core.data.batch import Inputs
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.effort import Effort
 from slimgate.core.base.errors import InputError
-from slimgate.core.measure.evaluation import Judge
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
-from slimgate.core.runtimes.quantize import PrecisionPlan, convert
-from slimgate.core.precision.rounding import correct_biases, rank_sensitivity
-from slimgate.core.measure.timing import time_against
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
+from slimgate.core.data.batch import Inputs
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.measure.timing import time_against
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import Effort
+from slimgate.core.models.feed import Feed
+from slimgate.core.precision.rounding import correct_biases, rank_sensitivity
+from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import find_runtime
 
 _LEAST_GAIN = 1.05  # Less could be noise.
 _CLEAR_MARGIN = 1.2
@@ -33,7 +34,7 @@ def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig
         source = correct_biases(bundle, plan, calibration, feed)
     exported = export_onnx(source)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
-    return replace(convert(exported, plan, calibration), model=bundle.model)
+    return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
 
 
 def calibration_inputs(feed: Feed, config: QuantizeConfig) -> list[Inputs]:
@@ -50,7 +51,7 @@ def choose_precision(
     static: bool = False,
 ) -> PrecisionPlan:
     """The candidate whose speed is worth most after its damage, at the rate that pruning would charge for it."""
-    full = PrecisionPlan(name="fp32")
+    full = PrecisionPlan(name="fp32", runtime=workload.runtime)
     lower, free = workload.precisions[-1], wanted == "auto"
     if wanted == "fp32" or lower == "fp32":
         return full
@@ -63,10 +64,10 @@ def choose_precision(
 
     judge, pairs = Judge(teacher, feed), Effort.of_timing(teacher, workload).count("auto", _TIMED_PAIRS, least=8)
     best, best_worth = full, 0.0 if free else -math.inf
-    for plan in _candidates(teacher, PrecisionPlan(name=lower, static=static), feed):
+    for plan in _candidates(teacher, PrecisionPlan(name=lower, runtime=workload.runtime, static=static), feed):
         candidate = ship(teacher, plan, feed, config)
         speedup = time_against(baseline, candidate, workload, pairs).speedup
-        damage = judge.score_file(candidate, workload.device)
+        damage = judge.score_file(candidate, workload.runtime, workload.device)
         spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
         log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", lower, spared, speedup, damage.kl)
         if speedup < _LEAST_GAIN:

@@ -6,16 +6,15 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from slimgate.core.config.recipe import Precision
 from slimgate.core.data.batch import Inputs
-from slimgate.core.models.feed import Feed
+from slimgate.core.measure.innovations import measure_inputs
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.folding import folded_copy
 from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
 from slimgate.core.structure.hooks import on_inputs, on_outputs
 from slimgate.core.structure.layers import weighted_layers
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.measure.innovations import measure_inputs
-from slimgate.core.config.recipe import Precision
-from slimgate.core.training.losses import random_direction
 
 _SENSITIVITY_BATCH = 4
 _LARGEST_ERROR = 1e6  # Stands for an overflow.
@@ -69,7 +68,7 @@ def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[
     for inputs in feed.inputs("sensitivity", feed.effort.count("auto", usual=64, least=32), _SENSITIVITY_BATCH):
         with on_inputs(model, rounded, seen.__setitem__), on_outputs(model, rounded, add_error):
             logits = inputs.predicting(model(*inputs))
-        direction = random_direction(logits, 1.0, generator)
+        direction = feed.task.direction(logits, 1.0, generator)
         effects = torch.autograd.grad(logits, [factor for _, factor in factors], direction, materialize_grads=True)
         for (name, _), effect in zip(factors, effects, strict=True):
             damage[name] += effect.square().sum().item()

@@ -2,36 +2,30 @@
 
 import numpy as np
 import torch
-from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import check_parity, export_baseline
-from slimgate.core.models.predictions import predict
-from slimgate.core.structure.limits import Limits
-from slimgate.core.pruning.gating import gated, hard_gates
-from slimgate.core.structure.sites import Plan
 from slimgate.core.config.recipe import PruningConfig
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import check_size
+from slimgate.core.models.predictions import predict
+from slimgate.core.pruning.gating import gated, hard_gates
+from slimgate.core.runtimes.export import check_parity, export_baseline
+from slimgate.core.structure.limits import Limits
+from slimgate.core.structure.sites import Plan
+from slimgate.core.structure.wrapper import wide_head
 
 _TOLERANCE = 1e-4
-_LARGEST_FILE = 2.1e9  # Protocol buffers end at 2 GiB.
 
 
 def check_supported(teacher: Bundle) -> None:
     check_size(teacher.model)
-    if teacher.spec.generates:
+    if wide_head(teacher.model):
         _check_head(teacher)
     check_surgery(teacher, Limits(teacher.structure, PruningConfig(multiple=4)))
     try:
         check_parity(export_baseline(teacher), teacher.example(3, ragged=True))
     except Exception as error:  # ONNX Runtime's errors have no other common base.
         raise InputError(f"This model cannot be exported to ONNX: {_first_line(error)}") from error
-
-
-def check_size(model: nn.Module) -> None:
-    size = 4 * sum(tensor.numel() for tensor in model.state_dict().values())
-    if size > _LARGEST_FILE:
-        raise InputError(f"This model takes {size / 1e9:.1f} GB in fp32, and one ONNX file holds 2.1 GB at most.")
 
 
 def check_surgery(teacher: Bundle, limits: Limits) -> None:

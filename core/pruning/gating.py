@@ -10,9 +10,9 @@ import torch
 from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
+from slimgate.core.measure.innovations import Innovations
 from slimgate.core.structure.hooks import call_channels_first, on_inputs, on_outputs
 from slimgate.core.structure.layers import channel_axis
-from slimgate.core.measure.innovations import Innovations
 from slimgate.core.structure.sites import Plan, Role, Span, Structure
 
 # The (sample, channel) gates of a layer's spans, in the order of its channels.

@@ -10,19 +10,18 @@ import torch
 from scipy.optimize import isotonic_regression
 from torch import nn
 
+from slimgate.core.base.progress import track
+from slimgate.core.config.recipe import ImportanceConfig
 from slimgate.core.data.batch import Inputs
-from slimgate.core.models.feed import Feed
+from slimgate.core.measure.innovations import Innovations, Moments
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.models.modes import autocast
+from slimgate.core.models.predictions import predict
 from slimgate.core.structure.hooks import on_inputs
 from slimgate.core.structure.layers import channel_range
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.models.predictions import predict
-from slimgate.core.base.progress import track
-from slimgate.core.measure.innovations import Innovations, Moments
 from slimgate.core.structure.sites import Site, Span
-from slimgate.core.config.recipe import ImportanceConfig
-from slimgate.core.training.losses import random_direction, usual_temperature
-from slimgate.core.models.modes import autocast
 
 _ELIMINATION_ROUNDS = 24
 
@@ -36,7 +35,7 @@ def score_units(teacher: Bundle, feed: Feed, config: ImportanceConfig) -> dict[s
     if config.method == "magnitude":
         return {site.name: _magnitude(teacher.model, site) for site in sites}
 
-    model, temperature = folded_copy(teacher, feed.device), usual_temperature(teacher.spec.generates)
+    model, temperature = folded_copy(teacher, feed.device), feed.task.temperature
     samples = feed.effort.count(config.samples, usual=512, least=96)
     consumers = teacher.structure.by_layer("consumers")
     seen = {name: (Moments(), Moments()) for name in consumers}
@@ -84,7 +83,7 @@ def _signals(
         return seen[name]
 
     def projection(logits: torch.Tensor, _: slice) -> dict[str, torch.Tensor]:
-        return {label: (logits * random_direction(logits, temperature, generator)).sum(1).mean()}
+        return {label: (logits * feed.task.direction(logits, temperature, generator)).sum(1).mean()}
 
     for number in track(range(-(-samples // size)), label):
         inputs = feed.batch(label, number, size).inputs

@@ -5,17 +5,20 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from slimgate.core.base.journal import Journal
+from slimgate.core.base.progress import log, track
+from slimgate.core.config.recipe import RefitConfig
 from slimgate.core.data.batch import Inputs
-from slimgate.core.models.feed import Feed
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.modes import autocast
+from slimgate.core.models.predictions import predict
+from slimgate.core.pruning.rows import RowSampler
 from slimgate.core.structure.hooks import on_inputs, on_outputs
 from slimgate.core.structure.layers import weighted_layers
-from slimgate.core.models.predictions import predict
-from slimgate.core.base.progress import track
-from slimgate.core.pruning.rows import RowSampler
 from slimgate.core.structure.sites import Branch, without
-from slimgate.core.config.recipe import RefitConfig
-from slimgate.core.models.modes import autocast
 
 _ACTIVATION_BYTES = 320 * 2**20
 _MEMORY = 0.7  # Earlier rounds count for less, because the layers before have changed since.
@@ -23,7 +26,7 @@ _LEAST_GAIN = 0.1
 _OUTLIER = 8  # Times the median size of a row.
 
 
-def refit(teacher: Bundle, student: Bundle, feed: Feed, config: RefitConfig) -> Bundle:
+def refit_layers(teacher: Bundle, student: Bundle, feed: Feed, config: RefitConfig) -> Bundle:
     """Each round is one pass in which a layer is refitted just before it runs, so later ones see the result."""
     fitter = _Fitter(teacher, student, feed, config.ridge)
     samples = feed.effort.count(config.samples, usual=256, least=64)
@@ -141,3 +144,19 @@ def _largest_activation(bundle: Bundle, inputs: Inputs) -> int:
     with on_outputs(bundle.model, weighted_layers(bundle.model), lambda _, y: sizes.append(y.nbytes)):
         predict(bundle.model, Inputs({name: x[:1].cpu() for name, x in inputs.tensors.items()}))
     return max(sizes)
+
+
+def refit_if_better(
+    teacher: Bundle, cut: Bundle, data: TrainingData, config: RefitConfig, journal: Journal
+) -> tuple[Bundle, Journal]:
+    feed = Feed(data, teacher)
+    judge, candidates = Judge(teacher, feed), {"cut": cut}
+    if config.rounds:
+        candidates["refit"] = refit_layers(teacher, candidates["cut"], feed, config)
+    scores = {name: judge(candidate.working_copy(feed.device)) for name, candidate in candidates.items()}
+    for name, score in scores.items():
+        log.info("After the %s, %.1f%% of held-out answers agree with the teacher.", name, 100 * score.agreement)
+        journal.summary.update({f"{name}_{figure}": value for figure, value in score.holdout_figures().items()})
+    best = min(scores, key=lambda name: scores[name].kl)
+    journal.summary.update(scores[best].holdout_figures())
+    return candidates[best], journal

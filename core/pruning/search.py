@@ -6,27 +6,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimgate.core.data.batch import Batch
-from slimgate.core.models.feed import Feed
-from slimgate.core.distributed import ranks
-from slimgate.core.models.effort import or_auto
 from slimgate.core.base.errors import Withheld
 from slimgate.core.base.journal import Journal
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import SearchConfig
+from slimgate.core.data.batch import Batch
+from slimgate.core.distributed import ranks
+from slimgate.core.measure.innovations import Innovations, measure_inputs
 from slimgate.core.measure.latency_profile import Probe
+from slimgate.core.models.effort import or_auto
+from slimgate.core.models.feed import Feed
 from slimgate.core.models.folding import folded_copy
 from slimgate.core.models.predictions import freeze_vocabulary, predict
-from slimgate.core.base.progress import log
 from slimgate.core.pruning.dual import Dual
 from slimgate.core.pruning.gates import TrainableGates, expected_fractions, sample_gates
-from slimgate.core.measure.innovations import Innovations, measure_inputs
-from slimgate.core.structure.limits import Limits
 from slimgate.core.pruning.gating import gated
-from slimgate.core.structure.sites import Span
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.config.recipe import SearchConfig
+from slimgate.core.structure.limits import Limits
+from slimgate.core.structure.sites import Span
 from slimgate.core.training.loop import Objective, count_steps, train
-from slimgate.core.training.losses import logit_losses, usual_temperature
+from slimgate.core.training.losses import logit_losses
 from slimgate.core.training.schedule import weight_groups
 
 _RELATIVE_RATE = 5e-4
@@ -87,7 +87,8 @@ class Search(Objective):
         self._budget, self._limits, self._config = budget, limits, config
         self._probe, self._probe_every = probe, probe_every
         self._steps, self._samples = count_steps(config, feed), 0
-        self._temperature = or_auto(config.temperature, usual_temperature(student.bundle.spec.generates))
+        self._temperature = or_auto(config.temperature, feed.task.temperature)
+        self._task = feed.task
         self._warmup = int(config.gate_warmup * self._steps)
         self._start = self._target = max(budget, self._expected_latency().item())
         self._gate_turn = False
@@ -133,7 +134,9 @@ class Search(Objective):
             expected = predict(self._teacher, batch.inputs)
         gates = {name: sample_gates(values, len(batch)) for name, values in self.gates().items()}
         with gated(self.model, self._limits.structure, gates, self._innovations):
-            losses = logit_losses(predict(self.model, batch.inputs), expected, self._temperature, config.logit_mse)
+            losses = logit_losses(
+                self._task, predict(self.model, batch.inputs), expected, self._temperature, config.logit_mse
+            )
         self._task_loss = self._task_loss + torch.stack(list(losses.values())).sum().detach() * len(batch)
         self._samples += len(batch)
         if self._gate_turn:

@@ -7,16 +7,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from scipy.optimize import brentq
 
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.bundle import Bundle
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import ImportanceConfig
 from slimgate.core.measure.cost import CostModel
 from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed
 from slimgate.core.pruning.checks import check_surgery
-from slimgate.core.base.progress import log
 from slimgate.core.pruning.gates import GateLogits, expected_fractions, project
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.structure.limits import Limits
-from slimgate.core.config.recipe import ImportanceConfig
 
 _SHARPNESS = 3.0  # Logits for each factor of e in damage per latency.
 _BALANCING_ROUNDS = 8

@@ -1,14 +1,14 @@
 """Find the largest plan that is measured to meet the budget."""
 
 from slimgate.core.base.journal import Journal
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import ProbeConfig
 from slimgate.core.measure.cost import CostModel
 from slimgate.core.measure.latency_profile import Probe
-from slimgate.core.base.progress import log
 from slimgate.core.pruning.gates import GateLogits
+from slimgate.core.pruning.solver import solve
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
-from slimgate.core.pruning.solver import solve
-from slimgate.core.config.recipe import ProbeConfig
 
 # Around the aim, as shares of the margin. Inside this band another attempt would only chase noise.
 _LEAST_HEADROOM, _MOST_HEADROOM = 0.7, 1.5

@@ -5,16 +5,17 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from slimgate.core.data.tokens import TOKENIZER_FILES
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.bundle import MANIFEST, ONNX, WEIGHTS, Bundle
 from slimgate.core.base.replacing import replace_files
+from slimgate.core.data.tokens import TOKENIZER_FILES
+from slimgate.core.models.bundle import MANIFEST, WEIGHTS, Bundle
+from slimgate.core.models.onnx_file import ONNX, ONNX_DATA
 from slimgate.core.reports.report import Report
 from slimgate.core.reports.report_page import GENERATOR, render_report
 
 REPORT, REPORT_PAGE = "report.json", "report.html"
 # The manifest goes first: it marks the folder as ours, and its hashes expose a mix of old and new.
-_FILES = (MANIFEST, ONNX, WEIGHTS, *TOKENIZER_FILES, REPORT, REPORT_PAGE)
+_FILES = (MANIFEST, ONNX, ONNX_DATA, WEIGHTS, *TOKENIZER_FILES, REPORT, REPORT_PAGE)
 
 
 def check_output(folder: Path) -> None:

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from slimgate.core.config.recipe import PromotionConfig, Target
 from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import PromotionConfig, Target
 
 _LENIENT_DROP = 5.0
 
@@ -13,7 +13,7 @@ Decision = Literal["promoted", "kept", "pending", "rejected", "incomparable", "o
 class Contest(Record):
     """A challenger against the champion, measured together."""
 
-    measure: Literal["top-1", "agreement", "perplexity"]
+    measure: Literal["top-1", "agreement", "perplexity"] | str
     gain: float  # In points, or in percent of perplexity. Above zero, the challenger is better.
     p_value: float  # The chance of so large a gain between two equal models.
     speedup: float

@@ -5,19 +5,20 @@ from typing import Literal
 
 from pydantic import Field
 
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.base.hardware import Hardware
-from slimgate.core.base.journal import Journal, Transformation
+from slimgate.core.base.journal import Journal
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
 from slimgate.core.measure.benchmark import Benchmark, Performance
-from slimgate.core.runtimes.onnx_runtime import Execution
 from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.measure.throughput import Throughput
-from slimgate.core.reports.policy import Promotion, drop_limit
-from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
-from slimgate.core.base.record import Record
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.scores import Evaluation, Quality
+from slimgate.core.models.transformation import Transformation
+from slimgate.core.reports.policy import Promotion, drop_limit
 from slimgate.core.reports.transformations import held_out_by_stage, list_transformations
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import Execution
 
 _SLOWER_MACHINE = 1.25
 _HANDFUL = 30

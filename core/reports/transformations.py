@@ -2,11 +2,11 @@
 
 import itertools
 
-from slimgate.core.base.journal import Journal, State, Transformation
+from slimgate.core.base.journal import Journal
 from slimgate.core.measure.benchmark import Benchmark
+from slimgate.core.models.transformation import State, Transformation
 
-STAGES = ("teacher", "cut", "sparsity", "masked", "fine-tune", "qat", "export")
-TEACHER, CUT, SPARSITY, MASKED, FINETUNE, QAT, EXPORT = STAGES
+TEACHER, CUT, EXPORT = "teacher", "cut", "export"
 SEARCH = "search"  # It has curves like the others, but leaves no model.
 _FIGURES = ("accuracy", "perplexity", "agreement", "kl")
 
@@ -14,7 +14,7 @@ _FIGURES = ("accuracy", "perplexity", "agreement", "kl")
 def held_out_by_stage(journals: dict[str, Journal]) -> dict[str, dict[str, float]]:
     """For the stages that changed the model, with the cut before and after its refit."""
     stages: dict[str, dict[str, float]] = {}
-    for stage in (stage for stage in STAGES if stage in journals):
+    for stage in journals:
         parts = {"cut": "cut_", "refit": "refit_"} if stage == CUT else {stage: ""}
         stages |= {part: _held_out(journals[stage], prefix) for part, prefix in parts.items()}
     return {stage: figures for stage, figures in stages.items() if figures}
@@ -26,7 +26,7 @@ def list_transformations(journals: dict[str, Journal], cut: Benchmark, final: Be
     # The cut was timed at another moment, so its ratio to the teacher counts.
     between = cut.student.model_copy(update={"median_ms": teacher_ms / cut.speedup})
     quality: dict[str, float] = {}
-    for stage in (stage for stage in STAGES if stage in journals):
+    for stage in journals:
         figures = _held_out(journals[stage])
         if figures or stage in (TEACHER, EXPORT):
             quality, model = figures or quality, {TEACHER: final.teacher, EXPORT: final.student}.get(stage, between)

@@ -1,27 +1,27 @@
 """The whole job in one call, with no cache and no tracking."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from slimgate.core.run import stages
 from slimgate.core.base.errors import InputError, Withheld
-from slimgate.core.models.bundle import Bundle
 from slimgate.core.base.hardware import check_gpus
+from slimgate.core.config.settings import make_recipe
 from slimgate.core.reports.output import check_output, write_output
 from slimgate.core.reports.report import Report, build_report
-from slimgate.core.config.settings import make_recipe
-from slimgate.core.run.table import Arguments, Output, run_stages
+from slimgate.core.run import stages
+from slimgate.core.run.stage import Made
+from slimgate.core.run.table import STAGES
 
 
 @dataclass(frozen=True)
 class Result:
     model: nn.Module
-    onnx: bytes
+    onnx: bytes  # Over 2.1 GB this is the graph alone, and its weights are in `out`.
     report: Report
 
 
@@ -51,25 +51,21 @@ def compress(
     folder = None if out is None else Path(out).expanduser()
     if folder:
         check_output(folder)
-    seconds = {}
-
-    def run(stage: Callable[Arguments, Output], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
+    start = time.perf_counter()
+    made = Made(recipe, *stages.fingerprint(recipe))
+    seconds = {"fingerprint": round(time.perf_counter() - start, 1)}
+    for stage in (stage for stage in STAGES if stage.when(recipe)):
         start = time.perf_counter()
         try:
-            output = stage(*args, **kwargs)
+            stage.keep(stage.function(**stage.arguments(recipe, made)), made)
         except Withheld:
-            # There is no cache here, so the training would be lost.
-            for shipped in (x for x in args if folder and isinstance(x, Bundle) and x.onnx):
-                write_output(folder, shipped, None)
+            if folder and hasattr(made, "shipped"):  # There is no cache here, so the training would be lost.
+                write_output(folder, made.shipped, None)
             raise
-        seconds[stage.__name__] = round(time.perf_counter() - start, 1)
-        return output
-
-    made = run_stages(run, recipe, *run(stages.fingerprint, recipe))
+        seconds[stage.name] = round(time.perf_counter() - start, 1)
     measured = (made.pruned_timing, made.timing, made.evaluation, made.journals, made.profile, made.throughput)
     report = build_report(recipe.target, made.shipped, made.precision, *measured)
     report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
     if folder:
         write_output(folder, made.shipped, report)
-    assert made.shipped.onnx is not None
-    return Result(made.shipped.model, made.shipped.onnx, report)
+    return Result(made.shipped.model, made.shipped.onnx.path.read_bytes(), report)

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.base.plugins import TASKS
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import SiteKind, Workload
+from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.latency_profile import profile_latency
 from slimgate.core.measure.timing import check_workload
-from slimgate.core.pruning.checks import check_supported
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.tasks.classification import load_teacher
+from slimgate.core.models.task import check_task
+from slimgate.core.pruning.checks import check_supported
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.limits import Limits
-from slimgate.core.config.recipe import SiteKind, Workload
-from slimgate.core.base.record import Record
-from slimgate.core.config.settings import check_task, make_recipe
 
 _SECTIONS = ("model", "workload", "pruning", "profile")
 
@@ -41,9 +42,7 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
     check_workload(recipe.workload)
     source = locate_teacher(recipe.model)
     check_task(recipe, source.architecture.task)
-    teacher, _ = load_teacher(
-        source, [], input_size=recipe.workload.input_size, keep_all_classes=True, train=False, seed=0
-    )
+    teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], recipe.workload.input_size, True, False, 0)
     check_supported(teacher)
     profile = profile_latency(teacher, recipe.workload, PrecisionPlan(name="fp32"), recipe.profile, recipe.pruning)
 

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from slimgate.core.data.dataset import Split
-from slimgate.core.models.feed import open_reader
-from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.base.errors import InputError
-from slimgate.core.measure.evaluation import onnx_predictor
-from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.measure.benchmark import Benchmark, benchmark
-from slimgate.core.measure.timing import check_workload
-from slimgate.core.measure.throughput import Throughput, sweep_batch_sizes
-from slimgate.core.models.labels import Vocabulary, class_names
+from slimgate.core.base.progress import log, track
 from slimgate.core.config.options import ThroughputConfig
-from slimgate.core.reports.output import REPORT, read_report
-from slimgate.core.base.progress import track
 from slimgate.core.config.recipe import Recipe, Target
+from slimgate.core.config.settings import make_recipe
+from slimgate.core.data.sources import index_for_scoring
+from slimgate.core.measure.benchmark import Benchmark, benchmark
+from slimgate.core.measure.evaluation import open_predictor
+from slimgate.core.measure.throughput import Throughput, sweep_batch_sizes
+from slimgate.core.measure.timing import check_workload
+from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
+from slimgate.core.models.feed import open_reader
+from slimgate.core.models.scores import Quality
+from slimgate.core.models.task import check_task
+from slimgate.core.reports.output import REPORT, read_report
 from slimgate.core.reports.report import Report, missed_latency
-from slimgate.core.models.scores import Quality, measure_quality
-from slimgate.core.config.settings import check_task, make_recipe
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import find_runtime
 
 _TIMING_KEYS = (
     *(
@@ -38,7 +38,7 @@ _SCORING_KEYS = (
         f"data.{name}"
         for name in ("path", "max_damaged", "text_column", "pair_column", "label_column", "report_windows")
     ),
-    "workload.device",
+    *("workload.device", "model.architecture"),
 )
 _REQUIRED_BUT_UNREAD = {"model": {"id": "stored"}, "data": {"path": "none"}, "target": {"max_drop": 0}}
 
@@ -83,14 +83,20 @@ def _unpruned(spec: ModelSpec) -> Bundle:
 
 
 def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
-    recipe, stored = _recipe(folder, {"workload"}, settings, _SCORING_KEYS), Stored.open(folder)
-    spec = stored.spec.model_copy(update={"labels": class_names(stored.spec.labels)})
+    recipe = _recipe(folder, {"workload"}, settings, _SCORING_KEYS)
+    stored: Stored | Bundle = Stored.open(folder)
+    runtime, spec, trusted = recipe.workload.runtime, stored.spec, recipe.model.architecture
+    if find_runtime(runtime).runs_module and spec.architecture.library == "python" and not trusted:
+        log.warning("The ONNX file is scored. For %s, allow the module's import with model.architecture.", runtime)
+        runtime = "onnxruntime"
+    elif find_runtime(runtime).runs_module:
+        stored = Bundle.open_trusting(folder, trusted)
     check_task(recipe, spec.architecture.task)
-    split = index_for_scoring(recipe.data, spec.architecture.task, spec.labels)
-    reader = open_reader(split if spec.generates else _with_labels_of(spec, split), spec, torch.device("cpu"))
+    split, spec = spec.task.relabel(index_for_scoring(recipe.data, spec.task, spec.labels), spec)
+    reader = open_reader(split, spec, torch.device("cpu"))
     reader.check()
-    predictor, batches = onnx_predictor(stored, recipe.workload.device), reader.batches(split.most_scored)
-    quality = measure_quality(((predictor(x.inputs), x.targets) for x in track(batches, "scoring")), spec.labels)
+    predictor, batches = open_predictor(stored, runtime, recipe.workload.device), reader.batches(split.most_scored)
+    quality = spec.task.quality(((predictor(x.inputs), x.targets) for x in track(batches, "scoring")), spec.labels)
     return Scores(**dict(quality), samples=sum(map(len, batches.groups)))
 
 
@@ -100,16 +106,3 @@ def _recipe(folder: Path, inherited: set[str], settings: Mapping[str, Any], allo
         raise InputError(f"{unused[0]} has no effect on a stored model. These keys have: {', '.join(allowed)}.")
     made_for = report.model_dump(include=inherited) if (report := earlier_report(folder)) else {}
     return make_recipe(_REQUIRED_BUT_UNREAD | made_for, settings)
-
-
-def _with_labels_of(spec: ModelSpec, split: Split) -> Split:
-    classes = sorted({sample.label for sample in split.samples if sample.label is not None})
-    if not classes:
-        raise InputError(f"{split.root} has no labels, and a bundle has no teacher to agree with.")
-    outputs = Vocabulary.of(spec.labels, len(spec.labels), True, spec.architecture.task).match(classes)
-    if unknown := [name for name in classes if name not in outputs]:
-        raise InputError(
-            f"The model has no output for {', '.join(unknown[:10])}. It knows {', '.join(spec.labels[:10])}."
-        )
-    samples = [sample._replace(label=spec.labels[outputs[str(sample.label)]]) for sample in split.samples]
-    return split.model_copy(update={"samples": samples})

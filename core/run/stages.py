@@ -5,44 +5,17 @@ from pathlib import Path
 
 import torch
 
-from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.data.sources import index_data
-from slimgate.core.distributed.launch import on_ranks
 from slimgate.core.base.errors import InputError
-from slimgate.core.measure.evaluation import Judge
-from slimgate.core.precision import choice as precision
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.base.journal import Journal
-from slimgate.core.measure.benchmark import Benchmark, benchmark
-from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
-from slimgate.core.measure.timing import check_workload
-from slimgate.core.structure.layers import has_batchnorm
-from slimgate.core.tasks import classification as teachers
-from slimgate.core.pruning.checks import check_supported, check_surgery
-from slimgate.core.models.source import TeacherSource, locate_teacher
-from slimgate.core.toolbox.checks import check_files
-from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig
+from slimgate.core.base.plugins import TASKS
 from slimgate.core.base.progress import log
-from slimgate.core.pruning import search
-from slimgate.core.toolbox import sparsity
-from slimgate.core.pruning import student
-from slimgate.core.pruning.fastest import estimate_drop, lowest_budget
-from slimgate.core.pruning.importance import score_units
-from slimgate.core.structure.limits import Limits
-from slimgate.core.toolbox.plain import plan_by_ratio
-from slimgate.core.pruning.refit import refit
-from slimgate.core.pruning.solver import solve
-from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.pruning.tighten import tighten
+from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import (
     FinetuneConfig,
     ImportanceConfig,
     ModelConfig,
     ProbeConfig,
-    PruningConfig,
     QuantizeConfig,
     Recipe,
     RefitConfig,
@@ -52,17 +25,39 @@ from slimgate.core.config.recipe import (
     Workload,
 )
 from slimgate.core.config.section import Count
-from slimgate.core.config.settings import check_task, idle_settings
-from slimgate.core.training import distill
-from slimgate.core.training import supervised
-from slimgate.core.training.loop import count_steps
+from slimgate.core.config.settings import idle_settings
+from slimgate.core.data.dataset import Split, TrainingData
+from slimgate.core.data.sources import index_data
+from slimgate.core.distributed.launch import on_ranks
+from slimgate.core.measure.benchmark import Benchmark, benchmark
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
+from slimgate.core.measure.timing import check_workload
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed, open_reader
+from slimgate.core.models.inference import held_out_quality
+from slimgate.core.models.source import TeacherSource, locate_teacher
+from slimgate.core.models.task import Task, check_task
+from slimgate.core.precision import choice
+from slimgate.core.precision.choice import ship
+from slimgate.core.pruning import search, student
+from slimgate.core.pruning.checks import check_supported
+from slimgate.core.pruning.fastest import estimate_drop, lowest_budget
+from slimgate.core.pruning.importance import score_units
+from slimgate.core.pruning.refit import refit_if_better, refit_layers
+from slimgate.core.pruning.solver import solve
+from slimgate.core.pruning.student import GatedStudent
+from slimgate.core.pruning.tighten import tighten
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.structure.layers import has_batchnorm
+from slimgate.core.structure.limits import Limits
+from slimgate.core.toolbox.checks import check_files
 from slimgate.core.toolbox.patch_recovery import recover
-from slimgate.core.toolbox.qat import QuantizedDistillation
-from slimgate.core.tasks.teacher_checks import check_teacher
+from slimgate.core.training import distill, supervised
+from slimgate.core.training.loop import count_steps
 
 _REASONS_SHOWN = 5
 _TRIAL_STEPS_SHARE = 0.1
-_UNMASKED = MaskedConfig()
 
 
 def fingerprint(
@@ -71,8 +66,8 @@ def fingerprint(
     check_workload(recipe.workload)
     pick_device(recipe.device)
     source = locate(recipe.model)
-    task = source.architecture.task
-    check_task(recipe, task)
+    task = TASKS[source.architecture.task]
+    check_task(recipe, source.architecture.task)
     for sentence in idle_settings(recipe, lambda: has_batchnorm(source.architecture.blueprint())):
         log.warning(sentence)
     check_files(recipe)
@@ -81,7 +76,7 @@ def fingerprint(
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
     exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
     data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)
-    if not data.classes and task != "text-generation":
+    if not data.classes and not task.labels_itself:
         if recipe.finetune.label_loss not in ("auto", 0):
             raise InputError("finetune.label_loss needs labels, but the data has none.")
         if source.headless:
@@ -97,15 +92,14 @@ def load_teacher(
     keep_all_classes: bool,
     train: bool | str,
 ) -> tuple[Bundle, bool]:
-    teacher, untaught = teachers.load_teacher(
-        source, data.classes, input_size=input_size, keep_all_classes=keep_all_classes, train=train, seed=data.seed
-    )
+    task: Task = TASKS[source.architecture.task]
+    teacher, untaught = task.load_teacher(source, data.classes, input_size, keep_all_classes, train, data.seed)
     check_supported(teacher)
     for name, reason in list(teacher.structure.left_whole.items())[:_REASONS_SHOWN]:
         log.info("Left whole: %s (%s).", name, reason)
     if (more := len(teacher.structure.left_whole) - _REASONS_SHOWN) > 0:
         log.info("So are %d more; `slimgate inspect` lists them.", more)
-    if not data.classes and not teacher.spec.generates:
+    if not data.classes and not task.labels_itself:
         log.info("The data has no labels, so the student is judged by its agreement with the teacher.")
     for split in (data.train, data.holdout, reporting):
         open_reader(split, teacher.spec, torch.device("cpu")).check()
@@ -125,8 +119,8 @@ def train_teacher(
         teacher, journal = supervised.train_teacher(teacher, feed, config, pretrained, checkpoint)
     elif not pretrained:
         log.warning("The teacher has random weights and is not trained, so only the timings mean anything.")
-    check_teacher(teacher, feed, trained_here=needed)
-    journal.summary.update(Judge(teacher, feed).teacher_quality().holdout_figures())
+    feed.task.check_teacher(teacher, feed, trained_here=needed)
+    journal.summary.update(held_out_quality(teacher, feed).holdout_figures())
     return teacher, journal
 
 
@@ -137,9 +131,9 @@ def choose_precision(
     target: Target,
     workload: Workload,
     config: QuantizeConfig,
-    static: bool = False,
+    static: bool,
 ) -> PrecisionPlan:
-    return precision.choose_precision(teacher, Feed(data, teacher), wanted, target, workload, config, static)
+    return choice.choose_precision(teacher, Feed(data, teacher), wanted, target, workload, config, static)
 
 
 def choose_target(
@@ -148,21 +142,23 @@ def choose_target(
     profile: LatencyProfile,
     max_drop: float,
     importance: ImportanceConfig,
-    refitting: RefitConfig,
-    finetuning: FinetuneConfig,
+    refit: RefitConfig,
+    finetune: FinetuneConfig,
     quantize: QuantizeConfig,
 ) -> Target:
     """The highest speed-up at which a trial cut keeps the limit. The real run trains longer: that is the margin."""
     feed, limits = Feed(data, teacher), Limits(teacher.structure, profile.pruning)
     damage, judge = score_units(teacher, feed, importance), Judge(teacher, feed)
-    refitting = refitting.model_copy(update={"rounds": min(1, refitting.rounds)})
-    finetuning = finetuning.model_copy(update={"steps": int(_TRIAL_STEPS_SHARE * count_steps(finetuning, feed))})
+    refitting = refit.model_copy(update={"rounds": min(1, refit.rounds)})
+    finetuning = finetune.model_copy(update={"steps": int(_TRIAL_STEPS_SHARE * count_steps(finetune, feed))})
 
     def drop_at(budget: float) -> float:
         plan = solve(student.initial_logits(damage, profile.cost, budget, limits), profile.cost, budget, limits)
-        trial, _ = distill.finetune(teacher, refit(teacher, teacher.pruned(plan), feed, refitting), feed, finetuning)
-        shipped = precision.ship(trial, profile.precision, feed, quantize)
-        drop = estimate_drop(judge.score_file(shipped, profile.workload.device))
+        trial, _ = distill.finetune(
+            teacher, refit_layers(teacher, teacher.pruned(plan), feed, refitting), feed, finetuning
+        )
+        shipped = ship(trial, profile.precision, feed, quantize)
+        drop = estimate_drop(judge.score_file(shipped, profile.workload.runtime, profile.workload.device))
         log.info("A trial at %.2f× loses %.1f points.", 1 / budget, drop)
         return drop
 
@@ -213,56 +209,12 @@ def export_pruned(
     plan, journal = tighten(gated.logits, gated.cost, profile.budget(target), limits, probe, probes)
     if teacher.structure.removes_nothing(plan):
         return teacher.pruned(plan), journal
-    return _refit_if_better(teacher, gated.bundle.pruned(plan), data, config, journal)
-
-
-def prune_plain(
-    teacher: Bundle, data: TrainingData, config: PlainConfig, pruning: PruningConfig, refitting: RefitConfig
-) -> tuple[Bundle, Journal]:
-    limits = Limits(teacher.structure, pruning)
-    plan = plan_by_ratio(teacher, limits, config)
-    if teacher.structure.removes_nothing(plan):
-        raise InputError(f"plain.ratio={config.ratio} removes no unit. Raise it, or lower pruning.multiple.")
-    check_surgery(teacher, limits)
-    return _refit_if_better(teacher, teacher.pruned(plan), data, refitting, Journal())
-
-
-def _refit_if_better(
-    teacher: Bundle, cut: Bundle, data: TrainingData, config: RefitConfig, journal: Journal
-) -> tuple[Bundle, Journal]:
-    feed = Feed(data, teacher)
-    judge, candidates = Judge(teacher, feed), {"cut": cut}
-    if config.rounds:
-        candidates["refit"] = refit(teacher, candidates["cut"], feed, config)
-    scores = {name: judge(candidate.working_copy(feed.device)) for name, candidate in candidates.items()}
-    for name, score in scores.items():
-        log.info("After the %s, %.1f%% of held-out answers agree with the teacher.", name, 100 * score.agreement)
-        journal.summary.update({f"{name}_{figure}": value for figure, value in score.holdout_figures().items()})
-    best = min(scores, key=lambda name: scores[name].kl)
-    journal.summary.update(scores[best].holdout_figures())
-    return candidates[best], journal
+    return refit_if_better(teacher, gated.bundle.pruned(plan), data, config, journal)
 
 
 def benchmark_pruned(teacher: Bundle, pruned: Bundle, workload: Workload, pairs: Count) -> Benchmark:
     """What the cut alone has gained."""
     return benchmark(teacher, pruned, PrecisionPlan(name="fp32"), workload, pairs)
-
-
-def sparsify(teacher: Bundle, student: Bundle, data: TrainingData, config: SparsityConfig) -> tuple[Bundle, Journal]:
-    sparse, feed = sparsity.sparsify(teacher, student, config), Feed(data, teacher)
-    return sparse, Journal(summary=Judge(teacher, feed)(sparse.working_copy(feed.device)).holdout_figures())
-
-
-@on_ranks
-def recover_masked(
-    teacher: Bundle,
-    student: Bundle,
-    data: TrainingData,
-    config: FinetuneConfig,
-    masked: MaskedConfig,
-    checkpoint: Path | None = None,
-) -> tuple[Bundle, Journal]:
-    return recover(teacher, student, Feed(data, teacher), config.lasting(masked.steps), masked, checkpoint)
 
 
 @on_ranks
@@ -271,7 +223,7 @@ def kd_finetune(
     pruned: Bundle,
     data: TrainingData,
     config: FinetuneConfig,
-    masked: MaskedConfig = _UNMASKED,
+    masked: MaskedConfig,
     checkpoint: Path | None = None,
 ) -> tuple[Bundle, Journal]:
     if masked.mode == "beside":
@@ -279,25 +231,11 @@ def kd_finetune(
     return distill.finetune(teacher, pruned, Feed(data, teacher), config, checkpoint)
 
 
-@on_ranks
-def train_quantized(
-    teacher: Bundle,
-    student: Bundle,
-    data: TrainingData,
-    config: FinetuneConfig,
-    qat: QatConfig,
-    plan: PrecisionPlan,
-    quantize: QuantizeConfig,
-    checkpoint: Path | None = None,
-) -> tuple[Bundle, Journal]:
-    return QuantizedDistillation(teacher, student, Feed(data, teacher), config, qat, plan, quantize).run(checkpoint)
-
-
 def export_onnx(
-    teacher: Bundle, model: Bundle, data: TrainingData, plan: PrecisionPlan, config: QuantizeConfig, device: str = "cpu"
+    teacher: Bundle, model: Bundle, data: TrainingData, precision: PrecisionPlan, config: QuantizeConfig, device: str
 ) -> tuple[Bundle, Journal]:
     feed = Feed(data, teacher)
-    shipped = precision.ship(model, plan, feed, config)
+    shipped = ship(model, precision, feed, config)
     # In fp32, the parity check has shown that the file gives what the model does.
-    figures = {} if plan.name == "fp32" else Judge(teacher, feed).score_file(shipped, device).holdout_figures()
-    return shipped, Journal(summary=figures)
+    scored = precision.name != "fp32" and Judge(teacher, feed).score_file(shipped, precision.runtime, device)
+    return shipped, Journal(summary=scored.holdout_figures() if scored else {})

@@ -1,118 +1,100 @@
-"""The order of the stages, and what each is given. `compress` calls them, and the pipeline makes a step of each."""
+"""The stages after `fingerprint`, in order, and what each is given of the recipe `r` and of all that is `made`.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ParamSpec, Protocol, TypeVar
+`compress`, the pipeline with its steps, the placement of pods and the report all follow from this table.
+"""
 
-from slimgate.core.run import stages
-from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.measure.evaluation import evaluate
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.base.journal import Journal
-from slimgate.core.measure.benchmark import Benchmark, benchmark
-from slimgate.core.measure.latency_profile import LatencyProfile, profile_latency
-from slimgate.core.measure.throughput import Throughput, sweep_batch_sizes
-from slimgate.core.models.source import TeacherSource
-from slimgate.core.toolbox.checks import check_options
 from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import Recipe, Target
-from slimgate.core.models.scores import Evaluation
-from slimgate.core.reports.transformations import CUT, EXPORT, FINETUNE, MASKED, QAT, SEARCH, SPARSITY, TEACHER
-
-Arguments = ParamSpec("Arguments")
-Output = TypeVar("Output")
-
-
-class Run(Protocol):
-    """In a pipeline it gives placeholders, so the wiring may branch on the recipe but never on an output."""
-
-    def __call__(
-        self, stage: Callable[Arguments, Output], /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Output: ...
+from slimgate.core.measure.benchmark import benchmark
+from slimgate.core.measure.evaluation import evaluate
+from slimgate.core.measure.latency_profile import profile_latency
+from slimgate.core.measure.throughput import sweep_batch_sizes
+from slimgate.core.reports.transformations import CUT, EXPORT, SEARCH, TEACHER
+from slimgate.core.run import option_stages, stages
+from slimgate.core.run.stage import Stage
+from slimgate.core.toolbox.checks import OPTIONS_WITH_FILES, check_options
 
 
-@dataclass(frozen=True)
-class Outputs:
-    teacher: Bundle
-    shipped: Bundle
-    precision: PrecisionPlan
-    pruned_timing: Benchmark
-    timing: Benchmark
-    evaluation: Evaluation
-    journals: dict[str, Journal]
-    profile: LatencyProfile | None
-    throughput: Throughput | None
+def _has_gates(recipe: Recipe) -> bool:
+    return not recipe.plain.enabled
 
 
-def run_stages(run: Run, recipe: Recipe, source: TeacherSource, data: TrainingData, reporting: Split) -> Outputs:
-    """All that follows `stages.fingerprint`."""
-    model, workload, pairs = recipe.model, recipe.workload, recipe.benchmark.pairs
-    journals: dict[str, Journal] = {}
-
-    head = (workload.input_size, model.keep_all_classes, recipe.train_teacher.enabled)
-    teacher, untaught = run(stages.load_teacher, source, data, reporting, *head)
-    if recipe.masked.enabled or recipe.files:
-        run(check_options, teacher, data, recipe)
-    teacher, journals[TEACHER] = run(
-        stages.train_teacher, teacher, untaught, model.pretrained, data, recipe.train_teacher
-    )
-
-    # The target has a say only in `auto`, so runs at one named precision share this stage.
-    aim = recipe.target if recipe.precision == "auto" else Target(speedup=1)
-    precision = run(
-        stages.choose_precision, teacher, data, recipe.precision, aim, workload, recipe.quantize, recipe.qat.enabled
-    )
-
-    if recipe.plain.enabled:
-        profile = None
-        student, journals[CUT] = run(stages.prune_plain, teacher, data, recipe.plain, recipe.pruning, recipe.refit)
-    else:
-        profile = run(profile_latency, teacher, workload, precision, recipe.profile, recipe.pruning)
-        student, journals[SEARCH], journals[CUT] = _cut_to_target(run, recipe, teacher, data, profile)
-    pruned_timing = run(stages.benchmark_pruned, teacher, student, workload, pairs)
-
-    student, recovery = _recover(run, recipe, teacher, student, data, precision)
-    shipped, journals[EXPORT] = run(
-        stages.export_onnx, teacher, student, data, precision, recipe.quantize, workload.device
-    )
-    evaluation = run(evaluate, teacher, shipped, reporting, workload.device)
-    timing = run(benchmark, teacher, shipped, precision, workload, pairs)
-    throughput = run(sweep_batch_sizes, shipped, workload, recipe.throughput) if recipe.throughput.enabled else None
-    return Outputs(
-        teacher, shipped, precision, pruned_timing, timing, evaluation, journals | recovery, profile, throughput
-    )
+def _aim(recipe: Recipe) -> Target:
+    """The target has a say only in `auto`, so runs at one named precision share that stage."""
+    return recipe.target if recipe.precision == "auto" else Target(speedup=1)
 
 
-def _cut_to_target(
-    run: Run, recipe: Recipe, teacher: Bundle, data: TrainingData, profile: LatencyProfile
-) -> tuple[Bundle, Journal, Journal]:
-    if recipe.target.limits_latency:
-        target = recipe.target.latency
-    else:
-        assert recipe.target.max_drop is not None
-        trials = (recipe.importance, recipe.refit, recipe.finetune, recipe.quantize)
-        target = run(stages.choose_target, teacher, data, profile, recipe.target.max_drop, *trials)
-    gated = run(stages.build_gated_student, teacher, data, profile, target, recipe.importance)
-    gated, searched = run(stages.lagrangian_train, gated, data, profile, target, recipe.search, recipe.probes)
-    student, cut = run(stages.export_pruned, teacher, gated, data, profile, target, recipe.probes, recipe.refit)
-    return student, searched, cut
+def _beside(recipe: Recipe) -> MaskedConfig:
+    return recipe.masked if recipe.masked.mode == "beside" else MaskedConfig()
 
 
-def _recover(
-    run: Run, recipe: Recipe, teacher: Bundle, student: Bundle, data: TrainingData, precision: PrecisionPlan
-) -> tuple[Bundle, dict[str, Journal]]:
-    finetune, masked, journals = recipe.finetune, recipe.masked, {}
-    if recipe.sparsity.enabled:
-        student, journals[SPARSITY] = run(stages.sparsify, teacher, student, data, recipe.sparsity)
-    if masked.mode == "before":
-        # Without the fine-tune's own steps, which would otherwise be in the cache key.
-        training = finetune.lasting(masked.steps)
-        student, journals[MASKED] = run(stages.recover_masked, teacher, student, data, training, masked)
-    beside = masked if masked.mode == "beside" else MaskedConfig()
-    student, journals[FINETUNE] = run(stages.kd_finetune, teacher, student, data, finetune, beside)
-    if recipe.qat.enabled:
-        student, journals[QAT] = run(
-            stages.train_quantized, teacher, student, data, finetune, recipe.qat, precision, recipe.quantize
-        )
-    return student, journals
+# fmt: off
+STAGES = [
+    Stage(stages.load_teacher, "Loading the teacher",
+          lambda r, made: (made.source, made.data, made.reporting, r.workload.input_size, r.model.keep_all_classes,
+                           r.train_teacher.enabled),
+          {"teacher": "loaded_teacher", "untaught": "needs_training"}, nodes="any"),
+    Stage(check_options, "Checking the options and their files",
+          lambda r, made: (made.teacher, made.data, r),
+          {f"{option}_files": f"{option}_files" for option in OPTIONS_WITH_FILES},
+          when=lambda r: r.masked.enabled or r.files, nodes="any", cached=False),
+    Stage(stages.train_teacher, "Preparing and checking the teacher",
+          lambda r, made: (made.teacher, made.untaught, r.model.pretrained, made.data, r.train_teacher),
+          {"teacher": "teacher"}, journal=TEACHER),
+    Stage(stages.choose_precision, "Choosing the precision",
+          lambda r, made: (made.teacher, made.data, r.precision, _aim(r), r.workload, r.quantize, r.qat.enabled),
+          {"precision": "precision"}, nodes="serving"),
+
+    Stage(profile_latency, "Profiling latency",
+          lambda r, made: (made.teacher, r.workload, made.precision, r.profile, r.pruning),
+          {"profile": "profile"}, when=_has_gates, nodes="serving"),
+    Stage(stages.choose_target, "Finding the highest speed-up inside the quality limit",
+          lambda r, made: (made.teacher, made.data, made.profile, r.target.max_drop, r.importance, r.refit, r.finetune,
+                           r.quantize),
+          {"target": "chosen_target"}, when=lambda r: _has_gates(r) and not r.target.limits_latency, nodes="trials"),
+    Stage(stages.build_gated_student, "Building the gated student",
+          lambda r, made: (made.teacher, made.data, made.profile, made.target, r.importance),
+          {"gated": "gated_student"}, when=_has_gates),
+    Stage(stages.lagrangian_train, "Training the gates",
+          lambda r, made: (made.gated, made.data, made.profile, made.target, r.search, r.probes),
+          {"gated": "trained_gates"}, journal=SEARCH, when=_has_gates, nodes="probing", gpus=lambda r: r.search.gpus),
+    Stage(stages.export_pruned, "Cutting and refitting",
+          lambda r, made: (made.teacher, made.gated, made.data, made.profile, made.target, r.probes, r.refit),
+          {"student": "pruned_student"}, journal=CUT, when=_has_gates, nodes="probing"),
+    Stage(option_stages.prune_plain, "Cutting to a ratio",
+          lambda r, made: (made.teacher, made.data, r.plain, r.pruning, r.refit),
+          {"student": "pruned_student"}, journal=CUT, when=lambda r: r.plain.enabled, option="plain"),
+    Stage(stages.benchmark_pruned, "Benchmarking the cut",
+          lambda r, made: (made.teacher, made.student, r.workload, r.benchmark.pairs),
+          {"pruned_timing": "pruned_benchmark"}, nodes="serving"),
+
+    Stage(option_stages.sparsify, "Setting weights to zero",
+          lambda r, made: (made.teacher, made.student, made.data, r.sparsity),
+          {"student": "sparse_student"}, journal="sparsity", when=lambda r: r.sparsity.enabled, option="sparsity"),
+    # Without the fine-tune's own steps, which would otherwise be in the cache key.
+    Stage(option_stages.recover_masked, "Recovering on masked patches",
+          lambda r, made: (made.teacher, made.student, made.data, r.finetune.lasting(r.masked.steps), r.masked),
+          {"student": "recovered_student"}, journal="masked", when=lambda r: r.masked.mode == "before",
+          option="masked", gpus=lambda r: r.finetune.gpus),
+    Stage(stages.kd_finetune, "Distilling",
+          lambda r, made: (made.teacher, made.student, made.data, r.finetune, _beside(r)),
+          {"student": "finetuned_student"}, journal="fine-tune", option="masked", gpus=lambda r: r.finetune.gpus),
+    Stage(option_stages.train_quantized, "Distilling with int8's rounding",
+          lambda r, made: (made.teacher, made.student, made.data, r.finetune, r.qat, made.precision, r.quantize),
+          {"student": "qat_student"}, journal="qat", when=lambda r: r.qat.enabled, gpus=lambda r: r.finetune.gpus),
+
+    Stage(stages.export_onnx, "Exporting to ONNX in {precision.name}",
+          lambda r, made: (made.teacher, made.student, made.data, made.precision, r.quantize, r.workload.device),
+          {"shipped": "shipped_student"}, journal=EXPORT, nodes="serving"),
+    # Before the verdict, so that nothing but a withheld timing is left to repeat.
+    Stage(evaluate, "Evaluating the file that ships",
+          lambda r, made: (made.teacher, made.shipped, made.reporting, r.workload.device, r.workload.runtime),
+          {"evaluation": "evaluation"}, nodes="serving"),
+    Stage(benchmark, "Benchmarking",
+          lambda r, made: (made.teacher, made.shipped, made.precision, r.workload, r.benchmark.pairs),
+          {"timing": "benchmark"}, nodes="serving"),
+    Stage(sweep_batch_sizes, "Finding the best batch size",
+          lambda r, made: (made.shipped, r.workload, r.throughput),
+          {"throughput": "throughput"}, when=lambda r: r.throughput.enabled, nodes="serving"),
+]
+# fmt: on

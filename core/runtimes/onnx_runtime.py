@@ -1,29 +1,48 @@
 """ONNX Runtime on CPU and CUDA."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.runtimes.providers import CPU, Providers, choose_providers, computed_on_cpu, plain_providers
 from slimgate.core.config.recipe import Precision, Workload
-from slimgate.core.base.record import Record
+from slimgate.core.models.onnx_file import PAST, OnnxFile
+from slimgate.core.runtimes.providers import CPU, Providers, choose_providers, computed_on_cpu, plain_providers
+from slimgate.core.runtimes.runtime import Execution, Runtime
 
-OUTPUT = "logits"
-PAST, PRESENT = "past_key_values", "present"  # How the names of a language model's cache begin.
 _ERRORS_ONLY = 3
 
 
-class Execution(Record):
-    providers: Providers  # With every option as the session has it, defaults too.
-    cpu_nodes: list[str]  # Those that a GPU provider left to the CPU.
+class OnnxRuntime(Runtime):
+    def precisions(self, device: str) -> tuple[Precision, ...]:
+        return "fp32", "fp16" if device == "cuda" else "int8"
+
+    def runner(self, model: Any, workload: Workload, example: dict[str, np.ndarray]) -> "OnnxRunner":
+        return OnnxRunner(model.onnx, model.precision, workload, example)
+
+    def predictor(self, model: Any, device: str, threads: int) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
+        session = open_session(model.onnx, device, threads)
+        return lambda arrays: session.run([session.get_outputs()[0].name], with_blank_cache(session, arrays))[0]
+
+    def describe(self, model: Any, workload: Workload, example: dict[str, np.ndarray]) -> Execution:
+        providers = self.runner(model, workload, example).session.get_provider_options()
+        if list(providers) == [CPU]:
+            return Execution(providers=providers, cpu_nodes=[])
+        with tempfile.TemporaryDirectory() as folder:
+            # A replayed graph shows no nodes.
+            eager = workload.model_copy(update={"cuda_graphs": False})
+            runner = OnnxRunner(model.onnx, model.precision, eager, example, Path(folder, "trace"))
+            runner.run()
+            return Execution(providers=providers, cpu_nodes=computed_on_cpu(Path(runner.session.end_profiling())))
 
 
 def open_session(
-    onnx: bytes, device: str, threads: int, providers: Providers | None = None, trace: Path | None = None
+    onnx: OnnxFile, device: str, threads: int, providers: Providers | None = None, trace: Path | None = None
 ) -> onnxruntime.InferenceSession:
     options, providers = onnxruntime.SessionOptions(), providers or plain_providers(device)
     options.intra_op_num_threads = threads
@@ -36,7 +55,7 @@ def open_session(
     if device == "cuda":
         onnxruntime.preload_dlls()
     try:
-        session = onnxruntime.InferenceSession(onnx, options, list(providers.items()), enable_fallback=False)
+        session = onnxruntime.InferenceSession(onnx.path, options, list(providers.items()), enable_fallback=False)
     except Exception as error:
         if device == "cpu":
             raise
@@ -52,9 +71,15 @@ def _check_providers(wanted: Providers, present: list[str]) -> None:
         raise InputError(f"ONNX Runtime cannot use {missing[0]} on this machine. `slimgate doctor` says why.")
 
 
+def run_session(session: onnxruntime.InferenceSession, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return dict(
+        zip((x.name for x in session.get_outputs()), session.run(None, with_blank_cache(session, arrays)), strict=True)
+    )
+
+
 def with_blank_cache(session: onnxruntime.InferenceSession, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """For a language model, adds a cache of zeros for the tokens that the mask has beyond the ids."""
-    past = [tensor for tensor in session.get_inputs() if tensor.name.startswith(PAST)]
+    """For a file with a cache, adds a cache of zeros for the tokens that the mask has beyond the ids."""
+    past = [tensor for tensor in session.get_inputs() if tensor.name.startswith(PAST) and tensor.name not in arrays]
     if not past:
         return arrays
     ids, mask = arrays.values()
@@ -65,7 +90,7 @@ def with_blank_cache(session: onnxruntime.InferenceSession, arrays: dict[str, np
 class OnnxRunner:
     def __init__(
         self,
-        onnx: bytes,
+        onnx: OnnxFile,
         precision: Precision,
         workload: Workload,
         example: dict[str, np.ndarray],
@@ -93,17 +118,3 @@ class OnnxRunner:
 
     def synchronize(self) -> None:
         self._binding.synchronize_outputs()
-
-
-def describe_execution(
-    onnx: bytes, precision: Precision, workload: Workload, example: dict[str, np.ndarray]
-) -> Execution:
-    providers = OnnxRunner(onnx, precision, workload, example).session.get_provider_options()
-    if list(providers) == [CPU]:
-        return Execution(providers=providers, cpu_nodes=[])
-    with tempfile.TemporaryDirectory() as folder:
-        # A replayed graph shows no nodes.
-        eager = workload.model_copy(update={"cuda_graphs": False})
-        runner = OnnxRunner(onnx, precision, eager, example, Path(folder, "trace"))
-        runner.run()
-        return Execution(providers=providers, cpu_nodes=computed_on_cpu(Path(runner.session.end_profiling())))

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from slimgate.core.config.recipe import Precision, Workload
+from slimgate.core.models.onnx_file import OnnxFile
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 # In order of preference, each with its options.
@@ -24,7 +25,7 @@ def provider_names(workload: Workload) -> list[str]:
     return [TENSORRT] * workload.tensorrt + list(plain_providers(workload.device))
 
 
-def choose_providers(onnx: bytes, workload: Workload, precision: Precision) -> Providers:
+def choose_providers(onnx: OnnxFile, workload: Workload, precision: Precision) -> Providers:
     providers: Providers = {name: {} for name in provider_names(workload)}
     if workload.tensorrt:
         providers[TENSORRT] = {
@@ -33,7 +34,9 @@ def choose_providers(onnx: bytes, workload: Workload, precision: Precision) -> P
             # The timer loads each model several times, and an engine takes minutes to build. The provider names
             # an engine after the graph's nodes, which two plans share, so each file gets a folder of its own.
             "trt_engine_cache_enable": "True",
-            "trt_engine_cache_path": str(_engines() / hashlib.sha256(onnx).hexdigest()),
+            "trt_engine_cache_path": str(
+                _engines() / hashlib.sha256(b"".join(hashlib.sha256(x).digest() for x in onnx.contents())).hexdigest()
+            ),
             "trt_timing_cache_enable": "True",
             "trt_timing_cache_path": str(_engines()),
         }

@@ -1,25 +1,47 @@
 """Eager PyTorch on CPU and CUDA."""
 
-import torch
+from collections.abc import Callable
 
+import numpy as np
+import torch
+from torch import nn
+
+from slimgate.core.base.hardware import pick_device
+from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.kv_cache import CachedStep
-from slimgate.core.base.hardware import pick_device
 from slimgate.core.models.folding import folded_copy
-from slimgate.core.config.recipe import Workload
+from slimgate.core.models.task import Arrays
+from slimgate.core.runtimes.runtime import Runner, Runtime
 
 
-class TorchRunner:
-    def __init__(self, bundle: Bundle, workload: Workload, inputs: Inputs) -> None:
-        self._device = pick_device(workload.device)
-        self._threads = workload.threads
-        dtype = torch.float16 if bundle.precision == "fp16" else torch.float32
-        self._model = folded_copy(bundle, self._device).to(dtype)
-        if workload.phase == "decode":
-            self._model = step = CachedStep(self._model.model)
-            inputs = step.with_blank_cache(inputs)
-        self._inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs.to(self._device)]
+class PyTorch(Runtime):
+    runs_module = True
+
+    def precisions(self, device: str) -> tuple[Precision, ...]:
+        return ("fp32", "fp16") if device == "cuda" else ("fp32",)
+
+    def runner(self, model: Bundle, workload: Workload, example: Arrays) -> Runner:
+        return _TorchRunner(model, workload, example)
+
+    def predictor(self, model: Bundle, device: str, threads: int) -> Callable[[Arrays], np.ndarray]:
+        module = _loaded(model, device)
+        return torch.no_grad()(lambda arrays: module(*_inputs_of(module, arrays)).float().cpu().numpy())
+
+
+def _loaded(bundle: Bundle, device: str) -> nn.Module:
+    return folded_copy(bundle, pick_device(device)).to(torch.float16 if bundle.precision == "fp16" else torch.float32)
+
+
+def _inputs_of(module: nn.Module, arrays: Arrays) -> Inputs:
+    weight, tensors = next(module.parameters()), {name: torch.from_numpy(x) for name, x in arrays.items()}
+    return Inputs({name: x.to(weight if x.is_floating_point() else weight.device) for name, x in tensors.items()})
+
+
+class _TorchRunner:
+    def __init__(self, bundle: Bundle, workload: Workload, example: Arrays) -> None:
+        module, self._threads = _loaded(bundle, workload.device), workload.threads
+        self._model, self._inputs = bundle.spec.task.timed_module(module, _inputs_of(module, example), workload)
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if workload.device == "cuda" else []
 
     def run(self) -> None:

@@ -3,13 +3,11 @@
 import logging
 import platform
 import re
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,12 +16,12 @@ from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantTy
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from pydantic import Field
 
+from slimgate.core.base.hardware import cpu_features
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Precision
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.base.hardware import cpu_features
-from slimgate.core.config.recipe import Precision
-from slimgate.core.base.record import Record
+from slimgate.core.models.onnx_file import OnnxFile
 
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
 
@@ -36,6 +34,7 @@ def weight_levels() -> int:
 
 class PrecisionPlan(Record):
     name: Precision
+    runtime: str = "onnxruntime"  # The one that converts the file, and that it was measured in.
     float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
@@ -46,7 +45,7 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
     if plan.name == "fp32":
         return exported
     assert exported.onnx is not None
-    model = onnx.load_from_string(exported.onnx)
+    model = exported.onnx.graph()
     spared = _scopes(exported, plan.float_layers)
     excluded = [
         node.name
@@ -55,16 +54,16 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
     ]
     with _quiet():
         if plan.name == "fp16":
+            model = onnx.shape_inference.infer_shapes(model)  # Without large weights, which it cannot take.
+        onnx.load_external_data_for_model(model, str(exported.onnx.path.parent))
+        if plan.name == "fp16":
             blocked = excluded + _spelled_out_norms(model)
-            content = convert_float_to_float16(model, keep_io_types=True, node_block_list=blocked).SerializeToString()
+            content = OnnxFile.of(
+                convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True, node_block_list=blocked)
+            )
         else:
             content = _quantize(model, plan, excluded, calibration, exported.structure.int8 == "static")
     return replace(exported, onnx=content, precision=plan.name)
-
-
-def export_for_timing(bundle: Bundle, plan: PrecisionPlan) -> Bundle:
-    # Calibration ranges do not change the latency, so one random input will do.
-    return convert(export_onnx(bundle), plan, [bundle.example(1)])
 
 
 def _spelled_out_norms(model: onnx.ModelProto) -> list[str]:
@@ -78,35 +77,34 @@ def _spelled_out_norms(model: onnx.ModelProto) -> list[str]:
 
 def _quantize(
     model: onnx.ModelProto, plan: PrecisionPlan, excluded: list[str], calibration: Iterable[Inputs], whole: bool
-) -> bytes:
+) -> OnnxFile:
     """The whole graph, or only the products with weights."""
     _inline_shared_weights(model)
-    with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
-        onnx.save(model, source)
-        shared = {
-            "per_channel": True,
-            "reduce_range": plan.levels < 127,
-            "weight_type": QuantType.QInt8,
-            "nodes_to_exclude": excluded,
-        }
-        if not whole and not plan.static:
-            quantize_dynamic(source, target, op_types_to_quantize=["MatMul"], **shared)
-        else:
-            products = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
-            quantize_static(
-                source,
-                target,
-                _Calibration(calibration),
-                quant_format=QuantFormat.QDQ,
-                activation_type=QuantType.QUInt8,
-                op_types_to_quantize=None if whole else ["MatMul"],
-                extra_options=None if whole else products,
-                **shared,
-            )
-            if not whole:
-                return _spare_the_stream(onnx.load(target)).SerializeToString()
-        return target.read_bytes()
+    source, target = OnnxFile.of(model), OnnxFile()
+    shared = {
+        "per_channel": True,
+        "reduce_range": plan.levels < 127,
+        "weight_type": QuantType.QInt8,
+        "nodes_to_exclude": excluded,
+        "use_external_data_format": source.is_split,
+    }
+    if not whole and not plan.static:
+        quantize_dynamic(source.path, target.path, op_types_to_quantize=["MatMul"], **shared)
+    else:
+        products = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
+        quantize_static(
+            source.path,
+            target.path,
+            _Calibration(calibration),
+            quant_format=QuantFormat.QDQ,
+            activation_type=QuantType.QUInt8,
+            op_types_to_quantize=None if whole else ["MatMul"],
+            extra_options=None if whole else products,
+            **shared,
+        )
+        if not whole:
+            return OnnxFile.of(_spare_the_stream(onnx.load(target.path)))
+    return target.tidied()
 
 
 def _spare_the_stream(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -12,6 +12,9 @@ from slimgate.core.models.bundle import Bundle
 def describe_zeros(exported: Bundle) -> dict[str, Any]:
     """The share counts every matrix and kernel in the file, those that were left dense too."""
     assert exported.onnx is not None
-    tensors = (x for x in onnx.load_from_string(exported.onnx).graph.initializer if len(x.dims) > 1)
+    tensors = (x for x in onnx.load(exported.onnx.path).graph.initializer if len(x.dims) > 1)
     zeros, total = np.sum([[(x == 0).sum(), x.size] for x in map(onnx.numpy_helper.to_array, tensors)], axis=0)
-    return {"zeros": float(zeros / total), "compressed_bytes": len(gzip.compress(exported.onnx, 6))}
+    return {
+        "zeros": float(zeros / total),
+        "compressed_bytes": sum(len(gzip.compress(x, 6)) for x in exported.onnx.contents()),
+    }

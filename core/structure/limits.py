@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from slimgate.core.structure.sites import Plan, Site, Structure
 from slimgate.core.config.recipe import PruningConfig
+from slimgate.core.structure.sites import Plan, Site, Structure
 
 _RANDOM_SPREAD = 0.25
 _RANDOM_DROP_RATE = 0.3

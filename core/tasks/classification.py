@@ -1,99 +1,159 @@
-"""Load the teacher, with its own preprocessing and a head that fits the data."""
+"""What the tasks share that choose one class for each sample."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.architecture import renew_head, select_outputs
-from slimgate.core.tasks.image_classification import build_image_teacher
-from slimgate.core.models.labels import Vocabulary, check_distinct
-from slimgate.core.models.source import TeacherSource
-from slimgate.core.tasks.text import build_text_teacher
 from slimgate.core.base.progress import log
+from slimgate.core.data.batch import Batch
+from slimgate.core.data.dataset import Split
+from slimgate.core.models.architecture import Architecture, renew_head, select_outputs
+from slimgate.core.models.bundle import Bundle, ModelSpec
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.labels import Vocabulary, check_distinct, class_names
+from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.models.task import Predictor
+from slimgate.core.tasks import teacher_checks
+from slimgate.core.tasks.choice import Choice
 
 _TRAINING_HINT = "set train_teacher.enabled=true to train the model on these classes"
 
 
-def load_teacher(
-    source: TeacherSource,
-    classes: list[str],
-    *,
-    input_size: int | None,
-    keep_all_classes: bool,
-    train: bool | str,
-    seed: int,
-) -> tuple[Bundle, bool]:
-    """The teacher, and whether it has to be trained before it can teach."""
-    task, pretrained = source.architecture.task, source.weights is not None
-    build = build_image_teacher if task == "image-classification" else build_text_teacher
-    model, architecture, preprocessing = build(source, input_size, seed)
-    if task == "text-generation":
-        spec = ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=[])
-        return Bundle(model.eval(), spec), train is True or (train == "auto" and not pretrained)
+class Classification(Choice):
+    keys: tuple[str, ...] = ("data.label_column", "model.labels", "model.keep_all_classes", "qat.steps")
 
-    heads = [model.get_submodule(name) for name in architecture.heads]
-    given = source.labels
-    if architecture.has_one_logit and pretrained and not source.headless:
-        given = _name_both_sides(source, classes, train)
-    vocabulary = Vocabulary.of(given, len(heads[0].get_parameter("weight")), pretrained, task)
-    labels = [names[0] for names in vocabulary.names]
-    matched = vocabulary.match(classes) if pretrained and not source.headless else {}
-    if train is True and not classes:
-        raise InputError("train_teacher.enabled needs labels, but the data has none.")
-    if len(classes) == 1 and not (keep_all_classes and matched):
-        raise InputError(
-            f"The data has one class, {classes[0]}. If it has no labels, give that folder itself, or drop the column."
-        )
+    @abstractmethod
+    def build(self, source: TeacherSource, size: int | None, seed: int) -> tuple[nn.Module, Architecture, Any]:
+        """The model with its weights and its own head, and its preprocessing."""
 
-    if len(classes) == 1:
-        log.warning("The data has one class, %s, so its accuracy shows no damage to any other.", classes[0])
+    @abstractmethod
+    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary: ...
 
-    needs_new_head = len(matched) < len(classes)
-    if needs_new_head:
-        if train is not True:
-            _check_training_is_meant(source, classes, matched, len(labels), train)
-        log.info("The model does not know these %d classes, so it gets a new head.", len(classes))
-        for head in heads:
-            renew_head(head, len(classes), seed)
-        labels = classes
-    elif classes:
-        check_distinct(matched)
-        for name, output in matched.items():
-            labels[output] = name
-        if len(classes) < len(labels) and not keep_all_classes:
-            log.info(
-                "The data has %d of the model's %d classes: the head is narrowed to them "
-                "(model.keep_all_classes=true keeps all).",
-                len(classes),
-                len(labels),
+    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        named = {int(output): label for output, label in config.get("id2label", {}).items()}
+        labels = [named[output] for output in sorted(named)]
+        # The library's way to train one logit through a sigmoid is to call it multi-label.
+        if (problem := config.get("problem_type")) == "regression" or ("multi" in str(problem) and len(labels) != 1):
+            raise InputError(f"{repository} is for {problem}, and slimgate's classifiers choose one class.")
+        args = listing.args | ({"num_labels": len(labels)} if labels else {})
+        return replace(listing, args=args, labels=None if all(x.startswith("LABEL_") for x in labels) else labels)
+
+    def load_teacher(
+        self,
+        source: TeacherSource,
+        classes: list[str],
+        size: int | None,
+        keep_all_classes: bool,
+        train: bool | str,
+        seed: int,
+    ) -> tuple[Bundle, bool]:
+        """With a head that fits the data."""
+        (model, architecture, preprocessing), pretrained = self.build(source, size, seed), source.weights is not None
+        heads = [model.get_submodule(name) for name in architecture.heads]
+        given = source.labels
+        if architecture.has_one_logit and pretrained and not source.headless:
+            given = self._name_both_sides(source, classes, train)
+        vocabulary = self.vocabulary(given, len(heads[0].get_parameter("weight")), pretrained)
+        labels = [names[0] for names in vocabulary.names]
+        matched = vocabulary.match(classes) if pretrained and not source.headless else {}
+        if train is True and not classes:
+            raise InputError("train_teacher.enabled needs labels, but the data has none.")
+        if len(classes) == 1 and not (keep_all_classes and matched):
+            raise InputError(
+                f"The data has one class, {classes[0]}. If it has no labels, give that folder itself, or drop the column."
             )
-            outputs = sorted(matched.values())
+
+        if len(classes) == 1:
+            log.warning("The data has one class, %s, so its accuracy shows no damage to any other.", classes[0])
+
+        needs_new_head = len(matched) < len(classes)
+        if needs_new_head:
+            if train is not True:
+                _check_training_is_meant(source, classes, matched, len(labels), train)
+            log.info("The model does not know these %d classes, so it gets a new head.", len(classes))
             for head in heads:
-                select_outputs(head, outputs)
-            labels = [labels[output] for output in outputs]
+                renew_head(head, len(classes), seed)
+            labels = classes
+        elif classes:
+            check_distinct(matched)
+            for name, output in matched.items():
+                labels[output] = name
+            if len(classes) < len(labels) and not keep_all_classes:
+                log.info(
+                    "The data has %d of the model's %d classes: the head is narrowed to them "
+                    "(model.keep_all_classes=true keeps all).",
+                    len(classes),
+                    len(labels),
+                )
+                outputs = sorted(matched.values())
+                for head in heads:
+                    select_outputs(head, outputs)
+                labels = [labels[output] for output in outputs]
 
-    widths = dict.fromkeys(architecture.heads, len(heads[0].get_parameter("weight")))
-    architecture = architecture.model_copy(update={"heads": widths})
-    spec = ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=labels)
-    return Bundle(model.eval(), spec), needs_new_head or train is True
+        widths = dict.fromkeys(architecture.heads, len(heads[0].get_parameter("weight")))
+        architecture = architecture.model_copy(update={"heads": widths})
+        spec = ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=labels)
+        return Bundle(model.eval(), spec), needs_new_head or train is True
+
+    def _name_both_sides(self, source: TeacherSource, classes: list[str], train: bool | str) -> list[str] | None:
+        """A lone logit may lack the name of one class or both, which two-class data then gives."""
+        given = source.labels or []
+        if len(given) > 1:
+            return given
+        if source.architecture.library == "transformers" and len(classes) < 2:
+            raise InputError(
+                f"{source.origin.id} has one output, which may be a score, as a reranker's or a regressor's is. "
+                "If it is a classifier's logit, name both classes in model.labels, the positive one last."
+            )
+        known = self.vocabulary(source.labels, 1, True).match(classes)
+        named = [name for name in known if given and known[name] == 1]
+        if len(classes) != 2 or len(known) == 2 or not (named or (not given and train is not True)):
+            return source.labels
+        # With two classes, the check of the teacher catches a wrong guess.
+        sides = sorted(classes, key=lambda name: (name in named, name))
+        log.info("The model's one logit is read as %s when it is positive, and else as %s.", *sides[::-1])
+        return sides
+
+    def check_teacher(self, teacher: Bundle, feed: Feed, trained_here: bool) -> None:
+        teacher_checks.check_teacher(teacher, feed, trained_here)
+
+    def relabel(self, split: Split, spec: ModelSpec) -> tuple[Split, ModelSpec]:
+        spec = spec.model_copy(update={"labels": class_names(spec.labels)})
+        classes = sorted({sample.label for sample in split.samples if sample.label is not None})
+        if not classes:
+            raise InputError(f"{split.root} has no labels, and a bundle has no teacher to agree with.")
+        outputs = self.vocabulary(spec.labels, len(spec.labels), True).match(classes)
+        if unknown := [name for name in classes if name not in outputs]:
+            raise InputError(
+                f"The model has no output for {', '.join(unknown[:10])}. It knows {', '.join(spec.labels[:10])}."
+            )
+        samples = [sample._replace(label=spec.labels[outputs[str(sample.label)]]) for sample in split.samples]
+        return split.model_copy(update={"samples": samples}), spec
+
+    def contest(
+        self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch]
+    ) -> tuple[str, float, float]:
+        def extra_hits(batch: Any) -> np.ndarray:
+            right = teacher(batch.inputs).argmax(1) if teacher else batch.targets
+            before, after = (model(batch.inputs).argmax(1).eq(right) for model in (old, new))
+            return (after.int() - before.int()).numpy()
+
+        return "agreement" if teacher else "top-1", *accuracy_gain(np.concatenate(list(map(extra_hits, batches))))
 
 
-def _name_both_sides(source: TeacherSource, classes: list[str], train: bool | str) -> list[str] | None:
-    """A lone logit may lack the name of one class or both, which two-class data then gives."""
-    given = source.labels or []
-    if len(given) > 1:
-        return given
-    if source.architecture.library == "transformers" and len(classes) < 2:
-        raise InputError(
-            f"{source.origin.id} has one output, which may be a score, as a reranker's or a regressor's is. "
-            "If it is a classifier's logit, name both classes in model.labels, the positive one last."
-        )
-    known = Vocabulary.of(source.labels, 1, True, source.architecture.task).match(classes)
-    named = [name for name in known if given and known[name] == 1]
-    if len(classes) != 2 or len(known) == 2 or not (named or (not given and train is not True)):
-        return source.labels
-    # With two classes, the check of the teacher catches a wrong guess.
-    sides = sorted(classes, key=lambda name: (name in named, name))
-    log.info("The model's one logit is read as %s when it is positive, and else as %s.", *sides[::-1])
-    return sides
+def accuracy_gain(extra_hits: np.ndarray) -> tuple[float, float]:
+    """Points, and an exact sign test on the samples that only one of the two gets right."""
+    from scipy import stats
+
+    won, decided = (extra_hits > 0).sum(), (extra_hits != 0).sum()
+    return 100 * float(extra_hits.mean()), float(stats.binom.sf(won - 1, decided, 0.5))
 
 
 def _check_training_is_meant(

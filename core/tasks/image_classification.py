@@ -1,47 +1,106 @@
-"""Build an image classifier with its weights, at the image size of the workload."""
+"""One class for each image."""
 
+import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.layers import PatchEmbed
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from slimgate.core.data.images import Preprocessing
 from slimgate.core.base.errors import InputError
-from slimgate.core.structure.graph.find_sites import find_heads
+from slimgate.core.config.recipe import Augmentation
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.digits import DIGITS, list_digits
+from slimgate.core.data.image_files import list_image_splits
+from slimgate.core.data.image_reader import ImageReader
+from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.reader import Reader
+from slimgate.core.data.sources import Contents
+from slimgate.core.data.survey import hash_images
 from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.labels import Vocabulary
+from slimgate.core.models.libraries import hugging_face
+from slimgate.core.models.libraries.hub import fetch
+from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.processors import read_image_processor
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.weights import load_weights
+from slimgate.core.structure.graph.find_sites import find_heads
+from slimgate.core.structure.wrapper import Wrapper
+from slimgate.core.tasks.classification import Classification
 
 _PLAIN_RESIZE: dict[str, Any] = {"crop_pct": 1.0, "crop_mode": "center", "interpolation": "bilinear"}
 
 
-def build_image_teacher(
-    source: TeacherSource, image_size: int | None, seed: int
-) -> tuple[nn.Module, Architecture, Preprocessing]:
-    architecture = source.architecture
-    model = architecture.build(seed)
-    preprocessing = _preprocessing(source, model, image_size)
-    # A ViT takes its weights at its own size, and only then has its position embedding resampled.
-    resizable = isinstance(model, VisionTransformer) and isinstance(model.patch_embed, PatchEmbed)
-    shape = (_preprocessing(source, model, None) if resizable else preprocessing).shape
-    try:
-        heads = find_heads(model, shape)
-    except InputError:
-        raise
-    except Exception as error:  # The model's own code may raise anything.
-        raise InputError(f"{architecture.name} does not run on images of the shape {shape}: {error}") from error
-    if source.weights is not None:
-        load_weights(model, architecture, heads, Path(source.weights))
-    args = dict(architecture.args)
-    if isinstance(model, VisionTransformer) and shape != preprocessing.shape:
-        if preprocessing.image_size % (patch := model.patch_embed.patch_size[0]):
-            raise InputError(f"workload.image_size {image_size} is not a multiple of the patch size, {patch}.")
-        model.set_input_size(img_size=preprocessing.shape[1:])
-        args["img_size"] = preprocessing.image_size
-    outputs = {name: len(model.get_parameter(f"{name}.weight")) for name in heads}
-    return model, architecture.model_copy(update={"args": args, "heads": outputs}), preprocessing
+class ImageClassifier(Wrapper):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.model(pixel_values=images, return_dict=True).logits
+
+
+class ImageClassification(Classification):
+    keys = (
+        *Classification.keys,
+        *("data.max_damaged", "model.mean", "model.std", "model.crop_pct", "workload.image_size"),
+        *("augment.min_crop", "augment.flip", "finetune.batchnorm", "masked.mode"),
+    )
+    built_in = {DIGITS: list_digits}
+    auto_class, wrapper = "AutoModelForImageClassification", ImageClassifier
+
+    def claims(self, model_type: str, saved_as: str) -> bool:
+        return hugging_face.has_head(model_type, "IMAGE_CLASSIFICATION")
+
+    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        listing = super().complete(listing, repository, config)
+        preprocessing = read_image_processor(hugging_face.library(), fetch(repository, "preprocessor_config.json"))
+        return replace(
+            listing, preprocessing=preprocessing, labels=None if _is_imagenet(listing.labels or []) else listing.labels
+        )
+
+    def build(
+        self, source: TeacherSource, size: int | None, seed: int
+    ) -> tuple[nn.Module, Architecture, Preprocessing]:
+        architecture = source.architecture
+        model = architecture.build(seed)
+        preprocessing = _preprocessing(source, model, size)
+        # A ViT takes its weights at its own size, and only then has its position embedding resampled.
+        resizable = isinstance(model, VisionTransformer) and isinstance(model.patch_embed, PatchEmbed)
+        shape = (_preprocessing(source, model, None) if resizable else preprocessing).shape
+        try:
+            heads = find_heads(model, shape)
+        except InputError:
+            raise
+        except Exception as error:  # The model's own code may raise anything.
+            raise InputError(f"{architecture.name} does not run on images of the shape {shape}: {error}") from error
+        if source.weights is not None:
+            load_weights(model, architecture, heads, Path(source.weights))
+        args = dict(architecture.args)
+        if isinstance(model, VisionTransformer) and shape != preprocessing.shape:
+            if preprocessing.image_size % (patch := model.patch_embed.patch_size[0]):
+                raise InputError(f"workload.image_size {size} is not a multiple of the patch size, {patch}.")
+            model.set_input_size(img_size=preprocessing.shape[1:])
+            args["img_size"] = preprocessing.image_size
+        outputs = {name: len(model.get_parameter(f"{name}.weight")) for name in heads}
+        return model, architecture.model_copy(update={"args": args, "heads": outputs}), preprocessing
+
+    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary:
+        if labels is None and trained and (subset := infer_imagenet_subset({"num_classes": outputs})):
+            info = ImageNetInfo(subset)
+            return Vocabulary([[x, *info.label_name_to_description(x).split(", ")] for x in info.label_names()])
+        return Vocabulary.of(labels, outputs)
+
+    def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
+        return list_image_splits(path, columns)
+
+    def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
+        return hash_images(root, samples, max_damaged)
+
+    def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
+        return ImageReader(split, spec.labels, device, spec.preprocessing, augment, reread)
 
 
 def _preprocessing(source: TeacherSource, model: Any, image_size: int | None) -> Preprocessing:
@@ -61,3 +120,9 @@ def _preprocessing(source: TeacherSource, model: Any, image_size: int | None) ->
     if channels != len(mean):
         mean, std = [sum(mean) / len(mean)] * channels, [sum(std) / len(std)] * channels
     return Preprocessing(image_size=size, mean=mean, std=std, **{key: settings[key] for key in _PLAIN_RESIZE})
+
+
+def _is_imagenet(labels: list[str]) -> bool:
+    """ImageNet's own vocabulary is better: it knows WordNet ids, and tells the two cranes apart."""
+    usual = ImageNetInfo().label_descriptions()
+    return len(labels) == len(usual) and statistics.fmean(map(str.__eq__, labels, usual)) > 0.9

@@ -8,16 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
-from scipy import stats
 from scipy.optimize import linear_sum_assignment
 
-from slimgate.core.data.dataset import Sample
-from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.base.errors import InputError
-from slimgate.core.measure.evaluation import Judge, infer
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.folding import folded_copy
 from slimgate.core.base.progress import log, track
+from slimgate.core.data.dataset import Sample
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed, open_reader
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.models.inference import held_out_logits, held_out_quality, infer
 
 _LEAST_SKILL = 0.1  # The share of the way from chance to perfect.
 _FALSE_ALARM = 0.01
@@ -27,13 +26,10 @@ _SHOWN = 4
 
 
 def check_teacher(teacher: Bundle, feed: Feed, trained_here: bool) -> None:
-    labels, judge = teacher.spec.labels, Judge(teacher, feed)
-    quality = judge.teacher_quality()
-    if quality.perplexity is not None:
-        log.info("The teacher's perplexity on held-out text is %.1f.", quality.perplexity)
-        return
+    labels, quality = teacher.spec.labels, held_out_quality(teacher, feed)
+    answers = {answer for logits, _ in held_out_logits(teacher, feed) for answer in logits.compute().argmax(1).tolist()}
     quiz = _Quiz(teacher, feed)
-    if len(answers := judge.teacher_answers()) == 1 and len(quiz.classes) != 1:
+    if len(answers) == 1 and len(quiz.classes) != 1:
         # One class may just be rare.
         answers |= set(np.flatnonzero(quiz.ask(quiz.classes or [None], *_SEARCH).sum(0)).tolist())
     constant = f"The teacher answers {labels[min(answers)]} to every sample that was tried"
@@ -128,6 +124,8 @@ def better_outputs(counts: np.ndarray) -> dict[int, int]:
 
 def is_significant(counts: np.ndarray, moves: dict[int, int], classes: int) -> bool:
     """A sign test of each cycle and of all together, corrected for the number of ways to move so many classes."""
+    from scipy import stats
+
     for rows in [*_cycles(moves), list(moves)]:
         won, lost = counts[rows, [moves[row] for row in rows]].sum(), counts[rows, rows].sum()
         ways = math.log(math.perm(classes, len(rows))) - math.log(2)

@@ -2,18 +2,18 @@
 
 import torch
 
-from slimgate.core.data.dataset import TrainingData
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.bundle import Bundle
 from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
 from slimgate.core.base.mirror import fresh_path
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries import own_module
 from slimgate.core.structure.limits import Limits
+from slimgate.core.toolbox import patches
 from slimgate.core.toolbox.plain import plan_by_ratio
 from slimgate.core.toolbox.sparsity import with_scores
-from slimgate.core.config.recipe import Recipe
-from slimgate.core.base.record import Record
-from slimgate.core.toolbox import patches
 
 OPTIONS_WITH_FILES = ("plain", "sparsity", "masked")
 
@@ -34,7 +34,7 @@ def names_files(recipe: Recipe, option: str) -> bool:
     return own_code or any(key.startswith(f"{option}.") for key in recipe.files)
 
 
-def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[Digest, ...]:
+def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[Digest, Digest, Digest]:
     """Gives the hashes of the user's files and code, for each of `OPTIONS_WITH_FILES`."""
     parts: dict[str, list[str]] = {option: [] for option in OPTIONS_WITH_FILES}
     for key, location in recipe.files.items():
@@ -56,4 +56,5 @@ def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[
                 own_module.hash_source(masked.tokenizer, tokenizer),
                 hash_tensors(tokenizer.state_dict()),
             ]
-    return tuple(Digest(sha256=hash_parts(hashes)) for hashes in parts.values())
+    plain, sparsity, of_masked = (Digest(sha256=hash_parts(hashes)) for hashes in parts.values())
+    return plain, sparsity, of_masked

@@ -7,17 +7,17 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from slimgate.core.base.journal import Journal
+from slimgate.core.base.progress import log
+from slimgate.core.config.options import MaskedConfig
+from slimgate.core.config.recipe import FinetuneConfig
 from slimgate.core.data.batch import IMAGES, Batch, Inputs
-from slimgate.core.models.feed import Feed
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.distributed import ranks
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.base.journal import Journal
+from slimgate.core.models.feed import Feed
 from slimgate.core.structure.hooks import on_outputs
-from slimgate.core.config.options import MaskedConfig
-from slimgate.core.base.progress import log
 from slimgate.core.structure.sites import without
-from slimgate.core.config.recipe import FinetuneConfig
 from slimgate.core.toolbox import patches
 from slimgate.core.training.distill import Distillation
 from slimgate.core.training.losses import feature_loss

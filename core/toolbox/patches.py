@@ -8,16 +8,16 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from slimgate.core.base.errors import InputError
+from slimgate.core.config.options import CODEBOOK_PATCHES, MaskedConfig
 from slimgate.core.data.batch import IMAGES, Batch
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.distributed import ranks
-from slimgate.core.base.errors import InputError
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.libraries import own_module
 from slimgate.core.structure.hooks import on_outputs
 from slimgate.core.structure.layers import weighted_layers
-from slimgate.core.models.libraries import own_module
-from slimgate.core.config.options import CODEBOOK_PATCHES, MaskedConfig
 from slimgate.core.toolbox.tensor_files import read_tensors
 
 # Takes a batch and the teacher's latents, if it needs those. Gives a target for each (sample, patch).

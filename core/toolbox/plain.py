@@ -2,8 +2,8 @@
 
 import torch
 
-from slimgate.core.models.bundle import Bundle
 from slimgate.core.config.options import PlainConfig
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.pruning.importance import weight_norms
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan

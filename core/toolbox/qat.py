@@ -6,17 +6,17 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from slimgate.core.data.batch import Inputs
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.precision.choice import calibration_inputs, ship
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.precision.rounding import round_weight
-from slimgate.core.structure.hooks import on_inputs
-from slimgate.core.structure.layers import weighted_layers
 from slimgate.core.config.options import QatConfig
 from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
+from slimgate.core.data.batch import Inputs
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Evaluation
+from slimgate.core.precision.choice import calibration_inputs, ship
+from slimgate.core.precision.rounding import round_weight
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.structure.hooks import on_inputs
+from slimgate.core.structure.layers import weighted_layers
 from slimgate.core.training.distill import Distillation
 from slimgate.core.training.whitening import plain_state
 
@@ -48,7 +48,7 @@ class QuantizedDistillation(Distillation):
 
     def _evaluate(self) -> Evaluation:
         shipped = ship(self._bundle_of(plain_state(self.model)), self._plan, self._feed, self._quantize)
-        return self._judge.score_file(shipped, "cpu")
+        return self._judge.score_file(shipped, self._plan.runtime, "cpu")
 
 
 def simulate_int8(model: nn.Module, plan: PrecisionPlan, calibration: Iterable[Inputs], whole: bool) -> None:

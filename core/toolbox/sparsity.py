@@ -1,19 +1,17 @@
-"""Set single weights to zero, and hold them there through training."""
+"""Set single weights to zero."""
 
 import copy
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.config.options import SparsityConfig
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers
-from slimgate.core.structure.wrapper import LanguageModel
-from slimgate.core.config.options import SparsityConfig
 from slimgate.core.structure.surgery import apply_plan
+from slimgate.core.structure.wrapper import wide_head
 from slimgate.core.toolbox.tensor_files import read_tensors
 
 _GROUP, _COLOURS = 4, 3
@@ -49,30 +47,9 @@ def with_scores(teacher: Bundle, location: str) -> nn.Module:
     return model
 
 
-def hold_zeros(model: nn.Module, layers: Iterable[str]) -> None:
-    """After any other parametrization that would move them."""
-    for layer in map(model.get_submodule, layers):
-        assert isinstance(layer.weight, torch.Tensor)
-        parametrize.register_parametrization(layer, "weight", _Masked(layer.weight.detach() != 0))
-
-
-class _Masked(nn.Module):
-    kept: torch.Tensor
-
-    def __init__(self, kept: torch.Tensor) -> None:
-        super().__init__()
-        self.register_buffer("kept", kept, persistent=False)
-
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return torch.where(self.kept, weight, 0)  # A product would give -0, which compresses worse.
-
-
 def _eligible(bundle: Bundle, model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
     """Not the first layer, the heads or grouped convolutions, which have few weights and need them all."""
-    spared, head = (
-        {*bundle.spec.architecture.heads, *tied_layers(model)},
-        isinstance(model, LanguageModel) and model.head,
-    )
+    spared, head = {*bundle.spec.architecture.heads, *tied_layers(model)}, wide_head(model)
     return {
         name: layer
         for name, layer in weighted_layers(model).items()

@@ -7,27 +7,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from slimgate.core.base.journal import Journal
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import FinetuneConfig
 from slimgate.core.data.batch import Batch, Inputs
-from slimgate.core.models.feed import Feed
 from slimgate.core.distributed import ranks
-from slimgate.core.models.effort import or_auto
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.base.journal import Journal
+from slimgate.core.models.effort import or_auto
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.models.modes import rebase_batchnorm, recalibrate_batchnorm
+from slimgate.core.models.predictions import freeze_vocabulary, predict
+from slimgate.core.models.scores import Evaluation
 from slimgate.core.structure.hooks import on_outputs
 from slimgate.core.structure.layers import as_rows
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.models.predictions import freeze_vocabulary, predict
-from slimgate.core.base.progress import log
 from slimgate.core.structure.sites import without
-from slimgate.core.toolbox.sparsity import hold_zeros
-from slimgate.core.config.recipe import FinetuneConfig
-from slimgate.core.models.scores import Evaluation
 from slimgate.core.training.loop import Objective, count_steps, train
-from slimgate.core.training.losses import feature_loss, logit_losses, usual_temperature
-from slimgate.core.models.modes import rebase_batchnorm, recalibrate_batchnorm
+from slimgate.core.training.losses import feature_loss, logit_losses
 from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import plain_state, whiten
+from slimgate.core.training.zero_masks import hold_zeros
 
 _RELATIVE_RATE = 2e-3
 _TRANSFORMER_RATE = 4e-4  # Whitening magnifies their steps more, and the usual rate undoes their refit.
@@ -53,11 +53,10 @@ class Distillation(Objective):
         self._teacher, self._student = folded_copy(teacher, feed.device), student
         self._feed, self._config = feed, config
         self._steps = count_steps(config, feed)
-        generates = teacher.spec.generates
-        self._temperature = self._first_temperature = or_auto(config.temperature, usual_temperature(generates))
-        # A language model has a target for every token, and needs less help from its hidden features.
-        self._feature_weight = or_auto(config.features, 2.0 if generates else 200.0)
-        self._label_weight = or_auto(config.label_loss, 1.0 if generates or feed.data.classes else 0.0)
+        task = feed.task
+        self._temperature = self._first_temperature = or_auto(config.temperature, task.temperature)
+        self._feature_weight = or_auto(config.features, task.feature_weight)
+        self._label_weight = or_auto(config.label_loss, 1.0 if task.labels_itself or feed.data.classes else 0.0)
         self._rate = _TRANSFORMER_RATE if teacher.structure.has_heads else _RELATIVE_RATE
         self._judge = Judge(teacher, feed)
         self._taps = teacher.structure.taps if self._feature_weight else ()
@@ -106,7 +105,9 @@ class Distillation(Objective):
         with on_outputs(self.model, self._taps, given.__setitem__):
             logits = predict(self.model, batch.inputs)
 
-        losses = logit_losses(logits, expected, self._temperature, config.logit_mse, self._label_weight, batch.targets)
+        losses = logit_losses(
+            self._feed.task, logits, expected, self._temperature, config.logit_mse, self._label_weight, batch.targets
+        )
         if given:
             kept = {name: without(as_rows(wanted[name]), 2, self._removed.get(name)) for name in given}
             distances = [

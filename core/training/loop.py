@@ -13,16 +13,16 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from slimgate.core.data.batch import Batch
-from slimgate.core.models.feed import Feed
-from slimgate.core.distributed import ranks
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log, track
 from slimgate.core.config.recipe import FinetuneConfig, LoopConfig, SearchConfig
+from slimgate.core.data.batch import Batch
+from slimgate.core.distributed import ranks
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.modes import autocast, compute_dtype
 from slimgate.core.training.batch_size import is_out_of_memory, largest_batch, measure_peak
 from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint
-from slimgate.core.models.modes import autocast, compute_dtype
 from slimgate.core.training.schedule import learning_rate_factor
 
 _LOG_EVERY = 10

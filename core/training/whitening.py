@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from slimgate.core.data.batch import Inputs
-from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers
 from slimgate.core.measure.innovations import measure_inputs
+from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers
 
 _DAMPING = 0.03
 

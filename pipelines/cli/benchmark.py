@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     settings = read_set_option(arguments)
     with bundle_folder(arguments) as folder:
-        from slimgate.core.run.recheck import benchmark_stored, earlier_report
         from slimgate.core.reports.report import side_by_side
+        from slimgate.core.run.recheck import benchmark_stored, earlier_report
         from slimgate.pipelines.cli.summary import print_verdict
 
         timing, report = benchmark_stored(folder, settings), earlier_report(folder)

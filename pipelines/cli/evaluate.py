@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     settings = {"data.path": arguments.data} | read_set_option(arguments)
     with bundle_folder(arguments) as folder:
-        from slimgate.core.run.recheck import earlier_report, evaluate_stored
-        from slimgate.core.reports.report import side_by_side
         from slimgate.core.models.scores import Quality
+        from slimgate.core.reports.report import side_by_side
+        from slimgate.core.run.recheck import earlier_report, evaluate_stored
 
         scores, report = evaluate_stored(folder, settings), earlier_report(folder)
     if arguments.json:

@@ -9,16 +9,13 @@ from typing import Any
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Recipe
+from slimgate.core.run.table import STAGES
 from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_SECRET, Deployment, Pool, WorkPool
 
 GPU = "nvidia.com/gpu"
 GPUS_VARIABLE = "SLIMGATE_GPUS"
 POD_COMMAND = ["python", "-P", "-m", "slimgate.pipelines.cluster.pod"]
 _SCRATCH = "/scratch"
-_LIGHT_STEPS = ("load_teacher", "check_options", "publish")
-_DISTILLING_STEPS = ("recover_masked", "kd_finetune", "train_quantized")
-_TRAINING_STEPS = ("train_teacher", "build_gated_student", "prune_plain", "sparsify", *_DISTILLING_STEPS)
-_PROBING_STEPS = ("lagrangian_train", "export_pruned")
 _RESTRICTED = {
     "runAsNonRoot": True,
     "allowPrivilegeEscalation": False,
@@ -36,16 +33,17 @@ class Place:
 
 def place(step: str, recipe: Recipe, deployment: Deployment) -> Place:
     """Whatever times a model, or depends on the hardware that will serve it, runs on the serving nodes."""
-    if step in _LIGHT_STEPS:
+    stage = next((stage for stage in STAGES if stage.name == step), None)
+    nodes = stage.nodes if stage else "any" if step == "publish" else "serving"
+    if nodes == "any":
         return Place(deployment.other)
-    if step in _TRAINING_STEPS or (step in _PROBING_STEPS and not recipe.probes.enabled):
+    if nodes == "training" or (nodes == "probing" and not recipe.probes.enabled):
         pool = deployment.training or deployment.serving
         if recipe.device == "cpu":
             return Place(pool)
     else:
         pool = deployment.serving
-    asked = {"lagrangian_train": recipe.search.gpus} | dict.fromkeys(_DISTILLING_STEPS, recipe.finetune.gpus)
-    ranks = asked.get(step, 1)
+    ranks = stage.gpus(recipe) if stage else 1
     if pool.gpu:
         return Place(pool, 1 if recipe.device == "cpu" else ranks)
     if ranks > 1 and recipe.device != "cpu":

@@ -11,9 +11,9 @@ from zenml.orchestrators import PipelineSubmissionError
 from zenml.orchestrators.utils import get_config_environment_vars
 
 from slimgate.core.base.errors import Fault
-from slimgate.core.reports.output import REPORT, read_report, write_output
 from slimgate.core.base.progress import heading, log
 from slimgate.core.config.recipe import Recipe
+from slimgate.core.reports.output import REPORT, read_report, write_output
 from slimgate.core.reports.report import Report
 from slimgate.pipelines.cluster.configuration import placed_pipeline
 from slimgate.pipelines.cluster.deployment import Deployment

@@ -6,10 +6,10 @@ from typing import Any
 import yaml
 from pydantic_core import to_json
 
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.base.hashing import hash_parts, hash_tensors
-from slimgate.core.config.recipe import Recipe
+from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Recipe
+from slimgate.core.models.bundle import Bundle
 
 _FIRST_KEYS = yaml.safe_load(Path(__file__).with_name("first_keys.yaml").read_bytes())
 _NOT_INPUTS: dict[str, Any] = {"model": {"id"}, "data": {"path"}} | dict.fromkeys(
@@ -23,7 +23,7 @@ def hash_inputs(teacher_sha256: str, data_sha256: str, recipe: Recipe) -> str:
 
 
 def hash_bundle(bundle: Bundle) -> str:
-    return hash_parts([_lasting_json(bundle.spec, "spec"), hash_tensors(bundle.model.state_dict()), bundle.onnx or b""])
+    return bundle.digest_with(_lasting_json(bundle.spec, "spec"))
 
 
 def _lasting_json(record: Record, kind: str, exclude: dict[str, Any] | None = None) -> bytes:

@@ -5,8 +5,8 @@ from pathlib import Path
 from mlflow.entities.model_registry import ModelVersion
 
 from slimgate.core.base.errors import Fault, InputError
-from slimgate.core.reports.output import read_report
 from slimgate.core.base.progress import log
+from slimgate.core.reports.output import read_report
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Action, Aliases, predecessors
 from slimgate.steps.tracking.packaging import read_policy

@@ -13,12 +13,12 @@ import yaml
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
+from slimgate.core.config.recipe import PromotionConfig, Recipe, Workload
 from slimgate.core.data.batch import MASK
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
-from slimgate.core.runtimes.providers import provider_names
 from slimgate.core.reports.output import save_report
-from slimgate.core.config.recipe import PromotionConfig, Recipe, Workload
 from slimgate.core.reports.report import Report
+from slimgate.core.runtimes.providers import provider_names
 
 _RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.
@@ -27,7 +27,7 @@ _EXAMPLE_SIZES = {"batch": 1, "length": 2, "past_length": 1, "total_length": 3}
 
 def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, identity: Model) -> None:
     assert shipped.onnx is not None
-    model, spec, workload = onnx.load_from_string(shipped.onnx), shipped.spec, report.workload
+    model, spec, workload = shipped.onnx.graph(), shipped.spec, report.workload
     runtime = "onnxruntime-gpu" if workload.device == "cuda" else "onnxruntime"
     mlflow.onnx.save_model(
         model,

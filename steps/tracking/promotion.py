@@ -6,13 +6,14 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 
-from slimgate.core.data.dataset import Split
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.bundle import Bundle, Stored
-from slimgate.core.reports.output import read_report
-from slimgate.core.reports.contest import hold_contest, why_incomparable
-from slimgate.core.reports.policy import Contest, Decision, Promotion, drop_limit, wins
 from slimgate.core.config.recipe import Recipe, Workload
+from slimgate.core.data.dataset import Split
+from slimgate.core.models.bundle import Bundle, Stored
+from slimgate.core.reports.contest import hold_contest, judged_by_teacher, why_incomparable
+from slimgate.core.reports.output import read_report
+from slimgate.core.reports.policy import Contest, Decision, Promotion, drop_limit, wins
+from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases, withdrawn
 from slimgate.steps.tracking.packaging import read_interface
@@ -102,7 +103,10 @@ class _Candidate:
         try:
             with downloaded(rival) as theirs:
                 check_comparable(rival, theirs, self.folder)
-                if self._judged_by_teacher and rival.tags.get(tags.TEACHER) != self.version.tags[tags.TEACHER]:
+                if (
+                    judged_by_teacher(self.teacher.spec, self.reporting)
+                    and rival.tags.get(tags.TEACHER) != self.version.tags[tags.TEACHER]
+                ):
                     raise Incomparable("had another teacher, and there are no labels to decide between the two")
                 models = self._open(theirs, workload), self._open(self.folder, workload)
         except (BrokenVersion, InputError) as error:
@@ -112,12 +116,8 @@ class _Candidate:
         MlflowClient().set_model_version_tag(self.version.name, self.version.version, tags.CONTEST, note)
         return contest
 
-    @property
-    def _judged_by_teacher(self) -> bool:
-        return not self.teacher.spec.generates and self.reporting.samples[0].label is None
-
     def _open(self, folder: Path, workload: Workload) -> Bundle | Stored:
-        if workload.runtime == "onnxruntime":
+        if not find_runtime(workload.runtime).runs_module:
             return Stored.open(folder)
         own_module = Stored.open(folder).spec.architecture.library == "python"
         return Bundle.open_trusting(folder, self.teacher.spec.architecture.name if own_module else None)

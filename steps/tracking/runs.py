@@ -12,14 +12,14 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
-from slimgate.core.data.dataset import Split
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.mirror import S3
-from slimgate.core.reports.output import save_report
 from slimgate.core.config.recipe import Recipe
-from slimgate.core.reports.report import Report
 from slimgate.core.config.settings import flatten
+from slimgate.core.data.dataset import Split
+from slimgate.core.reports.output import save_report
+from slimgate.core.reports.report import Report
 from slimgate.steps.tracking import tags
 
 _DIGEST_LENGTH = 32  # MLflow stores at most 36 characters.

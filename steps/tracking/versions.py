@@ -16,12 +16,11 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
 from slimgate.core.base.errors import Fault
-from slimgate.core.models.bundle import Bundle, Stored
 from slimgate.core.base.hashing import hash_parts
-from slimgate.core.runtimes.onnx_runtime import OUTPUT
-from slimgate.core.reports.output import read_report
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Recipe
+from slimgate.core.models.bundle import Bundle, Stored
+from slimgate.core.reports.output import read_report
 from slimgate.core.reports.report import Report
 from slimgate.steps.faults import explain_outage, without_credentials
 from slimgate.steps.tracking import tags
@@ -105,7 +104,7 @@ def _predict(model: Any, ours: bool) -> None:
         return
     output = model.predict(model.input_example)
     if ours:
-        labels, logits = model.metadata.metadata["labels"], output[OUTPUT]
+        labels, logits = model.metadata.metadata["labels"], next(iter(output.values()))
         if not np.isfinite(logits).all() or (labels and max(2, logits.shape[-1]) != max(2, len(labels))):
             raise ValueError("it does not give one finite logit for each label")
 

@@ -4,9 +4,9 @@ import boto3
 import pytest
 
 from slimgate.core import InputError
-from slimgate.core.data.sources import index_data
 from slimgate.core.base.mirror import fresh_path
 from slimgate.core.config.recipe import DataConfig
+from tests.support import index_data
 
 
 @pytest.fixture

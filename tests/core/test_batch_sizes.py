@@ -3,8 +3,8 @@ import torch
 
 from slimgate.core import InputError
 from slimgate.core.base.errors import Fault
-from slimgate.core.measure.throughput import Trial, find_best
 from slimgate.core.config.options import ThroughputConfig
+from slimgate.core.measure.throughput import Trial, find_best
 from slimgate.core.training import loop
 from slimgate.core.training.batch_size import largest_batch, measure_peak
 from tests.core.test_training import Probe, distil, run

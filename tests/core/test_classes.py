@@ -11,9 +11,10 @@ import pytest
 from PIL import Image
 
 from slimgate.core import InputError
-from slimgate.core.data.sources import index_data, index_for_scoring
+from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import DataConfig
-from tests.support import write_images
+from slimgate.core.data.sources import index_for_scoring
+from tests.support import index_data, write_images
 
 TEXT, IMAGE = "text-classification", "image-classification"
 
@@ -44,7 +45,7 @@ class Source:
         return [self._classes(x) for x in index_data(DataConfig(path=str(self.folder), **settings), self.task, model)]
 
     def scored(self):
-        return self._classes(index_for_scoring(DataConfig(path=str(self.folder)), self.task))
+        return self._classes(index_for_scoring(DataConfig(path=str(self.folder)), TASKS[self.task]))
 
     def classes(self, labels, model=None, column="label", **settings):
         self.write("train", labels * 3, column=column)

@@ -6,16 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slimgate.core import InputError
-from slimgate.core.run import stages
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.measure.latency_profile import LatencyProfile
-from slimgate.core.pruning.dual import Dual
-from slimgate.core.pruning.fastest import lowest_budget
-from slimgate.core.pruning.gates import project
-from slimgate.core.pruning.search import Search, lagrangian_train
-from slimgate.core.pruning.solver import solve
-from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.pruning.tighten import tighten
 from slimgate.core.config.recipe import (
     DualConfig,
     ImportanceConfig,
@@ -25,6 +15,16 @@ from slimgate.core.config.recipe import (
     Target,
     Workload,
 )
+from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.pruning.dual import Dual
+from slimgate.core.pruning.fastest import lowest_budget
+from slimgate.core.pruning.gates import project
+from slimgate.core.pruning.search import Search, lagrangian_train
+from slimgate.core.pruning.solver import solve
+from slimgate.core.pruning.student import GatedStudent
+from slimgate.core.pruning.tighten import tighten
+from slimgate.core.run import stages
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from tests.support import interrupt_at, mac_cost, make_data, make_limits, make_teacher, same_weights
 
 TEACHER = make_teacher()

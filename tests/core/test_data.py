@@ -6,12 +6,11 @@ import torch
 from PIL import Image
 
 from slimgate.core import InputError
-from slimgate.core.data import image_reader
-from slimgate.core.models.feed import open_reader
-from slimgate.core.data.images import Preprocessing
-from slimgate.core.data.sources import index_data
 from slimgate.core.config.recipe import Augmentation, DataConfig
-from tests.support import COLOURS, make_feed, write_images
+from slimgate.core.data import image_reader
+from slimgate.core.data.images import Preprocessing
+from slimgate.core.models.feed import open_reader
+from tests.support import COLOURS, index_data, make_feed, write_images
 
 
 def index(folder):

@@ -2,12 +2,12 @@
 
 import pytest
 
-from slimgate.core.run import stages
-from slimgate.core.models.feed import Feed
+from slimgate.core.config.recipe import FinetuneConfig, SearchConfig, Workload
 from slimgate.core.models.effort import Effort
+from slimgate.core.models.feed import Feed
 from slimgate.core.pruning.search import lagrangian_train
 from slimgate.core.pruning.student import GatedStudent, initial_logits
-from slimgate.core.config.recipe import FinetuneConfig, SearchConfig, Workload
+from slimgate.core.run import stages
 from slimgate.core.training.loop import count_steps
 from slimgate.pipelines import load_recipe
 from tests.support import mac_cost, make_limits

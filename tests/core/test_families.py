@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from slimgate.core import InputError
+from slimgate.core.config.recipe import RefitConfig
+from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.folding import folded_copy
+from slimgate.core.models.work import count_macs, count_work
+from slimgate.core.pruning.checks import check_supported, surgery_error
+from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.runtimes.export import check_parity, export_onnx
 from slimgate.core.structure.graph.find_sites import find_heads
-from slimgate.core.models.work import count_macs, count_work
-from slimgate.core.models.architecture import Architecture
-from slimgate.core.pruning.checks import check_supported, surgery_error
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.pruning.refit import refit
-from slimgate.core.config.recipe import RefitConfig
 from tests.nets import Net
 from tests.support import ARCHITECTURES, HUGGING_FACE, VIT, bundle_of, make_feed, make_limits, make_teacher
 
@@ -166,7 +166,7 @@ def test_other_libraries_slice_refit_export_and_reload(architecture, expected, i
     teacher = bundle_of(architecture)
     assert set(kinds(teacher).values()) == {"stream", "block", *expected}
     cut, inputs = assert_slices(teacher, 3), teacher.example(3)
-    exported = export_onnx(refit(teacher, cut, make_feed(teacher, images), RefitConfig(rounds=1, samples=32)))
+    exported = export_onnx(refit_layers(teacher, cut, make_feed(teacher, images), RefitConfig(rounds=1, samples=32)))
     check_parity(exported, inputs)
     exported.save(tmp_path)
     torch.testing.assert_close(Bundle.open(tmp_path).model(*inputs), exported.model(*inputs))

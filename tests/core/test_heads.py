@@ -6,34 +6,34 @@ import shlex
 import unicodedata
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from slimgate.core import InputError
-from slimgate.core import compress
-from slimgate.core.run import stages
-from slimgate.core.data.batch import IMAGES
-from slimgate.core.models.feed import open_reader
-from slimgate.core.measure.evaluation import Judge, evaluate
-from slimgate.core.precision import choice as precision
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.precision.rounding import rank_sensitivity
-from slimgate.core.runtimes.onnx_runtime import open_session
-from slimgate.core.models.labels import Vocabulary
-from slimgate.core.reports.contest import hold_contest, why_incomparable
-from slimgate.core.pruning.importance import score_units
-from slimgate.core.run.recheck import evaluate_stored
+from slimgate.core import InputError, compress
+from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, Workload
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.data.batch import IMAGES
+from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.models import modes
-from slimgate.core.training.distill import Distillation
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import open_reader
+from slimgate.core.models.inference import held_out_quality
+from slimgate.core.precision import choice as precision
+from slimgate.core.precision.rounding import rank_sensitivity
+from slimgate.core.pruning.importance import score_units
+from slimgate.core.reports.contest import hold_contest, why_incomparable
+from slimgate.core.run import stages
+from slimgate.core.run.recheck import evaluate_stored
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.tasks.teacher_checks import better_outputs, check_teacher, is_significant
+from slimgate.core.training.distill import Distillation
 from slimgate.pipelines.recipes import parse_yaml
-from tests.support import BRIEF, load_model, make_data, make_feed, profile_by_macs, write_images
+from tests.support import BRIEF, load_model, make_data, make_feed, profile_by_macs, replace_stage, write_images
 from tests.texts import LENGTH, save_text_model, write_reviews
 
 PALETTE = list(itertools.product((30, 128, 225), repeat=3))[::2]
@@ -71,7 +71,7 @@ def load(model, classes, **options):
 def checked(model, folder, **options):
     teacher = load(model, make_data(folder).classes, **options)
     check_teacher(teacher, feed := make_feed(teacher, folder), trained_here=False)
-    return Judge(teacher, feed).teacher_quality().accuracy
+    return held_out_quality(teacher, feed).accuracy
 
 
 def printed_labels(model, folder):
@@ -159,7 +159,7 @@ def test_a_whole_run_ships_one_logit_and_enters_no_autocast_when_that_is_off(bin
     monkeypatch.setattr(
         torch.autocast, "__enter__", lambda x: (enter(x), entered.append(torch.is_autocast_enabled("cpu")))
     )
-    monkeypatch.setattr("slimgate.core.run.table.profile_latency", profile_by_macs)
+    replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     monkeypatch.setattr(precision, "choose_precision", lambda *_: PrecisionPlan(name="int8"))
     settings = BRIEF | {f"model.{key}": value for key, value in binary.items()} | {"model.pretrained": True}
     settings |= {f"{loop}.mixed_precision": "off" for loop in LOOPS} | {"probes.enabled": False, "device": "cpu"}
@@ -170,7 +170,9 @@ def test_a_whole_run_ships_one_logit_and_enters_no_autocast_when_that_is_off(bin
     assert result.model[4].in_features < 32
     assert result.report.student.per_class == {"0": 1, "1": 1}
     images = np.stack([np.zeros((3, 32, 32), np.float32), np.ones((3, 32, 32), np.float32)])
-    assert (open_session(result.onnx, "cpu", 1).run(None, {IMAGES: images})[0] > 0).tolist() == [[False], [True]]
+    assert (
+        onnxruntime.InferenceSession(result.onnx, providers=["CPUExecutionProvider"]).run(None, {IMAGES: images})[0] > 0
+    ).tolist() == [[False], [True]]
 
 
 @pytest.mark.parametrize("loop", [*LOOPS, None])
@@ -220,14 +222,14 @@ def test_features_are_not_taken_for_logits():
 @pytest.mark.parametrize("labels", [None, ["ham", "spam"], ["-1", "1"]])
 @pytest.mark.parametrize("task", ["image-classification", "text-classification"])
 def test_minus_one_and_one_are_the_two_outputs(labels, task):
-    assert Vocabulary.of(labels, 2, True, task).match(["-1", "1"]) == {"-1": 0, "1": 1}
-    assert Vocabulary.of(["1", "-1"], 2, True, task).match(["+1", "-1"]) == {"+1": 0, "-1": 1}
-    assert Vocabulary.of(None, 3, True, task).match(["-1", "0", "1"]) == {"0": 0, "1": 1}
+    assert TASKS[task].vocabulary(labels, 2, True).match(["-1", "1"]) == {"-1": 0, "1": 1}
+    assert TASKS[task].vocabulary(["1", "-1"], 2, True).match(["+1", "-1"]) == {"+1": 0, "-1": 1}
+    assert TASKS[task].vocabulary(None, 3, True).match(["-1", "0", "1"]) == {"0": 0, "1": 1}
 
 
 def test_names_match_in_any_case_and_unicode_form():
     decomposed = unicodedata.normalize("NFD", "CAFÉ")
-    vocabulary = Vocabulary.of(["straße", "café"], 2, True, "text-classification")
+    vocabulary = TASKS["text-classification"].vocabulary(["straße", "café"], 2, True)
     assert vocabulary.match([decomposed, "STRASSE"]) == {decomposed: 1, "STRASSE": 0}
 
 

@@ -14,12 +14,10 @@ import pytest
 from PIL import Image
 
 from slimgate.core import InputError
-from slimgate.core.data import decoding
-from slimgate.core.data import survey
-from slimgate.core.data.decoding import decode, open_image
-from slimgate.core.data.sources import index_data
 from slimgate.core.config.recipe import DataConfig
-from tests.support import COLOURS, write_images
+from slimgate.core.data import decoding, survey
+from slimgate.core.data.decoding import decode, open_image
+from tests.support import COLOURS, index_data, write_images
 
 CLEAN = Image.fromarray(np.repeat(np.arange(0, 240, 10, np.uint8).reshape(4, 6, 1), 3, 2))
 

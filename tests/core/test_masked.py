@@ -6,12 +6,12 @@ from safetensors.torch import save_file
 from torch import nn
 
 from slimgate.core import InputError
-from slimgate.core.run import stages
+from slimgate.core.config.options import MaskedConfig
+from slimgate.core.config.recipe import Augmentation, FinetuneConfig
 from slimgate.core.data.batch import Batch, Inputs
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import Augmentation, FinetuneConfig
+from slimgate.core.run import option_stages, stages
 from slimgate.core.toolbox import patches
 from slimgate.core.toolbox.patch_recovery import MaskedRecovery
 from tests.support import (
@@ -44,7 +44,7 @@ def vit():
 
 def recover(vit, images, checkpoint=None, data=None, **settings):
     masked = MaskedConfig(**{"mode": "before", "steps": 3} | settings)
-    return stages.recover_masked(*vit, data or make_data(images), LOOP, masked, checkpoint)
+    return option_stages.recover_masked(*vit, data or make_data(images), LOOP, masked, checkpoint)
 
 
 ROOT_5 = math.sqrt(5)

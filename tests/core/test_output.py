@@ -26,7 +26,7 @@ def write(folder, models, which):
 def held(folder, models):
     """Which of the models the folder holds. It must be whole."""
     which = read_report(folder).samples
-    assert Stored.open(folder).onnx == models[which].onnx
+    assert Stored.open(folder).onnx.contents() == models[which].onnx.contents()
     return which
 
 

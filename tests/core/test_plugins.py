@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from slimgate.core import InputError
-from slimgate.core import load
-from slimgate.core.structure.describe import hash_plugins
+from slimgate.core import InputError, load
+from slimgate.core.base.hashing import hash_parts
+from slimgate.core.base.plugins import plugin_sources
 from slimgate.core.models import architecture
 from slimgate.core.pruning.checks import check_supported
 from tests.support import make_limits, same_weights
@@ -31,7 +31,7 @@ def install(folder):
 
 def test_an_added_family_is_pruned_exported_reloaded_and_part_of_the_cache_key(tmp_path, monkeypatch):
     install(tmp_path / "site")
-    without_it = hash_plugins()
+    without_it = hash_parts(plugin_sources())
     with monkeypatch.context() as patch:
         patch.syspath_prepend(tmp_path / "site")
         teacher = text_teacher(tmp_path / "model", "qwen2")
@@ -40,10 +40,10 @@ def test_an_added_family_is_pruned_exported_reloaded_and_part_of_the_cache_key(t
         pruned = teacher.pruned(make_limits(teacher).random_plan(np.random.default_rng(0), 0.5))
         pruned.save(tmp_path / "bundle")
         assert same_weights(load(tmp_path / "bundle"), pruned.model)
-        before = hash_plugins()
+        before = hash_parts(plugin_sources())
         with (tmp_path / "site" / "my_families.py").open("a") as file:
             file.write("# An edit.\n")
-        assert len({without_it, before, hash_plugins()}) == 3
+        assert len({without_it, before, hash_parts(plugin_sources())}) == 3
         del sys.modules["my_families"]
     architecture._structure.cache_clear()
     with pytest.raises(InputError, match="no description"):

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
-from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.reports.contest import accuracy_gain, hold_contest, perplexity_gain
-from slimgate.core.reports.policy import Contest, wins
 from slimgate.core.config.recipe import PromotionConfig, Target, Workload
+from slimgate.core.reports.contest import hold_contest
+from slimgate.core.reports.policy import Contest, wins
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.tasks.classification import accuracy_gain
+from slimgate.core.tasks.text_generation import perplexity_gain
 from tests.shipped import colour_reader, make_report
 from tests.support import make_data
 from tests.texts import text_teacher, write_prose

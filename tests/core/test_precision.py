@@ -7,20 +7,20 @@ import pytest
 import torch
 
 from slimgate.core import InputError
-from slimgate.core.measure.evaluation import onnx_predictor
+from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
+from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.precision.choice import choose_precision, ship
-from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.precision.rounding import correct_biases, rank_sensitivity, round_weight
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.hooks import on_outputs
 from slimgate.core.structure.layers import as_rows, weighted_layers
-from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from tests.support import make_feed, make_teacher, same_weights
 
 CONFIG = QuantizeConfig(samples=16)
 
 
 def weight_elements(bundle, data_type):
-    tensors = onnx.load_from_string(bundle.onnx).graph.initializer
+    tensors = bundle.onnx.graph().graph.initializer
     return sum(np.prod(tensor.dims) for tensor in tensors if tensor.data_type == data_type and len(tensor.dims) > 1)
 
 
@@ -36,13 +36,13 @@ def test_a_lower_precision_stays_close_and_spares_float_layers(kind, precision, 
     teacher = make_teacher(kind)
     feed = make_feed(teacher, images)
     whole, mixed = (ship(teacher, PrecisionPlan(name=precision, float_layers=x), feed, CONFIG) for x in ([], [layer]))
-    assert operation in {node.op_type for node in onnx.load_from_string(whole.onnx).graph.node}
+    assert operation in {node.op_type for node in whole.onnx.graph().graph.node}
     narrow = onnx.TensorProto.INT8 if precision == "int8" else onnx.TensorProto.FLOAT16
     spared = weight_elements(whole, narrow) - weight_elements(mixed, narrow)
     assert spared == teacher.model.get_submodule(layer).weight.numel()
     inputs = feed.batch("check", 0, 8).inputs
     expected = teacher.model(*inputs)
-    assert (onnx_predictor(whole, "cpu")(inputs) - expected).norm() < 0.1 * expected.norm()
+    assert (open_predictor(whole, "onnxruntime", "cpu")(inputs) - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("name", ["layer1.0.conv1", "layer1.0.conv2", "fc"])
@@ -96,7 +96,9 @@ def test_auto_does_not_round_a_teacher_that_is_fast_enough(teacher, feed, measur
 def test_damage_is_weighed_against_the_pruning_that_it_saves(
     teacher, feed, measured, monkeypatch, wanted, speedup, chosen
 ):
-    monkeypatch.setattr("slimgate.core.measure.evaluation.Judge.score_file", lambda *_: SimpleNamespace(kl=0.05, drop=1))
+    monkeypatch.setattr(
+        "slimgate.core.measure.evaluation.Judge.score_file", lambda *_: SimpleNamespace(kl=0.05, drop=1)
+    )
     monkeypatch.setattr("slimgate.core.precision.choice.rank_sensitivity", lambda *_: ["fc", "conv1"])
     assert choose(teacher, feed, wanted, Target(speedup=speedup)) == PrecisionPlan(name=chosen)
 

@@ -7,12 +7,13 @@ import onnx
 import pytest
 
 from slimgate.core import InputError
+from slimgate.core.config.recipe import Workload
+from slimgate.core.measure.timer import compare
+from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 from slimgate.core.runtimes.onnx_runtime import OnnxRunner
 from slimgate.core.runtimes.providers import CUDA, TENSORRT, choose_providers, computed_on_cpu
-from slimgate.core.measure.timer import compare
-from slimgate.core.config.recipe import Workload
+from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 from slimgate.pipelines import load_recipe
 from tests.machine import Machine
 from tests.texts import text_teacher
@@ -29,18 +30,21 @@ graph (float[N, 2] x) => (float[N, 2] y, int64[2] size) {
 
 def test_the_check_for_fallback_names_arithmetic_and_leaves_out_shapes(tmp_path):
     model, example = onnx.parser.parse_model(SHAPES_AND_SUMS), {"x": np.ones((3, 2), np.float32)}
-    runner = OnnxRunner(model.SerializeToString(), "fp32", Workload(), example, tmp_path / "trace")
+    runner = OnnxRunner(OnnxFile.of(model), "fp32", Workload(), example, tmp_path / "trace")
     runner.run()
     assert computed_on_cpu(Path(runner.session.end_profiling())) == ["sum (Add)"]
 
 
 def test_tensorrt_falls_to_cuda_and_shares_no_engine_between_files():
     workload = Workload(device="cuda", tensorrt=True, cuda_graphs=True)
-    first, second = choose_providers(b"one", workload, "fp16"), choose_providers(b"two", workload, "fp32")
+    first, second = (
+        choose_providers(OnnxFile.of(onnx.ModelProto(doc_string="one")), workload, "fp16"),
+        choose_providers(OnnxFile.of(onnx.ModelProto(doc_string="two")), workload, "fp32"),
+    )
     assert list(first) == [TENSORRT, CUDA]
     assert first[TENSORRT]["trt_engine_cache_path"] != second[TENSORRT]["trt_engine_cache_path"]
     assert (first[TENSORRT]["trt_fp16_enable"], second[TENSORRT]["trt_fp16_enable"]) == ("True", "False")
-    assert choose_providers(b"", Workload(device="cuda", cuda_graphs=True), "fp32") == {
+    assert choose_providers(OnnxFile(), Workload(device="cuda", cuda_graphs=True), "fp32") == {
         CUDA: {"enable_cuda_graph": "1"}
     }
 
@@ -71,7 +75,7 @@ def test_the_timer_takes_the_clock_of_a_device():
 
 def test_a_llama_in_fp16_squares_in_fp32(tmp_path):
     exported = convert(export_onnx(text_teacher(tmp_path, "llama")), PrecisionPlan(name="fp16"), [])
-    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(exported.onnx)).graph
+    graph = onnx.shape_inference.infer_shapes(exported.onnx.graph()).graph
     types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
 
     def results(operation):

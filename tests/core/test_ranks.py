@@ -7,10 +7,8 @@ import psutil
 import pytest
 import torch
 
-from slimgate.core import InputError
-from slimgate.core import compress
-from slimgate.core.run import stages
-from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core import InputError, compress
+from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import (
     FinetuneConfig,
     ImportanceConfig,
@@ -20,6 +18,8 @@ from slimgate.core.config.recipe import (
     Target,
     Workload,
 )
+from slimgate.core.run import stages
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.training.checkpoint import load_checkpoint
 from tests.support import make_data, make_limits, make_teacher, profile_by_macs
 
@@ -69,7 +69,9 @@ def finetune(images, checkpoint=None, device="cpu", **settings):
     teacher = make_teacher()
     start = teacher.pruned(make_limits(teacher, min_keep=0.7, max_dropped_blocks=0).smallest_plan())
     config = FinetuneConfig(steps=12, validate_every=6, label_loss=0, **EXACT | settings)
-    return start, *stages.kd_finetune(teacher, start, make_data(images, device=device), config, checkpoint=checkpoint)
+    return start, *stages.kd_finetune(
+        teacher, start, make_data(images, device=device), config, MaskedConfig(), checkpoint
+    )
 
 
 @pytest.mark.slow

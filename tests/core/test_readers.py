@@ -16,10 +16,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimgate.core import InputError
-from slimgate.core import load
-from slimgate.core.data.tables import read_table
+from slimgate.core import InputError, load
 from slimgate.core.config.settings import recipe_keys
+from slimgate.core.data.tables import read_table
 from slimgate.pipelines import load_recipe
 from slimgate.pipelines.cli.main import main
 from slimgate.pipelines.recipes import parse_yaml

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from slimgate.core import InputError
-from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.measure.timer import Comparison
 from slimgate.core.reports.output import write_output
 from slimgate.core.run.recheck import benchmark_stored, evaluate_stored
+from slimgate.core.runtimes.export import export_onnx
 from tests.shipped import colour_reader, make_report
 from tests.support import COLOURS, write_images
 
@@ -50,7 +50,7 @@ def test_a_stored_model_is_timed_against_its_unpruned_self_and_its_target(teache
     timing = benchmark_stored(tmp_path / "out", {"workload.batch_size": 4})
     assert (timing.speedup, timing.target_met, timing.student.samples_per_second) == (1.5, False, 2000)
     assert timing.student.parameters < timing.teacher.parameters
-    assert timing.teacher.size_bytes == pytest.approx(len(export_onnx(teacher).onnx), rel=0.02)
+    assert timing.teacher.size_bytes == pytest.approx(export_onnx(teacher).onnx.size, rel=0.02)
     assert benchmark_stored(tmp_path / "out", {"target.latency_ms": 2.5}).target_met
     (tmp_path / "out" / "report.json").unlink()
     assert benchmark_stored(tmp_path / "out", {}).target is None

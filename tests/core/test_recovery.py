@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from slimgate.core.pruning.importance import score_units
+from slimgate.core.config.recipe import ImportanceConfig, RefitConfig
 from slimgate.core.measure.innovations import Innovations, measure_inputs
 from slimgate.core.pruning.gating import gated, hard_gates
-from slimgate.core.pruning.refit import refit
+from slimgate.core.pruning.importance import score_units
+from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.structure.sites import Span
-from slimgate.core.config.recipe import ImportanceConfig, RefitConfig
 from tests.support import ARCHITECTURES, make_feed, make_limits, make_teacher, same_weights
 
 SITE, CONSUMER = "layer1.0.conv1", "layer1.0.conv2"
@@ -42,7 +42,7 @@ def test_importance_sees_redundancy_that_magnitude_misses(twins, feed):
 def test_the_refit_hands_a_removed_channels_work_to_its_twin(twins, feed):
     cut = twins.pruned({SITE: [0, *range(2, 16)]})
     inputs = feed.batch("check", 0, 16).inputs
-    refitted = refit(twins, cut, feed, RefitConfig(rounds=2, samples=128, ridge=1e-3))
+    refitted = refit_layers(twins, cut, feed, RefitConfig(rounds=2, samples=128, ridge=1e-3))
     before, after = ((bundle.model(*inputs) - twins.model(*inputs)).abs().mean() for bundle in (cut, refitted))
     assert after < 0.1 * before
 
@@ -74,7 +74,7 @@ def test_the_refit_recovers_most_of_a_random_cut(kind, images):
     blocks = [site.name for site in teacher.structure.sites if site.kind == "block"]
     cut = teacher.pruned(plan | {block: [] for block in blocks[:1]})
     before, inputs = copy.deepcopy(cut.model), feed.batch("check", 0, 32).inputs
-    refitted = refit(teacher, cut, feed, RefitConfig(rounds=1, samples=128))
+    refitted = refit_layers(teacher, cut, feed, RefitConfig(rounds=1, samples=128))
     errors = [(bundle.model(*inputs) - teacher.model(*inputs)).square().mean() for bundle in (cut, refitted)]
     assert errors[1] < 0.3 * errors[0]
     assert same_weights(cut.model, before)

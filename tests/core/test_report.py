@@ -4,23 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from slimgate.core import InputError
-from slimgate.core import Withheld
-from slimgate.core import compress
-from slimgate.core import load
-from slimgate.core.run import stages
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core import InputError, Withheld, compress, load
+from slimgate.core.config.recipe import PruningConfig, Target, Workload
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.timer import Comparison
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.reports.output import check_output, read_report
-from slimgate.core.config.recipe import PruningConfig, Target, Workload
 from slimgate.core.reports.report import build_report
 from slimgate.core.reports.report_page import render_report
-from slimgate.core.models.scores import score
+from slimgate.core.run import stages
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from tests.machine import Machine
 from tests.shipped import make_report
-from tests.support import ARCHITECTURES, BRIEF, profile_by_macs, same_weights
+from tests.support import ARCHITECTURES, BRIEF, IMAGE_TASK, profile_by_macs, replace_stage, same_weights
 
 TINY = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "workload.batch_size": 8}
 
@@ -29,11 +25,13 @@ def test_scores_match_a_hand_count():
     student = torch.tensor([[6.0, 5, 4, 3, 2, 1]]).repeat(4, 1)
     teacher = torch.eye(6)[[0, 0, 4, 5]]
     truth = torch.tensor([0, 1, 4, 5])
-    result = score([(student[part], teacher[part], truth[part]) for part in (slice(1), slice(1, 4))], list("abcdef"))
+    result = IMAGE_TASK.score(
+        [(student[part], teacher[part], truth[part]) for part in (slice(1), slice(1, 4))], list("abcdef")
+    )
     assert (result.student.accuracy, result.student.top5, result.teacher.accuracy) == (0.25, 0.75, 0.75)
     assert result.student.per_class == {"a": 1, "b": 0, "e": 0, "f": 0}
     assert (result.agreement, result.drop) == (0.5, 50)
-    assert score([(student, torch.eye(6)[[0, 0, 0, 5]], None)], list("abcdef")).drop == 25
+    assert IMAGE_TASK.score([(student, torch.eye(6)[[0, 0, 0, 5]], None)], list("abcdef")).drop == 25
 
 
 def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
@@ -46,7 +44,7 @@ def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
 
 @pytest.fixture
 def fixed_profile(monkeypatch):
-    monkeypatch.setattr("slimgate.core.run.table.profile_latency", profile_by_macs)
+    replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
 
 
@@ -60,7 +58,7 @@ def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
     profile = profile_by_macs(teacher, Workload(), plan, None, PruningConfig())
     timing, evaluation = (
         benchmark(teacher, teacher, plan, Workload(), 3),
-        score([(torch.eye(3), torch.eye(3), None)], []),
+        IMAGE_TASK.score([(torch.eye(3), torch.eye(3), None)], []),
     )
     (miss,) = build_report(Target(speedup=2), teacher, plan, timing, timing, evaluation, {}, profile, None).missed
     assert ("seems busy" in miss) == busy
@@ -70,7 +68,7 @@ def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
 def test_a_target_that_is_met_says_when_its_timing_shared_a_core(teacher, fixed_profile, monkeypatch, waited, busy):
     timed = Comparison(np.full((1, 3), 3.0), np.full((1, 3), 1.0), waited)
     monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: timed)
-    plan, evaluation = PrecisionPlan(name="fp32"), score([(torch.eye(3), torch.eye(3), None)], [])
+    plan, evaluation = PrecisionPlan(name="fp32"), IMAGE_TASK.score([(torch.eye(3), torch.eye(3), None)], [])
     timing = benchmark(teacher, teacher, plan, Workload(), 3)
     report = build_report(Target(latency_ms=2), teacher, plan, timing, timing, evaluation, {}, None, None)
     assert report.target_met
@@ -93,12 +91,12 @@ def test_without_probes_the_same_seed_gives_the_same_weights(images, fixed_profi
 
 
 def test_the_verdict_is_on_the_final_file(images, fixed_profile, tmp_path, monkeypatch):
-    def export_onnx(teacher, model, *arguments, original=stages.export_onnx):
+    def export_onnx(teacher, model, data, precision, config, device):
         with torch.no_grad():
             model.model.fc.bias[0] = 1e4
-        return original(teacher, Bundle(model.model, model.spec), *arguments)
+        return stages.export_onnx(teacher, Bundle(model.model, model.spec), data, precision, config, device)
 
-    monkeypatch.setattr(stages, "export_onnx", export_onnx)
+    replace_stage(monkeypatch, "export_onnx", export_onnx)
     (tmp_path / "notes.txt").write_text("mine")
     report = run(images, tmp_path, {"speedup": 2, "max_drop": 5}).report
     assert report.student.accuracy == pytest.approx(1 / 3)

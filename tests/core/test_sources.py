@@ -15,11 +15,11 @@ from timm.data import ImageNetInfo
 
 from slimgate import core
 from slimgate.core import InputError
-from slimgate.core.models.source import locate_teacher
 from slimgate.core.config.recipe import ModelConfig
+from slimgate.core.models.source import locate_teacher
 from slimgate.pipelines.cli.main import main
 from tests import nets
-from tests.support import ARCHITECTURES, BRIEF, HUGGING_FACE, load_model, profile_by_macs, same_weights
+from tests.support import ARCHITECTURES, BRIEF, HUGGING_FACE, load_model, profile_by_macs, replace_stage, same_weights
 
 OWN = {"architecture": "tests.nets:Net", "mean": [0.5] * 3, "std": [0.25] * 3, "image_size": 32}
 PROCESSORS = {
@@ -142,7 +142,7 @@ def test_an_own_module_is_found_in_the_current_folder_and_its_code_is_hashed(tmp
 def test_the_whole_job_trains_prunes_and_quantizes(kind, images, monkeypatch):
     monkeypatch.setattr("slimgate.core.precision.choice._LEAST_GAIN", 0)
     monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
-    monkeypatch.setattr("slimgate.core.run.table.profile_latency", profile_by_macs)
+    replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     name, args = ARCHITECTURES.get(kind, (f"tests.nets:{kind}", {}))
     settings = {"model.args": args, "model.mean": OWN["mean"], "model.std": OWN["std"], "probes.enabled": False}
     report = core.compress(name, images, speedup=1.5, precision="int8", settings=BRIEF | settings).report

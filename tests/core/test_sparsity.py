@@ -9,15 +9,15 @@ import torch
 from safetensors.torch import save_file
 
 from slimgate.core import InputError
-from slimgate.core.run import stages
+from slimgate.core.config.options import MaskedConfig, PlainConfig, SparsityConfig
+from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
 from slimgate.core.precision.choice import ship
+from slimgate.core.run import stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.zeros import describe_zeros
 from slimgate.core.structure.layers import weighted_layers
-from slimgate.core.config.options import PlainConfig, SparsityConfig
 from slimgate.core.toolbox.plain import plan_by_ratio
 from slimgate.core.toolbox.sparsity import sparsify
-from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
 from tests.support import make_feed, make_limits, make_teacher
 
 
@@ -48,15 +48,13 @@ def test_zeros_hold_through_the_fine_tune_and_are_in_the_file(images, kind, zero
     teacher = with_head(kind)
     feed, sparse = make_feed(teacher, images), sparsify(teacher, teacher, SparsityConfig(zeros=zeros))
     config = FinetuneConfig(steps=15, batch_size=8, weight_decay=0.1, label_loss=0)
-    tuned, history = stages.kd_finetune(teacher, sparse, feed.data, config)
+    tuned, history = stages.kd_finetune(teacher, sparse, feed.data, config, MaskedConfig())
     assert history.summary["best_step"] == 15
     for old, new in zip(weights(sparse), weights(tuned), strict=True):
         assert torch.equal(old == 0, new == 0) and not torch.equal(old, new)
 
     dense, shipped = (ship(x, PrecisionPlan(name=precision), feed, QuantizeConfig(samples=8)) for x in (teacher, tuned))
-    stored = [
-        onnx.numpy_helper.to_array(x) for x in onnx.load_from_string(shipped.onnx).graph.initializer if len(x.dims) > 1
-    ]
+    stored = [onnx.numpy_helper.to_array(x) for x in shipped.onnx.graph().graph.initializer if len(x.dims) > 1]
     counted, masked = sum(int((x == 0).sum()) for x in stored), sum(int((x == 0).sum()) for x in weights(sparse))
     assert masked <= counted < 1.02 * masked
     assert describe_zeros(shipped)["zeros"] == counted / sum(x.size for x in stored)

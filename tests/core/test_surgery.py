@@ -3,20 +3,18 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import pytest
 import torch
 
-from slimgate.core import InputError
-from slimgate.core import load
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.export import check_parity, export_onnx
-from slimgate.core.structure.layers import weighted_layers
+from slimgate.core import InputError, load
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.pruning.checks import check_surgery
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.folding import folded_copy
+from slimgate.core.pruning.checks import check_surgery
 from slimgate.core.pruning.gates import sample_gates
 from slimgate.core.pruning.gating import gated, hard_gates
+from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.structure.layers import weighted_layers
 from tests.support import ARCHITECTURES, make_limits, make_teacher, same_weights
 
 every_architecture = pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -60,7 +58,7 @@ def test_a_dropped_block_leaves_the_onnx_graph(kind, block):
     assert not [name for name in weighted_layers(pruned.model) if name.startswith(block)]
     exported = export_onnx(pruned)
     check_parity(exported, teacher.example(3))
-    assert len(exported.onnx) < len(export_onnx(teacher).onnx)
+    assert exported.onnx.size < export_onnx(teacher).onnx.size
 
 
 def test_a_layer_that_mixes_channels_unseen_is_caught_before_training(teacher):
@@ -110,7 +108,7 @@ def test_uneven_layers_export_and_reload_in_a_new_process(tmp_path):
 def test_the_export_folds_and_fuses_where_that_is_exact(kind, operation, count):
     exported = export_onnx(make_teacher(kind))
     check_parity(exported, exported.example(3))
-    assert [node.op_type for node in onnx.load_from_string(exported.onnx).graph.node].count(operation) == count
+    assert [node.op_type for node in exported.onnx.graph().graph.node].count(operation) == count
 
 
 def test_an_onnx_file_of_other_weights_fails_the_parity_check(teacher):

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import save_file
 
 from slimgate.core import InputError
-from slimgate.core.models.bundle import Bundle
 from slimgate.core.config.recipe import TeacherTrainingConfig
-from slimgate.core.training.supervised import train_teacher
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.tasks.teacher_checks import check_teacher
+from slimgate.core.training.supervised import train_teacher
 from tests.support import ARCHITECTURES, load_model, make_feed, make_teacher, same_weights
 
 

@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from slimgate.core import InputError
-from slimgate.core.data.columns import Columns
-from slimgate.core.models.feed import open_reader
-from slimgate.core.data.sources import index_data
-from slimgate.core.data.text_files import list_text_splits, table_samples
 from slimgate.core.config.recipe import DataConfig
-from tests.support import make_feed
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.text_files import list_text_splits, table_samples
+from slimgate.core.models.feed import open_reader
+from tests.support import index_data, make_feed
 from tests.texts import LENGTH, WORDS, text_teacher, write_prose, write_reviews
 
 ROWS = [{"text": '"fine" is, it; "é"', "label": 1}, {"text": "NA", "label": 0}]

@@ -13,18 +13,19 @@ import transformers
 from benchmarks.generation import generate_greedily
 from slimgate import core
 from slimgate.core import InputError
-from slimgate.core.run import stages
+from slimgate.core.config.recipe import QuantizeConfig, Workload
 from slimgate.core.measure.evaluation import evaluate
-from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.measure.timing import timed_inputs
 from slimgate.core.precision.choice import ship
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.runtimes.onnx_runtime import open_session, with_blank_cache
-from slimgate.core.measure.timing import open_runner
 from slimgate.core.pruning.checks import surgery_error
 from slimgate.core.reports.output import check_output
-from slimgate.core.config.recipe import QuantizeConfig, Workload
+from slimgate.core.run import stages
+from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.runtimes.onnx_runtime import open_session, with_blank_cache
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.pipelines import load_recipe
-from tests.support import BRIEF, load_model, make_feed, make_limits, profile_by_macs
+from tests.support import BRIEF, load_model, make_feed, make_limits, profile_by_macs, replace_stage
 from tests.texts import (
     CLASSIFIERS,
     FAMILIES,
@@ -58,10 +59,10 @@ def test_a_family_loads_as_it_was_saved_and_its_slices_match_their_gates_and_the
     for plan in (uneven(teacher), make_limits(teacher, max_dropped_blocks=1).smallest_plan()):
         assert surgery_error(teacher, plan) < 1e-4
     exported = export_onnx(teacher.pruned(uneven(teacher)))
-    assert len(exported.onnx) < 0.8 * len(export_onnx(teacher).onnx)
+    assert exported.onnx.size < 0.8 * export_onnx(teacher).onnx.size
     for other in (inputs, teacher.example(1), teacher.example(5, ragged=True)[3:]):
         check_parity(exported, other)
-    operations = [node.op_type for node in onnx.load_from_string(exported.onnx).graph.node]
+    operations = [node.op_type for node in exported.onnx.graph().graph.node]
     assert operations.count("MultiHeadAttention" if kind in CLASSIFIERS else "Softmax") == 2
 
 
@@ -105,7 +106,7 @@ def test_greedy_generation_is_the_same_in_pytorch_and_with_the_cache_in_onnx_run
     ids, mask = torch.tensor([[0, 11, 7, 8], [1, 1, 0, 12]]), torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]])
     expected = exported.model.generate(ids, attention_mask=mask, max_new_tokens=20, do_sample=False)
     assert len(expected[:, 4:].unique()) > 3
-    assert generate_greedily(exported.onnx, ids.numpy(), mask.numpy(), 20).tolist() == expected.tolist()
+    assert generate_greedily(exported.onnx.path, ids.numpy(), mask.numpy(), 20).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])
@@ -123,7 +124,8 @@ def test_a_phase_times_its_own_tokens(tmp_path, monkeypatch, runtime, phase, new
 
     monkeypatch.setattr("slimgate.core.runtimes.onnx_runtime.with_blank_cache", watch)
     exported.model.model.register_forward_pre_hook(watch_torch, with_kwargs=True)
-    open_runner(exported, Workload(runtime=runtime, phase=phase, batch_size=2)).run()
+    workload = Workload(runtime=runtime, phase=phase, batch_size=2)
+    find_runtime(runtime).runner(exported, workload, timed_inputs(exported.spec, workload)).run()
     assert shapes[-1] == ((2, new), cached)
 
 
@@ -144,7 +146,9 @@ def test_int8_spares_a_float_layer(kind, layer, tmp_path):
     teacher = text_teacher(tmp_path, kind)
     feed = make_feed(teacher, write_reviews(tmp_path / "a.csv"))
     files = [
-        ship(teacher, PrecisionPlan(name="int8", float_layers=x), feed, QuantizeConfig(samples=8)).onnx
+        ship(
+            teacher, PrecisionPlan(name="int8", float_layers=x), feed, QuantizeConfig(samples=8)
+        ).onnx.path.read_bytes()
         for x in ([], [layer])
     ]
     whole, mixed = (
@@ -212,7 +216,7 @@ def test_a_setting_for_another_task_is_refused(tmp_path, kind, key, value):
 @pytest.mark.parametrize("kind", ["distilbert", "gpt2"])
 def test_the_whole_job_keeps_what_the_teacher_learnt(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
-    monkeypatch.setattr("slimgate.core.run.table.profile_latency", profile_by_macs)
+    replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     save_text_model(tmp_path / "model", kind, initializer_range=0.02)
     data = write_reviews(tmp_path / "a.csv") if kind in CLASSIFIERS else write_prose(tmp_path / "a.txt")
     result = core.compress(

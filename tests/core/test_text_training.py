@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 import torch
 
+from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, RefitConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.structure.hooks import on_outputs
 from slimgate.core.models.predictions import predict
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.pruning.refit import refit
-from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, RefitConfig
+from slimgate.core.pruning.refit import refit_layers
+from slimgate.core.structure.hooks import on_outputs
 from slimgate.core.training.distill import finetune
-from slimgate.core.training.losses import feature_loss, kl_divergence, logit_losses
-from tests.support import make_feed, make_limits
+from slimgate.core.training.losses import feature_loss, logit_losses
+from tests.support import IMAGE_TASK, make_feed, make_limits
 from tests.texts import WORDS, text_teacher, write_prose, write_reviews
 
 
@@ -28,7 +28,7 @@ def test_what_stands_in_the_padding_changes_no_importance_refit_or_loss(tmp_path
 
     def results():
         feed = make_feed(teacher, reviews)
-        refitted = refit(teacher, cut_of(teacher), feed, RefitConfig(rounds=1, samples=128))
+        refitted = refit_layers(teacher, cut_of(teacher), feed, RefitConfig(rounds=1, samples=128))
         _, history = finetune(teacher, refitted, feed, FinetuneConfig(steps=3, accumulation=2, mixed_precision="off"))
         curves = {name: history.curves[name][-1][1] for name in ("kd", "features", "gradient_norm")}
         return score_units(teacher, feed, ImportanceConfig(samples=64)), refitted.model.state_dict(), curves
@@ -50,7 +50,7 @@ def test_the_feature_loss_skips_padding_and_is_not_ruled_by_a_huge_token(kind):
 def test_the_refit_recovers_much_of_a_random_cut_and_distillation_adds_to_it(kind, tmp_path):
     teacher = text_teacher(tmp_path, kind)
     feed = make_feed(teacher, write_reviews(tmp_path / "a.csv") if kind == "bert" else write_prose(tmp_path / "a.txt"))
-    refitted = refit(teacher, cut_of(teacher), feed, RefitConfig(rounds=1, samples=128))
+    refitted = refit_layers(teacher, cut_of(teacher), feed, RefitConfig(rounds=1, samples=128))
     tuned, _ = finetune(teacher, refitted, feed, FinetuneConfig(steps=30, label_loss=0))
     cut, fitted, distilled = (Judge(teacher, feed)(x.model).kl for x in (cut_of(teacher), refitted, tuned))
     assert distilled < fitted < 0.5 * cut
@@ -68,11 +68,11 @@ def test_token_losses_in_chunks_equal_those_of_all_logits_and_so_do_their_gradie
 
     rows = []
     with on_outputs(student, ["model.lm_head"], lambda _, y: rows.append(len(y))):
-        losses = logit_losses(predict(student, inputs), expected, 2.0, 0, 0.5, targets)
+        losses = logit_losses(IMAGE_TASK, predict(student, inputs), expected, 2.0, 0, 0.5, targets)
     assert (max(rows), sum(rows)) == (5, len(targets))
     logits = student(*inputs)[:, :-1][real]
     plain = {
-        "kd": kl_divergence(logits, all_expected, 2.0),
+        "kd": IMAGE_TASK.divergence(logits, all_expected, 2.0),
         "labels": 0.5 * torch.nn.functional.cross_entropy(logits, targets),
     }
     torch.testing.assert_close(losses, plain)

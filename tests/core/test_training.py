@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch import nn
 
-from slimgate.core.measure.evaluation import Judge
 from slimgate.core.config.recipe import FinetuneConfig, LoopConfig
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.models.modes import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.training.checkpoint import load_checkpoint
 from slimgate.core.training.distill import Distillation, finetune
 from slimgate.core.training.loop import Objective, train
-from slimgate.core.training.losses import feature_loss, kl_divergence
-from slimgate.core.models.modes import rebase_batchnorm, recalibrate_batchnorm
+from slimgate.core.training.losses import feature_loss
 from slimgate.core.training.schedule import learning_rate_factor, weight_groups
-from tests.support import interrupt_at, make_feed, make_limits, make_teacher, same_weights
+from tests.support import IMAGE_TASK, interrupt_at, make_feed, make_limits, make_teacher, same_weights
 
 
 class Probe(Objective):
@@ -119,8 +119,10 @@ def test_every_loop_setting_has_an_effect(feed, setting):
 
 def test_kl_is_a_mean_over_samples():
     student, teacher = torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0.9, 0.1]]).log()
-    assert kl_divergence(student, teacher).item() == pytest.approx(0.368064, abs=1e-5)
-    assert kl_divergence(student.repeat(7, 1), teacher.repeat(7, 1)).item() == pytest.approx(0.368064, abs=1e-5)
+    assert IMAGE_TASK.divergence(student, teacher, 1).item() == pytest.approx(0.368064, abs=1e-5)
+    assert IMAGE_TASK.divergence(student.repeat(7, 1), teacher.repeat(7, 1), 1).item() == pytest.approx(
+        0.368064, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("kind", ["mse", "kl"])

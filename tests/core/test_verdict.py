@@ -4,21 +4,20 @@ import numpy as np
 import pytest
 import torch
 
-from slimgate.core.run import stages
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.config.recipe import Target, Workload
+from slimgate.core.config.settings import make_recipe
+from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.reports.report import build_report
 from slimgate.core.reports.report_page import render_report
-from slimgate.core.models.scores import score
-from slimgate.core.config.settings import make_recipe
+from slimgate.core.run import stages
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from tests.machine import Machine
-from tests.support import ARCHITECTURES
+from tests.support import ARCHITECTURES, IMAGE_TASK
 
 
 def scored(student, teacher, truth=None):
     student, teacher = (torch.eye(3)[torch.tensor(answers)] for answers in (student, teacher))
-    return score([(student, teacher, None if truth is None else torch.tensor(truth))], list("abc"))
+    return IMAGE_TASK.score([(student, teacher, None if truth is None else torch.tensor(truth))], list("abc"))
 
 
 @pytest.fixture

@@ -1,14 +1,17 @@
+from types import SimpleNamespace
+
 import onnx
 import pytest
 import torch
 
 from slimgate.core import compress
-from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.quantize import PrecisionPlan, convert
-from slimgate.core.runtimes.onnx_runtime import OnnxRunner, describe_execution
-from slimgate.core.runtimes.providers import CUDA, TENSORRT
-from slimgate.core.measure.timing import open_runner
 from slimgate.core.config.recipe import Workload
+from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.onnx_runtime import OnnxRuntime
+from slimgate.core.runtimes.providers import CUDA, TENSORRT
+from slimgate.core.runtimes.pytorch import PyTorch
+from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 from slimgate.pipelines.doctor.machine import check_compute
 from tests.core.test_ranks import finetune
 from tests.support import ARCHITECTURES, BRIEF
@@ -37,15 +40,15 @@ def test_each_way_to_run_gives_the_logits_of_pytorch_and_records_itself(teacher,
     if tensorrt and (finding := list(check_compute(True))[-1]).state != "ok":
         pytest.skip(f"{finding.subject}: {finding.detail}")
     exported, inputs = convert(export_onnx(teacher), PrecisionPlan(name=precision), []), teacher.example(4)
-    arguments = (exported.onnx, precision, Workload(device="cuda", tensorrt=tensorrt, cuda_graphs=cuda_graphs))
-    runner = OnnxRunner(*arguments, inputs.arrays())
+    arguments = (exported, Workload(device="cuda", tensorrt=tensorrt, cuda_graphs=cuda_graphs))
+    runner = OnnxRuntime().runner(*arguments, inputs.arrays())
     for _ in range(4):  # The later calls replay.
         runner.run()
     runner.synchronize()
     (logits,) = runner._binding.copy_outputs_to_cpu()
     torch.testing.assert_close(torch.from_numpy(logits), teacher.model(*inputs), atol=0.05, rtol=0.05)
 
-    execution = describe_execution(*arguments, inputs.arrays())
+    execution = OnnxRuntime().describe(*arguments, inputs.arrays())
     provider, option = (TENSORRT, "trt_cuda_graph_enable") if tensorrt else (CUDA, "enable_cuda_graph")
     assert execution.providers[provider][option] == str(int(cuda_graphs))
     assert execution.cpu_nodes == []
@@ -54,12 +57,12 @@ def test_each_way_to_run_gives_the_logits_of_pytorch_and_records_itself(teacher,
 def test_a_node_with_no_cuda_kernel_is_named():
     text = '<ir_version: 9, opset_import: ["": 20]> graph (float[2, 2] x) => (float y) { [odd] y = Det(x) }'
     example = {"x": torch.eye(2).numpy()}
-    model = onnx.parser.parse_model(text).SerializeToString()
-    assert describe_execution(model, "fp32", Workload(device="cuda"), example).cpu_nodes == ["odd (Det)"]
+    model = SimpleNamespace(onnx=OnnxFile.of(onnx.parser.parse_model(text)), precision="fp32")
+    assert OnnxRuntime().describe(model, Workload(device="cuda"), example).cpu_nodes == ["odd (Det)"]
 
 
 def test_pytorch_is_timed_by_cuda_events(teacher):
-    runner = open_runner(teacher, Workload(runtime="pytorch", device="cuda"))
+    runner = PyTorch().runner(teacher, Workload(runtime="pytorch", device="cuda"), teacher.example(1).arrays())
     runner.run()
     assert runner.synchronize() > 0
 

@@ -8,8 +8,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from slimgate import core, steps
-from slimgate.core.run import stages
 from slimgate.core.base.hashing import hash_code
+from slimgate.core.run import stages
 from slimgate.pipelines import load_recipe
 from slimgate.steps.code import Code
 from slimgate.steps.materializers import RecordMaterializer

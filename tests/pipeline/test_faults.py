@@ -18,9 +18,7 @@ pytestmark = pytest.mark.slow
 SETTINGS = {"finetune.steps": 200, "finetune.checkpoint_every": 10}
 FULL_DISK = """
 from slimgate.core.run import stages
-def export_pruned(*_):
-    open("/dev/full", "wb", 0).write(b"weights")
-stages.export_pruned = export_pruned
+stages.tighten = lambda *_: open("/dev/full", "wb", 0).write(b"weights")
 """
 OWN_PIPELINE = """
 import json, sys, pytest

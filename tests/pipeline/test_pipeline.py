@@ -10,11 +10,20 @@ import pytest
 import torch
 from PIL import Image
 
-from slimgate import core, steps
-from slimgate.core.data.sources import index_data
+from slimgate import core
 from slimgate.core.config.recipe import DataConfig
-from tests.pipeline.project import DIRECT, FROM_FINETUNE, SLIMGATE, Project, free_port, patched, ran, serving
-from tests.support import COLOURS
+from tests.pipeline.project import (
+    DIRECT,
+    FROM_FINETUNE,
+    NEVER_CACHED,
+    SLIMGATE,
+    Project,
+    free_port,
+    patched,
+    ran,
+    serving,
+)
+from tests.support import COLOURS, index_data
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +37,10 @@ def project(tmp_path_factory):
 
 def test_a_vit_goes_through_the_whole_pipeline(project):
     report = project.first
-    assert set(report["steps"]) == set(steps.__all__) - {"choose_target", *steps._OPTIONS}
+    assert set(report["steps"]) == NEVER_CACHED | FROM_FINETUNE | {
+        *("load_teacher", "train_teacher", "choose_precision", "profile_latency", "build_gated_student"),
+        *("lagrangian_train", "export_pruned", "benchmark_pruned"),
+    }
     assert set(report["steps"].values()) == {"ran"}
     assert report["student"]["parameters"] < report["teacher"]["parameters"]
     assert report["teacher"]["accuracy"] > 0.9
@@ -123,7 +135,7 @@ def test_changing_a_reporting_image_runs_only_the_evaluation(project, tmp_path):
 
 @pytest.mark.slow
 def test_other_hardware_is_profiled_again_but_the_teacher_stays(project):
-    script = "from slimgate.core import hardware; hardware._cpu_info()['model name'] = 'another CPU'"
+    script = "from slimgate.core.base import hardware; hardware._cpu_info()['model name'] = 'another CPU'"
     repeated = ran(project.run(patched(script)))
     assert {"profile_latency", "lagrangian_train", "benchmark"} <= repeated
     assert not {"load_teacher", "train_teacher"} & repeated

@@ -11,10 +11,10 @@ import pytest
 from mlflow import MlflowClient
 
 from slimgate.core.base.errors import Fault, Withheld
-from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.measure.timing import time_against
-from slimgate.core.measure.timer import Comparison
 from slimgate.core.config.recipe import Workload
+from slimgate.core.measure.timer import Comparison
+from slimgate.core.measure.timing import time_against
+from slimgate.core.runtimes.export import export_onnx
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking import lock, promotion
 from slimgate.steps.tracking.aliases import Aliases

@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from slimgate.core import InputError
 from slimgate.core.base.errors import Fault
-from slimgate.core.models.source import locate_teacher
 from slimgate.core.config.recipe import ModelConfig
+from slimgate.core.models.source import locate_teacher
 from slimgate.steps.teachers import find_again, locate
 from tests.texts import save_text_model
 

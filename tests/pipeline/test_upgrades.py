@@ -7,8 +7,8 @@ import yaml
 from mlflow import MlflowClient
 from pydantic import create_model
 
-from slimgate.core.models.bundle import Bundle
 from slimgate.core.config.section import Section
+from slimgate.core.models.bundle import Bundle
 from slimgate.pipelines import load_recipe
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.identity import hash_bundle, hash_inputs

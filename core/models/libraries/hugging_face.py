@@ -1,62 +1,47 @@
 """Models of Hugging Face's transformers library. A repository's own code is never run."""
 
 import functools
-import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import ImageNetInfo
 from torch import nn
 
 from slimgate.core.base.errors import InputError, needs_extra
-from slimgate.core.models.libraries.hub import fetch
+from slimgate.core.base.plugins import TASKS
 from slimgate.core.models.libraries.listing import Listing
-from slimgate.core.models.libraries.processors import read_image_processor, read_tokenizer
-from slimgate.core.structure.wrapper import ImageClassifier, LanguageModel, TextClassifier, Wrapper
-from slimgate.core.config.recipe import Task
 
 _NOT_ARCHITECTURE = frozenset(
     {"attn_implementation", "auto_map", "dtype", "id2label", "label2id", "model_type", "torch_dtype"}
 )
-_CLASSES: dict[Task, tuple[str, type[Wrapper]]] = {
-    "image-classification": ("AutoModelForImageClassification", ImageClassifier),
-    "text-classification": ("AutoModelForSequenceClassification", TextClassifier),
-    "text-generation": ("AutoModelForCausalLM", LanguageModel),
-}
-_BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
-def build(name: str, args: dict[str, Any], task: Task) -> nn.Module:
-    factory, wrapper = _CLASSES[task]
-    model = getattr(library(), factory).from_config(_config(name, args), trust_remote_code=False)
-    return wrapper(_with_linear_layers(model))
+def build(name: str, args: dict[str, Any], task: str) -> nn.Module:
+    model = getattr(library(), TASKS[task].auto_class).from_config(configuration(name, args), trust_remote_code=False)
+    return TASKS[task].wrapper(_with_linear_layers(model))
 
 
-def list_saved(repository: str | Path, config: dict[str, Any]) -> Listing:
-    name, saved_as = config["model_type"], (config.get("architectures") or ["Model"])[0]
-    task, args = _task(name, saved_as), _architecture(config)
-    if task == "text-generation":
-        return Listing(name, args, read_tokenizer(library(), repository, _config(name, args)), task=task)
-
-    named = {int(output): label for output, label in config.get("id2label", {}).items()}
-    labels = [named[output] for output in sorted(named)]
-    args |= {"num_labels": len(labels)} if labels else {}
-    unnamed = all(label.startswith("LABEL_") for label in labels) or _is_imagenet(labels)
-    # The library's way to train one logit through a sigmoid is to call it multi-label.
-    if (problem := config.get("problem_type")) == "regression" or ("multi" in str(problem) and len(labels) != 1):
-        raise InputError(f"{repository} is for {problem}, and slimgate's classifiers choose one class.")
-    if task == "image-classification":
-        preprocessing = read_image_processor(library(), fetch(repository, "preprocessor_config.json"))
-    else:
-        preprocessing = read_tokenizer(library(), repository, _config(name, args))
-    headless = task == "text-classification" and saved_as.endswith(_BACKBONES)
-    return Listing(name, args, preprocessing, None if unnamed else labels, task=task, headless=headless)
+def list_saved(repository: str | Path, config: dict[str, Any], task: str | None) -> Listing:
+    name = config["model_type"]
+    task = task or next((x for x in TASKS.names() if TASKS[x].claims(name, saved_as(config))), None)
+    if task is None:
+        raise InputError(
+            f"This is a {saved_as(config)} of the type {name}. slimgate's tasks are {', '.join(TASKS.names())}."
+        )
+    return TASKS[task].complete(Listing(name, _architecture(config), task=task), repository, config)
 
 
-def read_weights(weights: Path, task: Task) -> dict[str, torch.Tensor]:
+def saved_as(config: dict[str, Any]) -> str:
+    return (config.get("architectures") or ["Model"])[0]
+
+
+def has_head(model_type: str, kind: str) -> bool:
+    return model_type in getattr(library().models.auto.modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES")
+
+
+def read_weights(weights: Path, task: str) -> dict[str, torch.Tensor]:
     """Through the library, which renames the tensors of older checkpoints."""
-    model, info = getattr(library(), _CLASSES[task][0]).from_pretrained(
+    model, info = getattr(library(), TASKS[task].auto_class).from_pretrained(
         weights.parent, dtype=torch.float32, local_files_only=True, trust_remote_code=False, output_loading_info=True
     )
     state = _with_linear_layers(model).state_dict()
@@ -80,23 +65,7 @@ def library() -> Any:
     return transformers
 
 
-def _task(model_type: str, saved_as: str) -> Task:
-    known = library().models.auto.modeling_auto
-    if model_type in known.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
-        return "image-classification"
-    is_encoder = model_type in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    if saved_as.endswith(("ForSequenceClassification", *(_BACKBONES if is_encoder else ()))):
-        if not saved_as.endswith("LMHeadModel") and model_type in known.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
-            return "text-classification"
-    elif saved_as.endswith(("ForCausalLM", "Model")) and model_type in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return "text-generation"
-    raise InputError(
-        f"This is a {saved_as} of the type {model_type}. "
-        "slimgate prunes image classifiers, text classifiers and causal language models."
-    )
-
-
-def _config(name: str, args: dict[str, Any]) -> Any:
+def configuration(name: str, args: dict[str, Any]) -> Any:
     return library().AutoConfig.for_model(name, **_architecture(args))
 
 
@@ -112,9 +81,3 @@ def _with_linear_layers(model: nn.Module) -> nn.Module:
             linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias
             model.set_submodule(name, linear)
     return model
-
-
-def _is_imagenet(labels: list[str]) -> bool:
-    """ImageNet's own vocabulary is better: it knows WordNet ids, and tells the two cranes apart."""
-    usual = ImageNetInfo().label_descriptions()
-    return len(labels) == len(usual) and statistics.fmean(map(str.__eq__, labels, usual)) > 0.9

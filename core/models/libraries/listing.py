@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.config.recipe import Task
+USUAL_TASK = "image-classification"  # Of the libraries whose models do not say.
 
 
 @dataclass(frozen=True)
@@ -15,5 +15,5 @@ class Listing:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     labels: list[str] | None = None
     weights: Path | None = None
-    task: Task = "image-classification"
+    task: str = USUAL_TASK
     headless: bool = False  # A text encoder that has not been taught any classes.

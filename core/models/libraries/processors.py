@@ -6,8 +6,8 @@ from typing import Any
 
 from PIL import Image
 
-from slimgate.core.data.tokens import TOKENIZER, TOKENIZER_FILES
 from slimgate.core.base.errors import InputError
+from slimgate.core.data.tokens import TOKENIZER, TOKENIZER_FILES
 
 _UNCROPPED_FROM = 384  # ConvNeXt's image processor, which ResNets use too, squashes from this size on.
 

@@ -1,4 +1,4 @@
-"""Text classifiers of the BERT kind, which normalise after each sum."""
+"""Text encoders of the BERT kind, which normalise after each sum."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,7 @@ def bert_sublayers(model: Any) -> Iterator[Sublayer]:
 
 
 def distilbert_sublayers(model: Any) -> Iterator[Sublayer]:
-    for layer in model.distilbert.transformer.layer:
+    for layer in model.base_model.transformer.layer:
         attention = layer.attention
         projections = [attention.q_lin, attention.k_lin, attention.v_lin]
         yield Sublayer(

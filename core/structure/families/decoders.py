@@ -7,7 +7,7 @@ from slimgate.core.structure.families.sublayers import Sublayer
 
 
 def gpt2_sublayers(model: Any) -> Iterator[Sublayer]:
-    for index, layer in enumerate(model.transformer.h):
+    for index, layer in enumerate(model.base_model.h):
         yield Sublayer(
             layer.attn,
             [layer.attn.c_attn],
@@ -22,7 +22,7 @@ def gpt2_sublayers(model: Any) -> Iterator[Sublayer]:
 
 
 def llama_sublayers(model: Any) -> Iterator[Sublayer]:
-    for index, layer in enumerate(model.model.layers):
+    for index, layer in enumerate(model.base_model.layers):
         attention, mlp = layer.self_attn, layer.mlp
         yield Sublayer(
             attention,

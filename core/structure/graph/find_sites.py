@@ -10,8 +10,8 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.structure.graph.axes import ACTIVATIONS
 from slimgate.core.structure.graph.channels import Channels, Flow, Group
-from slimgate.core.structure.graph.residuals import find_branches, is_seen_right
 from slimgate.core.structure.graph.recorder import Graph, trace
+from slimgate.core.structure.graph.residuals import find_branches, is_seen_right
 from slimgate.core.structure.sites import Branch, Site, Structure
 
 _TAPS = 4

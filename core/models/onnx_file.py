@@ -1,0 +1,57 @@
+"""A model's ONNX file, which travels by its path. It needs no PyTorch."""
+
+import math
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+ONNX, ONNX_DATA = "model.onnx", "model.onnx.data"
+PAST, PRESENT = "past_key_values", "present"  # How the names of a cache's inputs and outputs begin.
+LARGEST_FILE = 2.1e9  # Protocol buffers end at 2 GiB, so larger weights lie beside the graph.
+
+
+class OnnxFile:
+    """Lies in a temporary folder that lasts as long as this object. Nothing changes it once it is written."""
+
+    def __init__(self, copy_from: Path | None = None) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="slimgate-"), ONNX)
+        weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
+        if copy_from:
+            _copy(copy_from, self.path.parent)
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> "OnnxFile":
+        width = onnx.helper.tensor_dtype_to_np_dtype
+        file, size = cls(), sum(math.prod(x.dims) * width(x.data_type).itemsize for x in model.graph.initializer)
+        onnx.save(model, file.path, save_as_external_data=size > LARGEST_FILE, location=ONNX_DATA)
+        return file
+
+    def tidied(self) -> "OnnxFile":
+        """After a library has written to `path`, with large weights in files of its own naming."""
+        return self.of(onnx.load(self.path)) if self.is_split or self.size > LARGEST_FILE else self
+
+    @property
+    def is_split(self) -> bool:
+        return len(list(self.path.parent.iterdir())) > 1
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.path.parent.iterdir())
+
+    def graph(self) -> onnx.ModelProto:
+        """Without the weights that lie beside it."""
+        return onnx.load(self.path, load_external_data=False)
+
+    def contents(self) -> list[memoryview]:
+        return [np.memmap(path, mode="r").data for path in sorted(self.path.parent.iterdir())]
+
+    def save(self, folder: Path) -> list[str]:
+        return _copy(self.path.parent, folder)
+
+
+def _copy(source: Path, target: Path) -> list[str]:
+    return [shutil.copyfile(source / x, target / x).name for x in (ONNX, ONNX_DATA) if (source / x).exists()]

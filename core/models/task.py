@@ -1,0 +1,129 @@
+"""All that differs between jobs. Each file of `tasks/` fills this in, and no other code asks which it serves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.plugins import TASKS
+from slimgate.core.config.recipe import Augmentation, Recipe, Workload
+from slimgate.core.config.settings import flatten
+from slimgate.core.data.batch import Batch, Inputs
+from slimgate.core.data.dataset import Split
+from slimgate.core.data.reader import Reader
+from slimgate.core.data.sources import Layout
+from slimgate.core.models.attention import fused_attention, use_attention
+from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.scores import Evaluation, Quality
+from slimgate.core.structure.wrapper import Wrapper
+
+if TYPE_CHECKING:
+    from slimgate.core.models.bundle import Bundle, ModelSpec
+    from slimgate.core.models.feed import Feed
+    from slimgate.core.models.source import TeacherSource
+
+# A model's output is cut into rows, one for each prediction. Losses and scores see only those.
+Rows = torch.Tensor
+Predictor = Callable[[Inputs], Rows]
+Arrays = dict[str, np.ndarray]
+
+
+class Task(Layout, ABC):
+    keys: tuple[str, ...] = ()  # Of the recipe. A key that some task lists is refused for those that do not.
+    labels_itself = False  # Whether a sample is its own label.
+    output = "logits"
+    phases: tuple[str, ...] = ()  # Values of `workload.phase` that the report shows side by side.
+    temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
+    # Only for models of transformers.
+    auto_class: str
+    wrapper: type[Wrapper]
+
+    def claims(self, model_type: str, saved_as: str) -> bool:
+        """Whether a saved model of transformers does this task, by its configuration."""
+        return False
+
+    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        """Add the preprocessing and the labels of a saved model of transformers."""
+        raise InputError(f"The task {listing.task} takes no models of transformers.")
+
+    @abstractmethod
+    def load_teacher(
+        self,
+        source: "TeacherSource",
+        classes: list[str],
+        size: int | None,
+        keep_all_classes: bool,
+        train: bool | str,
+        seed: int,
+    ) -> tuple["Bundle", bool]:
+        """The teacher, and whether it has to be trained before it can teach."""
+
+    def check_teacher(self, teacher: "Bundle", feed: "Feed", trained_here: bool) -> None:
+        """Refuse one with which no score would mean anything."""
+
+    @abstractmethod
+    def reader(
+        self, split: Split, spec: "ModelSpec", device: torch.device, augment: Augmentation, reread: bool
+    ) -> Reader: ...
+
+    def relabel(self, split: Split, spec: "ModelSpec") -> tuple[Split, "ModelSpec"]:
+        """For scoring a stored model on other data, which may spell its labels otherwise."""
+        return split, spec
+
+    @abstractmethod
+    def divergence(self, student: Rows, teacher: Rows, temperature: float) -> torch.Tensor:
+        """A mean over the rows."""
+
+    @abstractmethod
+    def direction(self, rows: Rows, temperature: float, generator: torch.Generator) -> Rows:
+        """Noise whose covariance is the Hessian of the divergence at these rows."""
+
+    @abstractmethod
+    def label_loss(self, rows: Rows, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor: ...
+
+    @abstractmethod
+    def score(self, batches: Iterable[tuple[Rows, Rows, torch.Tensor | None]], labels: list[str]) -> Evaluation:
+        """Takes the student's rows, the teacher's and the right answers."""
+
+    def quality(self, batches: Iterable[tuple[Rows, torch.Tensor | None]], labels: list[str]) -> Quality:
+        return self.score(((rows, rows, truth) for rows, truth in batches), labels).student
+
+    @abstractmethod
+    def contest(
+        self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch]
+    ) -> tuple[str, float, float]:
+        """The measure's name, what `new` gains in it, and the chance of that. `teacher` stands in for labels."""
+
+    def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
+        """Turn a copy of the model into the one that the file holds."""
+        if isinstance(model, Wrapper) and has_heads:
+            use_attention(model.model, fused_attention)
+        return model, inputs
+
+    def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
+        """The file's inputs and then its outputs, each with its dynamic axes."""
+        return {name: {0: "batch"} for name in (*inputs.tensors, self.output)}
+
+    def replay(self, run: Callable[[Arrays], Arrays], inputs: Inputs) -> np.ndarray:
+        """Get the model's output from its file, by the calls that a server would make."""
+        return run(inputs.arrays())[self.output]
+
+    def timed_inputs(self, inputs: Inputs, workload: Workload) -> Inputs:
+        return inputs
+
+    def timed_module(self, model: Any, inputs: Inputs, workload: Workload) -> tuple[nn.Module, Inputs]:
+        """For a runtime that runs the module and not the file."""
+        return model, inputs
+
+
+def check_task(recipe: Recipe, name: str) -> None:
+    """Refuse a setting that would do nothing for this kind of model."""
+    keys = {other: TASKS[other].keys for other in TASKS.names()}
+    for key in flatten(recipe.model_dump(exclude_defaults=True)):
+        if (owners := [other for other in keys if key in keys[other]]) and name not in owners:
+            raise InputError(f"{key} is for {' and '.join(owners)}, and this model does {name}.")

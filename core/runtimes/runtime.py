@@ -1,0 +1,61 @@
+"""What serves a model. The same one converts its file, is timed on it and gives the answers that are scored."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from slimgate.core.base.plugins import RUNTIMES
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Precision, Workload
+
+if TYPE_CHECKING:  # The process that measures a runtime's memory does not wait for PyTorch.
+    from slimgate.core.data.batch import Inputs
+    from slimgate.core.models.bundle import Bundle
+    from slimgate.core.models.task import Arrays
+    from slimgate.core.runtimes.quantize import PrecisionPlan
+
+
+class Runner(Protocol):
+    """A loaded model whose input already lies on its device. With one thread, it computes on the caller's."""
+
+    def run(self) -> None: ...
+
+    def synchronize(self) -> float | None:
+        """Waits for the last call. Gives its seconds, if the device has a clock of its own."""
+
+
+class Execution(Record):
+    providers: dict[str, dict[str, str]]  # With every option as the session has it, defaults too.
+    cpu_nodes: list[str]  # Those that a GPU provider left to the CPU.
+
+
+class Runtime(ABC):
+    """A `model` has an `onnx` file and its `precision`. It is a whole `Bundle` if the runtime `runs_module`."""
+
+    runs_module = False
+
+    @abstractmethod
+    def precisions(self, device: str) -> tuple[Precision, ...]:
+        """Those that it has kernels for, from fp32 down."""
+
+    def export(self, exported: "Bundle", plan: "PrecisionPlan", calibration: "Iterable[Inputs]") -> "Bundle":
+        """From the fp32 file to the one that ships."""
+        from slimgate.core.runtimes.quantize import convert
+
+        return convert(exported, plan, calibration)
+
+    @abstractmethod
+    def runner(self, model: Any, workload: Workload, example: "Arrays") -> Runner: ...
+
+    @abstractmethod
+    def predictor(self, model: Any, device: str, threads: int) -> "Callable[[Arrays], np.ndarray]":
+        """Gives the model's first output."""
+
+    def describe(self, model: Any, workload: Workload, example: "Arrays") -> Execution | None:
+        return None
+
+
+def find_runtime(name: str) -> Runtime:
+    return RUNTIMES[name]

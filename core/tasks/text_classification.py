@@ -1,0 +1,78 @@
+"""One class for each text, or for each pair of texts."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from slimgate.core.config.recipe import Augmentation
+from slimgate.core.data.batch import Inputs
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.reader import Reader
+from slimgate.core.data.text_files import list_text_splits
+from slimgate.core.data.text_readers import TextReader
+from slimgate.core.data.tokens import Tokenization
+from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.attention import attention_bias
+from slimgate.core.models.labels import Vocabulary
+from slimgate.core.models.libraries import hugging_face
+from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.structure.wrapper import Wrapper
+from slimgate.core.tasks.classification import Classification
+from slimgate.core.tasks.text import TEXT_KEYS, build_text_teacher, with_tokenizer
+
+_BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
+
+
+class TextClassifier(Wrapper):
+    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return self.model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **types).logits
+
+
+class _BiasedClassifier(TextClassifier):
+    """Computes the fused attention's bias once, for all layers."""
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
+        bias = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
+        return super().forward(input_ids, bias, token_type_ids)
+
+
+class TextClassification(Classification):
+    keys = (*Classification.keys, *TEXT_KEYS, "data.pair_column")
+    auto_class, wrapper = "AutoModelForSequenceClassification", TextClassifier
+
+    def claims(self, model_type: str, saved_as: str) -> bool:
+        endings = ("ForSequenceClassification", *(_BACKBONES if hugging_face.has_head(model_type, "MASKED_LM") else ()))
+        fits = saved_as.endswith(endings) and not saved_as.endswith("LMHeadModel")
+        return fits and hugging_face.has_head(model_type, "SEQUENCE_CLASSIFICATION")
+
+    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        listing = with_tokenizer(super().complete(listing, repository, config), repository)
+        return replace(listing, headless=hugging_face.saved_as(config).endswith(_BACKBONES))
+
+    def build(self, source: TeacherSource, size: int | None, seed: int) -> tuple[nn.Module, Architecture, Tokenization]:
+        return build_text_teacher(source, size, seed, heads=1)
+
+    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary:
+        """By custom, a number in a table's label column counts the outputs. A folder's number may mean anything."""
+        plain = Vocabulary.of(labels, outputs)
+        if any(name.isdecimal() for (name,) in plain.names):
+            return plain
+        return Vocabulary([[name, str(output)] for output, (name,) in enumerate(plain.names)])
+
+    def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
+        return list_text_splits(path, columns, classifying=True)
+
+    def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
+        return TextReader(split, spec.labels, device, spec.preprocessing)
+
+    def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
+        return super().traced(_BiasedClassifier(model.model) if has_heads else model, inputs, has_heads)
+
+    def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
+        return {name: {0: "batch", 1: "length"} for name in inputs.tensors} | {self.output: {0: "batch"}}

@@ -1,0 +1,143 @@
+"""A causal language model, which predicts each next token and is served with a cache."""
+
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import Augmentation, DataConfig, Workload
+from slimgate.core.data.batch import IDS, MASK, Batch, Inputs
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.reader import Reader
+from slimgate.core.data.text_files import list_text_splits
+from slimgate.core.data.text_readers import WindowReader
+from slimgate.core.models.bundle import Bundle, ModelSpec
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.inference import held_out_quality
+from slimgate.core.models.kv_cache import CachedStep, token_positions
+from slimgate.core.models.libraries import hugging_face
+from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.onnx_file import PAST, PRESENT
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.models.task import Arrays, Predictor
+from slimgate.core.structure.wrapper import Wrapper
+from slimgate.core.tasks.choice import Choice
+from slimgate.core.tasks.text import TEXT_KEYS, build_text_teacher, with_tokenizer
+
+
+class LanguageModel(Wrapper):
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> torch.Tensor:
+        return _call(self.model, input_ids, attention_mask).logits
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.generate(*args, **kwargs)
+
+    def states(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        """What `head` turns into logits."""
+        return _call(self.model.base_model, input_ids, attention_mask).last_hidden_state
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.model.get_output_embeddings()
+
+
+def _call(model: nn.Module, ids: torch.Tensor, mask: torch.Tensor | None) -> Any:
+    positions = None if mask is None else token_positions(mask)
+    return model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False, return_dict=True)
+
+
+class TextGeneration(Choice):
+    keys = (*TEXT_KEYS, "data.report_windows", "workload.phase")
+    labels_itself, phases, fewest = True, ("prefill", "decode"), "5,000 characters"
+    # Warmer, the vocabulary's tail would outweigh the likely tokens. With a target for each, features help less.
+    temperature, feature_weight = 1.0, 2.0
+    auto_class, wrapper = "AutoModelForCausalLM", LanguageModel
+
+    def claims(self, model_type: str, saved_as: str) -> bool:
+        endings = ("ForCausalLM",) if hugging_face.has_head(model_type, "MASKED_LM") else ("ForCausalLM", "Model")
+        return saved_as.endswith(endings) and hugging_face.has_head(model_type, "CAUSAL_LM")
+
+    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        return with_tokenizer(listing, repository)
+
+    def load_teacher(
+        self,
+        source: TeacherSource,
+        classes: list[str],
+        size: int | None,
+        keep_all_classes: bool,
+        train: bool | str,
+        seed: int,
+    ) -> tuple[Bundle, bool]:
+        model, architecture, tokenization = build_text_teacher(source, size, seed, heads=0)
+        spec = ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])
+        return Bundle(model.eval(), spec), train is True or (train == "auto" and source.weights is None)
+
+    def check_teacher(self, teacher: Bundle, feed: Feed, trained_here: bool) -> None:
+        log.info("The teacher's perplexity on held-out text is %.1f.", held_out_quality(teacher, feed).perplexity)
+
+    def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
+        return list_text_splits(path, columns, classifying=False)
+
+    def most_scored(self, config: DataConfig) -> int | None:
+        return config.report_windows
+
+    def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
+        return WindowReader(split, device, spec.preprocessing)
+
+    def contest(
+        self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch]
+    ) -> tuple[str, float, float]:
+        def nats_saved(window: Any) -> float:
+            before, after = (self.label_loss(model(window.inputs), window.targets).item() for model in (old, new))
+            return before - after
+
+        # Tokens of one window are not independent, so each window counts once.
+        return "perplexity", *perplexity_gain(np.array([nats_saved(x) for y in batches for x in y.split(len(y))]))
+
+    def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
+        return _with_cache(model, Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, 1:]}))
+
+    def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
+        past = [name for name in inputs.tensors if name.startswith(PAST)]
+        return {
+            IDS: {0: "batch", 1: "length"},
+            MASK: {0: "batch", 1: "total_length"},
+            **{name: {0: "batch", 2: "past_length"} for name in past},
+            self.output: {0: "batch", 1: "length"},
+            **{name.replace(PAST, PRESENT): {0: "batch", 2: "total_length"} for name in past},
+        }
+
+    def replay(self, run: Callable[[Arrays], Arrays], inputs: Inputs) -> np.ndarray:
+        """The second call reads the cache of the first."""
+        ids, mask = inputs.arrays().values()
+        half = ids.shape[1] // 2
+        cache = {x.replace(PRESENT, PAST): y for x, y in run({IDS: ids[:, :half], MASK: mask[:, :half]}).items()}
+        first = cache.pop(self.output)
+        return np.concatenate([first, run({IDS: ids[:, half:], MASK: mask} | cache)[self.output]], 1)
+
+    def timed_inputs(self, inputs: Inputs, workload: Workload) -> Inputs:
+        """In decoding, all tokens but the last are in the cache."""
+        return Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, -1:]}) if workload.phase == "decode" else inputs
+
+    def timed_module(self, model: Any, inputs: Inputs, workload: Workload) -> tuple[nn.Module, Inputs]:
+        return _with_cache(model, inputs) if workload.phase == "decode" else (model, inputs)
+
+
+def _with_cache(model: LanguageModel, inputs: Inputs) -> tuple[nn.Module, Inputs]:
+    step = CachedStep(model.model)
+    return step, step.with_blank_cache(inputs)
+
+
+def perplexity_gain(nats_saved: np.ndarray) -> tuple[float, float]:
+    """Percent, and a paired t-test over the windows."""
+    from scipy import stats
+
+    p_value = float(stats.ttest_1samp(nats_saved, 0, alternative="greater").pvalue)
+    return 100 * (1 - math.exp(-nats_saved.mean())), 1.0 if math.isnan(p_value) else p_value
