@@ -1,14 +1,16 @@
 """The folder that receives the bundle and the report."""
 
+import fcntl
 import json
+import os
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from slimgate.core.data.tokens import TOKENIZER_FILES
 from slimgate.core.errors import InputError
 from slimgate.core.export.bundle import MANIFEST, ONNX, WEIGHTS, Bundle
-from slimgate.core.replacing import replace_files
 from slimgate.core.report import Report
 from slimgate.core.report_page import GENERATOR, render_report
 
@@ -35,10 +37,16 @@ def check_writable(folder: Path) -> None:
 
 
 def write_output(folder: Path, shipped: Bundle | Path, report: Report | None) -> None:
-    """`shipped` may be the folder of a stored bundle."""
-
-    def write(staging: Path) -> None:
-        check_output(folder)  # Here, because no other run writes to the folder now.
+    """`shipped` may be the folder of a stored bundle. Files move in once all are written; no other is touched."""
+    folder.mkdir(parents=True, exist_ok=True)
+    staging = folder / ".slimgate-unfinished"
+    with ExitStack() as cleanup:
+        cleanup.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+        fcntl.flock(handle, fcntl.LOCK_EX)  # On the folder itself, which leaves no lock file among the user's own.
+        check_output(folder)
+        shutil.rmtree(staging, ignore_errors=True)  # Left by a kill.
+        staging.mkdir()
+        cleanup.callback(shutil.rmtree, staging)
         if isinstance(shipped, Bundle):
             shipped.save(staging, report.history if report else ())
         else:
@@ -46,8 +54,15 @@ def write_output(folder: Path, shipped: Bundle | Path, report: Report | None) ->
                 shutil.copyfile(shipped / name, staging / name)
         if report:
             save_report(staging, report)
-
-    replace_files(folder, _FILES, write)
+        written = [name for name in _FILES if (staging / name).exists()]
+        for name in written:
+            with (staging / name).open("rb") as file:
+                os.fsync(file.fileno())
+        # The old report goes too, since no hash would expose it beside a new model.
+        for name in {*_FILES} - {*written} | {REPORT, REPORT_PAGE}:
+            (folder / name).unlink(missing_ok=True)
+        for name in written:
+            (staging / name).replace(folder / name)
 
 
 def save_report(folder: Path, report: Report) -> None:

@@ -84,7 +84,7 @@ def _attempt(project, command, moment, delay, how):
 
 
 def _check_what_is_served(folder):
-    if (folder / "out").exists():
+    if (folder / "out" / "report.json").exists():
         Stored.open(folder / "out")
     has_registry = (folder / ".slimgate" / "mlflow.db").exists() and not list(folder.glob(".slimgate/*.unfinished"))
     champion = Aliases("colours").champion() if has_registry and "colours" in registered_names() else None

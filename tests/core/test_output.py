@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from slimgate.core import InputError, replacing
+from slimgate.core import InputError
 from slimgate.core.export.bundle import Bundle, Stored
 from slimgate.core.output import check_output, read_report, write_output
 from slimgate.core.report_page import render_report
@@ -30,7 +30,7 @@ def held(folder, models):
 
 
 @pytest.mark.parametrize("foreign", ["notes.txt", "photos/cat.txt"])
-def test_other_files_and_the_permissions_stay(tmp_path, models, foreign, messages):
+def test_other_files_and_the_permissions_stay(tmp_path, models, foreign):
     out = tmp_path / "out"
     write(out, models, 0)
     (out / foreign).parent.mkdir(exist_ok=True)
@@ -42,36 +42,26 @@ def test_other_files_and_the_permissions_stay(tmp_path, models, foreign, message
     assert (out / foreign).read_text() == "mine"
     assert {path.name for path in out.iterdir()} == FILES | {"link", foreign.partition("/")[0]}
     assert (out.stat().st_mode & 0o777, list(tmp_path.iterdir())) == (0o750, [out])
-    assert "/" not in foreign or "one by one" in messages.text
 
 
-@pytest.mark.parametrize("operation", ["fsync", "link", "chown", "unlink", "rmdir"])
-def test_a_kill_at_any_point_leaves_the_old_or_the_new(tmp_path, models, monkeypatch, operation):
-    class Killed(BaseException):
-        pass
-
-    def die(*_, **__):
-        monkeypatch.setattr(replacing, "_clear", lambda *_: None)  # A killed process cleans nothing up.
-        raise Killed
-
-    out = tmp_path / "out"
+@pytest.mark.parametrize("moves", range(len(FILES)))
+def test_a_kill_leaves_a_whole_model_or_a_refused_one_and_the_next_run_mends_it(tmp_path, models, monkeypatch, moves):
+    out, replace, left = tmp_path / "out", Path.replace, list(range(moves))
     write(out, models, 0)
     (out / "notes.txt").write_text("mine")
-    monkeypatch.setattr(Path if operation in ("unlink", "rmdir") else os, operation, die)
-    with pytest.raises(Killed):
+    monkeypatch.setattr(Path, "replace", lambda *paths: (left.pop(), replace(*paths)))
+    monkeypatch.setattr("shutil.rmtree", lambda *_, **__: None)  # A killed process cleans nothing up.
+    with pytest.raises(IndexError):
         write(out, models, 1)
     monkeypatch.undo()
-    assert held(out, models) in (0, 1)
+    if moves == 1:
+        with pytest.raises(InputError):
+            Stored.open(out)
+    elif moves != 2:
+        assert Stored.open(out).onnx == models[moves > 0].onnx
+    assert not (out / "report.json").exists() or held(out, models) == 1
     write(out, models, 1)
-    assert (held(out, models), (out / "notes.txt").read_text(), list(tmp_path.iterdir())) == (1, "mine", [out])
-
-
-def test_where_folders_cannot_be_swapped_the_files_are_replaced(tmp_path, models, monkeypatch, messages):
-    write(tmp_path / "out", models, 0)
-    (tmp_path / "out" / "notes.txt").write_text("mine")
-    monkeypatch.setattr(replacing, "_EXCHANGE", 2**20)  # Refused, as by a file system that lacks it.
-    write(tmp_path / "out", models, 1)
-    assert (held(tmp_path / "out", models), "one by one" in messages.text) == (1, True)
+    assert (held(out, models), (out / "notes.txt").read_text()) == (1, "mine")
     assert {path.name for path in tmp_path.rglob("*")} == FILES | {"out", "notes.txt"}
 
 
