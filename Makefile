@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 SERVERS := .venv/cluster
 
-.PHONY: install quickstart test test-slow test-cluster lint stress benchmark benchmark-gpu
+.PHONY: install quickstart test test-slow test-cluster lint stress benchmark benchmark-list benchmark-quick benchmark-gpu
 
 install: $(INSTALLED)
 
@@ -41,10 +41,16 @@ test-cluster: install $(SERVERS)/installed
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress
 
-# make benchmark DATA=path/to/data [ONLY='part ...']; see docs/benchmarks.md.
+# make benchmark DATA=path/to/data [ONLY='row-or-group ...']; see docs/benchmarks.md.
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
-	$(BIN)/python -m benchmarks.run $(DATA) $(if $(ONLY),--only $(ONLY))
+	set -f; $(BIN)/python -m benchmarks.run $(DATA) $(if $(ONLY),--only $(ONLY))
+
+benchmark-list: install
+	@set -f; $(BIN)/python -m benchmarks.run --list $(if $(ONLY),--only $(ONLY))
+
+benchmark-quick: install
+	$(BIN)/python -m benchmarks.quick $(DATA) $(if $(RECORD),--record)
 
 benchmark-gpu: install
 	$(BIN)/python -m benchmarks.gpu $(DATA)

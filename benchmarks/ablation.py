@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import Setting
+from benchmarks.page import Cells, Lines, percent
 from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.latency.profile import make_probe
@@ -16,16 +17,16 @@ from slimgate.core.pruning.student import GatedStudent, initial_logits
 from slimgate.core.recipe import FinetuneConfig, ImportanceConfig, PruningConfig, RefitConfig
 from slimgate.core.training.distill import finetune
 
-_STEPS = 150
+_STEPS, _ROUNDS = 150, RefitConfig().rounds
+_A, _B = "second-order cut, one refit round (A)", f"A with {_ROUNDS} refit rounds (B)"
 
 
 class _Study:
-    def __init__(self, data: Path) -> None:
+    def __init__(self, data: Path, title: str = "Ablation: ResNet-18 at 2×, on 600 held-out training images") -> None:
         self.setting = setting = Setting(data, settings={"data.holdout": 0.2})
         self.teacher, self.feed, self.cost = setting.teacher, setting.feed, setting.profile.cost
         self.damage = score_units(self.teacher, self.feed, ImportanceConfig())
-        self.rows: list[dict[str, Any]] = []
-        self._judge = Judge(self.teacher, self.feed)
+        self._title, self._judge = title, Judge(self.teacher, self.feed)
         self._probe = make_probe(self.teacher, setting.profile, setting.recipe.target)
 
     def cut(self, speedup: float = 2, damage: Any = None, search: bool = False, **pruning: Any) -> Bundle:
@@ -38,26 +39,40 @@ class _Study:
     def refit(self, cut: Bundle, rounds: int = 1) -> Bundle:
         return refit(self.teacher, cut, self.feed, RefitConfig(rounds=rounds))
 
-    def record(self, variant: str, student: Bundle) -> Bundle:
+    def magnitudes(self) -> Any:
+        return score_units(self.teacher, self.feed, ImportanceConfig(method="magnitude"))
+
+    def line(self, variant: str, student: Bundle) -> tuple[str, Cells]:
         score = self._judge(student.working_copy(self.feed.device))
-        row = {"variant": variant, "speedup": 1 / self._probe(student.spec.plan, 30)}
-        dropped = sum(not kept for kept in student.spec.plan.values())
-        self.rows.append(row | score.holdout_figures() | {"dropped_blocks": dropped})
-        print(self.rows[-1], flush=True)
-        return student
+        return self._title, {
+            "variant": variant,
+            "speed-up": f"{1 / self._probe(student.spec.plan, 30):.2f}×",
+            "blocks dropped": sum(not kept for kept in student.spec.plan.values()),
+            "KL": f"{score.kl:.3f}",
+            "agreement": percent(score.agreement),
+            "top-1": percent(score.student.accuracy),
+        }
 
 
-def ablate_resnet18(data: Path) -> list[dict[str, Any]]:
+def ablate_cut(data: Path) -> Lines:
     study = _Study(data)
-    cut, rounds = study.cut(), RefitConfig().rounds
-    study.record("second-order cut, no refit", cut)
-    study.record("second-order cut, one refit round (A)", study.refit(cut))
-    magnitude = score_units(study.teacher, study.feed, ImportanceConfig(method="magnitude"))
-    study.record("A by magnitude", study.refit(study.cut(damage=magnitude)))
-    study.record("A with streams left whole", study.refit(study.cut(kinds=["channels", "block"])))
-    study.record("A with gate training", study.refit(study.cut(search=True)))
-    study.record("A by magnitude, with gate training", study.refit(study.cut(damage=magnitude, search=True)))
-    refitted = study.record(f"A with {rounds} refit rounds (B)", study.refit(cut, rounds))
+    yield study.line("second-order cut, no refit", cut := study.cut())
+    yield study.line(_A, study.refit(cut))
+    yield study.line("A by magnitude", study.refit(study.cut(damage=study.magnitudes())))
+    yield study.line("A with streams left whole", study.refit(study.cut(kinds=["channels", "block"])))
+    yield study.line(_B, study.refit(cut, _ROUNDS))
+
+
+def ablate_gates(data: Path) -> Lines:
+    study = _Study(data)
+    yield study.line(_A, study.refit(study.cut()))
+    for variant, damage in {"A": study.damage, "A by magnitude,": study.magnitudes()}.items():
+        yield study.line(f"{variant} with gate training", study.refit(study.cut(damage=damage, search=True)))
+
+
+def ablate_distillation(data: Path) -> Lines:
+    study = _Study(data)
+    yield study.line(_B, refitted := study.refit(study.cut(), _ROUNDS))
     for variant, settings in {
         f"B with {_STEPS} distillation steps (C)": {},
         "C without whitening": {"whiten": False},
@@ -65,14 +80,11 @@ def ablate_resnet18(data: Path) -> list[dict[str, Any]]:
         "C without labels": {"label_loss": 0},
         "C with BatchNorm recalibrated": {"batchnorm": "recalibrate"},
     }.items():
-        study.record(
-            variant, finetune(study.teacher, refitted, study.feed, FinetuneConfig(steps=_STEPS, **settings))[0]
-        )
-    return study.rows
+        student, _ = finetune(study.teacher, refitted, study.feed, FinetuneConfig(steps=_STEPS, **settings))
+        yield study.line(variant, student)
 
 
-def ablate_blocks(data: Path) -> list[dict[str, Any]]:
-    study = _Study(data)
-    study.record("A at 6×", study.refit(study.cut(6)))
-    study.record("A at 6× with every block kept", study.refit(study.cut(6, max_dropped_blocks=0)))
-    return study.rows
+def ablate_blocks(data: Path) -> Lines:
+    study = _Study(data, "Ablation of block dropping")
+    yield study.line("A at 6×", study.refit(study.cut(6)))
+    yield study.line("A at 6× with every block kept", study.refit(study.cut(6, max_dropped_blocks=0)))

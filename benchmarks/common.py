@@ -1,21 +1,26 @@
 """The runs that are benchmarked, and the setting that their rivals share."""
 
-import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from benchmarks.page import percent
 from slimgate.core import stages
-from slimgate.core.data.feed import Feed
+from slimgate.core.data.feed import Feed, open_reader
+from slimgate.core.evaluation import onnx_predictor
+from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.latency.profile import Profile, profile_latency
+from slimgate.core.scores import measure_quality
 from slimgate.core.settings import make_recipe
 
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 IMAGE_SIZE = 160
 WORK = Path(__file__).parent / "work"
-_DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _VIT, _SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALL_IMAGES, _HALF_EFFORT = {"workload.image_size": IMAGE_SIZE}, {"effort": 0.5}
 
@@ -35,19 +40,19 @@ class Run:
 
 
 # A speed-up of 1 prunes nothing.
-RESNETS = {
+RESNET_RUNS = {
     "resnet18-2x": Run("ResNet-18, 2×, fp32", RESNET18, "imagewoof", 2, "fp32", _SMALL_IMAGES),
     "resnet18-4x": Run("ResNet-18, 4×, auto", RESNET18, "imagewoof", 4, "auto", _SMALL_IMAGES),
     "resnet18-int8": Run("ResNet-18, int8 alone", RESNET18, "imagewoof", 1, "int8", _SMALL_IMAGES),
     "resnet50-2x": Run("ResNet-50, 2×, fp32", RESNET50, "imagewoof", 2, "fp32", _SMALL_IMAGES),
 }
-TRANSFORMERS = {
-    "distilbert-2x": Run("DistilBERT, 2×, fp32", _DISTILBERT, "sst2", 2, "fp32"),
-    "distilbert-4x": Run("DistilBERT, 4×, auto", _DISTILBERT, "sst2", 4, "auto"),
+TRANSFORMER_RUNS = {
+    "distilbert-2x": Run("DistilBERT, 2×, fp32", DISTILBERT, "sst2", 2, "fp32"),
+    "distilbert-4x": Run("DistilBERT, 4×, auto", DISTILBERT, "sst2", 4, "auto"),
     "vit": Run("ViT-B, 1.5×, fp32, effort 0.5", _VIT, "imagewoof", 1.5, "fp32", _HALF_EFFORT),
     "smollm": Run("SmolLM2, 1.25×, fp32, effort 0.5", _SMOLLM, "wikitext2", 1.25, "fp32", _HALF_EFFORT),
 }
-RUNS = RESNETS | TRANSFORMERS
+RUNS = RESNET_RUNS | TRANSFORMER_RUNS
 
 
 class Setting:
@@ -69,13 +74,12 @@ class Setting:
         recipe = self.recipe
         return profile_latency(self.teacher, recipe.workload, precision, recipe.profile, recipe.pruning)
 
+    def score(self, shipped: Bundle) -> str:
+        """On the reporting split."""
+        spec, predictor = self.teacher.spec, onnx_predictor(shipped, "cpu")
+        batches = open_reader(self.reporting, spec, torch.device("cpu")).batches(self.reporting.most_scored)
+        return quality(measure_quality(((predictor(x.inputs), x.targets) for x in batches), spec.labels).model_dump())
 
-def save(name: str, result: Any) -> None:
-    WORK.mkdir(exist_ok=True)
-    (WORK / f"{name}.json").write_text(json.dumps(result, indent=1))
 
-
-def read(name: str) -> Any:
-    if not (WORK / f"{name}.json").exists():
-        raise SystemExit(f"Run the part {name} first, on this machine.")
-    return json.loads((WORK / f"{name}.json").read_text())
+def quality(figures: dict[str, Any]) -> str:
+    return f"perplexity {figures['perplexity']:.1f}" if figures["perplexity"] else percent(figures["accuracy"])

@@ -5,13 +5,13 @@ import logging
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.page import Page, table
+from benchmarks.page import Cells, Lines
+from benchmarks.results import record
 from slimgate.core import InputError, compress
 from slimgate.core.recheck import benchmark_stored
 from slimgate.core.settings import flatten
@@ -23,26 +23,29 @@ _OTHER_WAYS: dict[str, dict[str, Any]] = {
     "TensorRT": {"workload.tensorrt": True},
     "PyTorch": {"workload.runtime": "pytorch"},
 }
-_HEADER = ("recipe", "timed by", "precision", "teacher", "student", "speed-up", "nodes on the CPU", "quality", "time")
 
 
-def measure(name: str, data: Path, settings: dict[str, Any]) -> Iterator[list[str]]:
-    recipe = load_recipe(name, {"data.path": str(data / _DATA[name])} | settings)
+def measure(name: str, data: Path, gpus: int) -> Lines:
+    recipe = load_recipe(name, {"data.path": str(data / _DATA[name]), "search.gpus": gpus, "finetune.gpus": gpus})
     keys = flatten(recipe.model_dump(exclude_unset=True))
 
-    def row(way: str, timing: Any) -> list[str]:
-        medians = [f"{model.median_ms:.3g} ms" for model in (timing.teacher, timing.student)]
-        fallen = str(len(timing.execution.cpu_nodes)) if timing.execution else ""
-        return [name, way, report.precision, *medians, f"{timing.speedup:.2f}×", fallen]
+    def line(way: str, timing: Any) -> Cells:
+        cells = {"GPU": f"{gpus} × {torch.cuda.get_device_name()}", "timed by": way, "precision": report.precision}
+        cells |= {role: f"{getattr(timing, role).median_ms:.3g} ms" for role in ("teacher", "student")}
+        fallen = len(timing.execution.cpu_nodes) if timing.execution else ""
+        return cells | {"speed-up": f"{timing.speedup:.2f}×", "nodes on the CPU": fallen}
 
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         report = compress(recipe.model.id, recipe.data.path, out=folder, settings=keys).report
         minutes = f"{(time.perf_counter() - start) / 60:.1f} min" + ("" if report.target_met else ", missed")
-        yield [*row("ONNX Runtime", report), f"{report.quality}, drop {report.drop:.1f}", minutes]
+        yield (
+            name,
+            line("ONNX Runtime", report) | {"quality": f"{report.quality}, drop {report.drop:.1f}", "time": minutes},
+        )
         for way, changes in _OTHER_WAYS.items():
             try:
-                yield [*row(way, benchmark_stored(Path(folder), changes)), "", ""]
+                yield name, line(way, benchmark_stored(Path(folder), changes))
             except InputError as refusal:
                 print(f"Skipped {way}: {refusal}")
 
@@ -60,9 +63,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("slimgate").setLevel(logging.INFO)
     for name in arguments.only:
-        rows = list(measure(name, arguments.data, dict.fromkeys(("search.gpus", "finetune.gpus"), arguments.gpus)))
-        print(figures := table(_HEADER, rows))
-        Page().set_section(name, f"On {arguments.gpus} × {torch.cuda.get_device_name()}.\n\n{figures}")
+        record(name, measure(name, arguments.data, arguments.gpus))
 
 
 if __name__ == "__main__":

@@ -9,16 +9,17 @@ import onnxruntime
 import timm
 import torch
 
-from benchmarks.common import IMAGE_SIZE
-
 _SESSIONS, _ROUNDS, _BURST = 4, 10, 6
 
 
 def independent_speedup(teacher_id: str, student: bytes) -> float:
     """Each model runs in bursts with warm caches, as it does when it is served alone."""
     teacher = io.BytesIO()
-    inputs = np.random.default_rng(0).standard_normal((1, 3, IMAGE_SIZE, IMAGE_SIZE), np.float32)
-    model = timm.create_model(teacher_id.removeprefix("timm/"), pretrained=True, num_classes=10).eval()
+    sample = onnxruntime.InferenceSession(student, providers=["CPUExecutionProvider"])
+    inputs = np.random.default_rng(0).standard_normal((1, *sample.get_inputs()[0].shape[1:]), np.float32)
+    classes = sample.run(None, {"images": inputs})[0].shape[1]
+    del sample  # Its threads would disturb the timing.
+    model = timm.create_model(teacher_id.removeprefix("timm/"), pretrained=True, num_classes=classes).eval()
     torch.onnx.export(model, (torch.from_numpy(inputs),), teacher, dynamo=False, input_names=["images"])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

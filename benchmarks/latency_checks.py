@@ -2,12 +2,12 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks.common import IMAGE_SIZE, RESNET18, Setting
 from benchmarks.independent import independent_speedup
+from benchmarks.page import Lines
 from slimgate.core import compress
 from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.latency.profile import Prober
@@ -26,31 +26,25 @@ _SHORT = {
 _UNSEEN_PLANS = 16
 
 
-def hit_targets(data: Path) -> list[dict[str, Any]]:
-    rows = []
+def hit_target(target: float, data: Path) -> Lines:
     with tempfile.TemporaryDirectory() as folder:
         for source in (data / "imagewoof" / "train").iterdir():
             Path(folder, source.name).mkdir()
             for image in sorted(source.iterdir())[:20]:
                 Path(folder, source.name, image.name).symlink_to(image)
-        for target in (1.5, 2, 3):
-            for seed in range(3):
-                result = compress(RESNET18, folder, speedup=target, precision="fp32", settings=_SHORT | {"seed": seed})
-                timed = independent_speedup(RESNET18, result.onnx)
-                rows.append({"target": target, "seed": seed, "reported": result.report.speedup, "independent": timed})
-                print(rows[-1], flush=True)
-    return rows
+        for seed in range(3):
+            result = compress(RESNET18, folder, speedup=target, precision="fp32", settings=_SHORT | {"seed": seed})
+            timed = independent_speedup(RESNET18, result.onnx)
+            line = {"target": f"{target:g}×", "seed": seed, "reported": f"{result.report.speedup:.2f}×"}
+            line |= {"independent timing": f"{timed:.2f}×", "past the target": f"{timed / target - 1:+.1%}"}
+            yield "Hitting the target", line
 
 
-def check_cost_model(data: Path) -> dict[str, list[float]]:
-    setting, errors = Setting(data), {}
-    structure = setting.teacher.structure
-    limits, rng = Limits(structure, setting.recipe.pruning), np.random.default_rng(1)
-    for precision in (PrecisionPlan(name="fp32"), PrecisionPlan(name="int8")):
-        cost, prober = (
-            setting.measure_profile(precision).cost,
-            Prober(setting.teacher, setting.recipe.workload, precision),
-        )
-        plans = [limits.random_plan(rng, rng.uniform(0.3, 0.95)) for _ in range(_UNSEEN_PLANS)]
-        errors[precision.name] = [abs(cost(structure.fractions(plan)) * prober(plan, 30).speedup - 1) for plan in plans]
-    return errors
+def check_cost_model(name: str, data: Path) -> Lines:
+    setting, precision, rng = Setting(data), PrecisionPlan(name=name), np.random.default_rng(1)
+    structure, prober = setting.teacher.structure, Prober(setting.teacher, setting.recipe.workload, precision)
+    limits, cost = Limits(structure, setting.recipe.pruning), setting.measure_profile(precision).cost
+    plans = [limits.random_plan(rng, rng.uniform(0.3, 0.95)) for _ in range(_UNSEEN_PLANS)]
+    errors = [abs(cost(structure.fractions(plan)) * prober(plan, 30).speedup - 1) for plan in plans]
+    figures = {"median error": f"{np.median(errors):.1%}", "largest error": f"{max(errors):.1%}"}
+    yield "Cost model on unseen plans", {"precision": name, "plans": len(plans)} | figures

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import Setting
+from benchmarks.page import Lines
+from benchmarks.results import LOAD
 from slimgate.core import Withheld
 from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.export.quantize import PrecisionPlan, export_for_timing
@@ -85,3 +87,15 @@ def verdicts_under_load(data: Path) -> list[dict[str, Any]]:
                 rows.append({"load": name, "student": precision, "threads": threads, "idle": idle, "speedup": speedup})
                 print(rows[-1], flush=True)
     return rows
+
+
+def tabulate_verdicts(data: Path) -> Lines:
+    try:
+        with _quota(1):
+            pass
+    except (OSError, StopIteration) as error:
+        raise SystemExit(f"This row needs root, and the CPU controller of cgroup v1: {error!r}") from error
+    for verdict in verdicts_under_load(data):
+        idle, speedup = verdict.pop("idle"), verdict.pop("speedup")
+        given, excess = (f"{speedup:.2f}×", f"{speedup / idle - 1:+.1%}") if speedup else ("withheld", "")
+        yield LOAD, verdict | {"idle": f"{idle:.2f}×", "under load": given, "over idle": excess}

@@ -1,17 +1,14 @@
 """Magnitude pruning of a transformer, with the target, precision and training time of slimgate's run."""
 
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from benchmarks.common import Setting, read
+from benchmarks.common import Setting
+from benchmarks.page import Lines
 from benchmarks.plain_distillation import distil
-from slimgate.core.data.feed import open_reader
-from slimgate.core.evaluation import onnx_predictor
+from benchmarks.results import TRANSFORMERS, to_match
+from slimgate.core import stages
 from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.export.precision import ship
-from slimgate.core.export.quantize import PrecisionPlan
 from slimgate.core.latency.cost import CostModel
 from slimgate.core.latency.profile import Prober
 from slimgate.core.latency.runtimes import time_against
@@ -20,45 +17,33 @@ from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.limits import Limits
 from slimgate.core.pruning.tighten import tighten
 from slimgate.core.recipe import ImportanceConfig, LoopConfig, ProbeConfig, PruningConfig
-from slimgate.core.scores import measure_quality
 
-_TRAINING_STEPS = ("build_gated_student", "lagrangian_train", "export_pruned", "kd_finetune")
 _PACE_SHARE = 0.04  # Of the training time, for a trial that sets the number of steps.
 _SLOW_STEPS = 2
 _PAIRS = 30
 
 
-def training_seconds(report: dict[str, Any]) -> float:
-    return sum(report["step_seconds"][step] for step in _TRAINING_STEPS)
-
-
-def prune_by_magnitude(run: str, data: Path) -> dict[str, Any]:
+def prune_by_magnitude(run: str, data: Path) -> Lines:
     """Every layer loses the same share of its heads and MLP units. Finding that share is not charged."""
-    ours, setting = read(run)["report"], Setting(data, run)
-    teacher, feed, workload = setting.teacher, setting.feed, setting.recipe.workload
-    precision = PrecisionPlan(name=ours["precision"], float_layers=ours["float_layers"])
+    (ours, allowed, remark), setting = to_match(TRANSFORMERS, run, "training"), Setting(data, run)
+    teacher, feed, recipe, workload = setting.teacher, setting.feed, setting.recipe, setting.recipe.workload
+    precision = stages.choose_precision(teacher, feed.data, recipe.precision, recipe.target, workload, recipe.quantize)
     limits = Limits(teacher.structure, PruningConfig(kinds=["heads", "mlp"]))
     sizes = score_units(teacher, feed, ImportanceConfig(method="magnitude"))
     ranks = {site.name: (sizes[site.name].argsort().argsort() + 0.5) / site.size for site in limits.sites}
     macs, prober = count_work(teacher)["macs"], Prober(teacher, workload, precision)
-    cost = CostModel(terms=list(macs.items())).scaled(1 / sum(macs.values()) / (ours["precision_speedup"] or 1))
-    budget, probes = 1 / ours["target"]["speedup"], ProbeConfig(attempts=5)
+    uncut = prober(teacher.structure.keep_all(), _PAIRS)
+    cost = CostModel(terms=list(macs.items())).scaled(1 / sum(macs.values()) / uncut.speedup)
+    budget, probes = 1 / recipe.target.speedup, ProbeConfig(attempts=5)
     plan, _ = tighten(ranks, cost, budget, limits, lambda plan, _: 1 / prober(plan, _PAIRS).speedup, probes)
 
-    cut, allowed = teacher.pruned(plan), training_seconds(ours)
+    cut = teacher.pruned(plan)
     trial = max(3, round(_PACE_SHARE * feed.effort.steps(700)))
     # The first steps are slow, so two trials are subtracted.
     longer, shorter = (distil(setting, cut, LoopConfig(steps=_SLOW_STEPS + more))[1] for more in (trial, 0))
     steps = round(allowed * trial / (longer - shorter))
     student, seconds = distil(setting, cut, LoopConfig(steps=steps))
-    shipped = ship(student, precision, feed, setting.recipe.quantize)
-    batches = open_reader(setting.reporting, teacher.spec, torch.device("cpu")).batches(setting.reporting.most_scored)
-    predictor = onnx_predictor(shipped, "cpu")
-    return {
-        "steps": steps,
-        "seconds": seconds,
-        "quality": measure_quality(
-            ((predictor(x.inputs), x.targets) for x in batches), teacher.spec.labels
-        ).model_dump(),
-        "speedup": time_against(export_baseline(teacher), shipped, workload, _PAIRS).speedup,
-    }
+    shipped = ship(student, precision, feed, recipe.quantize)
+    line = {"run": f"{ours['run']}, by magnitude", "teacher": ours["teacher"], "student": setting.score(shipped)}
+    line["speed-up"] = f"{time_against(export_baseline(teacher), shipped, workload, _PAIRS).speedup:.2f}×"
+    yield TRANSFORMERS, line | {"precision": precision.name, "training": f"{seconds / 60:.1f} min{remark}"}

@@ -2,14 +2,14 @@
 
 import copy
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch_pruning
 from torch import nn
 
-from benchmarks.common import Setting, read
+from benchmarks.common import Setting
+from benchmarks.page import Lines, number, percent
 from benchmarks.plain_distillation import distil
+from benchmarks.results import RESNETS, to_match
 from slimgate.core.evaluation import Judge, evaluate
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import export_baseline, export_onnx
@@ -22,25 +22,25 @@ _TRIAL_STEPS = 60
 _RATES = (3e-4, 1e-3, 3e-3)
 
 
-def run_peer(data: Path) -> dict[str, Any]:
+def run_peer(data: Path) -> Lines:
     """The search for the ratio and for the learning rate is not charged to the peer's time."""
-    ours, setting = read("resnet18-2x"), Setting(data)
+    (ours, allowed, remark), setting = to_match(RESNETS, "resnet18-2x", "time"), Setting(data)
     teacher, feed, workload = setting.teacher, setting.feed, setting.recipe.workload
     baseline, judge = export_baseline(teacher), Judge(teacher, feed)
 
     scored = copy.deepcopy(teacher.model)
-    for number in range(16):
-        batch = feed.batch("taylor", number, _BATCH)
+    for index in range(16):
+        batch = feed.batch("taylor", index, _BATCH)
         nn.functional.cross_entropy(scored(*batch.inputs), batch.labels).backward()
 
-    candidates, low, high = [], 0.1, 0.6
+    candidates, low, high, wanted = [], 0.1, 0.6, number(ours["speed-up"])
     for _ in range(7):
         ratio = (low + high) / 2
         cut = Bundle(_prune(scored, *teacher.example(1), ratio), teacher.spec)
         speedup = time_against(baseline, export_onnx(cut), workload, 60).speedup
-        candidates.append((abs(speedup - ours["report"]["speedup"]), ratio, cut))
-        low, high = (ratio, high) if speedup < ours["report"]["speedup"] else (low, ratio)
-    _, ratio, cut = min(candidates, key=lambda candidate: candidate[0])
+        candidates.append((abs(speedup - wanted), cut))
+        low, high = (ratio, high) if speedup < wanted else (low, ratio)
+    _, cut = min(candidates, key=lambda candidate: candidate[0])
     recalibrate_batchnorm(cut.model, feed.inputs("batchnorm", 512, 64))
 
     def recover(rate: float, steps: int) -> tuple[Bundle, float]:
@@ -51,26 +51,21 @@ def run_peer(data: Path) -> dict[str, Any]:
     trials = {rate: recover(rate, _TRIAL_STEPS) for rate in _RATES}
     trial_kl = {rate: judge(trial.model).kl for rate, (trial, _) in trials.items()}
     rate = min(trial_kl, key=trial_kl.__getitem__)
-    steps = round(ours["seconds"] * _TRIAL_STEPS / min(seconds for _, seconds in trials.values()))
+    steps = round(allowed * _TRIAL_STEPS / min(seconds for _, seconds in trials.values()))
     student, seconds = recover(rate, steps)
     shipped = export_onnx(student)
-    timing, evaluation = (
-        time_against(baseline, shipped, workload, 240),
-        evaluate(teacher, shipped, setting.reporting, "cpu"),
-    )
-    return {
-        "ratio": ratio,
-        "trial_kl": trial_kl,
-        "learning_rate": rate,
-        "steps": steps,
-        "seconds": seconds,
-        "speedup": timing.speedup,
-        "accuracy": evaluation.student.accuracy,
-        "agreement": evaluation.agreement,
-    }
+    evaluation = evaluate(teacher, shipped, setting.reporting, "cpu")
+    line = {"run": f"{ours['run']}, by Torch-Pruning", "teacher": percent(evaluation.teacher.accuracy)}
+    line |= {"top-1": percent(evaluation.student.accuracy), "agreement": percent(evaluation.agreement)}
+    line["speed-up"] = f"{time_against(baseline, shipped, workload, 240).speedup:.2f}×"
+    yield RESNETS, line | {"time": f"{seconds / 60:.1f} min{remark}"}
+    trial_cells = {f"held-out KL at {tried:g}": f"{kl:.2f}" for tried, kl in trial_kl.items()}
+    yield "The peer's trials", trial_cells | {"rate taken": f"{rate:g}", "steps": steps}
 
 
 def _prune(scored: nn.Module, example: torch.Tensor, ratio: float) -> nn.Module:
+    import torch_pruning  # An extra, which no other row needs.
+
     model = copy.deepcopy(scored)
     for parameter, original in zip(model.parameters(), scored.parameters(), strict=True):
         parameter.grad = original.grad.clone()

@@ -1,48 +1,77 @@
-"""Run the benchmarks on a folder with imagewoof/, sst2/ and wikitext2/, and put the figures in docs/results.md."""
+"""Run rows of the benchmarks on the data of docs/benchmarks.md, and put their figures in docs/results.md."""
 
 import argparse
+import multiprocessing
+import time
 import warnings
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from benchmarks.ablation import ablate_blocks, ablate_resnet18
-from benchmarks.common import RUNS, TRANSFORMERS, save
-from benchmarks.latency_checks import check_cost_model, hit_targets
-from benchmarks.magnitude import prune_by_magnitude
-from benchmarks.peer import run_peer
+from benchmarks import ablation, latency_checks, load, magnitude, peer, sizes, toolbox, whole_runs, zoo
+from benchmarks.common import RUNS, TRANSFORMER_RUNS
 from benchmarks.results import record
-from benchmarks.sizes import measure_sizes
-from benchmarks.toolbox import compare_batch_sizes, compare_on_resnet, compare_on_vit
-from benchmarks.whole_runs import whole_run
-from benchmarks.zoo import sweep_zoo
 
-SUITES = {
-    **{name: partial(whole_run, name) for name in RUNS},
-    "peer": run_peer,
-    **{f"{name}-magnitude": partial(prune_by_magnitude, name) for name in TRANSFORMERS},
-    "targets": hit_targets,
-    "cost-model": check_cost_model,
-    "ablation": ablate_resnet18,
-    "blocks": ablate_blocks,
-    "toolbox-resnet": compare_on_resnet,
-    "toolbox-batches": compare_batch_sizes,
-    "toolbox-vit": compare_on_vit,
-    "sizes": measure_sizes,
-    "zoo": lambda _: sweep_zoo(),
+# Each takes the data folder, and gives `Lines`. What stands before a slash names a group.
+ROWS = {
+    **{name: partial(whole_runs.whole_run, name) for name in RUNS},
+    "peer": peer.run_peer,
+    **{f"{name}-magnitude": partial(magnitude.prune_by_magnitude, name) for name in TRANSFORMER_RUNS},
+    "imagenet/idle": partial(whole_runs.imagenet_run, 0),
+    "imagenet/busy": partial(whole_runs.imagenet_run, 4),
+    "load": load.tabulate_verdicts,
+    **{f"targets/{target}x": partial(latency_checks.hit_target, target) for target in (1.5, 2, 3)},
+    **{f"cost-model/{name}": partial(latency_checks.check_cost_model, name) for name in ("fp32", "int8")},
+    "ablation/cut": ablation.ablate_cut,
+    "ablation/gates": ablation.ablate_gates,
+    "ablation/distillation": ablation.ablate_distillation,
+    "blocks": ablation.ablate_blocks,
+    "toolbox-resnet/plain": toolbox.compare_plain,
+    **{f"toolbox-resnet/zeros-{zeros}": partial(toolbox.compare_sparsity, zeros) for zeros in (0.5, "2:4", 0.8)},
+    "toolbox-resnet/qat": toolbox.compare_qat,
+    "toolbox-batches": toolbox.compare_batch_sizes,
+    "toolbox-vit/before": toolbox.compare_masking_before,
+    "toolbox-vit/beside": toolbox.compare_masking_beside,
+    "sizes": sizes.measure_sizes,
+    **{f"zoo/{model}": partial(zoo.shrink, model) for model in zoo.MODELS},
 }
+
+
+def select(name: str) -> list[str]:
+    rows = [row for row in ROWS if fnmatch(row, name) or row.startswith(f"{name}/")]
+    if not rows:
+        raise argparse.ArgumentTypeError(f"no row or group is named {name}; --list shows them")
+    return rows
+
+
+def _run_row(row: str, data: Path) -> None:
+    warnings.simplefilter("ignore")
+    record(row, ROWS[row](data))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES), help="default: all")
+    parser.add_argument("data", type=Path, nargs="?")
+    parser.add_argument("--only", nargs="+", type=select, default=[ROWS], help="rows, groups or patterns; default: all")
+    parser.add_argument("--list", action="store_true", help="print the rows, and run none")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    for name in arguments.only:
-        print(f"== {name}", flush=True)
-        result = SUITES[name](arguments.data.resolve())
-        save(name, result)
-        record(name, result)
+    rows, failed = dict.fromkeys(row for group in arguments.only for row in group), []
+    if arguments.list:
+        print(*rows, sep="\n")
+        return
+    if not (arguments.data and arguments.data.is_dir()):
+        parser.error("name the folder that holds the data")
+    for row in rows:
+        print(f"== {row}", flush=True)
+        # A new process, so that a row inherits no memory or cache, and its failure spares the others.
+        process = multiprocessing.get_context("spawn").Process(target=_run_row, args=(row, arguments.data.resolve()))
+        start = time.perf_counter()
+        process.start()
+        process.join()
+        print(f"== {row} took {(time.perf_counter() - start) / 60:.1f} min", flush=True)
+        failed += [row] if process.exitcode else []
+    if failed:
+        raise SystemExit(f"These rows failed, and recorded nothing: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -3,37 +3,37 @@
 import io
 import os
 import shutil
-import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
-from benchmarks.common import RUNS, WORK
-from benchmarks.whole_runs import measure_command
+from benchmarks.common import RUNS
+from benchmarks.page import Lines
+from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.data.sources import index_data
 from slimgate.core.recipe import DataConfig
 
 _FILES = 100_000
 # The same steps for both, and enough of them to fill the cache of decoded images.
-_BRIEF = "precision=fp32 search.steps=0 refit.rounds=1 finetune.steps=200 profile.plans=4 probes.enabled=false"
+_BRIEF = {"search.steps": 0, "refit.rounds": 1, "finetune.steps": 200, "profile.plans": 4, "probes.enabled": False}
 
 
-def measure_sizes(data: Path) -> dict[str, Any]:
-    folder, run = WORK / "sizes", RUNS["resnet18-2x"]
-    shutil.rmtree(folder, ignore_errors=True)
-    peaks = {}
+def measure_sizes(data: Path) -> Lines:
+    folder, run, peaks = new_folder("sizes"), RUNS["resnet18-2x"], []
     for copies in (1, 10):
         home = folder / str(copies)
         for path in (data / run.data).glob("*/*/*"):
             (target := home / "data" / path.parent.relative_to(data / run.data)).mkdir(parents=True, exist_ok=True)
             for copy in range(copies):
                 (target / f"{copy}-{path.name}").symlink_to(path)
-        keys = [f"{key}={value}" for key, value in (run.keys(data) | {"data.path": "data"}).items()]
-        command = [str(Path(sys.executable).with_name("slimgate")), "run", "--set", *keys, *_BRIEF.split()]
-        peaks[copies] = measure_command(command, home)[1]
-    return {"peak_bytes": peaks, "files": _FILES, "seconds": _fingerprint_twice(folder / "many")}
+        outcome = run_slimgate(home, run.keys(data) | {"data.path": "data"} | _BRIEF)
+        if not outcome.report:
+            raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
+        peaks.append(outcome.peak_bytes / 1e9)
+    (small, large), (first, again) = peaks, _fingerprint_twice(folder / "many")
+    line = {"peak on Imagewoof": f"{small:.2f} GB", "on ten times the files": f"{large:.2f} GB"}
+    yield "Large data", line | {f"fingerprint of {_FILES:,} images": f"{first:.0f} s", "again": f"{again:.1f} s"}
 
 
 def _fingerprint_twice(folder: Path) -> list[float]:

@@ -1,4 +1,4 @@
-"""Each option against the default at equal time. All but plain pruning start from the same cut."""
+"""Each option against the default at equal time. A row makes both, from one cut unless it prunes plainly."""
 
 import statistics
 import time
@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
-
 from benchmarks.common import Setting
+from benchmarks.page import Cells, Lines
 from slimgate.core import stages
-from slimgate.core.data.feed import open_reader
-from slimgate.core.evaluation import Judge, onnx_predictor
+from slimgate.core.evaluation import Judge
 from slimgate.core.export.bundle import Bundle
 from slimgate.core.export.onnx_file import export_baseline
 from slimgate.core.export.precision import ship
@@ -25,11 +23,11 @@ from slimgate.core.options import MaskedConfig, PlainConfig, QatConfig, Sparsity
 from slimgate.core.pruning.limits import Limits
 from slimgate.core.pruning.plain import plan_by_ratio
 from slimgate.core.recipe import FinetuneConfig
-from slimgate.core.scores import measure_quality
 from slimgate.core.training import loop
 
 _TRIAL_STEPS, _PAIRS = 6, 30
 _MEMORY_GB = 4
+_ON_RESNET, _ON_VIT = "The options on ResNet-18 at 2×", "The options on ViT-B at 1.5× and effort 0.5"
 _FULL, _INT8 = PrecisionPlan(name="fp32"), PrecisionPlan(name="int8")
 
 # Takes a student and a number of steps.
@@ -37,13 +35,8 @@ Trainer = Callable[[Bundle, int], tuple[Bundle, Any]]
 
 
 class _Study:
-    def __init__(self, setting: Setting, steps: int = 300) -> None:
-        self.setting, self.teacher, self.data, self.rows = (
-            setting,
-            setting.teacher,
-            setting.data,
-            list[dict[str, Any]](),
-        )
+    def __init__(self, title: str, setting: Setting, steps: int = 300) -> None:
+        self._title, self.setting, self.teacher, self.data = title, setting, setting.teacher, setting.data
         recipe, self._judge = setting.recipe, Judge(setting.teacher, setting.feed)
         self.steps, start = str(steps), time.perf_counter()
         aimed = (self.data, setting.profile, recipe.target)
@@ -52,8 +45,9 @@ class _Study:
         self.cut, _ = stages.export_pruned(self.teacher, gated, *aimed, recipe.probes, recipe.refit)
         self.cut_seconds = time.perf_counter() - start
         self.default, self.seconds = _timed(self.finetuner(), self.cut, steps)
-        self.record("teacher", self.teacher, 0)
-        self.shipped = self.record("default", self.default, self.cut_seconds + self.seconds, self.steps)
+
+    def default_line(self, name: str = "default", plan: PrecisionPlan = _FULL) -> tuple[str, Cells]:
+        return self.line(name, self.default, self.cut_seconds + self.seconds, self.steps, plan)
 
     def finetuner(self, masked: MaskedConfig | None = None, **settings: Any) -> Trainer:
         masked = masked or MaskedConfig()
@@ -68,7 +62,7 @@ class _Study:
 
     def compare(
         self, name: str, *trainers: Trainer, start: Bundle | None = None, spent: float = 0, plan: PrecisionPlan = _FULL
-    ) -> None:
+    ) -> tuple[str, Cells]:
         """The trainers share what is left of the default's time, after `spent` on the start."""
         student, spent, counts = start or self.cut, spent or self.cut_seconds, []
         for number, trainer in enumerate(trainers):
@@ -76,42 +70,32 @@ class _Study:
             counts.append(_steps_within(share, trainer, student))
             student, seconds = _timed(trainer, student, counts[-1])
             spent += seconds
-        self.record(name, student, spent, " + ".join(map(str, counts)), plan)
+        return self.line(name, student, spent, " + ".join(map(str, counts)), plan)
 
-    def compare_int8(self) -> None:
-        static, quantize = _INT8.model_copy(update={"static": True}), self.setting.recipe.quantize
-
-        def qat(student: Bundle, steps: int) -> tuple[Bundle, Any]:
-            settings = (_config(steps), QatConfig(steps=steps), static, quantize)
-            return stages.train_quantized(self.teacher, student, self.data, *settings)
-
-        self.record("default, in int8", self.default, self.cut_seconds + self.seconds, self.steps, _INT8)
-        self.compare("`qat.steps`", self.finetuner(), qat, plan=static)
-
-    def record(
-        self, name: str, student: Bundle, seconds: float, steps: str = "", plan: PrecisionPlan = _FULL
-    ) -> Bundle:
-        setting, spec = self.setting, self.teacher.spec
-        shipped = ship(student, plan, setting.feed, setting.recipe.quantize)
-        predictor, batches = onnx_predictor(shipped, "cpu"), open_reader(setting.reporting, spec, torch.device("cpu"))
-        row = {
+    def line(
+        self, name: str, student: Bundle, seconds: float = 0, steps: str = "", plan: PrecisionPlan = _FULL
+    ) -> tuple[str, Cells]:
+        recipe = self.setting.recipe
+        shipped = ship(student, plan, self.setting.feed, recipe.quantize)
+        timing = time_against(export_baseline(self.teacher), shipped, recipe.workload, _PAIRS)
+        zeros = describe_zeros(shipped)
+        return self._title, {
             "option": name,
             "steps": steps,
-            "seconds": seconds,
-            "speedup": time_against(export_baseline(self.teacher), shipped, setting.recipe.workload, _PAIRS).speedup,
-            "accuracy": measure_quality(
-                ((predictor(x.inputs), x.targets) for x in batches.batches()), spec.labels
-            ).accuracy,
-            "kl": self._judge.score_file(shipped, "cpu").kl,
+            "time": f"{seconds:.0f} s" if seconds else "",
+            "speed-up": f"{timing.speedup:.2f}×",
+            "top-1": self.setting.score(shipped),
+            "held-out KL": f"{abs(self._judge.score_file(shipped, 'cpu').kl):.3f}",
+            "zeros": f"{zeros['zeros']:.0%}",
+            "compressed": f"{zeros['compressed_bytes'] / 1e6:.1f} MB",
         }
-        self.rows.append(row | describe_zeros(shipped))
-        print(self.rows[-1], flush=True)
-        return shipped
 
 
-def compare_on_resnet(data: Path) -> dict[str, Any]:
-    study = _Study(setting := Setting(data))
+def compare_plain(data: Path) -> Lines:
+    study = _Study(_ON_RESNET, setting := Setting(data))
     teacher, recipe = study.teacher, setting.recipe
+    yield study.line("teacher", teacher)
+    yield study.default_line()
 
     # Finding the ratio is not charged.
     probe, limits = make_probe(teacher, setting.profile, recipe.target), Limits(teacher.structure, recipe.pruning)
@@ -120,29 +104,50 @@ def compare_on_resnet(data: Path) -> dict[str, Any]:
     cut, spent = _timed(
         lambda *_: stages.prune_plain(teacher, study.data, plain, recipe.pruning, recipe.refit), teacher, 0
     )
-    study.compare(f"`plain.ratio={plain.ratio:g}`", study.finetuner(), start=cut, spent=spent)
-
-    for zeros in (0.5, "2:4", 0.8):
-        sparse, _ = stages.sparsify(teacher, study.cut, study.data, SparsityConfig(zeros=zeros))
-        study.compare(f"`sparsity.zeros={zeros}`", study.finetuner(), start=sparse)
-    study.compare_int8()
-    return {"rows": study.rows}
+    yield study.compare(f"`plain.ratio={plain.ratio:g}`", study.finetuner(), start=cut, spent=spent)
 
 
-def compare_batch_sizes(data: Path) -> dict[str, Any]:
-    study = _Study(setting := Setting(data))
+def compare_sparsity(zeros: float | str, data: Path) -> Lines:
+    study = _Study(_ON_RESNET, Setting(data))
+    yield study.default_line()
+    sparse, _ = stages.sparsify(study.teacher, study.cut, study.data, SparsityConfig(zeros=zeros))
+    yield study.compare(f"`sparsity.zeros={zeros}`", study.finetuner(), start=sparse)
+
+
+def compare_qat(data: Path) -> Lines:
+    study, static = _Study(_ON_RESNET, setting := Setting(data)), PrecisionPlan(name="int8", static=True)
+
+    def qat(student: Bundle, steps: int) -> tuple[Bundle, Any]:
+        settings = (_config(steps), QatConfig(steps=steps), static, setting.recipe.quantize)
+        return stages.train_quantized(study.teacher, student, study.data, *settings)
+
+    yield study.default_line("default, in int8", _INT8)
+    yield study.compare("`qat.steps`", study.finetuner(), qat, plan=static)
+
+
+def compare_batch_sizes(data: Path) -> Lines:
+    study = _Study("Batch sizes on ResNet-18 at 2×", setting := Setting(data))
+    yield study.line("teacher", study.teacher)
+    yield study.default_line()
     # The search depends on what the process holds, so it runs once, and is not charged.
     size = int(study.finetuner(memory_gb=_MEMORY_GB)(study.cut, 1)[1].summary["batch_size"])
-    study.compare(f"`finetune.memory_gb={_MEMORY_GB}`: batch {size}", study.finetuner(batch_size=size))
-    throughput = sweep_batch_sizes(study.shipped, setting.recipe.workload, ThroughputConfig(max_latency_ms=50))
-    return {"rows": study.rows, "throughput": throughput.model_dump()}
+    yield study.compare(f"`finetune.memory_gb={_MEMORY_GB}`: batch {size}", study.finetuner(batch_size=size))
+    shipped = ship(study.default, _FULL, setting.feed, setting.recipe.quantize)
+    for trial in sweep_batch_sizes(shipped, setting.recipe.workload, ThroughputConfig(max_latency_ms=50)).trials:
+        figures = {"samples per second": f"{trial.samples_per_second:.0f}", "latency": f"{trial.median_ms:.0f} ms"}
+        yield "Serving batches of ResNet-18 at 2×, on one thread", {"batch": trial.batch_size} | figures
 
 
-def compare_on_vit(data: Path) -> dict[str, Any]:
-    study = _Study(Setting(data, "vit"), steps=80)
-    study.compare("`masked.mode=before`, pixels", study.masker(target="pixels"), study.finetuner())
-    study.compare("`masked.mode=beside`, tokens", study.finetuner(MaskedConfig(mode="beside")))
-    return {"rows": study.rows}
+def compare_masking_before(data: Path) -> Lines:
+    study = _Study(_ON_VIT, Setting(data, "vit"), steps=80)
+    yield study.default_line()
+    yield study.compare("`masked.mode=before`, pixels", study.masker(target="pixels"), study.finetuner())
+
+
+def compare_masking_beside(data: Path) -> Lines:
+    study = _Study(_ON_VIT, Setting(data, "vit"), steps=80)
+    yield study.default_line()
+    yield study.compare("`masked.mode=beside`, tokens", study.finetuner(MaskedConfig(mode="beside")))
 
 
 def _config(steps: int, **settings: Any) -> FinetuneConfig:

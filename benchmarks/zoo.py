@@ -5,12 +5,12 @@ import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import timm
 import torch
 
+from benchmarks.page import Cells, Lines
+from benchmarks.results import ZOO
 from slimgate.core import InputError, load
 from slimgate.core.data.batch import IMAGES
 from slimgate.core.export.bundle import Bundle
@@ -25,88 +25,43 @@ from slimgate.core.recipe import ModelConfig, PruningConfig
 from slimgate.core.training.modes import recalibrate_batchnorm
 
 MODELS = [
-    "resnext50_32x4d",
-    "seresnet50",
-    "regnety_008",
-    "mobilenetv2_100",
-    "mobilenetv3_large_100",
-    "efficientnet_b0",
-    "convnext_atto",
-    "convnextv2_atto",
-    "densenet121",
-    "vit_tiny_patch16_224",
-    "deit_tiny_distilled_patch16_224",
-    "deit3_small_patch16_224",
-    "swin_tiny_patch4_window7_224",
-    "cs3darknet_s",
-    "convit_tiny",
-    "coat_lite_tiny",
-    "dla34",
-    "dpn68",
-    "edgenext_xx_small",
-    "efficientformer_l1",
-    "ese_vovnet19b_dw",
-    "fasternet_t0",
-    "fastvit_t8",
-    "ghostnet_100",
-    "hardcorenas_a",
-    "hgnetv2_b0",
-    "hrnet_w18_small",
-    "inception_next_atto",
-    "inception_v3",
-    "legacy_seresnet18",
-    "legacy_xception",
-    "levit_128s",
-    "mambaout_femto",
-    "mixer_s32_224",
-    "mobilenetv4_conv_small",
-    "mobileone_s0",
-    "nf_regnet_b0",
-    "pit_ti_224",
-    "poolformer_s12",
-    "pvt_v2_b0",
-    "repghostnet_050",
-    "repvit_m0_9",
-    "res2net50_48w_2s",
-    "resnest14d",
-    "resnetv2_18",
-    "rexnet_100",
-    "selecsls42",
-    "skresnet18",
-    "starnet_s050",
-    "tiny_vit_5m_224",
-    "visformer_tiny",
-    "xcit_nano_12_p16_224",
+    *("resnext50_32x4d", "seresnet50", "regnety_008", "mobilenetv2_100"),
+    *("mobilenetv3_large_100", "efficientnet_b0", "convnext_atto", "convnextv2_atto"),
+    *("densenet121", "vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224", "deit3_small_patch16_224"),
+    *("swin_tiny_patch4_window7_224", "cs3darknet_s", "convit_tiny", "coat_lite_tiny"),
+    *("dla34", "dpn68", "edgenext_xx_small", "efficientformer_l1"),
+    *("ese_vovnet19b_dw", "fasternet_t0", "fastvit_t8", "ghostnet_100"),
+    *("hardcorenas_a", "hgnetv2_b0", "hrnet_w18_small", "inception_next_atto"),
+    *("inception_v3", "legacy_seresnet18", "legacy_xception", "levit_128s"),
+    *("mambaout_femto", "mixer_s32_224", "mobilenetv4_conv_small", "mobileone_s0"),
+    *("nf_regnet_b0", "pit_ti_224", "poolformer_s12", "pvt_v2_b0"),
+    *("repghostnet_050", "repvit_m0_9", "res2net50_48w_2s", "resnest14d"),
+    *("resnetv2_18", "rexnet_100", "selecsls42", "skresnet18"),
+    *("starnet_s050", "tiny_vit_5m_224", "visformer_tiny", "xcit_nano_12_p16_224"),
 ]
-_WORKERS = 2
 _TOLERANCE = 1e-4
+_REMARK = "left whole, or the refusal"
 
 
-def sweep_zoo(models: list[str] = MODELS) -> list[dict[str, Any]]:
-    """Workers prune and save. This process, which has built none of the models, loads them again."""
-    rows = []
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(_WORKERS, context) as pool:
-        for row in pool.map(_prune, models, (Path(root, name) for name in models)):
-            if "refused" not in row:
-                row |= _reload(Path(root, row["model"]))
-                row["correct"] = max(row["surgery_error"], row["reload_error"], row["onnx_error"]) <= _TOLERANCE
-            print(row, flush=True)
-            rows.append(row)
-    return rows
+def shrink(name: str, _data: Path) -> Lines:
+    """A worker prunes and saves. This process, which has not built the model, loads it again."""
+    with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        line, error = pool.submit(_prune, name, Path(root, name)).result()
+        if error is not None:
+            error = np.max([error, *_reload_errors(Path(root, name))])
+            line |= {"outcome": "shrinks" if error <= _TOLERANCE else "**wrong**", "largest error": f"{error:.0e}"}
+    yield ZOO, {"model": name} | line
 
 
-def _prune(name: str, folder: Path) -> dict[str, Any]:
-    torch.set_num_threads(1)
+def _prune(name: str, folder: Path) -> tuple[Cells, float | None]:
     warnings.simplefilter("ignore")
-    row: dict[str, Any] = {"model": name, "family": timm.model_entrypoint(name).__module__.rpartition(".")[2]}
     try:
         source = locate_teacher(ModelConfig(id=name, pretrained=False))
         teacher, _ = load_teacher(source, [], input_size=None, keep_all_classes=True, train=False, seed=0)
         _randomise(teacher)
         check_supported(teacher)
     except InputError as error:
-        return row | {"refused": str(error)}
+        return {"outcome": "refused", _REMARK: str(error)}, None
     structure, work = teacher.structure, count_work(teacher)
     limits = Limits(structure, PruningConfig())
     plan = limits.random_plan(np.random.default_rng(1), 0.6)
@@ -115,13 +70,9 @@ def _prune(name: str, folder: Path) -> dict[str, Any]:
     with torch.no_grad():
         np.savez(folder / "example.npz", inputs=inputs.tensors[IMAGES], logits=pruned.model(*inputs))
     whole, smallest = (count_macs(work, structure.fractions(each)) for each in ({}, limits.smallest_plan()))
-    return row | {
-        "sites": len(limits.sites),
-        "removable_macs": 1 - smallest / whole,
-        "left_whole": len(structure.left_whole),
-        "first_reason": next(iter(structure.left_whole.values()), ""),
-        "surgery_error": surgery_error(teacher, plan),
-    }
+    reasons = list(structure.left_whole.values())
+    remark = f"{len(reasons)}, such as for {reasons[0]}" if reasons else ""
+    return {"MACs that can go": f"{1 - smallest / whole:.0%}", _REMARK: remark}, surgery_error(teacher, plan)
 
 
 @torch.no_grad()
@@ -139,12 +90,8 @@ def _randomise(teacher: Bundle) -> None:
 
 
 @torch.no_grad()
-def _reload(folder: Path) -> dict[str, float]:
-    example = np.load(folder / "example.npz")
-    outputs = {
-        "reload_error": load(folder)(torch.from_numpy(example["inputs"])).numpy(),
-        "onnx_error": open_session((folder / "model.onnx").read_bytes(), "cpu", 1).run(
-            None, {IMAGES: example["inputs"]}
-        )[0],
-    }
-    return {name: float(abs(y - example["logits"]).max() / abs(example["logits"]).max()) for name, y in outputs.items()}
+def _reload_errors(folder: Path) -> list[float]:
+    example, session = np.load(folder / "example.npz"), open_session((folder / "model.onnx").read_bytes(), "cpu", 1)
+    inputs, logits = example["inputs"], example["logits"]
+    outputs = (load(folder)(torch.from_numpy(inputs)).numpy(), session.run(None, {IMAGES: inputs})[0])
+    return [float(abs(y - logits).max() / abs(logits).max()) for y in outputs]
