@@ -8,7 +8,7 @@ SERVERS := .venv/cluster
 # Or each of the tests' many processes would compile slimgate again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cluster quickstart test test-slow test-cluster lint stress benchmark benchmark-gpu
+.PHONY: install install-cluster quickstart test test-slow test-cluster lint stress benchmark benchmark-list benchmark-quick benchmark-gpu
 
 install: $(INSTALLED)
 
@@ -48,10 +48,16 @@ test-cluster: install install-cluster
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress
 
-# make benchmark DATA=path/to/data [ONLY='part ...']; see docs/benchmarks.md.
+# make benchmark DATA=path/to/data [ONLY='row-or-group ...']; see docs/benchmarks.md.
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
-	$(BIN)/python -m benchmarks.run $(DATA) $(if $(ONLY),--only $(ONLY))
+	set -f; $(BIN)/python -m benchmarks.run $(DATA) $(if $(ONLY),--only $(ONLY))
+
+benchmark-list: install
+	@set -f; $(BIN)/python -m benchmarks.run --list $(if $(ONLY),--only $(ONLY))
+
+benchmark-quick: install
+	$(BIN)/python -m benchmarks.quick $(DATA) $(if $(RECORD),--record)
 
 benchmark-gpu: install
 	$(BIN)/python -m benchmarks.gpu $(DATA)

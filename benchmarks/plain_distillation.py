@@ -34,11 +34,11 @@ class _Distillation(Objective):
         for layer in self.module.modules():
             layer.training = isinstance(layer, torch.nn.BatchNorm2d)
         self._teacher = folded_copy(setting.teacher, setting.feed.device)
-        self._config, self._generates = config, student.spec.generates
+        self._config, self._task = config, student.spec.task
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return weight_groups(self.module, self._config, _RELATIVE_RATE)
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
         student, teacher = predict(self.module, batch.inputs), predict(self._teacher, batch.inputs)
-        return logit_losses(student, teacher, usual_temperature(self._generates), 0, 1, batch.targets)
+        return logit_losses(self._task, student, teacher, self._task.temperature, 0, 1, batch.targets)

@@ -46,6 +46,9 @@ class OnnxFile:
         """Without the weights that lie beside it."""
         return onnx.load(self.path, load_external_data=False)
 
+    def read_bytes(self) -> bytes:
+        return self.path.read_bytes()
+
     def contents(self) -> list[memoryview]:
         return [np.memmap(path, mode="r").data for path in sorted(self.path.parent.iterdir())]
 

@@ -68,4 +68,4 @@ def compress(
     report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
     if folder:
         write_output(folder, made.shipped, report)
-    return Result(made.shipped.model, made.shipped.onnx.path.read_bytes(), report)
+    return Result(made.shipped.model, made.shipped.onnx.read_bytes(), report)

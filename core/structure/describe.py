@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import FAMILIES, load_plugin
 from slimgate.core.structure.families.bert import bert_sublayers, distilbert_sublayers
 from slimgate.core.structure.families.decoders import gpt2_sublayers, llama_sublayers
@@ -41,11 +42,11 @@ _FAMILIES: dict[str, Family] = {
 
 def describe(model: nn.Module, shape: tuple[int, ...]) -> Structure:
     """The sites of an unpruned model that takes inputs of this shape."""
-    family = find_family(model)
+    family = find_family(model, shape)
     return (family(model) if family else None) or describe_traced(model, shape)
 
 
-def find_family(model: nn.Module) -> Family | None:
+def find_family(model: nn.Module, shape: tuple[int, ...]) -> Family | None:
     """None leaves it to the graph, which serves only for images."""
     names = [f"{type(model).__module__}.{type(model).__qualname__}"]
     if isinstance(model, Wrapper):
@@ -55,6 +56,11 @@ def find_family(model: nn.Module) -> Family | None:
             return _FAMILIES[name]
         for plugin in metadata.entry_points(group=FAMILIES, name=name):
             return _by_sublayers(load_plugin(plugin))
+    if len(shape) < 3:
+        raise InputError(
+            f"slimgate has no description of the attention and the MLP of {names[0]}. "
+            "It knows BERT, DistilBERT, RoBERTa, GPT-2 and Llama; docs/families.md shows how to add one."
+        )
     return None
 
 

@@ -67,7 +67,8 @@ class Classification(Choice):
             raise InputError("train_teacher.enabled needs labels, but the data has none.")
         if len(classes) == 1 and not (keep_all_classes and matched):
             raise InputError(
-                f"The data has one class, {classes[0]}. If it has no labels, give that folder itself, or drop the column."
+                f"The data has one class, {classes[0]}. "
+                "If it has no labels, give that folder itself, or drop the column."
             )
 
         if len(classes) == 1:

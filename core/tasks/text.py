@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -28,14 +27,8 @@ def with_tokenizer(listing: Listing, repository: str | Path) -> Listing:
     config = hugging_face.configuration(listing.name, listing.args)
     listing = replace(listing, preprocessing=read_tokenizer(hugging_face.library(), repository, config))
     with torch.device("meta"):
-        outline: Any = Architecture(
-            library="transformers", task=listing.task, name=listing.name, args=listing.args
-        ).build()
-    if not find_family(outline):
-        raise InputError(
-            f"slimgate has no description of the attention and the MLP of transformers.{type(outline.model).__name__}. "
-            "It knows BERT, DistilBERT, RoBERTa, GPT-2 and Llama; docs/families.md shows how to add one."
-        )
+        outline = Architecture(library="transformers", task=listing.task, name=listing.name, args=listing.args).build()
+    find_family(outline, (listing.preprocessing["sequence_length"],))
     check_size(outline)
     return listing
 

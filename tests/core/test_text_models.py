@@ -146,9 +146,7 @@ def test_int8_spares_a_float_layer(kind, layer, tmp_path):
     teacher = text_teacher(tmp_path, kind)
     feed = make_feed(teacher, write_reviews(tmp_path / "a.csv"))
     files = [
-        ship(
-            teacher, PrecisionPlan(name="int8", float_layers=x), feed, QuantizeConfig(samples=8)
-        ).onnx.path.read_bytes()
+        ship(teacher, PrecisionPlan(name="int8", float_layers=x), feed, QuantizeConfig(samples=8)).onnx.read_bytes()
         for x in ([], [layer])
     ]
     whole, mixed = (

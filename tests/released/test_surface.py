@@ -42,13 +42,15 @@ def test_nothing_new_is_required_of_an_old_caller(present):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_path_in_stored_zenml_records_resolves(source):
+    from zenml.config.source import Source
     from zenml.utils import source_utils
 
     if "kubeflow" in source:
         pytest.importorskip("kfp")
     if "cluster" in source:
         pytest.importorskip("kubernetes")
-    assert callable(source_utils.load(source))
+    module, _, attribute = source.rpartition(".")
+    assert callable(source_utils.load(Source(module=module, attribute=attribute, type="internal")))
 
 
 def test_the_programs_that_users_and_installed_scripts_start_are_there():
