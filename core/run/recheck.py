@@ -56,7 +56,11 @@ class Scores(Quality):
 
 def earlier_report(folder: Path) -> Report | None:
     """A bundle may travel without its report."""
-    return read_report(folder) if (folder / REPORT).exists() else None
+    try:
+        return read_report(folder) if (folder / REPORT).exists() else None
+    except InputError as error:
+        log.warning("%s The workload and the target are those that you set, or the defaults.", error)
+        return None
 
 
 def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from slimgate.core import InputError
 from slimgate.core.config.recipe import RefitConfig
@@ -13,7 +14,9 @@ from slimgate.core.models.work import count_macs, count_work
 from slimgate.core.pruning.checks import check_supported, surgery_error
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.structure.describe import describe
 from slimgate.core.structure.graph.find_sites import find_heads
+from slimgate.core.structure.wrapper import Wrapper
 from tests.nets import Net
 from tests.support import ARCHITECTURES, HUGGING_FACE, VIT, bundle_of, make_feed, make_limits, make_teacher
 
@@ -170,3 +173,11 @@ def test_other_libraries_slice_refit_export_and_reload(architecture, expected, i
     check_parity(exported, inputs)
     exported.save(tmp_path)
     torch.testing.assert_close(Bundle.open(tmp_path).model(*inputs), exported.model(*inputs))
+
+
+def test_another_head_on_a_known_backbone_needs_no_family():
+    config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=2, num_attention_heads=2)
+    heads = (transformers.BertForSequenceClassification, transformers.BertForTokenClassification)
+    known, new = (describe(Wrapper(head(config)), (16,)) for head in heads)
+    assert new == known
+    assert [site.size for site in new.sites if site.kind == "heads"] == [2, 2]

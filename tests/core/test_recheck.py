@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -21,6 +23,12 @@ def test_all_of_the_data_is_scored_and_classes_match_by_name(bundle, tmp_path):
     write_images(tmp_path, {"GREEN": COLOURS["green"], "Red": COLOURS["red"]}, count=5)
     scores = evaluate_stored(bundle, {"data.path": str(tmp_path)})
     assert (scores.samples, scores.accuracy, scores.per_class) == (10, 0.5, {"green": 1, "red": 0})
+
+
+def test_a_report_that_cannot_be_read_does_not_stop_the_scoring(bundle, images, tmp_path, messages):
+    (shutil.copytree(bundle, tmp_path / "out") / "report.json").write_text("{")
+    assert evaluate_stored(tmp_path / "out", {"data.path": str(images)}).accuracy == pytest.approx(2 / 3)
+    assert "is not a report of slimgate" in messages.text
 
 
 def test_data_with_splits_is_scored_on_its_reporting_split(bundle, tmp_path):
