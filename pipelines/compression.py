@@ -17,8 +17,8 @@ def compression_pipeline(recipe: Recipe, mlflow_run_id: str | None = None) -> No
     made, previous = Made(recipe, source, data, reporting), "fingerprint"
     for stage in (stage for stage in STAGES if stage.when(recipe)):
         keys = {"code": code} | ({"hardware": hardware} if stage.nodes == "serving" else {})
-        if stage.option and names_files(recipe, stage.option):
-            keys["files"] = getattr(made, f"{stage.option}_files")
+        if stage.files_of and names_files(recipe, stage.files_of):
+            keys["files"] = getattr(made, f"{stage.files_of}_files")
         # One step at a time, which keeps other work off the machine while a model is timed.
         stage.keep(STEPS[stage.name](**stage.arguments(recipe, made), **keys, after=previous), made)
         previous = stage.name

@@ -57,7 +57,7 @@ def _signature_of(stage: Stage) -> Signature:
     own = inspect.signature(stage.function)
     keys = [Parameter("code", Parameter.POSITIONAL_OR_KEYWORD, annotation=Code)]
     keys += [keys[0].replace(name="hardware", annotation=Hardware)] if stage.nodes == "serving" else []
-    keys += [keys[0].replace(name="files", annotation=Digest | None, default=None)] if stage.option else []
+    keys += [keys[0].replace(name="files", annotation=Digest | None, default=None)] if stage.files_of else []
     parameters = [x for x in (*own.parameters.values(), *keys) if x.name != "checkpoint"]
     parameters.sort(key=lambda parameter: parameter.default is not Parameter.empty)
     kinds = get_args(own.return_annotation) or [own.return_annotation]
@@ -70,10 +70,10 @@ def _step_of(stage: Stage) -> BaseStep:
 
     def entrypoint(**inputs: Any) -> Any:
         heading(stage.title.format(**inputs))
-        if "source" in inputs:
-            inputs["source"] = find_again(inputs["source"])
-        with checkpoint() if "checkpoint" in own.parameters else nullcontext() as inputs["checkpoint"]:
-            outputs = stage.function(**{name: value for name, value in inputs.items() if name in own.parameters})
+        inputs |= {name: find_again(value) for name, value in inputs.items() if isinstance(value, TeacherSource)}
+        with checkpoint() if "checkpoint" in own.parameters else nullcontext() as path:
+            given = inputs | {"checkpoint": path}
+            outputs = stage.function(**{name: given[name] for name in own.parameters if name in given})
         if stage.artifacts[1:]:
             return outputs[0], *outputs[1:]  # ZenML reads the source, and looks for a tuple.
         return outputs
@@ -83,7 +83,7 @@ def _step_of(stage: Stage) -> BaseStep:
         x: _FLAG for kind, x in zip(get_args(own.return_annotation), stage.artifacts, strict=False) if kind is bool
     }
     cache = None if stage.cached else False
-    return step(declare(entrypoint, _signature_of(stage)), enable_cache=cache, output_materializers=flags or None)
+    return step(enable_cache=cache, output_materializers=flags or None)(declare(entrypoint, _signature_of(stage)))
 
 
 STEPS = {stage.name: _step_of(stage) for stage in STAGES}

@@ -81,7 +81,7 @@ def publish(
     lineage = {
         "slimgate.teacher": source.origin.id,
         tags.TEACHER: source.weights_sha256 or "random weights",
-        "slimgate.data": recipe.data.path,
+        tags.DATA_PATH: recipe.data.path,
         tags.DATA: hash_parts([data.train.digest, data.holdout.digest, reporting.digest]),
         "slimgate.recipe_sha256": hash_parts([recipe.model_dump_json()]),
         "slimgate.code_sha256": code.sha256,

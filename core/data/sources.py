@@ -68,7 +68,9 @@ def _read_splits(
 ) -> tuple[str, list[list[Sample]], Contents]:
     """Without the images that cannot be read, and with no sample in two splits. Only those in use must be sound."""
     root, splits = _list_splits(config, layout, labels)
-    splits = _without_fillers(merge_spellings(splits, labels))
+    listed, splits = len(splits), _without_fillers(merge_spellings(splits, labels))
+    if first_used and listed > len(splits) == 1:
+        raise InputError(f"Only the train split of {root} has labels. To score that, give its own path.")
     compared, used = list(chain(*splits[:first_used])), list(chain(*splits[first_used:]))
     _check_labels(root, used)
     contents = layout.hash_samples(root, used, config.max_damaged) | layout.hash_samples(root, compared, max_damaged=1)

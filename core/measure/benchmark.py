@@ -62,14 +62,14 @@ def benchmark(
 ) -> Benchmark:
     """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
     pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
-    baseline, few = export_baseline(teacher), max(3, pairs // 4)
-    shipped = student if student.onnx else export_for_timing(student, precision)
+    baseline, few = export_baseline(teacher, workload.runtime), max(3, pairs // 4)
+    shipped = student if student.onnx else export_for_timing(student, precision, workload.runtime)
     comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
     others = {x: workload.model_copy(update={"phase": x}) for x in teacher.spec.task.phases}
     phases = {x: comparison if y == workload else time_against(baseline, shipped, y, few) for x, y in others.items()}
     precision_speedup = None
     if precision.name != "fp32":
-        converted = export_for_timing(teacher, precision)
+        converted = export_for_timing(teacher, precision, workload.runtime)
         precision_speedup = time_against(baseline, converted, workload, few).speedup
 
     runtime, example = find_runtime(workload.runtime), timed_inputs(teacher.spec, workload)

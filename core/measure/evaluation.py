@@ -22,7 +22,9 @@ def evaluate(
 ) -> Evaluation:
     """Score what ships, beside the teacher at fp32, in the runtime that will serve it."""
     batches = open_reader(reporting, teacher.spec, torch.device("cpu")).batches(reporting.most_scored)
-    expected, actual = (open_predictor(model, runtime, device) for model in (export_baseline(teacher), shipped))
+    expected, actual = (
+        open_predictor(model, runtime, device) for model in (export_baseline(teacher, runtime), shipped)
+    )
     rows = ((actual(batch.inputs), expected(batch.inputs), batch.targets) for batch in track(batches, "scoring"))
     return teacher.spec.task.score(rows, teacher.spec.labels)
 

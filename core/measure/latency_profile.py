@@ -55,10 +55,10 @@ class Prober:
         self._teacher = teacher
         self._workload = workload
         self._precision = precision
-        self._baseline = export_baseline(teacher)
+        self._baseline = export_baseline(teacher, workload.runtime)
 
     def __call__(self, plan: Plan, pairs: int) -> Comparison:
-        candidate = export_for_timing(self._teacher.pruned(plan), self._precision)
+        candidate = export_for_timing(self._teacher.pruned(plan), self._precision, self._workload.runtime)
         return time_against(self._baseline, candidate, self._workload, pairs)
 
 

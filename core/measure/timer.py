@@ -20,6 +20,7 @@ _LEAST_SECONDS_PER_PAIR = 0.004
 _RESAMPLES = 1000
 _TOLERANCE = 0.05
 _WAKING_SECONDS = 2e-4  # A sleeping thread waits up to so long for a core, even for an idle one.
+_TICKS_SECONDS = 0.03
 _PATIENCE_SECONDS, _FEWEST_REPEATS = 60, 3
 _LONGEST_REST = 6  # In lengths of a pair.
 
@@ -84,6 +85,7 @@ class _Session:
         self._runners, self._workload, self._host = runners, workload, host
         # One thread's CPU time is its latency on a core of its own. That of several says nothing of how they overlap.
         self._by_cpu_time = (workload.device, workload.threads) == ("cpu", 1) and host.has_fine_cpu_clock
+        self._off_core = self._in_calls = 0.0
         self.fastest_pair = min(sum(self._pair(0)[0]) for _ in range(_WARMUP_CALLS))
 
     def time(self, size: int, rest: int) -> tuple[list[list[float]], float]:
@@ -91,6 +93,7 @@ class _Session:
         kept: list[list[float]] = []
         calm: list[bool] = []
         last: list[float] = []
+        self._off_core = self._in_calls = 0.0
         while len(kept) < size and len(calm) - len(kept) <= 12 + 4 * len(kept):
             seconds, is_calm = self._pair(rest)
             calm.append(is_calm)
@@ -99,6 +102,10 @@ class _Session:
             elif calm[-2:] == [True, True]:  # A thread's wait is booked when it ends, which may be a pair later.
                 kept.append(last)
             last = seconds
+        # A clock that counts in ticks says nothing of one pair, but is right about a session.
+        coarse = self._workload.device == "cpu" and not self._host.has_fine_cpu_clock
+        if coarse and self._off_core > _TOLERANCE * self._in_calls + _TICKS_SECONDS:
+            return [], 1.0
         return kept if len(kept) == size else [], 1 - sum(calm) / len(calm)
 
     def _pair(self, rest: int) -> tuple[list[float], bool]:
@@ -119,5 +126,6 @@ class _Session:
         start, cpu_start = self._host.now(), self._host.cpu_time()
         runner.run()
         on_device = runner.synchronize()
-        on_core = self._host.cpu_time() - cpu_start
-        return on_device or self._host.now() - start, on_core
+        on_core, wall = self._host.cpu_time() - cpu_start, self._host.now() - start
+        self._off_core, self._in_calls = self._off_core + wall - on_core, self._in_calls + wall
+        return on_device or wall, on_core

@@ -30,6 +30,6 @@ def time_against(baseline: Bundle | Stored, candidate: Bundle | Stored, workload
     )
 
 
-def export_for_timing(bundle: Bundle, plan: PrecisionPlan) -> Bundle:
+def export_for_timing(bundle: Bundle, plan: PrecisionPlan, runtime: str = "onnxruntime") -> Bundle:
     # Calibration ranges do not change the latency, so one random input will do.
-    return find_runtime(plan.runtime).export(export_onnx(bundle), plan, [bundle.example(1)])
+    return find_runtime(runtime).export(export_onnx(bundle), plan, [bundle.example(1)])

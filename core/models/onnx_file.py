@@ -27,7 +27,10 @@ class OnnxFile:
     def of(cls, model: onnx.ModelProto) -> "OnnxFile":
         width = onnx.helper.tensor_dtype_to_np_dtype
         file, size = cls(), sum(math.prod(x.dims) * width(x.data_type).itemsize for x in model.graph.initializer)
-        onnx.save(model, file.path, save_as_external_data=size > LARGEST_FILE, location=ONNX_DATA)
+        for tensor in model.graph.initializer if size > LARGEST_FILE else ():
+            if len(tensor.raw_data) > 1024:  # Shape inference must read the small ones.
+                onnx.external_data_helper.set_external_data(tensor, ONNX_DATA)
+        onnx.save(model, file.path)
         return file
 
     def tidied(self) -> "OnnxFile":

@@ -43,11 +43,11 @@ class Task(Layout, ABC):
     auto_class: str
     wrapper: type[Wrapper]
 
-    def claims(self, model_type: str, saved_as: str) -> bool:
+    def recognises(self, model_type: str, saved_as: str) -> bool:
         """Whether a saved model of transformers does this task, by its configuration."""
         return False
 
-    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+    def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         """Add the preprocessing and the labels of a saved model of transformers."""
         raise InputError(f"The task {listing.task} takes no models of transformers.")
 

@@ -56,13 +56,14 @@ def choose_precision(
     if wanted == "fp32" or lower == "fp32":
         return full
 
-    baseline = export_baseline(teacher)
+    baseline = export_baseline(teacher, workload.runtime)
     needed = _needed_speedup(baseline, target, workload) if free else math.inf
     if needed <= 1:
         log.info("The teacher meets the target as it is, so it stays in fp32.")
         return full
 
     judge, pairs = Judge(teacher, feed), Effort.of_timing(teacher, workload).count("auto", _TIMED_PAIRS, least=8)
+    all_or_none = find_runtime(workload.runtime).runs_module  # A module is cast as a whole.
     best, best_worth = full, 0.0 if free else -math.inf
     for plan in _candidates(teacher, PrecisionPlan(name=lower, runtime=workload.runtime, static=static), feed):
         candidate = ship(teacher, plan, feed, config)
@@ -77,7 +78,7 @@ def choose_precision(
         if allowed and gain - loss > best_worth:
             best, best_worth = plan, gain - loss
         # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
-        if gain <= best_worth or (allowed and loss < _NEGLIGIBLE):
+        if gain <= best_worth or all_or_none or (allowed and loss < _NEGLIGIBLE):
             break
 
     if best == full:

@@ -46,7 +46,7 @@ def hold_contest(
 ) -> Contest:
     timing = time_against(champion, challenger, workload, Effort.of_timing(teacher, workload).verdict_pairs(pairs))
     old, new = (open_predictor(model, workload.runtime, workload.device) for model in (champion, challenger))
-    judge = export_baseline(teacher) if judged_by_teacher(teacher.spec, split) else None
+    judge = export_baseline(teacher, workload.runtime) if judged_by_teacher(teacher.spec, split) else None
     truth = open_predictor(judge, workload.runtime, workload.device) if judge else None
     batches = open_reader(split, challenger.spec, torch.device("cpu")).batches(split.most_scored)
     measure, gain, p_value = teacher.spec.task.contest(old, new, truth, track(batches, "comparing"))

@@ -39,7 +39,7 @@ def check_writable(folder: Path) -> None:
 
 def write_output(folder: Path, shipped: Bundle | Path, report: Report | None) -> None:
     """`shipped` may be the folder of a stored bundle. Files move in once all are written; no other is touched."""
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder := folder.resolve()).mkdir(parents=True, exist_ok=True)
     staging = folder / ".slimgate-unfinished"
     with ExitStack() as cleanup:
         cleanup.callback(os.close, handle := os.open(folder, os.O_RDONLY))

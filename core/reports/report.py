@@ -45,7 +45,7 @@ class ModelReport(Performance, Quality):
 
 
 class Report(Record):
-    format_version: int = 1  # It rises when a key changes its meaning, and not when one is added.
+    format_version: int = 1  # Keys are only ever added, so any version is read.
     target: Target
     target_met: bool
     missed: list[str]
@@ -93,6 +93,8 @@ class Report(Record):
         """A check that could hardly have failed has not been passed."""
         too_few = self.samples < _HANDFUL and self.samples * limit < 100  # One sample outweighs the limit.
         why = self.blind_spot or (f"there are only {self.samples} samples" if too_few else None)
+        if not why and self.teacher.accuracy is not None and 100 * self.teacher.accuracy <= limit:
+            why = f"the teacher's top-1 is only {self.teacher.accuracy:.1%}"
         return f"the limit of {limit:g} points cannot be checked, as {why}" if why and limit < 100 else None
 
     def broken_limits(self, config: PromotionConfig) -> list[str]:

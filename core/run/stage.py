@@ -21,6 +21,7 @@ class Made(SimpleNamespace):
 @dataclass
 class Stage:
     function: Callable[..., Any]  # Its ZenML step has its name, parameters and types, and is cached by them.
+    # A parameter named `checkpoint` gets a file to resume from, and `takes` gives all others.
     title: str  # It may show an argument, as in `{precision.name}`.
     takes: Callable[[Recipe, Made], tuple[Any, ...]]
     gives: dict[str, str]  # For each output, its name in `Made` and that of its artifact.
@@ -32,7 +33,7 @@ class Stage:
     nodes: Literal["any", "training", "probing", "trials", "serving"] = "training"
     gpus: Callable[[Recipe], int] = lambda recipe: 1
     cached: bool = True
-    option: str | None = None  # The section whose files must be in the cache key.
+    files_of: str | None = None  # The section whose files must be in the cache key.
 
     def __post_init__(self) -> None:
         self.name = self.function.__name__

@@ -1,6 +1,7 @@
 """The stages after `fingerprint`, in order, and what each is given of the recipe `r` and of all that is `made`.
 
 `compress`, the pipeline with its steps, the placement of pods and the report all follow from this table.
+A row's step, such as `kd_finetune`, is made by `steps/compression.py`.
 """
 
 from slimgate.core.config.options import MaskedConfig
@@ -63,22 +64,22 @@ STAGES = [
           {"student": "pruned_student"}, journal=CUT, when=_has_gates, nodes="probing"),
     Stage(option_stages.prune_plain, "Cutting to a ratio",
           lambda r, made: (made.teacher, made.data, r.plain, r.pruning, r.refit),
-          {"student": "pruned_student"}, journal=CUT, when=lambda r: r.plain.enabled, option="plain"),
+          {"student": "pruned_student"}, journal=CUT, when=lambda r: r.plain.enabled, files_of="plain"),
     Stage(stages.benchmark_pruned, "Benchmarking the cut",
           lambda r, made: (made.teacher, made.student, r.workload, r.benchmark.pairs),
           {"pruned_timing": "pruned_benchmark"}, nodes="serving"),
 
     Stage(option_stages.sparsify, "Setting weights to zero",
           lambda r, made: (made.teacher, made.student, made.data, r.sparsity),
-          {"student": "sparse_student"}, journal="sparsity", when=lambda r: r.sparsity.enabled, option="sparsity"),
+          {"student": "sparse_student"}, journal="sparsity", when=lambda r: r.sparsity.enabled, files_of="sparsity"),
     # Without the fine-tune's own steps, which would otherwise be in the cache key.
     Stage(option_stages.recover_masked, "Recovering on masked patches",
           lambda r, made: (made.teacher, made.student, made.data, r.finetune.lasting(r.masked.steps), r.masked),
           {"student": "recovered_student"}, journal="masked", when=lambda r: r.masked.mode == "before",
-          option="masked", gpus=lambda r: r.finetune.gpus),
+          files_of="masked", gpus=lambda r: r.finetune.gpus),
     Stage(stages.kd_finetune, "Distilling",
           lambda r, made: (made.teacher, made.student, made.data, r.finetune, _beside(r)),
-          {"student": "finetuned_student"}, journal="fine-tune", option="masked", gpus=lambda r: r.finetune.gpus),
+          {"student": "finetuned_student"}, journal="fine-tune", files_of="masked", gpus=lambda r: r.finetune.gpus),
     Stage(option_stages.train_quantized, "Distilling with int8's rounding",
           lambda r, made: (made.teacher, made.student, made.data, r.finetune, r.qat, made.precision, r.quantize),
           {"student": "qat_student"}, journal="qat", when=lambda r: r.qat.enabled, gpus=lambda r: r.finetune.gpus),

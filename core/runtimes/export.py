@@ -13,6 +13,8 @@ from slimgate.core.models.attention import fuse_timm_attention
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.onnx_runtime import open_session, run_session
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import find_runtime
 
 _OPSET = 20
 _TOLERANCE = 1e-3
@@ -42,14 +44,14 @@ def export_onnx(bundle: Bundle) -> Bundle:
     return Bundle(bundle.model, bundle.spec, file.tidied())
 
 
-def export_baseline(teacher: Bundle) -> Bundle:
-    """As `export_onnx`. Most stages need the teacher's file, and in one process they share it."""
-    return Bundle(teacher.model, teacher.spec, _baseline_file(teacher))
+def export_baseline(teacher: Bundle, runtime: str = "onnxruntime") -> Bundle:
+    """In fp32, as the runtime would ship it. Most stages need the teacher's file, and in one process they share it."""
+    return Bundle(teacher.model, teacher.spec, _baseline_file(teacher, runtime))
 
 
-@cached(LRUCache(1), key=lambda teacher: teacher.digest)
-def _baseline_file(teacher: Bundle) -> OnnxFile | None:
-    return export_onnx(teacher).onnx
+@cached(LRUCache(1), key=lambda teacher, runtime: (teacher.digest, runtime))
+def _baseline_file(teacher: Bundle, runtime: str) -> OnnxFile | None:
+    return find_runtime(runtime).export(export_onnx(teacher), PrecisionPlan(name="fp32"), []).onnx
 
 
 def check_parity(exported: Bundle, inputs: Inputs) -> None:

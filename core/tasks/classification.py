@@ -36,7 +36,7 @@ class Classification(Choice):
     @abstractmethod
     def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary: ...
 
-    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+    def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         named = {int(output): label for output, label in config.get("id2label", {}).items()}
         labels = [named[output] for output in sorted(named)]
         # The library's way to train one logit through a sigmoid is to call it multi-label.

@@ -51,11 +51,11 @@ class ImageClassification(Classification):
     built_in = {DIGITS: list_digits}
     auto_class, wrapper = "AutoModelForImageClassification", ImageClassifier
 
-    def claims(self, model_type: str, saved_as: str) -> bool:
+    def recognises(self, model_type: str, saved_as: str) -> bool:
         return hugging_face.has_head(model_type, "IMAGE_CLASSIFICATION")
 
-    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        listing = super().complete(listing, repository, config)
+    def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        listing = super().describe_saved(listing, repository, config)
         preprocessing = read_image_processor(hugging_face.library(), fetch(repository, "preprocessor_config.json"))
         return replace(
             listing, preprocessing=preprocessing, labels=None if _is_imagenet(listing.labels or []) else listing.labels

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.columns import Columns
@@ -46,13 +47,15 @@ class TextClassification(Classification):
     keys = (*Classification.keys, *TEXT_KEYS, "data.pair_column")
     auto_class, wrapper = "AutoModelForSequenceClassification", TextClassifier
 
-    def claims(self, model_type: str, saved_as: str) -> bool:
+    def recognises(self, model_type: str, saved_as: str) -> bool:
         endings = ("ForSequenceClassification", *(_BACKBONES if hugging_face.has_head(model_type, "MASKED_LM") else ()))
         fits = saved_as.endswith(endings) and not saved_as.endswith("LMHeadModel")
         return fits and hugging_face.has_head(model_type, "SEQUENCE_CLASSIFICATION")
 
-    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        listing = with_tokenizer(super().complete(listing, repository, config), repository)
+    def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        if hugging_face.has_head(listing.name, "CAUSAL_LM") and not hugging_face.has_head(listing.name, "MASKED_LM"):
+            raise InputError(f"{repository} is a decoder with a classification head; slimgate takes only encoders.")
+        listing = with_tokenizer(super().describe_saved(listing, repository, config), repository)
         return replace(listing, headless=hugging_face.saved_as(config).endswith(_BACKBONES))
 
     def build(self, source: TeacherSource, size: int | None, seed: int) -> tuple[nn.Module, Architecture, Tokenization]:

@@ -59,11 +59,11 @@ class TextGeneration(Choice):
     temperature, feature_weight = 1.0, 2.0
     auto_class, wrapper = "AutoModelForCausalLM", LanguageModel
 
-    def claims(self, model_type: str, saved_as: str) -> bool:
+    def recognises(self, model_type: str, saved_as: str) -> bool:
         endings = ("ForCausalLM",) if hugging_face.has_head(model_type, "MASKED_LM") else ("ForCausalLM", "Model")
         return saved_as.endswith(endings) and hugging_face.has_head(model_type, "CAUSAL_LM")
 
-    def complete(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+    def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         return with_tokenizer(listing, repository)
 
     def load_teacher(

@@ -30,6 +30,8 @@ def execute(arguments: argparse.Namespace) -> int:
         print(f"Speed-up: {timing.speedup:.2f}× on {timing.workload}; {timing.hardware}")
         if report:
             print(f"It was:   {report.speedup:.2f}× on {report.workload}; {report.hardware}")
+        if timing.timing_warning:
+            print(f"Warning:  {timing.timing_warning}")
         if timing.throughput:
             print_table(timing.throughput.HEADER, timing.throughput.rows(), right=range(4))
             print(f"Batches:  {timing.throughput}")

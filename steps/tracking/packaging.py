@@ -14,6 +14,7 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
 from slimgate.core.config.recipe import PromotionConfig, Recipe, Workload
+from slimgate.core.config.settings import validate
 from slimgate.core.data.batch import MASK
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.reports.output import save_report
@@ -22,7 +23,7 @@ from slimgate.core.runtimes.providers import provider_names
 
 _RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.
-_EXAMPLE_SIZES = {"batch": 1, "length": 2, "past_length": 1, "total_length": 3}
+_EXAMPLE_SIZES = {"length": 2, "past_length": 1, "total_length": 3}
 
 
 def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, identity: Model) -> None:
@@ -55,7 +56,7 @@ def read_policy(folder: Path) -> PromotionConfig:
 def read_interface(folder: Path) -> tuple[ModelSpec, Workload]:
     """What a version's callers rely on."""
     spec = Stored.open(folder).spec
-    return spec, spec.sized(Workload(**_known_keys(folder, "workload", Workload.model_fields)))
+    return spec, spec.sized(validate(Workload, _known_keys(folder, "workload", Workload.model_fields)))
 
 
 def _known_keys(folder: Path, section: str, known: Container[str]) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def _schema(tensors: Iterable[onnx.ValueInfoProto]) -> Schema:
 
 def _example(tensor: onnx.ValueInfoProto) -> np.ndarray:
     """Blank, so that none of the user's data goes to the registry."""
-    shape = [size.dim_value or _EXAMPLE_SIZES[size.dim_param] for size in _sizes(tensor)]
+    shape = [size.dim_value or _EXAMPLE_SIZES.get(size.dim_param, 1) for size in _sizes(tensor)]
     return np.full(shape, tensor.name == MASK, _dtype(tensor))
 
 

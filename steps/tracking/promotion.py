@@ -16,8 +16,9 @@ from slimgate.core.reports.policy import Contest, Decision, Promotion, drop_limi
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases, withdrawn
+from slimgate.steps.tracking.identity import hash_inputs
 from slimgate.steps.tracking.packaging import read_interface
-from slimgate.steps.tracking.queries import get_version
+from slimgate.steps.tracking.queries import every, get_version
 from slimgate.steps.tracking.runs import user_name
 from slimgate.steps.tracking.versions import BrokenVersion, downloaded, is_intact, proven
 
@@ -92,11 +93,23 @@ class _Candidate:
             return "the mode is manual"
         if unproven := read_report(self.folder).why_unproven(drop_limit(self.recipe.target, self.recipe.promotion)):
             return unproven
-        history, inputs = Aliases(self.version.name).history(), self.version.tags[tags.INPUTS]
+        history, inputs = Aliases(self.version.name).history(), self._inputs()
         for arrival in withdrawn(history):
-            if arrival.inputs == inputs != history[-1].inputs:
+            if arrival.inputs in inputs and arrival.inputs != history[-1].inputs:
                 return f"a person took out version {arrival.version}, which had the same teacher, data and recipe"
         return None
+
+    def _inputs(self) -> set[str]:
+        """The same files may have had another hash in the first release. While its champion serves, the path counts."""
+        name, ours = self.version.name, self.version.tags
+        earlier = [
+            x
+            for x in every(MlflowClient().search_model_versions, filter_string=f"name = {name!r}")
+            if tags.DATA_RULES not in x.tags
+        ]
+        serving = Aliases(name).champion() in (int(x.version) for x in earlier)
+        alike = (x.tags[tags.DATA] for x in earlier if serving and x.tags.get(tags.DATA_PATH) == self.recipe.data.path)
+        return {ours[tags.INPUTS], *(hash_inputs(ours[tags.TEACHER], data, self.recipe) for data in alike)}
 
     def _contest(self, rival: ModelVersion) -> Contest:
         workload, pairs = read_report(self.folder).workload, self.recipe.benchmark.pairs

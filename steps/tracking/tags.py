@@ -10,7 +10,7 @@ ERROR = "slimgate.error"
 
 # Of runs and versions.
 TEACHER = "slimgate.teacher_sha256"
-DATA = "slimgate.data_sha256"
+DATA_PATH, DATA = "slimgate.data", "slimgate.data_sha256"
 VERDICT = "slimgate.verdict"
 DECISION = "slimgate.decision"
 REASON = "slimgate.reason"
@@ -19,6 +19,7 @@ REASON = "slimgate.reason"
 RESULT = "slimgate.result"  # Covers the bundle and its figures.
 BUNDLE = "slimgate.bundle_sha256"
 INPUTS = "slimgate.inputs_sha256"  # The same for a model that is trained again from the same teacher, data and recipe.
+DATA_RULES = "slimgate.data_rules"  # Absent where the first release hashed the data, copies and spellings included.
 RIVAL = "slimgate.rival"  # The champion at the time of the decision.
 CONTEST = "slimgate.contest"
 BROKEN = "slimgate.broken"

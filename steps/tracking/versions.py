@@ -55,7 +55,7 @@ def register(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Re
         model_id = _upload(run_id, name, shipped, report, recipe)
         create_model(name)
         inputs = hash_inputs(lineage[tags.TEACHER], lineage[tags.DATA], recipe)
-        labels = lineage | {tags.RESULT: result, tags.BUNDLE: bundle, tags.INPUTS: inputs}
+        labels = lineage | {tags.RESULT: result, tags.BUNDLE: bundle, tags.INPUTS: inputs, tags.DATA_RULES: "2"}
         with registry_lock(name):
             version = next(iter(same()), None) or client.create_model_version(
                 name, f"models:/{model_id}", run_id, labels, description=_describe(report), model_id=model_id

@@ -139,6 +139,13 @@ def test_an_unlabelled_test_split_yields_to_dev(source, messages, classes, fille
     assert "has no labels, so the report is on the validation split" in messages.text
 
 
+def test_a_stored_model_is_not_scored_on_the_train_split_in_place_of_an_unlabelled_one(tmp_path):
+    (tmp_path / "train.csv").write_text("text,label\nfine,good\ndull,bad\n")
+    (tmp_path / "test.csv").write_text("text\nwitty\nweak\n")
+    with pytest.raises(InputError, match="Only the train split"):
+        index_for_scoring(DataConfig(path=str(tmp_path)), TASKS["text-classification"])
+
+
 @pytest.mark.parametrize("filler", ["-1", "NaN"])
 def test_data_that_holds_only_a_filler_has_no_labels(source, filler):
     assert source.classes([filler] * 2, ["bad", "good"]) == [None, None]

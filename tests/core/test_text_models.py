@@ -13,9 +13,10 @@ import transformers
 from benchmarks.generation import generate_greedily
 from slimgate import core
 from slimgate.core import InputError
-from slimgate.core.config.recipe import QuantizeConfig, Workload
+from slimgate.core.config.recipe import ModelConfig, QuantizeConfig, Workload
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timing import timed_inputs
+from slimgate.core.models.source import locate_teacher
 from slimgate.core.precision.choice import ship
 from slimgate.core.pruning.checks import surgery_error
 from slimgate.core.reports.output import check_output
@@ -209,6 +210,12 @@ def test_a_setting_for_another_task_is_refused(tmp_path, kind, key, value):
     usual = {"model.id": str(tmp_path) if kind else "resnet18", "model.pretrained": False, "data.path": "."}
     with pytest.raises(InputError, match=f"{key} is for"):
         stages.fingerprint(load_recipe(None, usual | {"target.speedup": 2, key: value}))
+
+
+def test_a_decoder_with_a_classification_head_is_refused_before_its_weights_are_read(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2ForSequenceClassification"]}')
+    with pytest.raises(InputError, match="only encoders"):
+        locate_teacher(ModelConfig(id=str(tmp_path)))
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "gpt2"])

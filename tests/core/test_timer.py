@@ -95,6 +95,13 @@ def test_a_cpu_clock_that_counts_in_ticks_is_not_used():
     np.testing.assert_allclose(machine.compare(60).candidate, 10)
 
 
+def test_a_cpu_clock_that_counts_in_ticks_still_shows_a_busy_session():
+    machine = Machine(stopped=teacher_only(0.02))
+    machine.cpu_time, machine.has_fine_cpu_clock = lambda: machine.cpu // 0.01 * 0.01, False
+    with pytest.raises(Withheld):
+        machine.compare(60)
+
+
 def test_the_real_host_counts_no_sleep_as_work_and_restores_its_priority():
     host, usual = Host(), os.getpriority(os.PRIO_PROCESS, 0)
     with host.precedence():

@@ -51,6 +51,7 @@ def test_the_interval_holds_the_true_drop_19_times_in_20(samples, lost, won):
         (([0] * 500, [0] * 500), "constant answer"),
         (([0] * 500, [0] * 497 + [1] * 3), "constant answer"),
         (([0, 0, 0, 1] * 99, [0, 0, 0, 1] * 99, [0] * 396), "one class"),
+        (([0, 1] * 99, [0, 1] * 99, [1, 0] * 99), "top-1 is only 0.0%"),
         (([0, 1, 2], [0, 1, 2], [0, 1, 2]), "only 3 samples"),
     ],
 )

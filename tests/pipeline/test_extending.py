@@ -40,7 +40,7 @@ def test_a_toy_task_runtime_and_stage_run_and_contest(tmp_path):
     assert 0.8 < report["agreement"] < 1
     assert report["student"]["parameters"] < report["teacher"]["parameters"]
     notes = set((tmp_path / "runtime.log").read_text().splitlines())
-    assert notes == {"timed plain", "timed stamped", "scored plain", "scored stamped"}
+    assert notes == {"timed stamped", "scored stamped"}
 
     assert list(report["steps"])[-7:-4] == ["kd_finetune", "note_seed", "export_onnx"]
     assert report["stages"]["note"] == {"kl": 0.125}

@@ -127,3 +127,23 @@ def test_the_hashes_are_those_that_the_release_tagged(tmp_path):
         if not recipe.files:  # Their paths are inputs, and unpacking has moved them.
             assert hash_inputs(labels[tags.TEACHER], labels[tags.DATA], recipe) == labels[tags.INPUTS]
         assert hash_bundle(Bundle.open(folder)) == labels[tags.BUNDLE]
+
+
+def test_data_that_is_now_hashed_otherwise_does_not_undo_a_rollback_of_the_first_release(model):
+    model.run(reader(1))
+    model.run(reader(2), data_sha256="with its copies")
+    model.cli("rollback")
+    for number in "12":
+        MlflowClient().delete_model_version_tag(model.name, number, "slimgate.data_rules")
+        MlflowClient().set_model_version_tag(model.name, number, "slimgate.data", "data")
+    assert model.run(reader(2, 1), data_sha256="without them").decision == "pending"
+    model.cli("promote")
+    assert model.run(reader(3), data_sha256="of January").decision == "promoted"
+
+
+def test_a_champion_for_a_runtime_that_is_not_installed_is_incomparable(model):
+    model.run(reader(1))
+    recipe = model.folder(1) / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace("runtime: onnxruntime", "runtime: absent"))
+    outcome = model.run(reader(3))
+    assert (outcome.decision, "absent is not among" in outcome.reason) == ("incomparable", True)

@@ -23,12 +23,12 @@ def build(name: str, args: dict[str, Any], task: str) -> nn.Module:
 
 def list_saved(repository: str | Path, config: dict[str, Any], task: str | None) -> Listing:
     name = config["model_type"]
-    task = task or next((x for x in TASKS.names() if TASKS[x].claims(name, saved_as(config))), None)
+    task = task or next((x for x in TASKS.names() if TASKS[x].recognises(name, saved_as(config))), None)
     if task is None:
         raise InputError(
             f"This is a {saved_as(config)} of the type {name}. slimgate's tasks are {', '.join(TASKS.names())}."
         )
-    return TASKS[task].complete(Listing(name, _architecture(config), task=task), repository, config)
+    return TASKS[task].describe_saved(Listing(name, _architecture(config), task=task), repository, config)
 
 
 def saved_as(config: dict[str, Any]) -> str:
