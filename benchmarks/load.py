@@ -16,7 +16,7 @@ from benchmarks.results import LOAD
 from slimgate.core import Withheld
 from slimgate.core.config.options import PlainConfig
 from slimgate.core.config.recipe import Workload
-from slimgate.core.measure.timing import export_for_timing, time_against
+from slimgate.core.measure.timer import export_for_timing, time_against
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.limits import Limits

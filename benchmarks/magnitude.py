@@ -7,14 +7,12 @@ from benchmarks.page import Lines
 from benchmarks.plain_distillation import distil
 from benchmarks.results import TRANSFORMERS, to_match
 from slimgate.core.config.recipe import ImportanceConfig, LoopConfig, ProbeConfig, PruningConfig
-from slimgate.core.measure.cost import CostModel
-from slimgate.core.measure.latency_profile import Prober
-from slimgate.core.measure.timing import time_against
-from slimgate.core.models.work import count_work
-from slimgate.core.precision.choice import ship
+from slimgate.core.measure.latency_profile import CostModel, Prober
+from slimgate.core.measure.timer import time_against
+from slimgate.core.models.effort import count_work
+from slimgate.core.precision.selection import choose_precision, ship
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.pruning.tighten import tighten
-from slimgate.core.run import stages
+from slimgate.core.pruning.solver import tighten
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.structure.limits import Limits
 
@@ -27,7 +25,7 @@ def prune_by_magnitude(run: str, data: Path) -> Lines:
     """Every layer loses the same share of its heads and MLP units. Finding that share is not charged."""
     (ours, allowed, remark), setting = to_match(TRANSFORMERS, run, "training"), Setting(data, run)
     teacher, feed, recipe, workload = setting.teacher, setting.feed, setting.recipe, setting.recipe.workload
-    precision = stages.choose_precision(teacher, feed.data, recipe.precision, recipe.target, workload, recipe.quantize)
+    precision = choose_precision(teacher, feed.data, recipe.precision, recipe.target, workload, recipe.quantize, False)
     limits = Limits(teacher.structure, PruningConfig(kinds=["heads", "mlp"]))
     sizes = score_units(teacher, feed, ImportanceConfig(method="magnitude"))
     ranks = {site.name: (sizes[site.name].argsort().argsort() + 0.5) / site.size for site in limits.sites}

@@ -12,9 +12,9 @@ from benchmarks.plain_distillation import distil
 from benchmarks.results import RESNETS, to_match
 from slimgate.core.config.recipe import LoopConfig
 from slimgate.core.measure.evaluation import Judge, evaluate
-from slimgate.core.measure.timing import time_against
+from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.modes import recalibrate_batchnorm
+from slimgate.core.models.inference import recalibrate_batchnorm
 from slimgate.core.runtimes.export import export_baseline, export_onnx
 
 _BATCH = 32

@@ -9,8 +9,7 @@ from benchmarks.common import Setting
 from slimgate.core.config.recipe import LoopConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.models.predictions import freeze_vocabulary, predict
+from slimgate.core.models.inference import folded_copy, freeze_vocabulary, predict
 from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.losses import logit_losses
 from slimgate.core.training.schedule import weight_groups

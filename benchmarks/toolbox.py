@@ -11,16 +11,16 @@ from benchmarks.common import Setting
 from benchmarks.page import Cells, Lines
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
 from slimgate.core.config.recipe import FinetuneConfig
+from slimgate.core.measure.benchmark import describe_zeros
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import make_probe
 from slimgate.core.measure.throughput import sweep_batch_sizes
-from slimgate.core.measure.timing import time_against
+from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.precision.choice import ship
+from slimgate.core.precision.selection import ship
 from slimgate.core.run import option_stages, stages
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.runtimes.zeros import describe_zeros
 from slimgate.core.structure.limits import Limits
 from slimgate.core.toolbox.plain import plan_by_ratio
 from slimgate.core.training import loop

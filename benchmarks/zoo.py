@@ -16,10 +16,10 @@ from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import ModelConfig, PruningConfig
 from slimgate.core.data.batch import IMAGES
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.modes import recalibrate_batchnorm
+from slimgate.core.models.effort import count_macs, count_work
+from slimgate.core.models.inference import recalibrate_batchnorm
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.work import count_macs, count_work
 from slimgate.core.pruning.checks import check_supported, surgery_error
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import open_session

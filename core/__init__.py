@@ -4,8 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from slimgate.core.base.errors import InputError, Withheld
-from slimgate.core.base.forwarding import Forwarder
-from slimgate.core.base.lazy import lazy_exports
+from slimgate.core.base.forwarding import Forwarder, lazy_exports
 
 if TYPE_CHECKING:
     from slimgate.core.models.bundle import load

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from slimgate.core.base.lazy import lazy_exports
+from slimgate.core.base.forwarding import lazy_exports
 
 if TYPE_CHECKING:
     from slimgate.pipelines.compression import compression_pipeline

@@ -93,7 +93,7 @@ def _fail_in_zenml(workspace: Workspace, key: str, cause: str) -> None:
     workspace.open_zenml()
     from zenml.client import Client
 
-    from slimgate.steps.closing import fail_run
+    from slimgate.steps.context import fail_run
 
     for run in Client().list_pipeline_runs(name=key).items:
         fail_run(run.id, cause)

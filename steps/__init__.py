@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from slimgate.core.base.lazy import lazy_exports
+from slimgate.core.base.forwarding import lazy_exports
 
 if TYPE_CHECKING:
     from zenml.steps import BaseStep

@@ -14,7 +14,7 @@ from zenml.utils.io_utils import is_remote
 
 from slimgate.core.base.progress import log
 from slimgate.steps.context import steps_so_far
-from slimgate.steps.transfer import download, upload
+from slimgate.steps.integrity import download, upload
 
 CHECKPOINTS = "checkpoints"
 _POLL_SECONDS = 0.5

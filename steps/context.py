@@ -1,11 +1,13 @@
-"""What a step learns from the ZenML run around it."""
+"""What a step learns from the ZenML run around it, and how a run is ended that cannot end itself."""
 
 from typing import Any
+from uuid import UUID
 
 from zenml import get_step_context
 from zenml.client import Client
 from zenml.enums import ExecutionStatus
 from zenml.models import PipelineRunResponse, StepRunResponse
+from zenml.orchestrators import publish_utils
 from zenml.utils.time_utils import utc_now
 
 
@@ -27,3 +29,13 @@ def steps_so_far() -> list[StepRunResponse]:
 def run_identity(run: PipelineRunResponse) -> tuple[str, str]:
     """The key of its MLflow run, and a remark for that run's name, which tells the ticks of a schedule apart."""
     return run.name, run.name if run.schedule else ""
+
+
+def fail_run(run_id: UUID, cause: str) -> None:
+    if not Client().get_pipeline_run(run_id, hydrate=False).status.is_finished:
+        publish_utils.publish_pipeline_run_status_update(run_id, ExecutionStatus.FAILED, cause[:255])
+    for step in Client().list_run_steps(pipeline_run_id=run_id, size=1000).items:
+        if not step.status.is_finished:
+            # ZenML takes the failure of a step with tries left for the start of another.
+            ending = ExecutionStatus.STOPPED if step.is_retriable else ExecutionStatus.FAILED
+            publish_utils.publish_step_run_status_update(step.id, ending)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 from uuid import UUID
 
@@ -9,9 +10,18 @@ from zenml.artifact_stores import BaseArtifactStore
 from zenml.client import Client
 from zenml.utils.time_utils import utc_now
 
-from slimgate.steps.transfer import download
-
 _CHECKSUMS = "sha256.json"
+
+
+def upload(store: BaseArtifactStore, path: Path, uri: str) -> None:
+    with path.open("rb") as source, store.open(uri, "wb") as target:
+        shutil.copyfileobj(source, target)
+
+
+def download(store: BaseArtifactStore, uri: str, path: Path) -> Path:
+    with store.open(uri, "rb") as source, path.open("wb") as target:
+        shutil.copyfileobj(source, target)
+    return path
 
 
 def write_checksums(folder: Path) -> None:

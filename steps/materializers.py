@@ -14,8 +14,7 @@ from slimgate.core.base.process_memory import release_freed
 from slimgate.core.base.record import Record
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.pruning.student import GatedStudent
-from slimgate.steps.integrity import is_intact, retire_producer, write_checksums
-from slimgate.steps.transfer import upload
+from slimgate.steps.integrity import is_intact, retire_producer, upload, write_checksums
 
 _RECORD = "record.json"
 

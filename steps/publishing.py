@@ -17,8 +17,7 @@ from slimgate.core.measure.throughput import Throughput
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.scores import Evaluation
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.reports.report import Report, build_report
-from slimgate.core.reports.transformations import CUT, TEACHER
+from slimgate.core.reports.report import CUT, TEACHER, Report, build_report
 from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.steps import materializers  # noqa: F401  The import registers them.

@@ -4,7 +4,7 @@ from zenml.client import Client
 
 from slimgate.core.base.errors import Fault, InputError
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.reports.transformations import SEARCH
+from slimgate.core.reports.report import SEARCH
 from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.steps.tracking import tags

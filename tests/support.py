@@ -11,13 +11,12 @@ from slimgate.core.config.recipe import Augmentation, DataConfig, ModelConfig, P
 from slimgate.core.data import sources
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.data.images import Preprocessing
-from slimgate.core.measure.cost import CostModel
-from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.measure.latency_profile import CostModel, LatencyProfile
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle, ModelSpec
+from slimgate.core.models.effort import count_work
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.work import count_work
 from slimgate.core.run.table import STAGES
 from slimgate.core.structure.limits import Limits
 

@@ -1,9 +1,11 @@
-"""Stored ZenML records name the modules that their types and steps had then. Those paths resolve here, for good."""
+"""Names that resolve on first use: the public ones, and the old module paths that stored ZenML records hold."""
 
 import importlib
+from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 _MOVED = {
     "core.export.bundle": "core.models.bundle",
@@ -20,6 +22,17 @@ _MOVED = {
     "steps.options": "steps.compression",
 }
 _RENAMED = {"History": "Journal", "Profile": "LatencyProfile"}
+
+
+def lazy_exports(package: str, modules: dict[str, str]) -> Callable[[str], Any]:
+    """A module `__getattr__` that imports on first use, so that `--help` does not wait for PyTorch."""
+
+    def resolve(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+
+    return resolve
 
 
 class Forwarder(MetaPathFinder, Loader):

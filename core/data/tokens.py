@@ -1,16 +1,29 @@
-"""From texts to the tensors that a model expects."""
+"""From texts to tensors: whole texts for a classifier, and windows of running text for a language model."""
 
+import functools
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from cachetools import LRUCache, cached
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from slimgate.core.base.errors import needs_extra
+from slimgate.core.base.errors import InputError, needs_extra
+from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
-from slimgate.core.data.batch import IDS, MASK, TYPES, Inputs
+from slimgate.core.data.batch import IDS, MASK, NO_TARGET, TYPES, Batch, Inputs, Reader
+from slimgate.core.data.dataset import Split
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
+_RUN, _RUNS_IN_A_POOL = 32, 16
+_MEASURED_TEXTS = 2000
+_SCORED_TOKENS = 512  # Each has a logit for the whole vocabulary.
 
 
 class Tokenization(Record):
@@ -53,3 +66,89 @@ class Tokenization(Record):
         rows = torch.randint(self.vocabulary_size, shape, generator=torch.Generator().manual_seed(0)).tolist()
         ids = [row[: max(2, len(row) - 3 * index)] for index, row in enumerate(rows)] if ragged else rows
         return self.pad(ids, [[int(2 * place >= len(row)) for place in range(len(row))] for row in ids])
+
+
+class TextReader(Reader):
+    def __init__(self, split: Split, labels: list[str], device: torch.device, tokenization: Tokenization) -> None:
+        super().__init__(split, labels, device)
+        self._tokenization, self._tokenizer = tokenization, tokenization.open_tokenizer(truncate=True)
+
+    def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
+        encoded = [self._tokenizer.encode(*self.split.samples[index].texts) for index in indices]
+        inputs = self._tokenization.pad([text.ids for text in encoded], [text.type_ids for text in encoded])
+        return Batch(inputs.to(self.device), self.labels(indices))
+
+    def check(self) -> None:
+        lengths, longest = self._lengths, self._tokenization.sequence_length
+        if cut := sum(length > longest for length in lengths):
+            log.warning(
+                "%d of %d texts that were measured are cut to workload.sequence_length, %d tokens.",
+                *(cut, len(lengths), longest),
+            )
+
+    def mean_length(self) -> float:
+        return statistics.fmean(min(length, self._tokenization.sequence_length) for length in self._lengths)
+
+    def heaviest(self, batch: Batch) -> Batch:
+        return replace(batch, inputs=self._tokenization.example(len(batch)).to(self.device))
+
+    def shuffled(self, rng: np.random.Generator) -> list[int]:
+        """Texts come in runs of like length. Mixed at random, most of a batch would be padding."""
+        order, runs = super().shuffled(rng), []
+        for start in range(0, len(order), _RUN * _RUNS_IN_A_POOL):
+            pool = self.arranged(order[start : start + _RUN * _RUNS_IN_A_POOL])
+            runs += [pool[first : first + _RUN] for first in rng.permutation(range(0, len(pool), _RUN))]
+        return list(itertools.chain.from_iterable(runs))
+
+    def arranged(self, indices: list[int]) -> list[int]:
+        return sorted(indices, key=lambda index: sum(map(len, self.split.samples[index].texts)))
+
+    @functools.cached_property
+    def _lengths(self) -> list[int]:
+        whole = self._tokenization.open_tokenizer(truncate=False)
+        return [len(whole.encode(*self.split.samples[index].texts)) for index in self.spread(_MEASURED_TEXTS)]
+
+
+class WindowReader(Reader):
+    """Joins the texts of a split, and cuts them into windows that are each read with no earlier context."""
+
+    def __init__(self, split: Split, device: torch.device, tokenization: Tokenization) -> None:
+        super().__init__(split, [], device)
+        self.scored_together = max(1, _SCORED_TOKENS // tokenization.sequence_length)
+        self._tokenization, word = tokenization, tokenization.open_tokenizer(truncate=False).encode("a")
+        # Some models expect a start token before any text.
+        self._opening = word.ids[: len(list(itertools.takewhile(bool, word.special_tokens_mask)))]
+        self._stride = tokenization.sequence_length - len(self._opening)
+
+    def __len__(self) -> int:
+        # With no start token before it, a last window of one token would predict nothing.
+        return -(-(len(self._tokens) - (not self._opening)) // self._stride)
+
+    def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
+        starts = [index * self._stride for index in indices]
+        if draws:
+            last = max(0, len(self._tokens) - self._stride)
+            starts = [min(last, x + int(rng.integers(self._stride))) for x, rng in zip(starts, draws, strict=True)]
+        windows = [self._opening + self._tokens[start : start + self._stride].tolist() for start in starts]
+        inputs = self._tokenization.pad(windows).to(self.device)
+        known = inputs.tensors[IDS].masked_fill(inputs.tensors[MASK] == 0, NO_TARGET)
+        return Batch(inputs, functional.pad(known[:, 1:], (0, 1), value=NO_TARGET))
+
+    def check(self) -> None:
+        if len(self._tokens) < 2:
+            raise InputError(f"A split of {self.split.root} has under two tokens, so there is nothing to predict.")
+
+    def mean_length(self) -> float:
+        return self._tokenization.sequence_length
+
+    @functools.cached_property
+    def _tokens(self) -> np.ndarray:
+        return _tokenize(self.split, self._tokenization)
+
+
+# Every stage reads the splits anew, and in one process they share this pass.
+@cached(LRUCache(3), key=lambda split, tokenization: (split.digest, tokenization.files[TOKENIZER]))
+def _tokenize(split: Split, tokenization: Tokenization) -> np.ndarray:
+    tokenizer = tokenization.open_tokenizer(truncate=False)
+    encoded = (tokenizer.encode(sample.texts[0], add_special_tokens=False) for sample in split.samples)
+    return np.concatenate([np.array(text.ids, np.int32) for text in encoded])

@@ -1,10 +1,12 @@
 """The figures of a student beside its teacher, on the user's workload."""
 
+import gzip
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from slimgate.core.base.hardware import Hardware, identify_hardware
 from slimgate.core.base.progress import log
@@ -12,15 +14,12 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Workload
 from slimgate.core.config.section import Count
 from slimgate.core.measure.memory import peak_memory
-from slimgate.core.measure.timer import BUSY_ABOVE, Comparison
-from slimgate.core.measure.timing import export_for_timing, time_against, timed_inputs
+from slimgate.core.measure.timer import BUSY_ABOVE, Comparison, export_for_timing, time_against, timed_inputs
 from slimgate.core.models.bundle import WEIGHTS, Bundle
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.work import count_macs, count_work
+from slimgate.core.models.effort import Effort, count_macs, count_work
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution, find_runtime
-from slimgate.core.runtimes.zeros import describe_zeros
 
 _LATENCIES_KEPT = 200
 
@@ -125,3 +124,14 @@ def _timing_warning(comparison: Comparison) -> str | None:
         f"The machine was busy: up to {comparison.disturbed:.0%} of the timed calls waited for a core. "
         "The figures leave that out, but shared caches can still add to the milliseconds."
     )
+
+
+def describe_zeros(exported: Bundle) -> dict[str, Any]:
+    """The share counts every matrix and kernel in the file, those that were left dense too."""
+    assert exported.onnx is not None
+    tensors = (x for x in onnx.load(exported.onnx.path).graph.initializer if len(x.dims) > 1)
+    zeros, total = np.sum([[(x == 0).sum(), x.size] for x in map(onnx.numpy_helper.to_array, tensors)], axis=0)
+    return {
+        "zeros": float(zeros / total),
+        "compressed_bytes": sum(len(gzip.compress(x, 6)) for x in exported.onnx.contents()),
+    }

@@ -9,8 +9,7 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle, Stored
 from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import held_out_logits, infer
-from slimgate.core.models.modes import evaluating
+from slimgate.core.models.inference import evaluating, held_out_logits, infer
 from slimgate.core.models.scores import Evaluation
 from slimgate.core.models.task import Predictor
 from slimgate.core.runtimes.export import export_baseline

@@ -13,10 +13,8 @@ import torch
 from torch import nn
 
 from slimgate.core.data.batch import Inputs
-from slimgate.core.models.modes import autocast
-from slimgate.core.models.predictions import predict
-from slimgate.core.structure.hooks import on_inputs
-from slimgate.core.structure.layers import as_rows, channel_axis
+from slimgate.core.models.inference import autocast, predict
+from slimgate.core.structure.layers import as_rows, channel_axis, on_inputs
 
 _POSITIONS = 64  # For each image. Neighbouring positions say nearly the same about covariance.
 _DAMPING = 1e-2

@@ -1,27 +1,80 @@
-"""Measure pruned versions of the teacher on the user's workload."""
+"""Time pruned versions of the teacher on the user's workload, and fit a polynomial in the kept fractions to them."""
 
-from collections.abc import Callable
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
+import torch
+from scipy.optimize import nnls
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log, track
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import ProfileConfig, PruningConfig, Target, Workload
 from slimgate.core.config.section import Count
-from slimgate.core.measure.cost import CostModel, fit_cost_model
-from slimgate.core.measure.timer import Comparison
-from slimgate.core.measure.timing import export_for_timing, time_against
+from slimgate.core.measure.timer import Comparison, export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.work import count_work
+from slimgate.core.models.effort import Amounts, Effort, count_work, total
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
 
+Fraction = TypeVar("Fraction", float, torch.Tensor)
+
+_MEASUREMENT_NOISE = 0.02
+_TERM_SPREAD = 0.25  # How far one layer's efficiency may differ from the model-wide one.
+_PRIOR_PULL = 0.02
+_LEAST_EFFICIENCY = 0.2
 # Takes a plan and a number of timed pairs. Gives latency as a share of the teacher's at fp32.
 Probe = Callable[[Plan, Count], float]
+
+
+class CostModel(Record):
+    """Latency as a share of the teacher's at fp32. The term with no sites is what no pruning removes."""
+
+    terms: list[tuple[tuple[str, ...], float]]
+
+    def __call__(self, fractions: Mapping[str, Fraction]) -> Fraction:
+        return sum(cost * math.prod(fractions[site] for site in sites) for sites, cost in self.terms)  # type: ignore
+
+    def slopes(self, fractions: Mapping[str, float]) -> dict[str, float]:
+        """The derivative with respect to each fraction."""
+        slopes = dict.fromkeys(fractions, 0.0)
+        for sites, cost in self.terms:
+            for index, site in enumerate(sites):
+                slopes[site] += cost * math.prod(fractions[other] for other in sites[:index] + sites[index + 1 :])
+        return slopes
+
+    def scaled(self, factor: float) -> "CostModel":
+        return CostModel(terms=[(sites, cost * factor) for sites, cost in self.terms])
+
+
+def fit_cost_model(work: dict[str, Amounts], plans: list[dict[str, float]], latencies: list[float]) -> CostModel:
+    """First one price for each kind of work, then a cautious correction for each layer."""
+    measured = np.array(latencies)
+    kinds: list[Amounts] = [*work.values(), {(): 1.0}]
+    wholes = np.array([sum(amounts.values()) for amounts in kinds])
+    # Rows are divided by the measurement, so the fit minimises relative error.
+    design = np.array([[total(amounts, plan) for amounts in kinds] for plan in plans]) / wholes / measured[:, None]
+    # The kinds are nearly collinear; a weak pull towards arithmetic keeps noise from choosing among them.
+    prior = np.array([float(kind == "macs") for kind in [*work, "fixed"]])
+    pull = _PRIOR_PULL * np.eye(len(kinds)) / measured.max()
+    prices, _ = nnls(np.vstack([design, pull]), np.concatenate([np.ones(len(plans)), _PRIOR_PULL * prior]))
+
+    costs: Amounts = defaultdict(float)
+    for amounts, price in zip(kinds, prices / wholes, strict=True):
+        for sites, amount in amounts.items():
+            costs[sites] += price * amount
+
+    shares = np.array([[total({sites: cost}, plan) for sites, cost in costs.items()] for plan in plans])
+    shares /= measured[:, None]
+    covariance = shares @ shares.T + (_MEASUREMENT_NOISE / _TERM_SPREAD) ** 2 * np.eye(len(plans))
+    corrections = 1 + shares.T @ np.linalg.solve(covariance, 1 - shares.sum(1))
+    corrected = np.maximum(corrections, _LEAST_EFFICIENCY) * list(costs.values())
+    return CostModel(terms=[(sites, cost) for sites, cost in zip(costs, corrected.tolist(), strict=True) if cost])
 
 
 class LatencyProfile(Record):

@@ -12,7 +12,7 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.record import Record
 from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
-from slimgate.core.models.libraries.listing import USUAL_TASK
+from slimgate.core.models.libraries.hub import USUAL_TASK
 from slimgate.core.structure.describe import describe
 from slimgate.core.structure.sites import Structure
 

@@ -24,13 +24,30 @@ from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
 from slimgate.core.models.task import Task
-from slimgate.core.models.transformation import Transformation
 from slimgate.core.structure.layers import crashes_channels_last
 from slimgate.core.structure.sites import Plan, Structure
 from slimgate.core.structure.surgery import apply_plan
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
+
+
+class State(Record):
+    """Of a model between two stages. Quality is that on held-out data."""
+
+    parameters: int
+    size_bytes: int
+    median_ms: float
+    accuracy: float | None = None
+    perplexity: float | None = None
+    agreement: float = 1.0
+    kl: float = 0.0
+
+
+class Transformation(Record):
+    name: str
+    before: State
+    after: State
 
 
 class ModelSpec(Record):

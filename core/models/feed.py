@@ -10,9 +10,8 @@ import torch
 
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Batch, Inputs
+from slimgate.core.data.batch import Batch, Batches, Inputs, Reader
 from slimgate.core.data.dataset import Split, TrainingData
-from slimgate.core.data.reader import Batches, Reader
 from slimgate.core.data.sources import MOST_HELD_OUT
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.effort import Effort

@@ -14,8 +14,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.architecture import Architecture, Library
 from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
-from slimgate.core.models.libraries.hub import WEIGHT_FILES, fetch, read_json
-from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.hub import WEIGHT_FILES, Listing, fetch, read_json
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 

@@ -13,14 +13,13 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import Augmentation, Recipe, Workload
 from slimgate.core.config.settings import flatten
-from slimgate.core.data.batch import Batch, Inputs
+from slimgate.core.data.batch import Batch, Inputs, Reader
 from slimgate.core.data.dataset import Split
-from slimgate.core.data.reader import Reader
 from slimgate.core.data.sources import Layout
 from slimgate.core.models.attention import fused_attention, use_attention
-from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.scores import Evaluation, Quality
-from slimgate.core.structure.wrapper import Wrapper
+from slimgate.core.structure.layers import Wrapper
 
 if TYPE_CHECKING:
     from slimgate.core.models.bundle import Bundle, ModelSpec

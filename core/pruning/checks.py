@@ -7,12 +7,12 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import PruningConfig
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import check_size
-from slimgate.core.models.predictions import predict
-from slimgate.core.pruning.gating import gated, hard_gates
+from slimgate.core.models.inference import predict
+from slimgate.core.pruning.gates import gated, hard_gates
 from slimgate.core.runtimes.export import check_parity, export_baseline
+from slimgate.core.structure.layers import wide_head
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
-from slimgate.core.structure.wrapper import wide_head
 
 _TOLERANCE = 1e-4
 

@@ -16,11 +16,8 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.measure.innovations import Innovations, Moments
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.models.modes import autocast
-from slimgate.core.models.predictions import predict
-from slimgate.core.structure.hooks import on_inputs
-from slimgate.core.structure.layers import channel_range
+from slimgate.core.models.inference import autocast, folded_copy, predict
+from slimgate.core.structure.layers import channel_range, on_inputs
 from slimgate.core.structure.sites import Site, Span
 
 _ELIMINATION_ROUNDS = 24

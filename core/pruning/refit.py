@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 import torch
+from timm.layers import Conv2dSame, pad_same
 from torch import nn
+from torch.nn import functional
 
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log, track
@@ -13,17 +15,16 @@ from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.modes import autocast
-from slimgate.core.models.predictions import predict
-from slimgate.core.pruning.rows import RowSampler
-from slimgate.core.structure.hooks import on_inputs, on_outputs
-from slimgate.core.structure.layers import weighted_layers
+from slimgate.core.models.inference import autocast, predict
+from slimgate.core.pruning.refit import RowSampler
+from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, weighted_layers
 from slimgate.core.structure.sites import Branch, without
 
 _ACTIVATION_BYTES = 320 * 2**20
 _MEMORY = 0.7  # Earlier rounds count for less, because the layers before have changed since.
 _LEAST_GAIN = 0.1
 _OUTLIER = 8  # Times the median size of a row.
+_ROWS = 8192
 
 
 def refit_layers(teacher: Bundle, student: Bundle, feed: Feed, config: RefitConfig) -> Bundle:
@@ -160,3 +161,51 @@ def refit_if_better(
     best = min(scores, key=lambda name: scores[name].kl)
     journal.summary.update(scores[best].holdout_figures())
     return candidates[best], journal
+
+
+class RowSampler:
+    def __init__(self, inputs: Inputs, generator: torch.Generator) -> None:
+        self._samples, self._generator = inputs.samples, generator
+        # For images, the chosen positions of each, by the number of positions in a layer.
+        self._positions: dict[int, torch.Tensor] = {}
+        self._tokens = mask = inputs.mask
+        if mask is not None:
+            self._tokens = mask & (torch.rand(mask.shape, generator=generator, device=mask.device) < _ROWS / mask.sum())
+
+    def rows(self, activation: torch.Tensor, part: slice = slice(None)) -> torch.Tensor:
+        """As (row, channel). `part` says which samples of the batch the activation holds."""
+        if self._tokens is not None:
+            return activation[self._tokens[part, : activation.shape[1]]]
+        rows = as_rows(activation)
+        rows = rows.reshape(len(range(self._samples)[part]), -1, rows.shape[2])  # Joins the windows of each image.
+        chosen = self._chosen(rows.shape[1])[part]
+        return rows[torch.arange(len(rows), device=rows.device)[:, None], chosen].flatten(0, 1)
+
+    def input_rows(self, layer: nn.Conv2d | nn.Linear, x: torch.Tensor) -> torch.Tensor:
+        """What the layer multiplies with its weights at those positions, and a 1 for its bias."""
+        if isinstance(layer, nn.Linear):
+            rows = self.rows(x)
+        else:
+            windows = _windows(layer, x)
+            chosen = self._chosen(windows.shape[2] * windows.shape[3])
+            image = torch.arange(self._samples, device=x.device)[:, None]
+            rows = windows[image, :, chosen // windows.shape[3], chosen % windows.shape[3]].flatten(0, 1).flatten(1)
+        return rows if layer.bias is None else functional.pad(rows, (0, 1), value=1.0)
+
+    def _chosen(self, positions: int) -> torch.Tensor:
+        if positions not in self._positions:
+            draws = torch.rand(self._samples, positions, generator=self._generator, device=self._generator.device)
+            self._positions[positions] = draws.argsort()[:, : max(1, _ROWS // self._samples)]
+        return self._positions[positions]
+
+
+def _windows(layer: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
+    """A view of the input as (image, channel, row, column, kernel row, kernel column)."""
+    windows, padding = x, layer._reversed_padding_repeated_twice
+    if isinstance(layer, Conv2dSame):
+        windows = pad_same(x, list(layer.kernel_size), list(layer.stride), list(layer.dilation))
+    elif any(padding):
+        windows = functional.pad(x, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
+    for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+        windows = windows.unfold(2 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
+    return windows

@@ -1,5 +1,6 @@
 """Lagrangian training: weights and gates take turns, under a latency constraint that probes keep true."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,15 @@ from torch import nn
 from slimgate.core.base.errors import Withheld
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import SearchConfig
+from slimgate.core.config.recipe import DualConfig, SearchConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.distributed import ranks
 from slimgate.core.measure.innovations import Innovations, measure_inputs
 from slimgate.core.measure.latency_profile import Probe
 from slimgate.core.models.effort import or_auto
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.models.predictions import freeze_vocabulary, predict
-from slimgate.core.pruning.dual import Dual
-from slimgate.core.pruning.gates import TrainableGates, expected_fractions, sample_gates
-from slimgate.core.pruning.gating import gated
+from slimgate.core.models.inference import folded_copy, freeze_vocabulary, predict
+from slimgate.core.pruning.gates import TrainableGates, expected_fractions, gated, sample_gates
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.structure.limits import Limits
@@ -37,6 +35,27 @@ _PROBE_PAIRS = 16
 _PROBE_TRUST = 0.7  # A short probe is noisy, so it corrects most of the error, not all.
 _SETTLED_VIOLATION = 0.02
 _SETTLED_FLIPS = 0.002
+
+
+@dataclass
+class Dual:
+    """The multiplier λ of the latency constraint, under proportional and integral control."""
+
+    config: DualConfig
+    integral: float = 0.0
+    violation: float = 0.0  # Smoothed `latency / target - 1`.
+
+    def update(self, latency: float, target: float) -> None:
+        config = self.config
+        self.violation = config.smoothing * self.violation + (1 - config.smoothing) * (latency / target - 1)
+        self.integral = self._clipped(self.integral + config.step * self.violation)
+
+    @property
+    def value(self) -> float:
+        return self._clipped(self.integral + self.config.proportional * self.violation)
+
+    def _clipped(self, value: float) -> float:
+        return min(max(value, 0.0), self.config.clip)
 
 
 def lagrangian_train(

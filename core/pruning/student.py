@@ -9,8 +9,7 @@ from scipy.optimize import brentq
 
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import ImportanceConfig
-from slimgate.core.measure.cost import CostModel
-from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.measure.latency_profile import CostModel, LatencyProfile
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.pruning.checks import check_surgery

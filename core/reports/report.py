@@ -1,5 +1,6 @@
 """The verdict of a run, and the figures behind it."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Literal
 
@@ -12,11 +13,9 @@ from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Work
 from slimgate.core.measure.benchmark import Benchmark, Performance
 from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.measure.throughput import Throughput
-from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.bundle import Bundle, State, Transformation
 from slimgate.core.models.scores import Evaluation, Quality
-from slimgate.core.models.transformation import Transformation
-from slimgate.core.reports.policy import Promotion, drop_limit
-from slimgate.core.reports.transformations import held_out_by_stage, list_transformations
+from slimgate.core.reports.contest import Promotion, drop_limit
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution
 
@@ -38,6 +37,9 @@ _FIGURES = (
     ("parameters", "parameters", 1e-6, "{:,.2f} M"),
     ("MACs", "macs", 1e-6, "{:,.1f} M"),
 )
+TEACHER, CUT, EXPORT = "teacher", "cut", "export"
+SEARCH = "search"  # It has curves like the others, but leaves no model.
+_HELD_OUT = ("accuracy", "perplexity", "agreement", "kl")
 
 
 class ModelReport(Performance, Quality):
@@ -186,3 +188,35 @@ def _with_quality_verdict(report: Report) -> Report:
         )
     missed = [*report.missed, miss] if miss else report.missed
     return report.model_copy(update={"missed": missed, "target_met": not missed, "quality_warning": warning})
+
+
+def held_out_by_stage(journals: dict[str, Journal]) -> dict[str, dict[str, float]]:
+    """For the stages that changed the model, with the cut before and after its refit."""
+    stages: dict[str, dict[str, float]] = {}
+    for stage in journals:
+        parts = {"cut": "cut_", "refit": "refit_"} if stage == CUT else {stage: ""}
+        stages |= {part: _held_out(journals[stage], prefix) for part, prefix in parts.items()}
+    return {stage: figures for stage, figures in stages.items() if figures}
+
+
+def list_transformations(journals: dict[str, Journal], cut: Benchmark, final: Benchmark) -> list[Transformation]:
+    """Between the cut and the export, weights change and the graph does not, so size and latency carry over."""
+    teacher_ms, states = final.teacher.median_ms, {}
+    # The cut was timed at another moment, so its ratio to the teacher counts.
+    between = cut.student.model_copy(update={"median_ms": teacher_ms / cut.speedup})
+    quality: dict[str, float] = {}
+    for stage in journals:
+        figures = _held_out(journals[stage])
+        if figures or stage in (TEACHER, EXPORT):
+            quality, model = figures or quality, {TEACHER: final.teacher, EXPORT: final.student}.get(stage, between)
+            states[stage] = State.model_validate(
+                model.model_dump(include={"parameters", "size_bytes", "median_ms"}) | quality
+            )
+    return [
+        Transformation(name=name, before=before, after=after)
+        for (_, before), (name, after) in itertools.pairwise(states.items())
+    ]
+
+
+def _held_out(journal: Journal, prefix: str = "") -> dict[str, float]:
+    return {name: journal.summary[key] for name in _HELD_OUT if (key := f"{prefix}holdout_{name}") in journal.summary}

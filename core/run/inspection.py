@@ -9,7 +9,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import SiteKind, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.latency_profile import profile_latency
-from slimgate.core.measure.timing import check_workload
+from slimgate.core.measure.timer import check_workload
 from slimgate.core.models.source import locate_teacher
 from slimgate.core.models.task import check_task
 from slimgate.core.pruning.checks import check_supported

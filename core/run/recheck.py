@@ -15,7 +15,7 @@ from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.measure.benchmark import Benchmark, benchmark
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.measure.throughput import Throughput, sweep_batch_sizes
-from slimgate.core.measure.timing import check_workload
+from slimgate.core.measure.timer import check_workload
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.feed import open_reader
 from slimgate.core.models.scores import Quality

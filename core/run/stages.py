@@ -32,22 +32,19 @@ from slimgate.core.distributed.launch import on_ranks
 from slimgate.core.measure.benchmark import Benchmark, benchmark
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
-from slimgate.core.measure.timing import check_workload
+from slimgate.core.measure.timer import check_workload
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.source import TeacherSource, locate_teacher
 from slimgate.core.models.task import Task, check_task
-from slimgate.core.precision import choice
-from slimgate.core.precision.choice import ship
+from slimgate.core.precision.selection import ship
 from slimgate.core.pruning import search, student
 from slimgate.core.pruning.checks import check_supported
-from slimgate.core.pruning.fastest import estimate_drop, lowest_budget
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_if_better, refit_layers
-from slimgate.core.pruning.solver import solve
+from slimgate.core.pruning.solver import estimate_drop, lowest_budget, solve, tighten
 from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.pruning.tighten import tighten
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import has_batchnorm
 from slimgate.core.structure.limits import Limits
@@ -122,18 +119,6 @@ def train_teacher(
     feed.task.check_teacher(teacher, feed, trained_here=needed)
     journal.summary.update(held_out_quality(teacher, feed).holdout_figures())
     return teacher, journal
-
-
-def choose_precision(
-    teacher: Bundle,
-    data: TrainingData,
-    wanted: str,
-    target: Target,
-    workload: Workload,
-    config: QuantizeConfig,
-    static: bool,
-) -> PrecisionPlan:
-    return choice.choose_precision(teacher, Feed(data, teacher), wanted, target, workload, config, static)
 
 
 def choose_target(

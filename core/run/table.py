@@ -10,7 +10,8 @@ from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.latency_profile import profile_latency
 from slimgate.core.measure.throughput import sweep_batch_sizes
-from slimgate.core.reports.transformations import CUT, EXPORT, SEARCH, TEACHER
+from slimgate.core.precision.selection import choose_precision
+from slimgate.core.reports.report import CUT, EXPORT, SEARCH, TEACHER
 from slimgate.core.run import option_stages, stages
 from slimgate.core.run.stage import Stage
 from slimgate.core.toolbox.checks import OPTIONS_WITH_FILES, check_options
@@ -42,7 +43,7 @@ STAGES = [
     Stage(stages.train_teacher, "Preparing and checking the teacher",
           lambda r, made: (made.teacher, made.untaught, r.model.pretrained, made.data, r.train_teacher),
           {"teacher": "teacher"}, journal=TEACHER),
-    Stage(stages.choose_precision, "Choosing the precision",
+    Stage(choose_precision, "Choosing the precision",
           lambda r, made: (made.teacher, made.data, r.precision, _aim(r), r.workload, r.quantize, r.qat.enabled),
           {"precision": "precision"}, nodes="serving"),
 

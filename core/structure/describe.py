@@ -14,8 +14,8 @@ from slimgate.core.structure.families.sublayers import Layers, Sublayer
 from slimgate.core.structure.families.swin import describe_swin
 from slimgate.core.structure.families.vit import describe_hugging_face_vit, describe_timm_vit
 from slimgate.core.structure.graph.find_sites import describe_traced
+from slimgate.core.structure.layers import Wrapper
 from slimgate.core.structure.sites import Structure
-from slimgate.core.structure.wrapper import Wrapper
 
 # Gives None for a variant that it does not cover.
 Family = Callable[[Any], Structure | None]

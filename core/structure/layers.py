@@ -1,12 +1,19 @@
-"""The layers that hold a model's work, and where their activations keep the channels."""
+"""The layers that hold a model's work, where their activations keep the channels, and hooks on those."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from timm.layers import LayerNorm2d
 from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 from torchvision.models import convnext
+
+# Hooks get the module's name and a tensor. A returned tensor replaces it.
+Hook = Callable[[str, torch.Tensor], torch.Tensor | None]
 
 
 def weighted_layers(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
@@ -61,3 +68,49 @@ def as_rows(activation: torch.Tensor) -> torch.Tensor:
 
 def channel_range(activation: torch.Tensor, channels: slice) -> torch.Tensor:
     return activation[:, channels] if activation.ndim == 4 else activation[..., channels]
+
+
+class Wrapper(nn.Module):
+    """Gives a model of transformers the call that all others have: tensors in, one tensor out."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+
+def wide_head(model: Any) -> nn.Linear | None:
+    """A last layer whose outputs for one batch would take gigabytes. Its wrapper gives what it reads as `states`."""
+    return getattr(model, "head", None) if isinstance(model, Wrapper) else None
+
+
+@contextmanager
+def on_inputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[None]:
+    def call(name: str, layer: nn.Module, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
+        changed = call_channels_first(hook, name, layer, args[0])
+        return None if changed is None else (changed, *args[1:])
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(call, name)))
+        yield
+
+
+@contextmanager
+def on_outputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[None]:
+    def call(name: str, layer: nn.Module, _: object, output: Any) -> Any:
+        if not isinstance(output, tuple):
+            return call_channels_first(hook, name, layer, output)
+        changed = call_channels_first(hook, name, layer, output[0])
+        return None if changed is None else (changed, *output[1:])
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(call, name)))
+        yield
+
+
+def call_channels_first(hook: Hook, name: str, layer: nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    if x.ndim != 4 or not takes_channels_last(layer):
+        return hook(name, x)
+    changed = hook(name, x.movedim(-1, 1))
+    return None if changed is None else changed.movedim(1, -1)

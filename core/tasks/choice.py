@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn import functional
 
-from slimgate.core.models.predictions import chunks
+from slimgate.core.models.inference import chunks
 from slimgate.core.models.scores import Evaluation, Quality, drop_interval
 from slimgate.core.models.task import Task
 

@@ -17,7 +17,7 @@ from slimgate.core.models.architecture import Architecture, renew_head, select_o
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.labels import Vocabulary, check_distinct, class_names
-from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Predictor
 from slimgate.core.tasks import teacher_checks

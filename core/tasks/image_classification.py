@@ -13,25 +13,23 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Augmentation
+from slimgate.core.data.batch import Reader
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.decoding import hash_images
 from slimgate.core.data.digits import DIGITS, list_digits
 from slimgate.core.data.image_files import list_image_splits
-from slimgate.core.data.image_reader import ImageReader
-from slimgate.core.data.images import Preprocessing
-from slimgate.core.data.reader import Reader
+from slimgate.core.data.images import ImageReader, Preprocessing
 from slimgate.core.data.sources import Contents
-from slimgate.core.data.survey import hash_images
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.labels import Vocabulary
 from slimgate.core.models.libraries import hugging_face
-from slimgate.core.models.libraries.hub import fetch
-from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.hub import Listing, fetch
 from slimgate.core.models.libraries.processors import read_image_processor
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.weights import load_weights
 from slimgate.core.structure.graph.find_sites import find_heads
-from slimgate.core.structure.wrapper import Wrapper
+from slimgate.core.structure.layers import Wrapper
 from slimgate.core.tasks.classification import Classification
 
 _PLAIN_RESIZE: dict[str, Any] = {"crop_pct": 1.0, "crop_mode": "center", "interpolation": "bilinear"}

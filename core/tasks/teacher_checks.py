@@ -15,8 +15,7 @@ from slimgate.core.base.progress import log, track
 from slimgate.core.data.dataset import Sample
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.models.inference import held_out_logits, held_out_quality, infer
+from slimgate.core.models.inference import folded_copy, held_out_logits, held_out_quality, infer
 
 _LEAST_SKILL = 0.1  # The share of the way from chance to perfect.
 _FALSE_ALARM = 0.01

@@ -11,8 +11,8 @@ from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.effort import USUAL_LENGTH, check_size
 from slimgate.core.models.libraries import hugging_face
+from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.hugging_face import in_backbone
-from slimgate.core.models.libraries.listing import Listing
 from slimgate.core.models.libraries.processors import read_tokenizer
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.weights import load_weights

@@ -9,20 +9,18 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Inputs
+from slimgate.core.data.batch import Inputs, Reader
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
-from slimgate.core.data.reader import Reader
 from slimgate.core.data.text_files import list_text_splits
-from slimgate.core.data.text_readers import TextReader
-from slimgate.core.data.tokens import Tokenization
+from slimgate.core.data.tokens import TextReader, Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.attention import attention_bias
 from slimgate.core.models.labels import Vocabulary
 from slimgate.core.models.libraries import hugging_face
-from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.structure.wrapper import Wrapper
+from slimgate.core.structure.layers import Wrapper
 from slimgate.core.tasks.classification import Classification
 from slimgate.core.tasks.text import TEXT_KEYS, build_text_teacher, with_tokenizer
 

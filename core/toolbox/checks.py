@@ -11,7 +11,7 @@ from slimgate.core.data.dataset import TrainingData
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries import own_module
 from slimgate.core.structure.limits import Limits
-from slimgate.core.toolbox import patches
+from slimgate.core.toolbox.patch_recovery import Patching, stored_ids, tokenizer_ids
 from slimgate.core.toolbox.plain import plan_by_ratio
 from slimgate.core.toolbox.sparsity import with_scores
 
@@ -44,13 +44,13 @@ def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[
     if recipe.sparsity.scores:
         with_scores(teacher, recipe.sparsity.scores)
     if (masked := recipe.masked).enabled:
-        patching, cpu = patches.Patching.of(teacher), torch.device("cpu")
+        patching, cpu = Patching.of(teacher), torch.device("cpu")
         if masked.block_size >= patching.grid:
             raise InputError(f"masked.block_size must be under {patching.grid}, the patches along an image's side.")
         if masked.token_ids:
-            patches.stored_ids(data.train, patching, masked, cpu)
+            stored_ids(data.train, patching, masked, cpu)
         if masked.tokenizer:
-            patches.tokenizer_ids(teacher, patching, masked, cpu)
+            tokenizer_ids(teacher, patching, masked, cpu)
             tokenizer = own_module.build(masked.tokenizer, {})
             parts["masked"] += [
                 own_module.hash_source(masked.tokenizer, tokenizer),

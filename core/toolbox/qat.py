@@ -12,11 +12,9 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Evaluation
-from slimgate.core.precision.choice import calibration_inputs, ship
-from slimgate.core.precision.rounding import round_weight
+from slimgate.core.precision.selection import calibration_inputs, round_weight, ship
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.structure.hooks import on_inputs
-from slimgate.core.structure.layers import weighted_layers
+from slimgate.core.structure.layers import on_inputs, weighted_layers
 from slimgate.core.training.distill import Distillation
 from slimgate.core.training.whitening import plain_state
 

@@ -9,9 +9,8 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.options import SparsityConfig
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers
+from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers, wide_head
 from slimgate.core.structure.surgery import apply_plan
-from slimgate.core.structure.wrapper import wide_head
 from slimgate.core.toolbox.tensor_files import read_tensors
 
 _GROUP, _COLOURS = 4, 3

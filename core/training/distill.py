@@ -16,18 +16,20 @@ from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import or_auto
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.models.modes import rebase_batchnorm, recalibrate_batchnorm
-from slimgate.core.models.predictions import freeze_vocabulary, predict
+from slimgate.core.models.inference import (
+    folded_copy,
+    freeze_vocabulary,
+    predict,
+    rebase_batchnorm,
+    recalibrate_batchnorm,
+)
 from slimgate.core.models.scores import Evaluation
-from slimgate.core.structure.hooks import on_outputs
-from slimgate.core.structure.layers import as_rows
+from slimgate.core.structure.layers import as_rows, on_outputs
 from slimgate.core.structure.sites import without
 from slimgate.core.training.loop import Objective, count_steps, train
 from slimgate.core.training.losses import feature_loss, logit_losses
 from slimgate.core.training.schedule import progress, weight_groups
-from slimgate.core.training.whitening import plain_state, whiten
-from slimgate.core.training.zero_masks import hold_zeros
+from slimgate.core.training.whitening import hold_zeros, plain_state, whiten
 
 _RELATIVE_RATE = 2e-3
 _TRANSFORMER_RATE = 4e-4  # Whitening magnifies their steps more, and the usual rate undoes their refit.

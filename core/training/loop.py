@@ -20,7 +20,7 @@ from slimgate.core.config.recipe import FinetuneConfig, LoopConfig, SearchConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.distributed import ranks
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.modes import autocast, compute_dtype
+from slimgate.core.models.inference import autocast, compute_dtype
 from slimgate.core.training.batch_size import is_out_of_memory, largest_batch, measure_peak
 from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint
 from slimgate.core.training.schedule import learning_rate_factor

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from slimgate.core.models.predictions import Logits
+from slimgate.core.models.inference import Logits
 from slimgate.core.models.task import Task
 from slimgate.core.structure.layers import as_rows
 from slimgate.core.tasks.choice import kl_by_row

@@ -12,7 +12,7 @@ from slimgate.core.config.recipe import TeacherTrainingConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.predictions import predict
+from slimgate.core.models.inference import predict
 from slimgate.core.models.task import Task
 from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.schedule import weight_groups

@@ -1,7 +1,7 @@
-"""Train weights in coordinates in which their layer's input channels are uncorrelated.
+"""Parametrizations of the weights while they train: whitened steps, and zeros that stay.
 
-A pruned network's inputs share a large mean and a few strong directions. AdamW's noise along those
-undoes the refit at any learning rate that is high enough to learn along the rest.
+Whitened weights train in coordinates in which their layer's input channels are uncorrelated. A pruned network's inputs
+share a large mean and a few strong directions, and AdamW's noise along those undoes the refit at any useful rate.
 """
 
 from collections.abc import Iterable
@@ -57,3 +57,21 @@ def plain_state(model: nn.Module) -> dict[str, torch.Tensor]:
                 name, tensor = f"{layer}.weight", model.get_submodule(layer).weight
             state[name] = tensor.clone()
     return state
+
+
+def hold_zeros(model: nn.Module, layers: Iterable[str]) -> None:
+    """After any other parametrization that would move them."""
+    for layer in map(model.get_submodule, layers):
+        assert isinstance(layer.weight, torch.Tensor)
+        parametrize.register_parametrization(layer, "weight", _Masked(layer.weight.detach() != 0))
+
+
+class _Masked(nn.Module):
+    kept: torch.Tensor
+
+    def __init__(self, kept: torch.Tensor) -> None:
+        super().__init__()
+        self.register_buffer("kept", kept, persistent=False)
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return torch.where(self.kept, weight, 0)  # A product would give -0, which compresses worse.

@@ -2,8 +2,7 @@
 
 import argparse
 
-from slimgate.pipelines.cli.bundles import add_bundle_options, bundle_folder
-from slimgate.pipelines.cli.options import add_set_option, read_set_option
+from slimgate.pipelines.cli.options import add_bundle_options, add_set_option, bundle_folder, read_set_option
 from slimgate.pipelines.cli.terminal import print_table
 from slimgate.pipelines.status import DONE, MISSED
 

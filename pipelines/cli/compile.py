@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from slimgate.core.base.errors import InputError
-from slimgate.pipelines.cli.options import add_recipe_options, read_recipe
-from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
+from slimgate.pipelines.cli.options import add_profile_option, add_recipe_options, on_cluster, read_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from slimgate.core.base.errors import needs_extra
-from slimgate.pipelines.cli.options import add_json_option, at_least
-from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option
+from slimgate.pipelines.cli.options import add_json_option, add_workspace_or_profile_option, at_least
 from slimgate.pipelines.libraries import configure_mlflow, own_the_terminal
 from slimgate.pipelines.status import DONE, FAILED
 

@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from slimgate.core.base.errors import InputError
-from slimgate.pipelines.cli.options import open_tracking
-from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option, on_cluster
+from slimgate.pipelines.cli.options import add_workspace_or_profile_option, on_cluster, open_tracking
 from slimgate.pipelines.libraries import importing
 
 

@@ -1,14 +1,17 @@
 """Options that several subcommands share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from slimgate.core.base.errors import InputError
-from slimgate.pipelines.libraries import own_the_terminal
+from slimgate.core.base.errors import InputError, needs_extra
+from slimgate.pipelines.libraries import importing, own_the_terminal
 
 if TYPE_CHECKING:
     from slimgate.core.config.recipe import Recipe
+    from slimgate.pipelines.cluster.deployment import Deployment
 
 DEFAULT_WORKSPACE = ".slimgate"
 SOURCE_FLAGS = {"model": "model.id", "data": "data.path"}
@@ -96,3 +99,55 @@ def open_tracking(arguments: argparse.Namespace) -> None:
 
     own_the_terminal(verbose=False)
     Workspace.at(arguments.workspace).activate_for_reading()
+
+
+def add_profile_option(parser: "argparse._ActionsContainer", required: bool = True) -> None:
+    parser.add_argument("--on", metavar="PROFILE", required=required, help="the YAML file that describes a cluster")
+
+
+def add_workspace_or_profile_option(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    add_workspace_option(where)
+    add_profile_option(where, required=False)
+
+
+@contextmanager
+def on_cluster(arguments: argparse.Namespace, recipe: "Recipe | None" = None) -> Iterator["Deployment"]:
+    """Within it, ZenML may be imported, and is connected to the profile's server."""
+    from slimgate.pipelines.cluster.deployment import load_deployment
+    from slimgate.pipelines.cluster.placement import check_fit
+
+    own_the_terminal(getattr(arguments, "verbose", False))
+    deployment = load_deployment(arguments.on)
+    if recipe:
+        check_fit(recipe, deployment)
+    with needs_extra("cluster"):
+        from slimgate.pipelines.cluster.connection import connect
+        from slimgate.pipelines.cluster.kube import explaining
+    with explaining():
+        with importing():
+            connect(deployment)
+        yield deployment
+
+
+def add_bundle_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a run's --out, models:/NAME@ALIAS or models:/NAME/VERSION")
+    add_json_option(parser)
+    add_workspace_option(parser)
+
+
+@contextmanager
+def bundle_folder(arguments: argparse.Namespace) -> Iterator[Path]:
+    if not arguments.bundle.startswith("models:/"):
+        own_the_terminal(verbose=False)
+        folder = Path(arguments.bundle).expanduser()
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder. Give the one that holds model.onnx and manifest.json.")
+        yield folder
+        return
+    open_tracking(arguments)
+    from slimgate.steps.tracking.listing import find_version
+    from slimgate.steps.tracking.versions import downloaded
+
+    with downloaded(find_version(arguments.bundle)) as folder:
+        yield folder

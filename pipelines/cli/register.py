@@ -2,7 +2,7 @@
 
 import argparse
 
-from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
+from slimgate.pipelines.cli.options import add_profile_option, on_cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,13 @@
 import argparse
 from pathlib import Path
 
-from slimgate.pipelines.cli.options import add_out_option, add_recipe_options, read_recipe
-from slimgate.pipelines.cli.profiles import add_workspace_or_profile_option, on_cluster
+from slimgate.pipelines.cli.options import (
+    add_out_option,
+    add_recipe_options,
+    add_workspace_or_profile_option,
+    on_cluster,
+    read_recipe,
+)
 from slimgate.pipelines.libraries import importing, own_the_terminal
 from slimgate.pipelines.status import DONE, MISSED
 

@@ -5,8 +5,13 @@ import json
 import re
 
 from slimgate.core.base.errors import InputError
-from slimgate.pipelines.cli.options import add_json_option, add_recipe_options, read_recipe
-from slimgate.pipelines.cli.profiles import add_profile_option, on_cluster
+from slimgate.pipelines.cli.options import (
+    add_json_option,
+    add_profile_option,
+    add_recipe_options,
+    on_cluster,
+    read_recipe,
+)
 from slimgate.pipelines.cli.terminal import print_table
 
 # Kubernetes limits the name of a CronJob, and ZenML adds to it.

@@ -6,8 +6,7 @@ from zenml.client import Client
 
 from slimgate.core.base.errors import Fault, InputError, Withheld
 from slimgate.core.config.recipe import Recipe
-from slimgate.steps.closing import fail_run
-from slimgate.steps.context import run_identity
+from slimgate.steps.context import fail_run, run_identity
 
 
 def failure_of(run_id: UUID, otherwise: str) -> Exception:

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from slimgate.core.base.errors import Fault
-from slimgate.core.runtimes.providers import CPU, CUDA, TENSORRT
+from slimgate.core.runtimes.onnx_runtime import CPU, CUDA, TENSORRT
 from slimgate.pipelines.doctor.finding import Finding, attempt
 from slimgate.steps.faults import explain_outage, tracking_address
 

@@ -19,7 +19,7 @@ from slimgate.core.data.batch import MASK
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.reports.output import save_report
 from slimgate.core.reports.report import Report
-from slimgate.core.runtimes.providers import provider_names
+from slimgate.core.runtimes.onnx_runtime import provider_names
 
 _RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.

@@ -10,17 +10,24 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Recipe, Workload
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle, Stored
-from slimgate.core.reports.contest import hold_contest, judged_by_teacher, why_incomparable
+from slimgate.core.reports.contest import (
+    Contest,
+    Decision,
+    Promotion,
+    drop_limit,
+    hold_contest,
+    judged_by_teacher,
+    why_incomparable,
+    wins,
+)
 from slimgate.core.reports.output import read_report
-from slimgate.core.reports.policy import Contest, Decision, Promotion, drop_limit, wins
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases, withdrawn
-from slimgate.steps.tracking.identity import hash_inputs
 from slimgate.steps.tracking.packaging import read_interface
-from slimgate.steps.tracking.queries import every, get_version
+from slimgate.steps.tracking.queries import get_version, versions_of
 from slimgate.steps.tracking.runs import user_name
-from slimgate.steps.tracking.versions import BrokenVersion, downloaded, is_intact, proven
+from slimgate.steps.tracking.versions import BrokenVersion, downloaded, hash_inputs, is_intact, proven
 
 
 class Incomparable(Exception):
@@ -102,12 +109,8 @@ class _Candidate:
     def _inputs(self) -> set[str]:
         """The same files may have had another hash in the first release. While its champion serves, the path counts."""
         name, ours = self.version.name, self.version.tags
-        earlier = [
-            x
-            for x in every(MlflowClient().search_model_versions, filter_string=f"name = {name!r}")
-            if tags.DATA_RULES not in x.tags
-        ]
-        serving = Aliases(name).champion() in (int(x.version) for x in earlier)
+        earlier = [x for x in versions_of(name) if tags.DATA_RULES not in x.tags]
+        serving = Aliases(name).champion() in [int(x.version) for x in earlier]
         alike = (x.tags[tags.DATA] for x in earlier if serving and x.tags.get(tags.DATA_PATH) == self.recipe.data.path)
         return {ours[tags.INPUTS], *(hash_inputs(ours[tags.TEACHER], data, self.recipe) for data in alike)}
 

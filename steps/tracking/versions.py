@@ -1,4 +1,4 @@
-"""Register a version, and prove that a registered one works."""
+"""Register a version under hashes that hold for good, and prove that a registered one works."""
 
 import re
 import tempfile
@@ -9,27 +9,33 @@ from typing import Any
 
 import mlflow
 import numpy as np
+import yaml
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
+from pydantic_core import to_json
 
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.progress import log
+from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.models.bundle import Bundle, Stored
 from slimgate.core.reports.output import read_report
 from slimgate.core.reports.report import Report
 from slimgate.steps.faults import explain_outage, without_credentials
 from slimgate.steps.tracking import tags
-from slimgate.steps.tracking.identity import hash_bundle, hash_inputs
 from slimgate.steps.tracking.lock import create_model, registry_lock
 from slimgate.steps.tracking.packaging import read_policy, save_package
 from slimgate.steps.tracking.queries import versions_of
 
 _NOT_FOUND = re.compile(r"No such (artifact|file)|404 Client Error|RESOURCE_DOES_NOT_EXIST")
+_FIRST_KEYS = yaml.safe_load(Path(__file__).with_name("first_keys.yaml").read_bytes())
+_NOT_INPUTS: dict[str, Any] = {"model": {"id"}, "data": {"path"}} | dict.fromkeys(
+    ("benchmark", "tracking", "promotion"), True
+)
 
 
 class BrokenVersion(Fault):
@@ -150,3 +156,27 @@ def _describe(report: Report) -> str:
 
 def _uri(version: ModelVersion) -> str:
     return f"models:/{version.name}/{version.version}"
+
+
+def hash_inputs(teacher_sha256: str, data_sha256: str, recipe: Recipe) -> str:
+    """The code is no part of it, so an upgrade lifts no guard."""
+    return hash_parts([teacher_sha256, data_sha256, _lasting_json(recipe, "recipe", _NOT_INPUTS)])
+
+
+def hash_bundle(bundle: Bundle) -> str:
+    return bundle.digest_with(_lasting_json(bundle.spec, "spec"))
+
+
+def _lasting_json(record: Record, kind: str, exclude: dict[str, Any] | None = None) -> bytes:
+    """What the first release wrote, and of the keys added since only those that are not at their defaults."""
+
+    def pick(first: dict[str, Any], values: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
+        later = {key: changed[key] for key in sorted(changed.keys() - first.keys())}
+        return {
+            key: pick(inner, values[key], changed.get(key, {})) if inner else values[key]
+            for key, inner in first.items()
+            if key in values
+        } | later
+
+    dumps = (record.model_dump(mode="json", exclude=exclude, exclude_defaults=brief) for brief in (False, True))
+    return to_json(pick(_FIRST_KEYS[kind], *dumps))

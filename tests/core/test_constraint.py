@@ -16,13 +16,10 @@ from slimgate.core.config.recipe import (
     Workload,
 )
 from slimgate.core.measure.latency_profile import LatencyProfile
-from slimgate.core.pruning.dual import Dual
-from slimgate.core.pruning.fastest import lowest_budget
 from slimgate.core.pruning.gates import project
-from slimgate.core.pruning.search import Search, lagrangian_train
-from slimgate.core.pruning.solver import solve
+from slimgate.core.pruning.search import Dual, Search, lagrangian_train
+from slimgate.core.pruning.solver import lowest_budget, solve, tighten
 from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.pruning.tighten import tighten
 from slimgate.core.run import stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from tests.support import interrupt_at, mac_cost, make_data, make_limits, make_teacher, same_weights

@@ -9,14 +9,14 @@ from slimgate.core import InputError
 from slimgate.core.config.recipe import RefitConfig
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.folding import folded_copy
-from slimgate.core.models.work import count_macs, count_work
+from slimgate.core.models.effort import count_macs, count_work
+from slimgate.core.models.inference import folded_copy
 from slimgate.core.pruning.checks import check_supported, surgery_error
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.runtimes.export import check_parity, export_onnx
 from slimgate.core.structure.describe import describe
 from slimgate.core.structure.graph.find_sites import find_heads
-from slimgate.core.structure.wrapper import Wrapper
+from slimgate.core.structure.layers import Wrapper
 from tests.nets import Net
 from tests.support import ARCHITECTURES, HUGGING_FACE, VIT, bundle_of, make_feed, make_limits, make_teacher
 

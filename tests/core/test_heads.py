@@ -18,12 +18,12 @@ from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, Worklo
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.batch import IMAGES
 from slimgate.core.measure.evaluation import evaluate
-from slimgate.core.models import modes
+from slimgate.core.models import inference
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import open_reader
 from slimgate.core.models.inference import held_out_quality
-from slimgate.core.precision import choice as precision
-from slimgate.core.precision.rounding import rank_sensitivity
+from slimgate.core.precision import selection as precision
+from slimgate.core.precision.selection import rank_sensitivity
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.reports.contest import hold_contest, why_incomparable
 from slimgate.core.run import stages
@@ -155,7 +155,7 @@ def test_an_earlier_bundle_with_one_label_for_its_logit_is_scored_and_contested(
 
 def test_a_whole_run_ships_one_logit_and_enters_no_autocast_when_that_is_off(binary, tmp_path, monkeypatch):
     entered, enter = [], torch.autocast.__enter__
-    monkeypatch.setattr(modes, "cpu_features", lambda: {"avx512_bf16"})
+    monkeypatch.setattr(inference, "cpu_features", lambda: {"avx512_bf16"})
     monkeypatch.setattr(
         torch.autocast, "__enter__", lambda x: (enter(x), entered.append(torch.is_autocast_enabled("cpu")))
     )

@@ -12,7 +12,7 @@ from slimgate.core.data.batch import Batch, Inputs
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.run import option_stages, stages
-from slimgate.core.toolbox import patches
+from slimgate.core.toolbox import patch_recovery
 from slimgate.core.toolbox.patch_recovery import MaskedRecovery
 from tests.support import (
     HUGGING_FACE,
@@ -71,7 +71,7 @@ def test_pixel_targets_are_those_worked_out_by_hand(settings, left_patch):
         Preprocessing(mean=[1, 2], std=[0.5, 2], **usual),
         MaskedConfig(mode="before", target="pixels", **settings),
     )
-    targets = patches.pixel_targets(image, patches.Patching("", "", 2, 0), preprocessing, config)
+    targets = patch_recovery.pixel_targets(image, patch_recovery.Patching("", "", 2, 0), preprocessing, config)
     assert targets.shape == (1, 2, 8)
     assert targets[0, 0].tolist() == pytest.approx(left_patch, abs=1e-5)
 
@@ -79,7 +79,7 @@ def test_pixel_targets_are_those_worked_out_by_hand(settings, left_patch):
 @pytest.mark.parametrize("block_size", [1, 2])
 def test_each_sample_hides_its_own_share_in_whole_blocks(block_size):
     torch.manual_seed(0)
-    hidden = patches.hide(20, 8, MaskedConfig(mode="before", ratio=0.25, block_size=block_size), CPU)
+    hidden = patch_recovery.hide(20, 8, MaskedConfig(mode="before", ratio=0.25, block_size=block_size), CPU)
     covered = torch.zeros(20, 64).scatter(1, hidden, 1.0).reshape(20, 1, 8, 8)
     assert covered.sum((1, 2, 3)).tolist() == [16] * 20
     assert len(covered.unique(dim=0)) > 15
@@ -89,7 +89,7 @@ def test_each_sample_hides_its_own_share_in_whole_blocks(block_size):
 def test_the_student_sees_nothing_of_a_hidden_patch(vit, images, monkeypatch):
     feed = make_feed(vit[0], images)
     objective = MaskedRecovery(*vit, feed, LOOP, MaskedConfig(mode="before", target="pixels"))
-    monkeypatch.setattr(patches, "hide", lambda *_: torch.tensor([[1]]))
+    monkeypatch.setattr(patch_recovery, "hide", lambda *_: torch.tensor([[1]]))
     outputs = []
     objective.model.register_forward_hook(lambda *call: outputs.append(call[2]))
     for rows, columns in ((slice(0), slice(0)), (slice(0, 8), slice(8, 16)), (slice(8, 16), slice(0, 8))):
@@ -114,7 +114,7 @@ def test_it_learns_the_ids_of_a_tokenizer_without_labels_and_leaves_no_head(vit,
 
 def test_a_codebook_names_patches_by_their_nearest_centre():
     latents = torch.tensor([[[0.0, 0], [9, 9], [0, 1], [9, 8]]])
-    first, second, third, fourth = patches.codebook_ids([latents], 2, 0, CPU)(None, latents)[0].tolist()
+    first, second, third, fourth = patch_recovery.codebook_ids([latents], 2, 0, CPU)(None, latents)[0].tolist()
     assert first == third != second == fourth
 
 
@@ -156,4 +156,4 @@ def test_a_resumed_recovery_equals_an_uninterrupted_one(vit, images, tmp_path, m
 @pytest.mark.parametrize("kind", ["basic", "swin", "convnext"])
 def test_a_model_without_a_token_for_each_patch_is_refused(kind):
     with pytest.raises(InputError, match="needs a plain ViT"):
-        patches.Patching.of(make_teacher(kind))
+        patch_recovery.Patching.of(make_teacher(kind))

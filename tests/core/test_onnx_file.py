@@ -9,7 +9,7 @@ from slimgate.core import InputError
 from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.evaluation import evaluate, open_predictor
 from slimgate.core.measure.memory import peak_memory
-from slimgate.core.measure.timing import export_for_timing
+from slimgate.core.measure.timer import export_for_timing
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.reports.output import write_output
 from slimgate.core.runtimes.export import export_onnx

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from slimgate.core.config.recipe import PromotionConfig, Target, Workload
-from slimgate.core.reports.contest import hold_contest
-from slimgate.core.reports.policy import Contest, wins
+from slimgate.core.reports.contest import Contest, hold_contest, wins
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.tasks.classification import accuracy_gain
 from slimgate.core.tasks.text_generation import perplexity_gain

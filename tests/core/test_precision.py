@@ -9,11 +9,9 @@ import torch
 from slimgate.core import InputError
 from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import open_predictor
-from slimgate.core.precision.choice import choose_precision, ship
-from slimgate.core.precision.rounding import correct_biases, rank_sensitivity, round_weight
+from slimgate.core.precision.selection import choose_precision, correct_biases, rank_sensitivity, round_weight, ship
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.structure.hooks import on_outputs
-from slimgate.core.structure.layers import as_rows, weighted_layers
+from slimgate.core.structure.layers import as_rows, on_outputs, weighted_layers
 from tests.support import make_feed, make_teacher, same_weights
 
 CONFIG = QuantizeConfig(samples=16)
@@ -69,12 +67,12 @@ def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images
 @pytest.fixture
 def measured(monkeypatch):
     timing = SimpleNamespace(speedup=2.0, baseline=np.array([10.0]))
-    monkeypatch.setattr("slimgate.core.precision.choice.time_against", lambda *_: timing)
+    monkeypatch.setattr("slimgate.core.precision.selection.time_against", lambda *_: timing)
     return timing
 
 
 def choose(teacher, feed, wanted="auto", target=None, config=CONFIG):
-    return choose_precision(teacher, feed, wanted, target or Target(speedup=3), Workload(), config)
+    return choose_precision(teacher, feed.data, wanted, target or Target(speedup=3), Workload(), config, False)
 
 
 def test_a_lower_precision_is_kept_only_if_it_measures_faster(teacher, feed, measured):
@@ -99,7 +97,7 @@ def test_damage_is_weighed_against_the_pruning_that_it_saves(
     monkeypatch.setattr(
         "slimgate.core.measure.evaluation.Judge.score_file", lambda *_: SimpleNamespace(kl=0.05, drop=1)
     )
-    monkeypatch.setattr("slimgate.core.precision.choice.rank_sensitivity", lambda *_: ["fc", "conv1"])
+    monkeypatch.setattr("slimgate.core.precision.selection.rank_sensitivity", lambda *_: ["fc", "conv1"])
     assert choose(teacher, feed, wanted, Target(speedup=speedup)) == PrecisionPlan(name=chosen)
 
 

@@ -11,8 +11,7 @@ from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.timer import compare
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.onnx_runtime import OnnxRunner
-from slimgate.core.runtimes.providers import CUDA, TENSORRT, choose_providers, computed_on_cpu
+from slimgate.core.runtimes.onnx_runtime import CUDA, TENSORRT, OnnxRunner, choose_providers, computed_on_cpu
 from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 from slimgate.pipelines import load_recipe
 from tests.machine import Machine

@@ -8,7 +8,7 @@ import torch
 
 from slimgate.core.config.recipe import ImportanceConfig, RefitConfig
 from slimgate.core.measure.innovations import Innovations, measure_inputs
-from slimgate.core.pruning.gating import gated, hard_gates
+from slimgate.core.pruning.gates import gated, hard_gates
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.structure.sites import Span

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from slimgate.core import InputError
 from slimgate.core.config.options import MaskedConfig, PlainConfig, SparsityConfig
 from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
-from slimgate.core.precision.choice import ship
+from slimgate.core.measure.benchmark import describe_zeros
+from slimgate.core.precision.selection import ship
 from slimgate.core.run import stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.runtimes.zeros import describe_zeros
 from slimgate.core.structure.layers import weighted_layers
 from slimgate.core.toolbox.plain import plan_by_ratio
 from slimgate.core.toolbox.sparsity import sparsify

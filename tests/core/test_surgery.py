@@ -9,10 +9,9 @@ import torch
 from slimgate.core import InputError, load
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.folding import folded_copy
+from slimgate.core.models.inference import folded_copy
 from slimgate.core.pruning.checks import check_surgery
-from slimgate.core.pruning.gates import sample_gates
-from slimgate.core.pruning.gating import gated, hard_gates
+from slimgate.core.pruning.gates import gated, hard_gates, sample_gates
 from slimgate.core.runtimes.export import check_parity, export_onnx
 from slimgate.core.structure.layers import weighted_layers
 from tests.support import ARCHITECTURES, make_limits, make_teacher, same_weights

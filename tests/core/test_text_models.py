@@ -15,9 +15,9 @@ from slimgate import core
 from slimgate.core import InputError
 from slimgate.core.config.recipe import ModelConfig, QuantizeConfig, Workload
 from slimgate.core.measure.evaluation import evaluate
-from slimgate.core.measure.timing import timed_inputs
+from slimgate.core.measure.timer import timed_inputs
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.precision.choice import ship
+from slimgate.core.precision.selection import ship
 from slimgate.core.pruning.checks import surgery_error
 from slimgate.core.reports.output import check_output
 from slimgate.core.run import stages

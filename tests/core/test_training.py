@@ -6,7 +6,7 @@ from torch import nn
 
 from slimgate.core.config.recipe import FinetuneConfig, LoopConfig
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.models.modes import rebase_batchnorm, recalibrate_batchnorm
+from slimgate.core.models.inference import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.training.checkpoint import load_checkpoint
 from slimgate.core.training.distill import Distillation, finetune
 from slimgate.core.training.loop import Objective, train

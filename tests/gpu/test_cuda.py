@@ -8,8 +8,7 @@ from slimgate.core import compress
 from slimgate.core.config.recipe import Workload
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.onnx_runtime import OnnxRuntime
-from slimgate.core.runtimes.providers import CUDA, TENSORRT
+from slimgate.core.runtimes.onnx_runtime import CUDA, TENSORRT, OnnxRuntime
 from slimgate.core.runtimes.pytorch import PyTorch
 from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 from slimgate.pipelines.doctor.machine import check_compute

@@ -12,8 +12,7 @@ from mlflow import MlflowClient
 
 from slimgate.core.base.errors import Fault, Withheld
 from slimgate.core.config.recipe import Workload
-from slimgate.core.measure.timer import Comparison
-from slimgate.core.measure.timing import time_against
+from slimgate.core.measure.timer import Comparison, time_against
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking import lock, promotion

@@ -31,7 +31,7 @@ SETTINGS = {
     "target.speedup": 1,
 }
 # int8 is refused where it is no faster, and on so small a model that depends on the machine.
-ANY_GAIN = "from slimgate.core.precision import choice; choice._LEAST_GAIN = 0"
+ANY_GAIN = "from slimgate.core.precision import selection; selection._LEAST_GAIN = 0"
 
 
 def run(project, seed):

@@ -11,7 +11,7 @@ from slimgate.core.config.section import Section
 from slimgate.core.models.bundle import Bundle
 from slimgate.pipelines import load_recipe
 from slimgate.steps.tracking import tags
-from slimgate.steps.tracking.identity import hash_bundle, hash_inputs
+from slimgate.steps.tracking.versions import hash_bundle, hash_inputs
 from tests.pipeline import registry
 from tests.pipeline.test_promotion import model, reader, workspace  # noqa: F401  Fixtures.
 from tests.released.archive import unpack

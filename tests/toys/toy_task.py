@@ -3,9 +3,9 @@
 import torch
 from torch.nn import functional
 
+from slimgate.core.data.decoding import hash_images
 from slimgate.core.data.image_files import list_image_splits
-from slimgate.core.data.image_reader import ImageReader
-from slimgate.core.data.survey import hash_images
+from slimgate.core.data.images import ImageReader
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.scores import Evaluation, Quality
 from slimgate.core.models.task import Task

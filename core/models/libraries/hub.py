@@ -1,6 +1,7 @@
-"""A model's files, from a local folder or from the Hugging Face Hub."""
+"""What a library says about a model, and its files, from a local folder or from the Hugging Face Hub."""
 
 import json
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,22 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 
 from slimgate.core.base.errors import InputError
 
+USUAL_TASK = "image-classification"  # Of the libraries whose models do not say.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a library says about one of its models."""
+
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+    # For images, timm's input_size, crop_pct, crop_mode, interpolation, mean and std. For text, a Tokenization.
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    labels: list[str] | None = None
+    weights: Path | None = None
+    task: str = USUAL_TASK
+    headless: bool = False  # A text encoder that has not been taught any classes.
 
 
 def fetch(repository: str | Path, *alternatives: str) -> Path:

@@ -9,7 +9,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.plugins import TASKS
-from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.hub import Listing
 
 _NOT_ARCHITECTURE = frozenset(
     {"attn_implementation", "auto_map", "dtype", "id2label", "label2id", "model_type", "torch_dtype"}

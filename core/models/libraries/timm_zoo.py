@@ -8,8 +8,7 @@ import timm
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.libraries.hub import WEIGHT_FILES, fetch
-from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.hub import WEIGHT_FILES, Listing, fetch
 
 _PREPROCESSING_KEYS = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 # timm's factory takes these too, and would read files or the network for them.

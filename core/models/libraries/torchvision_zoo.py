@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.libraries.listing import Listing
+from slimgate.core.models.libraries.hub import Listing
 
 PREFIX = "torchvision:"
 

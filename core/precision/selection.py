@@ -1,0 +1,179 @@
+"""Choose the precision that ships by measuring its speed and its damage, and export in it."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import Precision, QuantizeConfig, Target, Workload
+from slimgate.core.data.batch import Inputs
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.measure.innovations import measure_inputs
+from slimgate.core.measure.timer import time_against
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import Effort
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.inference import folded_copy
+from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
+from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.structure.layers import on_inputs, on_outputs, weighted_layers
+
+_LEAST_GAIN = 1.05  # Less could be noise.
+_CLEAR_MARGIN = 1.2
+_TIMED_PAIRS = 30
+_NEGLIGIBLE = 0.2  # Of a doubling. So little damage is not worth a search for sensitive layers.
+_SENSITIVITY_BATCH = 4
+_LARGEST_ERROR = 1e6  # Stands for an overflow.
+
+
+def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> Bundle:
+    """The bundle with the ONNX file that is to be served."""
+    source, calibration = bundle, []
+    if plan.name == "int8":
+        calibration = calibration_inputs(feed, config)
+        source = correct_biases(bundle, plan, calibration, feed)
+    exported = export_onnx(source)
+    check_parity(exported, feed.batch("parity", 0, 3).inputs)
+    return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
+
+
+def calibration_inputs(feed: Feed, config: QuantizeConfig) -> list[Inputs]:
+    return list(feed.inputs("calibration", feed.effort.count(config.samples, usual=128, least=16)))
+
+
+def choose_precision(
+    teacher: Bundle,
+    data: TrainingData,
+    wanted: str,
+    target: Target,
+    workload: Workload,
+    config: QuantizeConfig,
+    static: bool,
+) -> PrecisionPlan:
+    """The candidate whose speed is worth most after its damage, at the rate that pruning would charge for it."""
+    full = PrecisionPlan(name="fp32", runtime=workload.runtime)
+    lower, free = workload.precisions[-1], wanted == "auto"
+    if wanted == "fp32" or lower == "fp32":
+        return full
+
+    baseline, feed = export_baseline(teacher, workload.runtime), Feed(data, teacher)
+    needed = _needed_speedup(baseline, target, workload) if free else math.inf
+    if needed <= 1:
+        log.info("The teacher meets the target as it is, so it stays in fp32.")
+        return full
+
+    judge, pairs = Judge(teacher, feed), Effort.of_timing(teacher, workload).count("auto", _TIMED_PAIRS, least=8)
+    all_or_none = find_runtime(workload.runtime).runs_module  # A module is cast as a whole.
+    best, best_worth = full, 0.0 if free else -math.inf
+    for plan in _candidates(teacher, PrecisionPlan(name=lower, runtime=workload.runtime, static=static), feed):
+        candidate = ship(teacher, plan, feed, config)
+        speedup = time_against(baseline, candidate, workload, pairs).speedup
+        damage = judge.score_file(candidate, workload.runtime, workload.device)
+        spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
+        log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", lower, spared, speedup, damage.kl)
+        if speedup < _LEAST_GAIN:
+            break
+        gain, loss = math.log2(min(speedup, needed)), damage.kl / config.kl_per_doubling
+        allowed = not free or target.max_drop is None or damage.drop <= target.max_drop
+        if allowed and gain - loss > best_worth:
+            best, best_worth = plan, gain - loss
+        # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
+        if gain <= best_worth or all_or_none or (allowed and loss < _NEGLIGIBLE):
+            break
+
+    if best == full:
+        if not free:
+            raise InputError(f"{lower} runs at {speedup:.2f}×, which is no gain. Use --precision fp32 or auto.")
+        log.info("That does not pay, so the model stays in fp32.")
+    return best
+
+
+def _candidates(teacher: Bundle, plan: PrecisionPlan, feed: Feed) -> Iterator[PrecisionPlan]:
+    """Every layer rounded, and then the most sensitive 1, 2, 4… spared."""
+    yield plan
+    ranked, count = rank_sensitivity(teacher, plan.name, feed), 1
+    while count < len(ranked):
+        yield plan.model_copy(update={"float_layers": ranked[:count]})
+        count *= 2
+
+
+def _needed_speedup(baseline: Bundle, target: Target, workload: Workload) -> float:
+    if target.latency_ms is None:
+        return target.speedup or math.inf
+    teacher_ms = np.median(time_against(baseline, baseline, workload, _TIMED_PAIRS).baseline)
+    return float(_CLEAR_MARGIN * teacher_ms / target.latency_ms)
+
+
+@torch.no_grad()
+def correct_biases(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs], feed: Feed) -> Bundle:
+    """A copy whose biases cancel the mean error that int8 weights will add to each output."""
+    model = bundle.working_copy(feed.device)
+    folded = {conv for conv, _ in bundle.structure.folds}
+    layers = {
+        name: layer
+        for name, layer in weighted_layers(model).items()
+        if name not in plan.float_layers
+        and (isinstance(layer, nn.Linear) or bundle.structure.int8 == "static")
+        # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
+        and (layer.bias is not None or name in folded)
+    }
+    for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
+        layer = layers[name]
+        error = (layer.weight - round_weight(layer.weight, plan.levels)).reshape(*layer.weight.shape[:2], -1).sum(2)
+        means = moments.mean().reshape(-1, error.shape[1], 1)  # One column for each group of channels.
+        shift = (error.unflatten(0, (len(means), -1)) @ means).flatten()
+        layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
+    return bundle.with_model(model)
+
+
+def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[str]:
+    """Layers by how far the output moves when each alone is rounded, the worst first.
+
+    Each layer's rounding error is added with a factor of zero, so one backward pass gives the effects of all.
+    """
+    model, generator = folded_copy(teacher, feed.device), torch.Generator(feed.device).manual_seed(feed.seed)
+    rounded = copy.deepcopy(weighted_layers(model))
+    for layer in rounded.values():
+        layer.weight = nn.Parameter(layer.weight.half().float() if precision == "fp16" else round_weight(layer.weight))
+    seen: dict[str, torch.Tensor] = {}
+    factors: list[tuple[str, torch.Tensor]] = []
+
+    def add_error(name: str, y: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad():
+            x = seen.pop(name)
+            x = x.half().float() if precision == "fp16" else _round_activation(x)
+            # Hooks see the channels of a feature map first, and a linear layer takes them last.
+            moved = y.ndim == 4 and isinstance(rounded[name], nn.Linear)
+            error = (rounded[name](x.movedim(1, -1)).movedim(-1, 1) if moved else rounded[name](x)) - y
+        factors.append((name, y.new_zeros(len(y), *[1] * (y.ndim - 1), requires_grad=True)))
+        return y + factors[-1][1] * error.nan_to_num(_LARGEST_ERROR, _LARGEST_ERROR, -_LARGEST_ERROR)
+
+    damage = dict.fromkeys(rounded, 0.0)
+    for inputs in feed.inputs("sensitivity", feed.effort.count("auto", usual=64, least=32), _SENSITIVITY_BATCH):
+        with on_inputs(model, rounded, seen.__setitem__), on_outputs(model, rounded, add_error):
+            logits = inputs.predicting(model(*inputs))
+        direction = feed.task.direction(logits, 1.0, generator)
+        effects = torch.autograd.grad(logits, [factor for _, factor in factors], direction, materialize_grads=True)
+        for (name, _), effect in zip(factors, effects, strict=True):
+            damage[name] += effect.square().sum().item()
+        factors.clear()
+    return sorted(damage, key=damage.__getitem__, reverse=True)
+
+
+def round_weight(weight: torch.Tensor, levels: int | None = None) -> torch.Tensor:
+    largest = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
+    step = largest.clamp_min(1e-12) / (levels or weight_levels())
+    return (weight / step).round() * step
+
+
+def _round_activation(x: torch.Tensor) -> torch.Tensor:
+    step = (x.max().clamp_min(0) - x.min().clamp_max(0)).clamp_min(1e-12) / 255
+    return (x / step).round() * step
