@@ -16,7 +16,6 @@ from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import autocast, predict
-from slimgate.core.pruning.refit import RowSampler
 from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, weighted_layers
 from slimgate.core.structure.sites import Branch, without
 
@@ -102,7 +101,7 @@ class _Fitter:
             predict(self.model, inputs)
 
     def _watch_teacher(
-        self, inputs: Inputs, sampler: RowSampler
+        self, inputs: Inputs, sampler: "RowSampler"
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """Sampled rows of each layer's output, and of the stream where each branch starts."""
         outputs: dict[str, list[torch.Tensor]] = {name: [] for name in self._layers}

@@ -21,6 +21,7 @@ from tests.support import ARCHITECTURES, BRIEF, write_images
 SLIMGATE = str(Path(sys.executable).with_name("slimgate"))
 NEVER_CACHED = {"fingerprint", "publish", "promote"}
 FROM_FINETUNE = {"kd_finetune", "export_onnx", "benchmark", "evaluate"}
+WIDE_MARGIN = {"probes.margin": 0.3}  # So that no machine's noise misses the target.
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -39,7 +40,6 @@ class Project:
             "data": {"path": "data"},
             "workload": {"batch_size": 16},
             "target": {"speedup": 1.3},
-            "probes": {"margin": 0.3},  # So wide that no machine's noise misses the target.
             "precision": "fp32",
             "tracking": {"model_name": "colours"},
         }
@@ -48,7 +48,7 @@ class Project:
         self.environment["MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL"] = "1"
 
     def command(self, program=(SLIMGATE,), action=("run",), **settings):
-        assignments = [f"{key}={json.dumps(value)}" for key, value in (BRIEF | settings).items()]
+        assignments = [f"{key}={json.dumps(value)}" for key, value in (BRIEF | WIDE_MARGIN | settings).items()]
         return [*program, action[0], "recipe.yaml", *action[1:], "--set", *assignments]
 
     def start(self, command):
