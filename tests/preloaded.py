@@ -11,10 +11,14 @@ configure_mlflow()
 os.environ["ZENML_CONFIG_PATH"] = os.devnull  # If an import made ZenML settle on a folder, every fork would share it.
 gc.disable()
 for name in (
-    *("pytest", "boto3", "s3fs", "kfp", "mlflow.store.tracking.sqlalchemy_store", "slimgate.core.run.stages"),
+    *("pytest", "boto3", "s3fs", "kfp", "mlflow.store.tracking.sqlalchemy_store", "slimgate.core.run.table"),
+    *("sklearn.base", "scipy.stats", "mlflow.onnx", "mlflow.pyfunc", "mlflow.store.model_registry.sqlalchemy_store"),
+    *("slimgate.core.tasks.image_classification", "zenml.config.compiler"),
     *("zenml.zen_stores.rest_zen_store", "zenml.zen_stores.sql_zen_store", "zenml.integrations.registry"),
     "zenml.integrations.kubernetes.orchestrators",
 ):
     importlib.import_module(name)
+# MLflow lists every installed package when it first checks a model's requirements.
+importlib.import_module("mlflow.utils.requirements_utils").warn_dependency_requirement_mismatches(["pyyaml"])
 gc.freeze()
 gc.enable()

@@ -9,6 +9,7 @@ from tests.cluster.api import BATCH, CORE
 from tests.cluster.servers import wait_for
 from tests.cluster.team import by_step, finish, resumed_at, settings
 from tests.pipeline.project import NEVER_CACHED, ran
+from tests.support import write_images
 
 
 def test_registering_mends_what_the_doctor_found_and_can_be_repeated(team):
@@ -126,9 +127,9 @@ def test_a_refused_schedule_leaves_nothing(team):
     assert (status, "above maximum" in output) == (2, True)
 
 
-def test_a_tick_picks_up_new_data_and_a_new_teacher_and_deleting_leaves_nothing(team):
+def test_a_tick_picks_up_new_data_and_a_new_teacher_and_deleting_leaves_nothing(team, tmp_path):
     assert team.first_run
-    team.s3.upload_file(str(team.folder / "volume/colours/train/red/0.png"), "colours/val/red/new.png")
+    team.s3.upload_file(str(write_images(tmp_path, count=1, seed=2) / "red/0.png"), "colours/val/red/new.png")
     team.register_teacher()
     secrets, before = len(team.api.items(f"{CORE}/secrets")), len(team.nodes.pods)
     status, output = team.call("schedule", "create", "often", "--on", "prod", "--cron", "* * * * *", *settings())

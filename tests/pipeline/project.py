@@ -22,6 +22,7 @@ SLIMGATE = str(Path(sys.executable).with_name("slimgate"))
 NEVER_CACHED = {"fingerprint", "publish", "promote"}
 FROM_FINETUNE = {"kd_finetune", "export_onnx", "benchmark", "evaluate"}
 WIDE_MARGIN = {"probes.margin": 0.3}  # So that no machine's noise misses the target.
+LAUNCHER = Launcher()
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -29,7 +30,7 @@ class Project:
     """Has data, a recipe and a home of its own."""
 
     def __init__(self, folder, kind):
-        self.folder, self._launcher = folder, Launcher()
+        self.folder = folder
         write_images(folder / "data", count=40)
         (folder / "home").mkdir()
         (folder / ".zen").mkdir()
@@ -53,7 +54,7 @@ class Project:
 
     def start(self, command):
         subcommand = tuple(command[1:2] if command[0] == SLIMGATE else command[3:4])
-        return self._launcher.start(subcommand, command, self.folder, self.environment)
+        return LAUNCHER.start(subcommand, command, self.folder, self.environment)
 
     def call(self, command):
         process = self.start(command)

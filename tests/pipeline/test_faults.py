@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from slimgate import core
-from tests.pipeline.project import FROM_FINETUNE, SLIMGATE, Project, patched, ran
+from tests.pipeline.project import FROM_FINETUNE, SLIMGATE, WIDE_MARGIN, Project, patched, ran
 from tests.support import BRIEF
 
 pytestmark = pytest.mark.slow
@@ -115,7 +115,7 @@ def test_deleted_and_damaged_artifacts_are_computed_again(project):
 def test_the_bare_pipeline_fails_once_on_a_damaged_artifact_and_then_recovers(project):
     for record in stored(project, "evaluate/evaluation/*/*/record.json"):
         record.write_text("{}")
-    settings = json.dumps(BRIEF | SETTINGS | {"precision": "fp32"})
+    settings = json.dumps(BRIEF | WIDE_MARGIN | SETTINGS | {"precision": "fp32"})
     assert project.call([sys.executable, "-c", OWN_PIPELINE, settings]) == 0, project.output
     run = project.runs()[-1]
     assert (run.info.status, run.data.params["finetune.steps"]) == ("FINISHED", "200")

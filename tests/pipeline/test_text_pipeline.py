@@ -1,9 +1,7 @@
 """A language model through the command line, on the real ZenML, MLflow and ONNX Runtime."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
+import os
 
 import mlflow
 import numpy as np
@@ -11,6 +9,7 @@ import pytest
 import torch
 
 from slimgate import core
+from tests.pipeline.project import LAUNCHER, SLIMGATE, WIDE_MARGIN
 from tests.support import BRIEF
 from tests.texts import LENGTH, save_text_model, write_prose
 
@@ -22,15 +21,11 @@ def test_a_llama_is_compressed_registered_and_served_with_its_cache(tmp_path):
     write_prose(tmp_path / "prose.txt")
     settings = BRIEF | {"workload.image_size": None, "workload.sequence_length": LENGTH, "workload.batch_size": 8}
     flags = ["--model", "model", "--data", "prose.txt", "--speedup", "1.2", "--precision", "fp32", "--set"]
-    command = [
-        Path(sys.executable).with_name("slimgate"),
-        "run",
-        *flags,
-        *(f"{x}={json.dumps(y)}" for x, y in settings.items()),
-    ]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert result.returncode in (0, 3), result.stderr
-    assert all(row in result.stdout for row in ("perplexity", "prefill", "decoding", f"{LENGTH} tokens"))
+    command = [SLIMGATE, "run", *flags, *(f"{x}={json.dumps(y)}" for x, y in (settings | WIDE_MARGIN).items())]
+    process = LAUNCHER.start(("run",), command, tmp_path, dict(os.environ))
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert all(row in output for row in ("perplexity", "prefill", "decoding", f"{LENGTH} tokens"))
 
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert report["student"]["parameters"] < report["teacher"]["parameters"]
