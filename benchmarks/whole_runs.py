@@ -72,11 +72,18 @@ def whole_run(name: str, data: Path) -> Lines:
         yield "The language model", _language_cells("student", report) | likeness
 
 
-def imagenet_run(spinning: int, data: Path) -> Lines:
+def imagenet_run(spinning: int, effort: float, data: Path) -> Lines:
     folder = new_folder(f"imagenet-{spinning}")
     with beside(spinning, SPIN):
-        outcome = run_slimgate(folder, {}, "--model", RESNET18, "--data", str(data / "imagenet1k"), "--speedup", "2")
-    line = {"spinning processes": spinning, "exit status": outcome.status, "time": f"{outcome.seconds / 60:.1f} min"}
+        outcome = run_slimgate(
+            folder, {"effort": effort}, "--model", RESNET18, "--data", str(data / "imagenet1k"), "--speedup", "2"
+        )
+    line = {
+        "spinning processes": spinning,
+        "effort": effort,
+        "exit status": outcome.status,
+        "time": f"{outcome.seconds / 60:.1f} min",
+    }
     if report := outcome.report:
         line |= {
             "precision": report["precision"],
