@@ -31,7 +31,7 @@ while True:
     time.sleep(random.uniform(0.02, 0.5))"""
 _PRODUCTS = "import numpy\nx = numpy.ones((1000, 1000), 'f')\nwhile True: x @ x"
 _IMAGE_SIZE = 112  # The student's calls then last about one time slice of the scheduler, which is the hard case.
-_PAIRS = 240
+_PAIRS = 120  # Half of a real verdict's, so noise weighs more.
 
 
 @contextmanager
