@@ -121,10 +121,9 @@ def make_probe(teacher: Bundle, profile: LatencyProfile, target: Target) -> Prob
 
     def probe(plan: Plan, pairs: Count) -> float:
         comparison = prober(plan, effort.count(pairs, usual=120, least=30))
-        if target.latency_ms is None:
-            return 1 / comparison.speedup
-        # A machine's speed drifts, and a limit in milliseconds has to hold in its slower moments too.
-        return max(1.0, float(np.median(comparison.baseline)) / profile.teacher_ms) / comparison.speedup
+        # A machine's speed drifts, and a ratio with it. The target has to hold in its worse moments too.
+        slower = max(1.0, float(np.median(comparison.baseline)) / profile.teacher_ms) if target.latency_ms else 1.0
+        return slower / comparison.speedup_interval()[0]
 
     return probe
 

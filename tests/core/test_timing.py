@@ -4,17 +4,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from slimgate.core import InputError
-from slimgate.core.config.recipe import Workload
+from slimgate.core.config.recipe import PruningConfig, Target, Workload
 from slimgate.core.measure.benchmark import benchmark
-from slimgate.core.measure.latency_profile import fit_cost_model
+from slimgate.core.measure.latency_profile import fit_cost_model, make_probe
 from slimgate.core.measure.memory import peak_memory
-from slimgate.core.measure.timer import check_workload
+from slimgate.core.measure.timer import Comparison, check_workload
 from slimgate.core.models.effort import count_work, total
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from tests.machine import Machine
-from tests.support import make_limits, make_teacher
+from tests.support import make_limits, make_teacher, profile_by_macs
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
@@ -75,3 +75,10 @@ def test_the_cost_model_predicts_unseen_plans_of_a_simulated_runtime(kind):
     cost(fractions).backward()
     slopes = cost.slopes(dict.fromkeys(fractions, 0.7))
     assert slopes == pytest.approx({name: value.grad.item() for name, value in fractions.items()}, abs=1e-5)
+
+
+def test_a_probe_counts_the_worse_moments_of_a_machine_that_drifts(teacher, monkeypatch):
+    drifting = Comparison(np.repeat([[2.1], [2.1], [2.1], [1.9]], 30, 1), np.ones((4, 30)))
+    monkeypatch.setattr("slimgate.core.measure.latency_profile.time_against", lambda *_: drifting)
+    profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PruningConfig())
+    assert 1 / make_probe(teacher, profile, Target(speedup=2))({}, 120) == pytest.approx(1.9)
