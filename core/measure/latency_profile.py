@@ -141,8 +141,9 @@ def profile_latency(
 
     latencies = [1 / comparison.speedup for comparison in comparisons]
     cost = fit_cost_model(count_work(teacher), [teacher.structure.fractions(plan) for plan in plans], latencies)
+    floor = 1 / comparisons[0].speedup_interval()[1]  # Noise must not refuse a target.
     teacher_ms = float(np.median([np.median(comparison.baseline) for comparison in comparisons]))
-    log.info("The teacher takes %.3g ms; pruning can reach %.1f× at most.", teacher_ms, 1 / latencies[0])
+    log.info("The teacher takes %.3g ms; pruning can reach %.1f× at most.", teacher_ms, 1 / floor)
     return LatencyProfile(
-        workload=workload, precision=precision, pruning=pruning, teacher_ms=teacher_ms, cost=cost, floor=latencies[0]
+        workload=workload, precision=precision, pruning=pruning, teacher_ms=teacher_ms, cost=cost, floor=floor
     )

@@ -23,7 +23,7 @@ _PAIRS_PER_SESSION = 30
 # Very fast models get more pairs than were asked for, because one short moment is no fair sample.
 _LEAST_SECONDS_PER_PAIR = 0.004
 _RESAMPLES = 1000
-_TOLERANCE = 0.05
+_TOLERANCE, _ROUGH_TOLERANCE = 0.05, 0.15
 _WAKING_SECONDS = 2e-4  # A sleeping thread waits up to so long for a core, even for an idle one.
 _TICKS_SECONDS = 0.03
 _PATIENCE_SECONDS, _FEWEST_REPEATS = 60, 3
@@ -51,15 +51,16 @@ class Comparison:
         low, high = np.quantile(np.median(ratios[sessions, pairs], axis=(1, 2)), [0.025, 0.975])
         return float(low), float(high)
 
-    @property
-    def is_steady(self) -> bool:
+    def is_steady(self, tolerance: float) -> bool:
         """Other work also shares the caches, which no clock shows. So on a busy machine the ratios must agree."""
-        return self.disturbed <= BUSY_ABOVE or np.ptp(self.speedup_interval()) <= 2 * _TOLERANCE * self.speedup
+        return self.disturbed <= BUSY_ABOVE or np.ptp(self.speedup_interval()) <= 2 * tolerance * self.speedup
 
 
 def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: int, host: Host) -> Comparison:
     """`open_pair` loads the baseline and the candidate afresh. Raises `Withheld` if the machine stays too busy."""
     wanted, size = math.ceil(pairs / _PAIRS_PER_SESSION), 0
+    # Who asks for under one session, as the profile does for each of its many plans, wants a rough figure.
+    tolerance = _TOLERANCE if pairs >= _PAIRS_PER_SESSION else _ROUGH_TOLERANCE
     sessions: list[list[list[float]]] = []
     repeats: list[float] = []  # Their seconds.
     disturbed, failures = 0.0, 0
@@ -76,7 +77,9 @@ def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: in
             sessions += [timed] if timed else []
             if len(sessions) >= wanted:
                 milliseconds = 1000 * np.array(sessions)
-                if (comparison := Comparison(milliseconds[..., 0], milliseconds[..., 1], disturbed)).is_steady:
+                if (comparison := Comparison(milliseconds[..., 0], milliseconds[..., 1], disturbed)).is_steady(
+                    tolerance
+                ):
                     return comparison
             if not timed or len(sessions) >= wanted:
                 repeats.append(host.now() - start)

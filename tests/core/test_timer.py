@@ -78,12 +78,13 @@ def test_rests_get_past_a_quota():
 
 
 def test_scattered_ratios_on_a_busy_machine_are_repeated_until_they_agree_or_withheld():
-    def timed(noise):
+    def timed(noise, pairs=30):
         rng = np.random.default_rng(0)
-        return Machine(lambda call: rng.lognormal(0, noise), stopped=teacher_only(0.02)).compare(6)
+        return Machine(lambda call: rng.lognormal(0, noise), stopped=teacher_only(0.02)).compare(pairs)
 
-    comparison = timed(0.1)
-    assert comparison.baseline.size > 6
+    assert timed(0.1, pairs=16).baseline.size == 16
+    comparison = timed(0.2)
+    assert comparison.baseline.size > 30
     assert comparison.speedup == pytest.approx(2, rel=0.05)
     with pytest.raises(Withheld):
         timed(1.5)
