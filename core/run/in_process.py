@@ -57,7 +57,7 @@ def compress(
     for stage in (stage for stage in STAGES if stage.when(recipe)):
         start = time.perf_counter()
         try:
-            stage.keep(stage.function(**stage.arguments(recipe, made)), made)
+            stage.keep(stage.function(*stage.takes(recipe, made)), made)
         except Withheld:
             if folder and hasattr(made, "shipped"):  # There is no cache here, so the training would be lost.
                 write_output(folder, made.shipped, None)

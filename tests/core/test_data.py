@@ -7,8 +7,7 @@ from PIL import Image
 
 from slimgate.core import InputError
 from slimgate.core.config.recipe import Augmentation, DataConfig
-from slimgate.core.data import image_reader
-from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.images import ImageReader, Preprocessing
 from slimgate.core.models.feed import open_reader
 from tests.support import COLOURS, index_data, make_feed, write_images
 
@@ -88,11 +87,11 @@ def test_an_epoch_sees_each_image_once(feed):
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_decoded_images_share_one_block_and_read_the_same_kept_or_not(images, monkeypatch, channels):
-    monkeypatch.setattr(image_reader, "_DECODED_BYTES", 5 * channels * 16 * 16 + 1)
+    monkeypatch.setattr("slimgate.core.data.images._DECODED_BYTES", 5 * channels * 16 * 16 + 1)
     shape = {"image_size": 16, "crop_pct": 1, "crop_mode": "squash", "interpolation": "bilinear"}
     preprocessing = Preprocessing(**shape, mean=[0] * channels, std=[1] * channels)
     split, cpu = index(images)[0], torch.device("cpu")
-    reader = image_reader.ImageReader(split, list(COLOURS), cpu, preprocessing, Augmentation(), reread=True)
+    reader = ImageReader(split, list(COLOURS), cpu, preprocessing, Augmentation(), reread=True)
     first, again = (reader.collate(range(8)).inputs.arrays()["images"] for _ in range(2))
     assert (first == again).all()
     blocks = [pixels.untyped_storage().data_ptr() for pixels in reader._decoded.values()]

@@ -22,7 +22,6 @@ from slimgate.core.models import inference
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import open_reader
 from slimgate.core.models.inference import held_out_quality
-from slimgate.core.precision import selection as precision
 from slimgate.core.precision.selection import rank_sensitivity
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.reports.contest import hold_contest, why_incomparable
@@ -160,7 +159,7 @@ def test_a_whole_run_ships_one_logit_and_enters_no_autocast_when_that_is_off(bin
         torch.autocast, "__enter__", lambda x: (enter(x), entered.append(torch.is_autocast_enabled("cpu")))
     )
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
-    monkeypatch.setattr(precision, "choose_precision", lambda *_: PrecisionPlan(name="int8"))
+    replace_stage(monkeypatch, "choose_precision", lambda *_: PrecisionPlan(name="int8"))
     settings = BRIEF | {f"model.{key}": value for key, value in binary.items()} | {"model.pretrained": True}
     settings |= {f"{loop}.mixed_precision": "off" for loop in LOOPS} | {"probes.enabled": False, "device": "cpu"}
     settings = {key: value for key, value in settings.items() if key == "probes.enabled" or "probes" not in key}

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import transformers
@@ -147,12 +146,10 @@ def test_int8_spares_a_float_layer(kind, layer, tmp_path):
     teacher = text_teacher(tmp_path, kind)
     feed = make_feed(teacher, write_reviews(tmp_path / "a.csv"))
     files = [
-        ship(teacher, PrecisionPlan(name="int8", float_layers=x), feed, QuantizeConfig(samples=8)).onnx.read_bytes()
+        ship(teacher, PrecisionPlan(name="int8", float_layers=x), feed, QuantizeConfig(samples=8)).onnx
         for x in ([], [layer])
     ]
-    whole, mixed = (
-        [node.op_type for node in onnx.load_from_string(x).graph.node].count("MatMulInteger") for x in files
-    )
+    whole, mixed = ([node.op_type for node in x.graph().graph.node].count("MatMulInteger") for x in files)
     assert mixed == whole - 1
     assert open_session(files[1], "cpu", 1).get_inputs()[0].name == "input_ids"
 
