@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import signal
 import time
 import warnings
 from fnmatch import fnmatch
@@ -46,6 +47,7 @@ def select(name: str) -> list[str]:
 
 def _run_row(row: str, data: Path) -> None:
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or a row's spinning processes would outlive it.
     record(row, ROWS[row](data))
 
 
