@@ -77,9 +77,8 @@ def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: in
             sessions += [timed] if timed else []
             if len(sessions) >= wanted:
                 milliseconds = 1000 * np.array(sessions)
-                if (comparison := Comparison(milliseconds[..., 0], milliseconds[..., 1], disturbed)).is_steady(
-                    tolerance
-                ):
+                comparison = Comparison(milliseconds[..., 0], milliseconds[..., 1], disturbed)
+                if comparison.is_steady(tolerance):
                     return comparison
             if not timed or len(sessions) >= wanted:
                 repeats.append(host.now() - start)

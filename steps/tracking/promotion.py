@@ -100,17 +100,19 @@ class _Candidate:
             return "the mode is manual"
         if unproven := read_report(self.folder).why_unproven(drop_limit(self.recipe.target, self.recipe.promotion)):
             return unproven
-        history, inputs = Aliases(self.version.name).history(), self._inputs()
-        for arrival in withdrawn(history):
+        history = Aliases(self.version.name).history()
+        arrivals = list(withdrawn(history))
+        inputs = self._inputs(history[-1].version) if arrivals else set()
+        for arrival in arrivals:
             if arrival.inputs in inputs and arrival.inputs != history[-1].inputs:
                 return f"a person took out version {arrival.version}, which had the same teacher, data and recipe"
         return None
 
-    def _inputs(self) -> set[str]:
+    def _inputs(self, champion: int | None) -> set[str]:
         """The same files may have had another hash in the first release. While its champion serves, the path counts."""
         name, ours = self.version.name, self.version.tags
         earlier = [x for x in versions_of(name) if tags.DATA_RULES not in x.tags]
-        serving = Aliases(name).champion() in [int(x.version) for x in earlier]
+        serving = champion in [int(x.version) for x in earlier]
         alike = (x.tags[tags.DATA] for x in earlier if serving and x.tags.get(tags.DATA_PATH) == self.recipe.data.path)
         return {ours[tags.INPUTS], *(hash_inputs(ours[tags.TEACHER], data, self.recipe) for data in alike)}
 
