@@ -69,7 +69,8 @@ def _step_of(stage: Stage) -> BaseStep:
     own = inspect.signature(stage.function)
 
     def entrypoint(**inputs: Any) -> Any:
-        heading(stage.title.format(**inputs))
+        clock = inputs["data"].clock if "data" in inputs else None
+        heading(stage.title.format(**inputs) + (f" ({clock})" if clock else ""))
         inputs |= {name: find_again(value) for name, value in inputs.items() if isinstance(value, TeacherSource)}
         with checkpoint() if "checkpoint" in own.parameters else nullcontext() as path:
             given = inputs | {"checkpoint": path}

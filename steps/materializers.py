@@ -104,4 +104,5 @@ class GatedStudentMaterializer(_FolderMaterializer):
         return GatedStudent.open(folder)
 
     def compute_content_hash(self, data: GatedStudent) -> str:
-        return hash_parts([data.bundle.digest, hash_tensors(data.logits), data.cost.model_dump_json()])
+        measured = (record.model_dump_json() for record in (data.cost, *data.shortcuts))
+        return hash_parts([data.bundle.digest, hash_tensors(data.logits), *measured])

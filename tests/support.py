@@ -99,9 +99,8 @@ def make_limits(teacher, **settings):
 
 def mac_cost(teacher, fixed=0.1):
     """A deterministic stand-in for a profile: latency follows arithmetic."""
-    macs = count_work(teacher)["macs"]
-    whole = sum(macs.values())
-    return CostModel(terms=[((), fixed), *((sites, (1 - fixed) * amount / whole) for sites, amount in macs.items())])
+    work = count_work(teacher)
+    return CostModel(terms=[], prices={"fixed": fixed, "macs": (1 - fixed) / sum(work["macs"].values())}).of(work)
 
 
 def profile_by_macs(teacher, workload, precision, config, pruning):

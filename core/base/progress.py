@@ -22,17 +22,22 @@ class Counted(Protocol[Item]):
 
 
 def track(items: Counted[Item], label: str) -> Iterator[Item]:
-    """Iterate under a bar on a terminal; a log file gets a line at each quarter of a long loop."""
+    """A bar on a terminal, and in a log file a line at each quarter of a long loop. The length may change."""
     if not log.isEnabledFor(logging.INFO):
         yield from items
     elif sys.stderr.isatty():
-        yield from tqdm(items, desc=f"  {label}", leave=False, dynamic_ncols=True)
+        with tqdm(total=len(items), desc=f"  {label}", leave=False, dynamic_ncols=True) as bar:
+            for item in items:
+                yield item
+                bar.total = len(items)
+                bar.update()
     else:
-        total, start = len(items), time.monotonic()
+        quarters, start = 0, time.monotonic()
         for done, item in enumerate(items, start=1):
             yield item
-            if done * 4 // total > (done - 1) * 4 // total and time.monotonic() - start > _WORTH_A_LINE:
-                log.info("%s: %d of %d", label, done, total)
+            before, quarters = quarters, max(quarters, done * 4 // len(items))
+            if quarters > before and time.monotonic() - start > _WORTH_A_LINE:
+                log.info("%s: %d of %d", label, done, len(items))
 
 
 def heading(text: str) -> None:

@@ -1,7 +1,7 @@
 """Every setting of a run, typed and validated. docs/recipe.md explains each key."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -17,10 +17,11 @@ from pydantic import (
 
 from slimgate.core.base.plugins import RUNTIMES
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
-from slimgate.core.config.section import Auto, Count, Pairs, PartialShare, Section, Share
+from slimgate.core.config.section import Auto, Count, Duration, Pairs, PartialShare, Section, Share
 
 Precision = Literal["fp32", "fp16", "int8"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
+FormKind = Literal["resolution", "tokens", "rank"]
 FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
 
 
@@ -142,6 +143,10 @@ class PruningConfig(Section):
     multiple: PositiveInt = 16
     min_keep: Share = 0.1
     max_dropped_blocks: Share = 0.5
+
+
+class FormConfig(Section):
+    kinds: list[FormKind] | Auto = "auto"
 
 
 class ImportanceConfig(Section):
@@ -279,6 +284,25 @@ class Recipe(Section):
     throughput: ThroughputConfig = ThroughputConfig()
     tracking: TrackingConfig = TrackingConfig()
     promotion: PromotionConfig = PromotionConfig()
+    form: FormConfig = FormConfig()
+    time_budget: Duration | None = None
+
+    @property
+    def resolved_form(self) -> FormConfig:
+        """A recipe that says what to prune, or whose options name the teacher's layers, keeps the teacher's form."""
+        if self.form.kinds != "auto":
+            return self.form
+        stays = "kinds" in self.pruning.changed() or self._needs_teacher_form
+        return FormConfig(kinds=[] if stays else list(get_args(FormKind)))
+
+    @property
+    def _needs_teacher_form(self) -> str | None:
+        causes = {
+            "importance.method magnitude": self.importance.method == "magnitude",
+            "sparsity.zeros": self.sparsity.enabled,
+            "masked.mode": self.masked.enabled,
+        }
+        return next((key for key, is_set in causes.items() if is_set), None)
 
     @property
     def most_gpus(self) -> int:
@@ -307,13 +331,15 @@ class Recipe(Section):
         if self.plain.enabled:
             idle = [
                 f"{x}.{key}"
-                for x in ("profile", "importance", "probes", "search")
+                for x in ("profile", "importance", "probes", "search", "form")
                 for key in getattr(self, x).changed()
             ]
             if idle := idle + ["pruning.max_dropped_blocks"] * ("max_dropped_blocks" in self.pruning.changed()):
                 raise ValueError(
                     f"{idle[0]} has no effect beside plain.ratio, which trains no gates and drops no block"
                 )
+        if self.form.kinds not in ("auto", []) and (key := self._needs_teacher_form):
+            raise ValueError(f"{key} works on the teacher's own form, so form.kinds must be empty or auto")
         if self.qat.enabled and self.precision != "int8":
             raise ValueError("qat trains for int8, so it needs the precision int8")
         if self.masked.mode == "beside" and self.finetune.steps == 0:
@@ -328,6 +354,18 @@ class Recipe(Section):
             self.target.limits_latency or self.plain.enabled
         ):
             raise ValueError("the trials behind max_drop alone know neither sparsity nor masking; add a latency target")
+        return self
+
+    @model_validator(mode="after")
+    def _the_budget_alone_sets_the_time(self) -> Self:
+        rivals = {
+            "effort": self.effort != 1,
+            "finetune.steps": self.finetune.steps != "auto",
+            "finetune.epochs": self.finetune.epochs,
+            "qat.steps": self.qat.enabled,
+        }
+        if self.time_budget and (key := next((key for key, is_set in rivals.items() if is_set), None)):
+            raise ValueError(f"time_budget decides how long the run trains, so {key} cannot be set beside it")
         return self
 
     @model_validator(mode="after")

@@ -1,9 +1,10 @@
 """What the sections of a recipe are made of."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
 
 from slimgate.core.base.record import Record
 
@@ -12,6 +13,18 @@ PartialShare = Annotated[float, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
 Count = PositiveInt | Auto
 Pairs = Annotated[int, Field(ge=3)] | Auto
+_SECONDS_IN = {"s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def _in_seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(r"(\d*\.?\d+) ?(s|m|min|h)?", value.strip().lower())):
+        raise ValueError(f"give a time such as 90s, 20m or 1.5h, not {value!r}")
+    return float(found[1]) * _SECONDS_IN[found[2] or "s"]
+
+
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_in_seconds)]
 
 
 class Section(Record):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from slimgate.core.base.clock import Clock
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Augmentation
@@ -31,6 +32,7 @@ class TrainingData(Record):
     device: str  # With `auto`, each stage takes what its own machine has.
     effort: float = 1.0
     mixed_precision: str = "auto"  # Of the passes outside the training loops, which each have their own.
+    clock: Clock | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -38,4 +40,5 @@ class TrainingData(Record):
 
     @property
     def digest(self) -> str:
-        return hash_parts([self.train.digest, self.holdout.digest, self.model_dump_json(exclude={"train", "holdout"})])
+        settings = self.model_dump_json(exclude={"train": True, "holdout": True, "clock": {"started", "reserved"}})
+        return hash_parts([self.train.digest, self.holdout.digest, settings])

@@ -49,7 +49,8 @@ def _launch(stage: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         folder = Path(name)
         (folder / "given").mkdir()
         for key, value in (arguments | {"job": job}).items():
-            handover.save(value, folder / "given" / key)
+            if value is not None:
+                handover.save(value, folder / "given" / key)
         yield_gpu_memory()
         status = _torchrun(folder, gpus)
         if (folder / "failure").exists():

@@ -9,7 +9,7 @@ import tempfile
 import warnings
 from datetime import timedelta
 from pathlib import Path
-from typing import get_type_hints
+from typing import get_args, get_type_hints
 
 import torch
 from torch import distributed
@@ -77,7 +77,8 @@ def _run(name: str, given: Path, checkpoint: Path | None) -> tuple[object, ...]:
     if pick_device(handover.load(TrainingData, given / "data").device).type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     stage = inspect.unwrap(pkgutil.resolve_name(name))
-    kinds = {key: kind for key, kind in get_type_hints(stage).items() if key not in ("checkpoint", "return")}
+    # Of an optional argument, the kind that it has when it is given.
+    kinds = {key: (*get_args(kind), kind)[0] for key, kind in get_type_hints(stage).items() if (given / key).exists()}
     return stage(**{key: handover.load(kind, given / key) for key, kind in kinds.items()}, checkpoint=checkpoint)
 
 

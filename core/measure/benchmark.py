@@ -77,7 +77,7 @@ def benchmark(
         log.warning(
             "%d nodes fell back to the CPU, such as %s. The timing includes their copies.", len(nodes), nodes[0]
         )
-    work, shares = count_work(teacher), np.linspace(0, 1, min(comparison.baseline.size, _LATENCIES_KEPT))
+    shares = np.linspace(0, 1, min(comparison.baseline.size, _LATENCIES_KEPT))
 
     def performance(exported: Bundle, role: str) -> Performance:
         milliseconds = getattr(comparison, role)
@@ -98,7 +98,9 @@ def benchmark(
             peak_memory_bytes=memory,
             size_bytes=size,
             parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
-            macs=count_macs(work, teacher.structure.fractions(exported.spec.plan)),
+            macs=count_macs(
+                count_work(teacher.formed(exported.spec.form)), exported.structure.fractions(exported.spec.plan)
+            ),
             latencies_ms=np.quantile(milliseconds, shares, method="nearest").round(5).tolist(),
             **(describe_zeros(exported) if student.spec.sparse else {}) | medians,
         )

@@ -15,12 +15,18 @@ from slimgate.core.models.task import Predictor
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.runtime import find_runtime
 
+_CPU_BATCH = 4  # More leaves the cache, which is slower, and grows the memory that a session keeps.
+_SCALES = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.4)
+
 
 def evaluate(
     teacher: Bundle, shipped: Bundle, reporting: Split, device: str, runtime: str = "onnxruntime"
 ) -> Evaluation:
     """Score what ships, beside the teacher at fp32, in the runtime that will serve it."""
-    batches = open_reader(reporting, teacher.spec, torch.device("cpu")).batches(reporting.most_scored)
+    reader = open_reader(reporting, teacher.spec, torch.device("cpu"))
+    if device == "cpu":
+        reader.scored_together = min(reader.scored_together, _CPU_BATCH)
+    batches = reader.batches(reporting.most_scored)
     expected, actual = (
         open_predictor(model, runtime, device) for model in (export_baseline(teacher, runtime), shipped)
     )
@@ -52,6 +58,35 @@ class Judge:
     def __call__(self, model: nn.Module) -> Evaluation:
         with evaluating(model):
             return self._score(lambda inputs: infer(model, inputs, self._feed).compute())
+
+    @torch.no_grad()
+    def distance(self, model: nn.Module) -> tuple[float, Evaluation]:
+        """The divergence from the teacher at the model's best scale, beside its scores.
+
+        A smaller image changes how sure a model is, far more than what it answers.
+        """
+        totals, task = dict.fromkeys(_SCALES, 0.0), self._feed.task
+        expected = (logits for logits, _ in self._expected)
+
+        def predictor(inputs: Inputs) -> torch.Tensor:
+            rows, wanted = infer(model, inputs, self._feed).compute(), next(expected).compute()
+            for scale in totals if inputs.mask is None else [1.0]:
+                totals[scale] += float(task.divergence(scale * rows, wanted, 1.0)) * len(rows)
+            return rows
+
+        with evaluating(model):
+            evaluation = self._score(predictor)
+        return min(filter(None, totals.values()), default=0.0) / evaluation.samples, evaluation
+
+    @torch.no_grad()
+    def rescaled(self, model: nn.Module) -> tuple[float, Evaluation]:
+        """The best factor for a classifier's logits, and its scores with that."""
+        with evaluating(model):
+            rows = [infer(model, batch.inputs, self._feed).compute() for batch in self._feed.holdout]
+        scored = [(x, logits.compute(), truth) for x, (logits, truth) in zip(rows, self._expected, strict=True)]
+        task, wanted = self._feed.task, torch.cat([logits for _, logits, _ in scored])
+        scale = min(_SCALES, key=lambda scale: float(task.divergence(scale * torch.cat(rows), wanted, 1.0)))
+        return scale, task.score(((scale * x, logits, truth) for x, logits, truth in scored), self._labels)
 
     def score_file(self, exported: Bundle, runtime: str, device: str) -> Evaluation:
         return self._score(open_predictor(exported, runtime, device))

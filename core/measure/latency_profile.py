@@ -36,6 +36,7 @@ class CostModel(Record):
     """Latency as a share of the teacher's at fp32. The term with no sites is what no pruning removes."""
 
     terms: list[tuple[tuple[str, ...], float]]
+    prices: dict[str, float] = {}  # Of one unit of each kind of work, by which a model in another form is costed.
 
     def __call__(self, fractions: Mapping[str, Fraction]) -> Fraction:
         return sum(cost * math.prod(fractions[site] for site in sites) for sites, cost in self.terms)  # type: ignore
@@ -49,7 +50,21 @@ class CostModel(Record):
         return slopes
 
     def scaled(self, factor: float) -> "CostModel":
-        return CostModel(terms=[(sites, cost * factor) for sites, cost in self.terms])
+        terms = [(sites, cost * factor) for sites, cost in self.terms]
+        return CostModel(terms=terms, prices={kind: price * factor for kind, price in self.prices.items()})
+
+    def of(self, work: dict[str, Amounts]) -> "CostModel":
+        """For other work at the same prices."""
+        costs = _priced(work, self.prices)
+        return CostModel(terms=[(sites, cost) for sites, cost in costs.items() if cost], prices=self.prices)
+
+
+def _priced(work: dict[str, Amounts], prices: dict[str, float]) -> Amounts:
+    costs: Amounts = defaultdict(float)
+    for kind, amounts in (work | {"fixed": {(): 1.0}}).items():
+        for sites, amount in amounts.items():
+            costs[sites] += prices.get(kind, 0.0) * amount
+    return costs
 
 
 def fit_cost_model(work: dict[str, Amounts], plans: list[dict[str, float]], latencies: list[float]) -> CostModel:
@@ -64,17 +79,15 @@ def fit_cost_model(work: dict[str, Amounts], plans: list[dict[str, float]], late
     pull = _PRIOR_PULL * np.eye(len(kinds)) / measured.max()
     prices, _ = nnls(np.vstack([design, pull]), np.concatenate([np.ones(len(plans)), _PRIOR_PULL * prior]))
 
-    costs: Amounts = defaultdict(float)
-    for amounts, price in zip(kinds, prices / wholes, strict=True):
-        for sites, amount in amounts.items():
-            costs[sites] += price * amount
-
+    by_kind = dict(zip([*work, "fixed"], (prices / wholes).tolist(), strict=True))
+    costs = _priced(work, by_kind)
     shares = np.array([[total({sites: cost}, plan) for sites, cost in costs.items()] for plan in plans])
     shares /= measured[:, None]
     covariance = shares @ shares.T + (_MEASUREMENT_NOISE / _TERM_SPREAD) ** 2 * np.eye(len(plans))
     corrections = 1 + shares.T @ np.linalg.solve(covariance, 1 - shares.sum(1))
     corrected = np.maximum(corrections, _LEAST_EFFICIENCY) * list(costs.values())
-    return CostModel(terms=[(sites, cost) for sites, cost in zip(costs, corrected.tolist(), strict=True) if cost])
+    terms = [(sites, cost) for sites, cost in zip(costs, corrected.tolist(), strict=True) if cost]
+    return CostModel(terms=terms, prices=by_kind)
 
 
 class LatencyProfile(Record):
@@ -92,11 +105,11 @@ class LatencyProfile(Record):
         assert target.speedup is not None
         return 1 / target.speedup
 
-    def check_reachable(self, target: Target) -> None:
-        if self.budget(target) < min(1.0, self.floor):
+    def check_reachable(self, target: Target, floor: float) -> None:
+        if self.budget(target) < min(1.0, floor):
             raise InputError(
-                f"The target is out of reach. The smallest allowed model runs at {1 / self.floor:.2f}× "
-                f"({self.floor * self.teacher_ms:.3g} ms) in {self.precision.name}. Ask for less, or lower "
+                f"The target is out of reach. The smallest allowed model runs at {1 / floor:.2f}× "
+                f"({floor * self.teacher_ms:.3g} ms) in {self.precision.name}. Ask for less, or lower "
                 "pruning.min_keep or pruning.multiple."
             )
 
@@ -104,19 +117,22 @@ class LatencyProfile(Record):
 class Prober:
     """Times a plan as it would ship: the same exporter, precision, runtime and timer."""
 
-    def __init__(self, teacher: Bundle, workload: Workload, precision: PrecisionPlan) -> None:
-        self._teacher = teacher
+    def __init__(
+        self, teacher: Bundle, workload: Workload, precision: PrecisionPlan, base: Bundle | None = None
+    ) -> None:
+        """Plans cut `base`, which is the teacher in some form."""
+        self._base = base or teacher
         self._workload = workload
         self._precision = precision
         self._baseline = export_baseline(teacher, workload.runtime)
 
     def __call__(self, plan: Plan, pairs: int) -> Comparison:
-        candidate = export_for_timing(self._teacher.pruned(plan), self._precision, self._workload.runtime)
+        candidate = export_for_timing(self._base.pruned(plan), self._precision, self._workload.runtime)
         return time_against(self._baseline, candidate, self._workload, pairs)
 
 
-def make_probe(teacher: Bundle, profile: LatencyProfile, target: Target) -> Probe:
-    prober = Prober(teacher, profile.workload, profile.precision)
+def make_probe(teacher: Bundle, profile: LatencyProfile, target: Target, base: Bundle | None = None) -> Probe:
+    prober = Prober(teacher, profile.workload, profile.precision, base)
     effort = Effort.of_timing(teacher, profile.workload)
 
     def probe(plan: Plan, pairs: Count) -> float:
@@ -143,7 +159,7 @@ def profile_latency(
     cost = fit_cost_model(count_work(teacher), [teacher.structure.fractions(plan) for plan in plans], latencies)
     floor = 1 / comparisons[0].speedup_interval()[1]  # Noise must not refuse a target.
     teacher_ms = float(np.median([np.median(comparison.baseline) for comparison in comparisons]))
-    log.info("The teacher takes %.3g ms; pruning can reach %.1f× at most.", teacher_ms, 1 / floor)
+    log.info("The teacher takes %.3g ms; narrower layers can reach %.1f× at most.", teacher_ms, 1 / floor)
     return LatencyProfile(
         workload=workload, precision=precision, pruning=pruning, teacher_ms=teacher_ms, cost=cost, floor=floor
     )

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from timm.layers import Attention
 from torch import nn
-from torch.nn import functional
 
 from slimgate.core.models.libraries.hugging_face import library
+from slimgate.core.structure.tokens import MergingBlock, attend
 
 _HIDDEN = -1e4  # Enough for a softmax, and within the range of fp16.
 
 
-def fuse_timm_attention(model: nn.Module) -> None:
+def fuse_vision_attention(model: nn.Module) -> None:
     for layer in model.modules():
+        if isinstance(layer, MergingBlock):
+            layer.attend = _MultiHeadAttention.apply
         # The operator has no place for norms or a gate.
         is_plain = type(layer) is Attention and layer.gate is None
         if is_plain and all(isinstance(norm, nn.Identity) for norm in (layer.q_norm, layer.k_norm, layer.norm)):
@@ -57,8 +59,7 @@ def _timm_forward(layer: Any, x: torch.Tensor, attn_mask: Any = None, is_causal:
 class _MultiHeadAttention(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> torch.Tensor:
-        query, key, value = (x.reshape(*x.shape[:2], heads, -1).transpose(1, 2) for x in (query, key, value))
-        return functional.scaled_dot_product_attention(query, key, value, bias, scale=scale).transpose(1, 2).flatten(2)
+        return attend(query, key, value, bias, heads, scale)
 
     @staticmethod
     def symbolic(graph: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,11 +24,13 @@ from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
 from slimgate.core.models.task import Task
+from slimgate.core.structure.factors import Basis
+from slimgate.core.structure.form import Form, apply_form, formed_structure
 from slimgate.core.structure.layers import crashes_channels_last
 from slimgate.core.structure.sites import Plan, Structure
 from slimgate.core.structure.surgery import apply_plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no form. A bundle in the teacher's form is still written as that.
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
 
 
@@ -56,6 +58,7 @@ class ModelSpec(Record):
     labels: list[str]  # Empty for a language model.
     plan: Plan = {}
     sparse: list[str] = []  # Layers whose zeros must stay.
+    form: Form = Form()
 
     @property
     def task(self) -> Task:
@@ -69,11 +72,22 @@ class ModelSpec(Record):
         return workload.model_copy(update={self.preprocessing.size_key: self.preprocessing.shape[-1]})
 
 
+class SmallInput(Record):
+    """For a server that makes the small image itself, from the preprocessed one, and cuts the file at `tensor`."""
+
+    tensor: str
+    crop: int  # Pixels from the centre,
+    image_size: int  # resized to so many.
+    interpolation: str = "bilinear"
+    antialias: bool = False
+
+
 class Manifest(ModelSpec):
     format_version: int
     precision: Precision  # Of the ONNX file. The weights are always fp32.
     files: dict[str, str]
     history: list[Transformation] = []  # Measured, and so no part of a bundle's digest.
+    small_input: SmallInput | None = None
 
 
 @dataclass(frozen=True)
@@ -110,8 +124,8 @@ class Bundle:
 
     @property
     def structure(self) -> Structure:
-        """The sites of the unpruned architecture, to which the plan refers."""
-        return self.spec.architecture.structure(self.spec.preprocessing.shape)
+        """The sites of the unpruned architecture in this form, to which the plan refers."""
+        return formed_structure(self.spec.architecture.structure(self.spec.preprocessing.shape), self.spec.form)
 
     @property
     def digest(self) -> str:
@@ -124,8 +138,12 @@ class Bundle:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has all of its teacher's weights."""
-        return self.structure.removes_nothing(self.spec.plan) and not self.spec.sparse
+        """Whether it computes what its teacher does."""
+        return self.has_teacher_graph and not self.spec.sparse
+
+    @property
+    def has_teacher_graph(self) -> bool:
+        return self.structure.removes_nothing(self.spec.plan) and not self.spec.form
 
     def working_copy(self, device: torch.device) -> nn.Module:
         fast = self.structure.any_layout and not any(map(crashes_channels_last, self.model.modules()))
@@ -137,6 +155,11 @@ class Bundle:
         model.zero_grad()
         model.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         return Bundle(model.eval().requires_grad_(True), self.spec)
+
+    def formed(self, form: Form, bases: Mapping[str, Basis] | None = None) -> "Bundle":
+        """Of a teacher. A factored layer that has no basis gets only its shapes."""
+        model = apply_form(self.model, self.structure, form, bases or {}) if form else self.model
+        return Bundle(model, self.spec.model_copy(update={"form": form}))
 
     def pruned(self, plan: Plan) -> "Bundle":
         model = apply_plan(self.model, self.structure, plan)
@@ -156,13 +179,24 @@ class Bundle:
         exported = self.onnx.save(folder) if self.onnx else []
         manifest = Manifest(
             **dict(self.spec),
-            format_version=FORMAT_VERSION,
+            format_version=FORMAT_VERSION if self.spec.form else 1,
+            small_input=self._small_input(),
             precision=self.precision,
             history=list(history),
             files={name: hash_file(folder / name) for name in (WEIGHTS, *self.spec.preprocessing.files, *exported)},
         )
-        (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")
+        hidden: Any = {"preprocessing": {"files"}} | ({} if self.spec.form else {"form": True, "small_input": True})
+        (folder / MANIFEST).write_text(manifest.model_dump_json(exclude=hidden), encoding="utf-8")
         shutil.copymode(folder / MANIFEST, folder / WEIGHTS)  # safetensors lets only the owner read.
+
+    def _small_input(self) -> SmallInput | None:
+        form = self.spec.form
+        if not (self.onnx and form.image_size):
+            return None
+        tensor = next(node.output[0] for node in self.onnx.graph().graph.node if node.op_type == "Resize")
+        return SmallInput(
+            tensor=tensor, crop=form.crop or self.spec.preprocessing.shape[-1], image_size=form.image_size
+        )
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -174,15 +208,17 @@ class Bundle:
             raise
         except Exception as error:  # A model's own code may raise anything.
             raise InputError(f"The model that {folder / MANIFEST} describes cannot be built: {error}") from error
-        if unknown := sorted(spec.plan.keys() - structure.keep_all().keys()):
+        formed = formed_structure(structure, spec.form)
+        if unknown := sorted(spec.plan.keys() - formed.keep_all().keys()):
             raise InputError(
                 f"The plan in {folder / MANIFEST} cuts {unknown[0]}, which is no site here. "
                 "If a package added this model's family, install that."
             )
         try:
-            model = apply_plan(spec.architecture.blueprint(), structure, spec.plan)
+            model = spec.architecture.blueprint()
+            model = apply_plan(apply_form(model, structure, spec.form, {}) if spec.form else model, formed, spec.plan)
             model.load_state_dict(load_file(folder / WEIGHTS))
-        except (RuntimeError, ValueError) as error:
+        except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
         return cls(model.eval(), spec, stored.onnx, stored.precision)
 
@@ -210,8 +246,8 @@ def _read_manifest(path: Path) -> Manifest:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         version = content.get("format_version") if isinstance(content, dict) else None
-        if version == FORMAT_VERSION:
+        if version in range(1, FORMAT_VERSION + 1):
             return Manifest.model_validate(content)
     except (OSError, ValueError, ValidationError) as error:
         raise InputError(f"{path} is not a readable manifest: {error}") from error
-    raise InputError(f"{path} has format version {version}; this slimgate reads version {FORMAT_VERSION}.")
+    raise InputError(f"{path} has format version {version}; this slimgate reads up to version {FORMAT_VERSION}.")

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from typing import TypeVar
 
 import psutil
@@ -36,35 +36,52 @@ _COPIES, _ALWAYS_TRIED = 6, 2.1e9  # Teacher, student, their files and sessions.
 
 def count_work(teacher: Bundle) -> dict[str, Amounts]:
     """Multiply-accumulates, weights, values read and written, and kernel launches, for one sample."""
-    layers, structure = weighted_layers(teacher.model), teacher.structure
-    calls: list[tuple[str, torch.Size]] = []
-    with torch.no_grad(), on_outputs(teacher.model, layers, lambda name, y: calls.append((name, as_rows(y).shape))):
-        teacher.model(*teacher.example(1))
-
+    layers, structure, calls = weighted_layers(teacher.model), teacher.structure, _calls(teacher)
     consumers, producers = structure.by_layer("consumers"), structure.by_layer("producers")
     work: dict[str, Amounts] = defaultdict(lambda: defaultdict(float))
+    whole: Amounts = {(): 1.0}
     for name, (windows, positions, _) in calls:
-        weight, count = layers[name].weight, windows * positions
+        weight = layers[name].weight
         inputs = _shares(consumers.get(name, []), weight.shape[1])
         outputs = _shares(producers.get(name, []), len(weight))
         block = [site.name for site in structure.sites if site.branch and site.branch.holds(name)]
-        arithmetic = "grouped_macs" if is_grouped(layers[name]) else "macs"
-        for (read, read_share), (written, written_share) in product(inputs.items(), outputs.items()):
-            work[arithmetic][*read, *written, *block] += count * weight.numel() * read_share * written_share
-            work["weights"][*read, *written, *block] += weight.numel() * read_share * written_share
-        if not is_grouped(layers[name]):
-            for read, share in inputs.items():
-                work["read"][*read, *block] += count * weight[0].numel() * share
-        for written, share in outputs.items():
-            work["written"][*written, *block] += count * len(weight) * share
-        work["launches"][*block,] += 1
+        scaled = {"read": (inputs, whole), "written": (whole, outputs), "launches": (whole, whole)}
+        for kind, amount in _work_of(layers[name], windows * positions).items():
+            reading, writing = scaled.get(kind, (inputs, outputs))
+            for (read, read_share), (written, written_share) in product(reading.items(), writing.items()):
+                work[kind][*read, *written, *block] += amount * read_share * written_share
     for site in structure.sites:
         if site.kind == "heads":
             windows, positions, _ = dict(calls)[site.consumers[0].layer]
             scaled_by = (site.name, site.block) if site.block else (site.name,)
             work["macs"][scaled_by] += 2 * windows * positions**2 * site.width
             work["scores"][scaled_by] += windows * positions**2 * site.size
+    if (patches := structure.patches) and (form := teacher.spec.form).tokens:
+        counts = [(form.image_size // patches.size if form.image_size else patches.side) ** 2, *form.tokens.values()]
+        # A merge takes the cosines of all tokens, and adds those that go to those that stay.
+        pairs = sum(before**2 + (before - after) * after for before, after in pairwise(counts) if 0 < after < before)
+        work["macs"]["stream",] += pairs * structure["stream"].width
     return work
+
+
+def work_by_layer(bundle: Bundle) -> dict[str, dict[str, int]]:
+    layers = weighted_layers(bundle.model)
+    return {name: _work_of(layers[name], windows * positions) for name, (windows, positions, _) in _calls(bundle)}
+
+
+def _calls(bundle: Bundle) -> list[tuple[str, torch.Size]]:
+    calls: list[tuple[str, torch.Size]] = []
+    layers = weighted_layers(bundle.model)
+    with torch.no_grad(), on_outputs(bundle.model, layers, lambda name, y: calls.append((name, as_rows(y).shape))):
+        bundle.model(*bundle.example(1))
+    return calls
+
+
+def _work_of(layer: nn.Conv2d | nn.Linear, positions: int) -> dict[str, int]:
+    weight, grouped = layer.weight, is_grouped(layer)
+    work = {"grouped_macs" if grouped else "macs": positions * weight.numel(), "weights": weight.numel()}
+    read = {} if grouped else {"read": positions * weight[0].numel()}
+    return work | read | {"written": positions * len(weight), "launches": 1}
 
 
 def count_macs(work: dict[str, Amounts], fractions: Mapping[str, float]) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Batch, Batches, Inputs, Reader
+from slimgate.core.data.batch import IMAGES, Batch, Batches, Inputs, Reader
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import MOST_HELD_OUT
 from slimgate.core.models.bundle import Bundle, ModelSpec
@@ -46,6 +46,14 @@ class Feed:
         indices = [self._epoch(*stream, 0, position // self.size)[position % self.size] for position in positions]
         batch = self._train.collate(indices, [np.random.default_rng((*stream, 1, position)) for position in positions])
         return replace(batch, indices=indices)
+
+    def mixed_batch(self, purpose: str, number: int, size: int) -> Batch:
+        """Mixup: each image takes in some of its neighbour. It stays the larger part, and keeps its label."""
+        batch, stream = self.batch(purpose, number, size), (self.seed, zlib.crc32(purpose.encode()), 2)
+        images, neighbours = batch.inputs.tensors[IMAGES], [min(index ^ 1, size - 1) for index in range(size)]
+        shares = [np.random.default_rng((*stream, number * size + index)).uniform(0, 0.5) for index in range(size)]
+        mixed = images.lerp(images[neighbours], images.new_tensor(shares)[:, None, None, None])
+        return replace(batch, inputs=Inputs({IMAGES: mixed}))
 
     def heaviest_batch(self, size: int) -> Batch:
         return self._train.heaviest(self.batch("trial", 0, size))

@@ -2,6 +2,7 @@
 
 import math
 
+from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 
 
@@ -38,6 +39,11 @@ class Evaluation(Record):
 
     def holdout_figures(self) -> dict[str, float]:
         return {"holdout_kl": self.kl, "holdout_agreement": self.agreement, **self.student.holdout_figures()}
+
+    def as_shortcut(self, name: str, speedup: float) -> Shortcut:
+        return Shortcut(
+            name=name, speedup=speedup, kl=self.kl, agreement=self.agreement, accuracy=self.student.accuracy
+        )
 
 
 def drop_interval(lost: int, won: int, samples: int, can_win: bool) -> tuple[float, float]:

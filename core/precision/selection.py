@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Precision, QuantizeConfig, Target, Workload
 from slimgate.core.data.batch import Inputs
@@ -18,13 +19,14 @@ from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.innovations import measure_inputs
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
+from slimgate.core.models.effort import Effort, work_by_layer
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import folded_copy
+from slimgate.core.precision.rounding import grid_step, round_with_feedback
 from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
 from slimgate.core.runtimes.runtime import find_runtime
-from slimgate.core.structure.layers import on_inputs, on_outputs, weighted_layers
+from slimgate.core.structure.layers import is_grouped, on_inputs, on_outputs, tied_layers, weighted_layers
 
 _LEAST_GAIN = 1.05  # Less could be noise.
 _CLEAR_MARGIN = 1.2
@@ -39,7 +41,7 @@ def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig
     source, calibration = bundle, []
     if plan.name == "int8":
         calibration = calibration_inputs(feed, config)
-        source = correct_biases(bundle, plan, calibration, feed)
+        source = round_weights(bundle, plan, calibration, feed)
     exported = export_onnx(source)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
     return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
@@ -73,12 +75,14 @@ def choose_precision(
     judge, pairs = Judge(teacher, feed), Effort.of_timing(teacher, workload).count("auto", _TIMED_PAIRS, least=8)
     all_or_none = find_runtime(workload.runtime).runs_module  # A module is cast as a whole.
     best, best_worth = full, 0.0 if free else -math.inf
+    tried: list[tuple[PrecisionPlan, Shortcut]] = []
     for plan in _candidates(teacher, PrecisionPlan(name=lower, runtime=workload.runtime, static=static), feed):
         candidate = ship(teacher, plan, feed, config)
         speedup = time_against(baseline, candidate, workload, pairs).speedup
         damage = judge.score_file(candidate, workload.runtime, workload.device)
         spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
         log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", lower, spared, speedup, damage.kl)
+        tried.append((plan, damage.as_shortcut(f"{lower} alone{spared}", speedup)))
         if speedup < _LEAST_GAIN:
             break
         gain, loss = math.log2(min(speedup, needed)), damage.kl / config.kl_per_doubling
@@ -93,7 +97,7 @@ def choose_precision(
         if not free:
             raise InputError(f"{lower} runs at {speedup:.2f}×, which is no gain. Use --precision fp32 or auto.")
         log.info("That does not pay, so the model stays in fp32.")
-    return best
+    return best.model_copy(update={"alone": next((alone for plan, alone in tried if plan == best), tried[0][1])})
 
 
 def _candidates(teacher: Bundle, plan: PrecisionPlan, feed: Feed) -> Iterator[PrecisionPlan]:
@@ -113,24 +117,35 @@ def _needed_speedup(baseline: Bundle, target: Target, workload: Workload) -> flo
 
 
 @torch.no_grad()
-def correct_biases(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs], feed: Feed) -> Bundle:
-    """A copy whose biases cancel the mean error that int8 weights will add to each output."""
+def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs], feed: Feed) -> Bundle:
+    """A copy whose weights lie on int8's grid, and whose biases cancel the mean error that this adds to each output."""
     model = bundle.working_copy(feed.device)
-    folded = {conv for conv, _ in bundle.structure.folds}
+    folded, tied, whole = (
+        {conv for conv, _ in bundle.structure.folds},
+        tied_layers(model),
+        bundle.structure.int8 == "static",
+    )
+    work = work_by_layer(bundle)
     layers = {
         name: layer
         for name, layer in weighted_layers(model).items()
-        if name not in plan.float_layers
-        and (isinstance(layer, nn.Linear) or bundle.structure.int8 == "static")
-        # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
-        and (layer.bias is not None or name in folded)
+        if name in work.keys() - {*plan.float_layers, *tied}
+        # Of a transformer, only the layers that work on tokens are quantized.
+        and (whole or (isinstance(layer, nn.Linear) and work[name]["written"] > layer.out_features))
     }
     for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
         layer = layers[name]
-        error = (layer.weight - round_weight(layer.weight, plan.levels)).reshape(*layer.weight.shape[:2], -1).sum(2)
-        means = moments.mean().reshape(-1, error.shape[1], 1)  # One column for each group of channels.
-        shift = (error.unflatten(0, (len(means), -1)) @ means).flatten()
-        layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
+        # Training for int8 has learnt to bear the nearest values, and zeros must stay.
+        nearest = plan.static or is_grouped(layer) or name in bundle.spec.sparse
+        weight = layer.weight
+        rounded = round_weight(weight, plan.levels) if nearest else round_with_feedback(weight, moments, plan.levels)
+        # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
+        if layer.bias is not None or name in folded:
+            error = (weight - rounded).reshape(*weight.shape[:2], -1).sum(2)
+            means = moments.mean().reshape(-1, error.shape[1], 1)  # One column for each group of channels.
+            shift = (error.unflatten(0, (len(means), -1)) @ means).flatten()
+            layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
+        weight.copy_(rounded)
     return bundle.with_model(model)
 
 
@@ -169,8 +184,7 @@ def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[
 
 
 def round_weight(weight: torch.Tensor, levels: int | None = None) -> torch.Tensor:
-    largest = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
-    step = largest.clamp_min(1e-12) / (levels or weight_levels())
+    step = grid_step(weight, levels or weight_levels())
     return (weight / step).round() * step
 
 

@@ -9,7 +9,8 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import check_size
 from slimgate.core.models.inference import predict
 from slimgate.core.pruning.gates import gated, hard_gates
-from slimgate.core.runtimes.export import check_parity, export_baseline
+from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
+from slimgate.core.structure.form import Form
 from slimgate.core.structure.layers import wide_head
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
@@ -40,6 +41,15 @@ def check_surgery(teacher: Bundle, limits: Limits) -> None:
                 f"This model cannot be sliced: its output changes by {error:.2g}. "
                 "Its code may compute with the number of channels."
             )
+
+
+def why_unfit(teacher: Bundle, form: Form) -> str | None:
+    """A model's code may read a layer's weight, which a factored layer does not have."""
+    try:
+        export_onnx(teacher.formed(form))
+    except Exception as error:  # The model's own code may raise anything.
+        return _first_line(error)
+    return None
 
 
 @torch.no_grad()

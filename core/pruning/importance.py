@@ -4,94 +4,100 @@ The estimate is second order and assumes the refit: a unit that the others predi
 however large it is. docs/method.md gives the reasoning.
 """
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import torch
 from scipy.optimize import isotonic_regression
 from torch import nn
 
-from slimgate.core.base.progress import track
 from slimgate.core.config.recipe import ImportanceConfig
-from slimgate.core.data.batch import Inputs
 from slimgate.core.measure.innovations import Innovations, Moments
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import autocast, folded_copy, predict
-from slimgate.core.structure.layers import channel_range, on_inputs
+from slimgate.core.models.inference import autocast, folded_copy
+from slimgate.core.pruning.low_rank import Components
+from slimgate.core.pruning.signals import Signals, signals
+from slimgate.core.structure.factors import Basis
+from slimgate.core.structure.layers import channel_range
 from slimgate.core.structure.sites import Site, Span
 
 _ELIMINATION_ROUNDS = 24
 
-# For each consumer: its input, and the gradient of the loss there.
-Signals = dict[str, tuple[torch.Tensor, torch.Tensor]]
+
+@dataclass(frozen=True)
+class Importance:
+    """The damage of each unit or component, if all less important ones are gone already."""
+
+    units: dict[str, torch.Tensor]  # For each site but blocks.
+    components: dict[str, torch.Tensor] = field(default_factory=dict)  # For each layer, falling.
+    bases: dict[str, Basis] = field(default_factory=dict)
 
 
 def score_units(teacher: Bundle, feed: Feed, config: ImportanceConfig) -> dict[str, torch.Tensor]:
-    """The damage of each unit of each site but blocks, if all less important units are gone already."""
+    return measure_importance(teacher, feed, config, []).units
+
+
+def count_samples(effort: Effort, config: ImportanceConfig) -> int:
+    return effort.count(config.samples, usual=512, least=96)
+
+
+def measure_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, layers: list[str]) -> Importance:
+    """Of the teacher's units, and of the components of `layers`, from the same two passes."""
     sites = [site for site in teacher.structure.sites if site.consumers]
     if config.method == "magnitude":
-        return {site.name: _magnitude(teacher.model, site) for site in sites}
+        return Importance({site.name: _magnitude(teacher.model, site) for site in sites})
 
-    model, temperature = folded_copy(teacher, feed.device), feed.task.temperature
-    samples = feed.effort.count(config.samples, usual=512, least=96)
-    consumers = teacher.structure.by_layer("consumers")
-    seen = {name: (Moments(), Moments()) for name in consumers}
-    for batch, signals in _signals(model, list(consumers), feed, "ranking units", samples, temperature):
-        for name, signal in signals.items():
-            for moments, tensor in zip(seen[name], signal, strict=True):
-                moments.add(batch.real(tensor))
-
-    orders = {}
-    bases: dict[Span, Innovations] = {}
-    for site in sites:
-        parts = {
-            span: (seen[span.layer][0].part(site.extent(span)), seen[span.layer][1].part(site.extent(span)))
-            for span in site.consumers
-        }
-        orders[site.name] = _order_units(site, list(parts.values()))
-        channels = site.channels(orders[site.name])
-        bases |= {span: Innovations.of(inputs, channels) for span, (inputs, _) in parts.items()}
-    del seen
-
+    model, samples = folded_copy(teacher, feed.device), count_samples(feed.effort, config)
+    units, components = _Units(sites), Components(model, layers)
+    watched = list(dict.fromkeys([*teacher.structure.by_layer("consumers"), *layers]))
+    for found in signals(model, watched, layers, feed, "ranking units", samples):
+        units.observe(found)
+        components.observe(found)
+    units.decompose()
+    components.decompose()
     # New samples, so that directions which only fit the first ones get no credit. Padding has no gradient.
-    squares = {site.name: torch.zeros(site.size, device=feed.device) for site in sites}
-    for batch, signals in _signals(model, list(consumers), feed, "weighing units", samples, temperature):
-        for site in sites:
-            effects = torch.zeros(batch.samples, site.size, device=feed.device)
+    for found in signals(model, watched, layers, feed, "weighing units", samples):
+        with autocast(feed.mixed_precision, feed.device):
+            units.weigh(found)
+            components.weigh(found)
+    return Importance(
+        {name: _descending(x.cpu() / (2 * samples), units.orders[name]) for name, x in units.squares.items()},
+        {name: _descending(x.cpu() / (2 * samples), list(range(len(x)))) for name, x in components.squares.items()},
+        components.bases,
+    )
+
+
+class _Units:
+    def __init__(self, sites: list[Site]) -> None:
+        self._sites = sites
+        self._moments = {span.layer: (Moments(), Moments()) for site in sites for span in site.consumers}
+        self._bases: dict[Span, Innovations] = {}
+        self.orders: dict[str, list[int]] = {}
+        self.squares: dict[str, torch.Tensor] = {}
+
+    def observe(self, found: Signals) -> None:
+        for name, (inputs, gradients) in self._moments.items():
+            inputs.add(found.batch.real(found.inputs[name]))
+            gradients.add(found.batch.real(found.input_gradients[name]))
+
+    def decompose(self) -> None:
+        for site in self._sites:
+            extents = {span: site.extent(span) for span in site.consumers}
+            parts = {span: [x.part(extents[span]) for x in self._moments[span.layer]] for span in site.consumers}
+            self.orders[site.name] = _order_units(site, [(inputs, slopes) for inputs, slopes in parts.values()])
+            channels = site.channels(self.orders[site.name])
+            self._bases |= {span: Innovations.of(inputs, channels) for span, (inputs, _) in parts.items()}
+        self._moments.clear()
+
+    def weigh(self, found: Signals) -> None:
+        for site in self._sites:
+            effects = torch.zeros(found.batch.samples, site.size, device=found.batch.device)
             for span in site.consumers:
-                with autocast(feed.mixed_precision, feed.device):
-                    by_channel = bases[span].effects(
-                        *(channel_range(x, site.extent(span)) for x in signals[span.layer])
-                    )
-                effects += by_channel.reshape(batch.samples, -1, site.size, site.unit).sum((1, 3))
-            squares[site.name] += effects.square().sum(0)
-    return {name: _descending(squares[name].cpu() / (2 * samples), orders[name]) for name in squares}
-
-
-def _signals(
-    model: nn.Module, consumers: list[str], feed: Feed, label: str, samples: int, temperature: float
-) -> Iterator[tuple[Inputs, Signals]]:
-    generator, size = torch.Generator(feed.device).manual_seed(feed.seed), feed.effort.batch_size
-    seen: dict[str, torch.Tensor] = {}
-
-    def keep(name: str, x: torch.Tensor) -> torch.Tensor:
-        # A view of its own, so that a stream's gradient here leaves out the shortcut's share.
-        seen[name] = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-        return seen[name]
-
-    def projection(logits: torch.Tensor, _: slice) -> dict[str, torch.Tensor]:
-        return {label: (logits * feed.task.direction(logits, temperature, generator)).sum(1).mean()}
-
-    for number in track(range(-(-samples // size)), label):
-        inputs = feed.batch(label, number, size).inputs
-        with on_inputs(model, consumers, keep), autocast(feed.mixed_precision, feed.device):
-            logits = predict(model, inputs)
-            total = logits.mean(projection)[label] * len(logits.rows)
-        gradients = torch.autograd.grad(total, list(seen.values()), materialize_grads=True)
-        yield (
-            inputs,
-            {name: (x.detach(), gradient) for (name, x), gradient in zip(seen.items(), gradients, strict=True)},
-        )
+                pair = (found.inputs[span.layer], found.input_gradients[span.layer])
+                by_channel = self._bases[span].effects(*(channel_range(x, site.extent(span)) for x in pair))
+                effects += by_channel.reshape(len(effects), -1, site.size, site.unit).sum((1, 3))
+            self.squares[site.name] = effects.square().sum(0) + self.squares.get(site.name, 0)
 
 
 def _order_units(site: Site, consumers: list[tuple[Moments, Moments]]) -> list[int]:

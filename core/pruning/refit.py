@@ -1,5 +1,6 @@
 """Refit each layer of a pruned model by ridge regression, from its own inputs to the teacher's outputs."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -16,8 +17,9 @@ from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import autocast, predict
-from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, weighted_layers
+from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, replace_module, weighted_layers
 from slimgate.core.structure.sites import Branch, without
+from slimgate.core.structure.tokens import unmerged
 
 _ACTIVATION_BYTES = 320 * 2**20
 _MEMORY = 0.7  # Earlier rounds count for less, because the layers before have changed since.
@@ -26,14 +28,44 @@ _OUTLIER = 8  # Times the median size of a row.
 _ROWS = 8192
 
 
-def refit_layers(teacher: Bundle, student: Bundle, feed: Feed, config: RefitConfig) -> Bundle:
-    """Each round is one pass in which a layer is refitted just before it runs, so later ones see the result."""
-    fitter = _Fitter(teacher, student, feed, config.ridge)
+def refit_layers(
+    teacher: Bundle, student: Bundle, feed: Feed, config: RefitConfig, base: Bundle | None = None
+) -> Bundle:
+    """Each round is one pass in which a layer is refitted just before it runs, so later ones see the result.
+
+    `base` is what the student was cut from, if that has factored layers.
+    """
+    if not (config.rounds and has_narrower_layers(student)):
+        return student
+    fitter = _Fitter(_aligned(teacher, base or student, feed.device), student, feed, config.ridge)
     samples = feed.effort.count(config.samples, usual=256, least=64)
     for number in track(range(config.rounds), "refitting"):
         inputs = feed.batch("refit", number, samples).inputs
-        fitter.run_round(inputs[: max(1, _ACTIVATION_BYTES // _largest_activation(teacher, inputs))])
+        with unmerged(fitter.model):
+            fitter.run_round(inputs[: max(1, _ACTIVATION_BYTES // _largest_activation(teacher, inputs))])
     return student.with_model(fitter.model)
+
+
+def has_narrower_layers(student: Bundle) -> bool:
+    """Factors are already the best fit for what the output feels, and a regression only makes them worse."""
+    return any(len(x.kept(student.spec.plan)) < x.size for x in student.structure.sites if x.kind != "rank")
+
+
+def _aligned(teacher: Bundle, base: Bundle, device: torch.device) -> nn.Module:
+    """The teacher with the student's positions and its names for the layers."""
+    model = teacher.formed(base.spec.form.view).working_copy(device).eval()
+    for name in base.spec.form.ranks:
+        first = copy.deepcopy(base.model.get_submodule(f"{name}.0")).to(device)
+        replace_module(model, name, _Unfactored(first, model.get_submodule(name)))
+    return model
+
+
+class _Unfactored(nn.Sequential):
+    """The whole layer stands in for the second half. The first runs only to be watched."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self[0](x)
+        return self[1](x)
 
 
 @dataclass
@@ -56,13 +88,13 @@ class _Regression:
 
 
 class _Fitter:
-    def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, ridge: float) -> None:
+    def __init__(self, teacher: nn.Module, student: Bundle, feed: Feed, ridge: float) -> None:
         self.model = student.working_copy(feed.device).eval()
-        self._teacher = teacher.working_copy(feed.device).eval()
+        self._teacher = teacher
         self._ridge, self._teacher_batch = ridge, 2 * feed.effort.batch_size
         self._mixed_precision = feed.mixed_precision
         self._generator = torch.Generator(feed.device).manual_seed(feed.seed)
-        structure = teacher.structure
+        structure = student.structure
         consumers = structure.by_layer("consumers")
         self._layers = {name: layer for name, layer in weighted_layers(self.model).items() if name in consumers}
         self._regressions = {name: _Regression(_matrix(layer)) for name, layer in self._layers.items()}
@@ -147,18 +179,18 @@ def _largest_activation(bundle: Bundle, inputs: Inputs) -> int:
 
 
 def refit_if_better(
-    teacher: Bundle, cut: Bundle, data: TrainingData, config: RefitConfig, journal: Journal
+    teacher: Bundle, cut: Bundle, data: TrainingData, config: RefitConfig, journal: Journal, base: Bundle | None = None
 ) -> tuple[Bundle, Journal]:
     feed = Feed(data, teacher)
     judge, candidates = Judge(teacher, feed), {"cut": cut}
-    if config.rounds:
-        candidates["refit"] = refit_layers(teacher, candidates["cut"], feed, config)
-    scores = {name: judge(candidate.working_copy(feed.device)) for name, candidate in candidates.items()}
-    for name, score in scores.items():
+    if config.rounds and has_narrower_layers(cut):
+        candidates["refit"] = refit_layers(teacher, cut, feed, config, base)
+    scores = {name: judge.distance(candidate.working_copy(feed.device)) for name, candidate in candidates.items()}
+    for name, (_, score) in scores.items():
         log.info("After the %s, %.1f%% of held-out answers agree with the teacher.", name, 100 * score.agreement)
         journal.summary.update({f"{name}_{figure}": value for figure, value in score.holdout_figures().items()})
-    best = min(scores, key=lambda name: scores[name].kl)
-    journal.summary.update(scores[best].holdout_figures())
+    best = min(scores, key=lambda name: scores[name][0])
+    journal.summary.update(scores[best][1].holdout_figures())
     return candidates[best], journal
 
 
@@ -173,6 +205,8 @@ class RowSampler:
 
     def rows(self, activation: torch.Tensor, part: slice = slice(None)) -> torch.Tensor:
         """As (row, channel). `part` says which samples of the batch the activation holds."""
+        if self._tokens is not None and activation.ndim == 2:  # After the pooling.
+            return activation
         if self._tokens is not None:
             return activation[self._tokens[part, : activation.shape[1]]]
         rows = as_rows(activation)

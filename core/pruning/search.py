@@ -1,6 +1,7 @@
 """Lagrangian training: weights and gates take turns, under a latency constraint that probes keep true."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import DualConfig, SearchConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.distributed import ranks
+from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.innovations import Innovations, measure_inputs
 from slimgate.core.measure.latency_profile import Probe
 from slimgate.core.models.effort import or_auto
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import folded_copy, freeze_vocabulary, predict
-from slimgate.core.pruning.gates import TrainableGates, expected_fractions, gated, sample_gates
+from slimgate.core.pruning.gates import GateLogits, TrainableGates, expected_fractions, gated, hard_gates, sample_gates
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.structure.limits import Limits
@@ -69,17 +71,22 @@ def lagrangian_train(
     checkpoint: Path | None = None,
 ) -> tuple[GatedStudent, Journal]:
     steps = count_steps(config, feed) if student.logits else 0
-    if config.steps == "auto" and 0 < steps < _FEWEST_STEPS:
-        log.info("At this effort the gates are not trained, and importance decides. search.steps overrides that.")
-        steps = 0
     if not steps:
         return student, Journal(summary={"steps": 0})
-    search = Search(student, feed, budget, limits, config, probe, probe_every)
-    journal = train(search, feed, config, checkpoint)
+    automatic = config.steps == "auto" and config.epochs is None
+    lasting = config.model_copy(update={"steps": max(steps, _FEWEST_STEPS)}) if automatic else config
+    search = Search(student, feed, budget, limits, lasting, probe, probe_every)
+    journal = train(search, feed, lasting, checkpoint)
     if search.finished:
         log.info("The gates settled at step %d.", journal.summary["steps"])
-    logits = search.gates.snapshot()
-    return GatedStudent(student.bundle.with_model(search.model), logits, search.cost), journal
+    trained = replace(student, cost=search.cost, logits=search.gates.snapshot())
+    if automatic:
+        before, after = (ranks.from_first(partial(search.judge, x.logits)) for x in (student, trained))
+        log.info("Held-out KL is %.3f with the trained gates, and %.3f with the first.", after, before)
+        journal.summary.update(kl_before=before, kl_after=after)
+        if before < after:
+            return replace(student, cost=search.cost), journal
+    return replace(trained, bundle=student.bundle.with_model(search.model)), journal
 
 
 class Search(Objective):
@@ -108,7 +115,10 @@ class Search(Objective):
         self._steps, self._samples = count_steps(config, feed), 0
         self._temperature = or_auto(config.temperature, feed.task.temperature)
         self._task = feed.task
+        # Factors start at their best fit, from which unwhitened steps only lead away.
+        self._gates_alone = bool(student.bundle.spec.form.ranks) and config.learning_rate == "auto"
         self._warmup = int(config.gate_warmup * self._steps)
+        self._student, self._feed = student.bundle, feed
         self._start = self._target = max(budget, self._expected_latency().item())
         self._gate_turn = False
         self._task_loss = self._typical_loss = torch.zeros((), device=feed.device)
@@ -139,7 +149,7 @@ class Search(Objective):
     def begin_step(self, step: int) -> None:
         self._task_loss, self._samples = torch.zeros_like(self._task_loss), 0
         since_warmup = step - self._warmup
-        self._gate_turn = since_warmup >= 0 and since_warmup % 2 == 0
+        self._gate_turn = self._gates_alone or (since_warmup >= 0 and since_warmup % 2 == 0)
         for weight in self._weights:
             weight.requires_grad_(not self._gate_turn)
         self.gates.requires_grad_(self._gate_turn)
@@ -177,6 +187,14 @@ class Search(Objective):
         self.dual.update(latency, self._target)
         self._check_settled()
         return figures | {"lambda": self.dual.value, "predicted_latency": latency, "target_latency": self._target}
+
+    def judge(self, logits: GateLogits) -> float:
+        """The held-out KL of the plan for the budget, from the same model uncut."""
+        structure, device = self._limits.structure, self._feed.device
+        plan = hard_gates(structure, solve(logits, self.cost, self._budget, self._limits))
+        gates = {name: plan[name].to(device) for name in logits}
+        with gated(self.model, structure, gates, self._innovations):
+            return Judge(self._student, self._feed)(self.model).kl
 
     def _expected_latency(self) -> torch.Tensor:
         return self.cost(expected_fractions(self.gates(), self._limits))

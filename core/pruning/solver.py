@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeVar
 
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
@@ -14,9 +15,10 @@ from slimgate.core.pruning.gates import GateLogits
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
 
-# Around the aim, as shares of the margin. Inside this band another attempt would only chase noise.
-_LEAST_HEADROOM, _MOST_HEADROOM = 0.7, 1.5
-_RESOLUTION = 0.01
+Candidate = TypeVar("Candidate")
+
+_IN_THE_PROBE = 0.028  # Of the margin. A probe gives the low end of its interval, which takes the place of this much.
+_BAND = 0.014  # Inside it, another attempt would only chase noise.
 _TRIALS = 5
 
 
@@ -65,35 +67,53 @@ def solve(logits: GateLogits, cost: CostModel, budget: float, limits: Limits) ->
     }
 
 
+@dataclass(frozen=True)
+class Landing:
+    """Where a candidate's latency should lie: just inside the budget, as more speed is quality given away."""
+
+    budget: float
+    config: ProbeConfig
+
+    @property
+    def slowest(self) -> float:
+        return self.budget / (1 + max(0.0, self.config.margin - _IN_THE_PROBE))
+
+    @property
+    def aim(self) -> float:
+        return self.slowest / (1 + _BAND / 2) if self.config.enabled else self.budget / (1 + self.config.margin)
+
+    def approach(
+        self, make: Callable[[float], Candidate], measure: Callable[[Candidate], float] | None
+    ) -> tuple[Candidate, Journal]:
+        """`make` takes a predicted latency. If no candidate is fast enough, gives the fastest that was tried."""
+        journal, asked = Journal(), self.aim
+        if measure is None:
+            return make(self.budget / (1 + self.config.margin)), journal
+
+        tried: list[tuple[float, Candidate]] = []
+        while len(tried) < self.config.attempts:
+            candidate = make(asked)
+            measured = next((latency for latency, earlier in tried if earlier == candidate), None)
+            if measured is None:
+                measured = measure(candidate)
+                journal.add(len(journal.curves.get("measured_latency", [])), {"measured_latency": measured})
+                log.info("A plan measures %.2f×; the aim is %.2f×.", 1 / measured, 1 / self.aim)
+            tried.append((measured, candidate))
+            if self.slowest / (1 + _BAND) <= measured <= self.slowest:
+                break
+            asked *= self.aim / measured
+
+        meeting = [attempt for attempt in tried if attempt[0] <= self.slowest]
+        measured, candidate = max(meeting, key=lambda a: a[0]) if meeting else min(tried, key=lambda a: a[0])
+        journal.summary["speedup"] = 1 / measured
+        return candidate, journal
+
+
 def tighten(
     logits: GateLogits, cost: CostModel, budget: float, limits: Limits, probe: Probe | None, config: ProbeConfig
 ) -> tuple[Plan, Journal]:
-    """Tighten or loosen until the budget holds with the margin. Failing that, give the fastest plan tried."""
-    aim = budget / (1 + config.margin)
-    journal = Journal()
-    if probe is None:
-        return solve(logits, cost, aim, limits), journal
-
-    slowest = budget / (1 + _LEAST_HEADROOM * config.margin)
-    fastest = budget / (1 + _MOST_HEADROOM * config.margin + _RESOLUTION)
-    tried: list[tuple[float, Plan]] = []
-    asked = aim
-    while len(tried) < config.attempts:
-        plan = solve(logits, cost, asked, limits)
-        measured = next((latency for latency, earlier in tried if earlier == plan), None)
-        if measured is None:
-            measured = probe(plan, config.pairs)
-            journal.add(len(journal.curves.get("measured_latency", [])), {"measured_latency": measured})
-            log.info("A plan measures %.2f×; the aim is %.2f×.", 1 / measured, 1 / aim)
-        tried.append((measured, plan))
-        if measured <= slowest and (measured >= fastest or limits.structure.removes_nothing(plan)):
-            break
-        asked *= aim / measured
-
-    meeting = [attempt for attempt in tried if attempt[0] <= slowest]
-    measured, plan = max(meeting, key=lambda a: a[0]) if meeting else min(tried, key=lambda a: a[0])
-    journal.summary["speedup"] = 1 / measured
-    return plan, journal
+    measure = (lambda plan: probe(plan, config.pairs)) if probe else None
+    return Landing(budget, config).approach(lambda asked: solve(logits, cost, asked, limits), measure)
 
 
 def estimate_drop(evaluation: Evaluation) -> float:

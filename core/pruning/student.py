@@ -1,27 +1,23 @@
-"""The gated student: a copy of the teacher, with a gate logit for each unit that may go."""
+"""The gated student: the teacher in the chosen form, with a gate logit for each unit that may go."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from scipy.optimize import brentq
 
-from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import ImportanceConfig
-from slimgate.core.measure.latency_profile import CostModel, LatencyProfile
+from slimgate.core.base.journal import Journal, Shortcut
+from slimgate.core.config.recipe import PruningConfig
+from slimgate.core.measure.latency_profile import CostModel
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
-from slimgate.core.pruning.checks import check_surgery
 from slimgate.core.pruning.gates import GateLogits, expected_fractions, project
-from slimgate.core.pruning.importance import score_units
 from slimgate.core.structure.limits import Limits
 
 _SHARPNESS = 3.0  # Logits for each factor of e in damage per latency.
 _BALANCING_ROUNDS = 8
-_HEADROOM = 1.1  # The gates start this far above the budget, and training decides what else goes.
-_CLEARLY_INSIDE = 0.85
-_GATES, _COST = "gates.safetensors", "cost.json"
+HEADROOM = 1.1  # The gates start this far above the budget, and training decides what else goes.
+_GATES, _COST, _SHORTCUTS = "gates.safetensors", "cost.json", "shortcuts.json"
 
 
 @dataclass(frozen=True)
@@ -29,30 +25,26 @@ class GatedStudent:
     bundle: Bundle
     logits: GateLogits  # Empty when the target needs no pruning.
     cost: CostModel  # With the corrections of all probes so far.
+    shortcuts: list[Shortcut] = field(default_factory=list)
+
+    def limits(self, config: PruningConfig) -> Limits:
+        return Limits(self.bundle.structure, config, self.logits.keys())
 
     def save(self, folder: Path) -> None:
         self.bundle.save(folder)
         save_file({name: values.clone() for name, values in self.logits.items()}, folder / _GATES)
         (folder / _COST).write_text(self.cost.model_dump_json())
+        (folder / _SHORTCUTS).write_text(Journal(shortcuts=self.shortcuts).model_dump_json())
 
     @classmethod
     def open(cls, folder: Path) -> "GatedStudent":
         bundle, stored = Bundle.open(folder), load_file(folder / _GATES)
         # The order of the sites decides which random numbers each one draws.
         logits = {site.name: stored[site.name].clone() for site in bundle.structure.sites if site.name in stored}
-        return cls(bundle, logits, CostModel.model_validate_json((folder / _COST).read_text()))
-
-
-def build_gated_student(
-    teacher: Bundle, feed: Feed, profile: LatencyProfile, budget: float, config: ImportanceConfig
-) -> GatedStudent:
-    limits = Limits(teacher.structure, profile.pruning)
-    if budget == 1 or profile.cost(teacher.structure.fractions({})) <= _CLEARLY_INSIDE * budget:
-        log.info("The target is met in %s with nothing pruned.", profile.precision.name)
-        return GatedStudent(teacher, {}, profile.cost)
-    check_surgery(teacher, limits)
-    logits = initial_logits(score_units(teacher, feed, config), profile.cost, _HEADROOM * budget, limits)
-    return GatedStudent(teacher, logits, profile.cost)
+        cost, path = CostModel.model_validate_json((folder / _COST).read_text()), folder / _SHORTCUTS
+        return cls(
+            bundle, logits, cost, Journal.model_validate_json(path.read_bytes()).shortcuts if path.exists() else []
+        )
 
 
 def initial_logits(damage: dict[str, torch.Tensor], cost: CostModel, budget: float, limits: Limits) -> GateLogits:
@@ -96,7 +88,7 @@ def _block_damage(block: str, damage: dict[str, torch.Tensor], logits: GateLogit
     remaining = [
         (damage[site.name] * (logits[site.name].sigmoid() if site.name in logits else 1)).sum()
         for site in limits.structure.sites
-        if site.block == block
+        if site.block == block and site.kind != "rank"
     ]
     # A block with no inner site has no estimate, and starts as the most valuable.
     return torch.stack(remaining or [values.sum() for values in damage.values()] or [torch.ones(())]).max()[None]

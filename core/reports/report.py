@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from slimgate.core.base.hardware import Hardware
-from slimgate.core.base.journal import Journal
+from slimgate.core.base.journal import Journal, Shortcut
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
 from slimgate.core.measure.benchmark import Benchmark, Performance
@@ -18,6 +18,7 @@ from slimgate.core.models.scores import Evaluation, Quality
 from slimgate.core.reports.contest import Promotion, drop_limit
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution
+from slimgate.core.structure.form import Form
 
 _SLOWER_MACHINE = 1.25
 _HANDFUL = 30
@@ -39,6 +40,7 @@ _FIGURES = (
 )
 TEACHER, CUT, EXPORT = "teacher", "cut", "export"
 SEARCH = "search"  # It has curves like the others, but leaves no model.
+SHORTCUT_HEADER = ("on held-out data", "speed-up", "top-1", "agreement", "KL")
 _HELD_OUT = ("accuracy", "perplexity", "agreement", "kl")
 
 
@@ -78,6 +80,29 @@ class Report(Record):
     mlflow_run_id: str | None = None
     registered_model: str | None = None
     promotion: Promotion | None = None
+    form: Form = Form()
+    shortcuts: list[Shortcut] = []  # On held-out data, as `stages` are.
+
+    def beside_shortcuts(self) -> list[tuple[str, ...]]:
+        """Rows under `SHORTCUT_HEADER`. Empty if the run measured no shortcut."""
+        if not self.shortcuts:
+            return []
+
+        def row(name: str, speedup: float, accuracy: float | None, agreement: float, kl: float) -> tuple[str, ...]:
+            return (
+                name,
+                f"{speedup:.2f}×",
+                "" if accuracy is None else f"{accuracy:.1%}",
+                f"{agreement:.1%}",
+                f"{kl:.3f}",
+            )
+
+        first, last = self.history[0].before, self.history[-1].after
+        return [
+            row("teacher", 1, first.accuracy, first.agreement, first.kl),
+            *(row(x.name, x.speedup, x.accuracy, x.agreement, x.kl) for x in self.shortcuts),
+            row("student", self.speedup, last.accuracy, last.agreement, last.kl),
+        ]
 
     @property
     def quality(self) -> str:
@@ -117,7 +142,7 @@ def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
 
 def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> list[str]:
     # A model timed against itself gives 1 only up to noise.
-    is_teacher = shipped.structure.removes_nothing(shipped.spec.plan) and shipped.precision == "fp32"
+    is_teacher = shipped.has_teacher_graph and shipped.precision == "fp32"
     if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
         return [f"the speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×"]
     if target.latency_ms is not None and benchmark.student.median_ms > target.latency_ms:
@@ -170,6 +195,8 @@ def build_report(
         workload=benchmark.workload,
         hardware=benchmark.hardware,
         execution=benchmark.execution,
+        form=shipped.spec.form,
+        shortcuts=[*filter(None, [precision.alone]), *(x for journal in journals.values() for x in journal.shortcuts)],
     )
     return _with_quality_verdict(report)
 

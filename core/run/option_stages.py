@@ -14,17 +14,16 @@ from slimgate.core.models.feed import Feed
 from slimgate.core.pruning.checks import check_surgery
 from slimgate.core.pruning.refit import refit_if_better
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.structure.limits import Limits
 from slimgate.core.toolbox import sparsity
 from slimgate.core.toolbox.patch_recovery import recover
-from slimgate.core.toolbox.plain import plan_by_ratio
+from slimgate.core.toolbox.plain import plain_limits, plan_by_ratio
 from slimgate.core.toolbox.qat import QuantizedDistillation
 
 
 def prune_plain(
     teacher: Bundle, data: TrainingData, config: PlainConfig, pruning: PruningConfig, refit: RefitConfig
 ) -> tuple[Bundle, Journal]:
-    limits = Limits(teacher.structure, pruning)
+    limits = plain_limits(teacher, pruning)
     plan = plan_by_ratio(teacher, limits, config)
     if teacher.structure.removes_nothing(plan):
         raise InputError(f"plain.ratio={config.ratio} removes no unit. Raise it, or lower pruning.multiple.")

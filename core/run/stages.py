@@ -1,10 +1,12 @@
 """The stages of a run. Each takes just what its result depends on, which lets a pipeline cache it."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from slimgate.core.base.clock import Clock
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.base.journal import Journal
@@ -13,14 +15,9 @@ from slimgate.core.base.progress import log
 from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import (
     FinetuneConfig,
-    ImportanceConfig,
     ModelConfig,
-    ProbeConfig,
     QuantizeConfig,
     Recipe,
-    RefitConfig,
-    SearchConfig,
-    Target,
     TeacherTrainingConfig,
     Workload,
 )
@@ -31,7 +28,6 @@ from slimgate.core.data.sources import index_data
 from slimgate.core.distributed.launch import on_ranks
 from slimgate.core.measure.benchmark import Benchmark, benchmark
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
 from slimgate.core.measure.timer import check_workload
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
@@ -39,27 +35,21 @@ from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.source import TeacherSource, locate_teacher
 from slimgate.core.models.task import Task, check_task
 from slimgate.core.precision.selection import ship
-from slimgate.core.pruning import search, student
 from slimgate.core.pruning.checks import check_supported
-from slimgate.core.pruning.importance import score_units
-from slimgate.core.pruning.refit import refit_if_better, refit_layers
-from slimgate.core.pruning.solver import estimate_drop, lowest_budget, solve, tighten
-from slimgate.core.pruning.student import GatedStudent
+from slimgate.core.pruning.planner import NEGLIGIBLE
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import has_batchnorm
-from slimgate.core.structure.limits import Limits
 from slimgate.core.toolbox.checks import check_files
 from slimgate.core.toolbox.patch_recovery import recover
 from slimgate.core.training import distill, supervised
-from slimgate.core.training.loop import count_steps
 
 _REASONS_SHOWN = 5
-_TRIAL_STEPS_SHARE = 0.1
 
 
 def fingerprint(
     recipe: Recipe, locate: Callable[[ModelConfig], TeacherSource] = locate_teacher
 ) -> tuple[TeacherSource, TrainingData, Split]:
+    clock = Clock(budget=recipe.time_budget, started=time.time()) if recipe.time_budget else None
     check_workload(recipe.workload)
     pick_device(recipe.device)
     source = locate(recipe.model)
@@ -71,6 +61,7 @@ def fingerprint(
     labels = source.labels or ([] if source.weights and not source.headless else None)
     train, holdout, reporting = index_data(recipe.data, task, labels)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
+    settings["clock"] = clock
     exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
     data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)
     if not data.classes and not task.labels_itself:
@@ -121,82 +112,6 @@ def train_teacher(
     return teacher, journal
 
 
-def choose_target(
-    teacher: Bundle,
-    data: TrainingData,
-    profile: LatencyProfile,
-    max_drop: float,
-    importance: ImportanceConfig,
-    refit: RefitConfig,
-    finetune: FinetuneConfig,
-    quantize: QuantizeConfig,
-) -> Target:
-    """The highest speed-up at which a trial cut keeps the limit. The real run trains longer: that is the margin."""
-    feed, limits = Feed(data, teacher), Limits(teacher.structure, profile.pruning)
-    damage, judge = score_units(teacher, feed, importance), Judge(teacher, feed)
-    refitting = refit.model_copy(update={"rounds": min(1, refit.rounds)})
-    finetuning = finetune.model_copy(update={"steps": int(_TRIAL_STEPS_SHARE * count_steps(finetune, feed))})
-
-    def drop_at(budget: float) -> float:
-        plan = solve(student.initial_logits(damage, profile.cost, budget, limits), profile.cost, budget, limits)
-        trial, _ = distill.finetune(
-            teacher, refit_layers(teacher, teacher.pruned(plan), feed, refitting), feed, finetuning
-        )
-        shipped = ship(trial, profile.precision, feed, quantize)
-        drop = estimate_drop(judge.score_file(shipped, profile.workload.runtime, profile.workload.device))
-        log.info("A trial at %.2f× loses %.1f points.", 1 / budget, drop)
-        return drop
-
-    unpruned = min(1.0, profile.cost(teacher.structure.fractions({})))
-    budget = lowest_budget(drop_at, min(profile.floor, unpruned), unpruned, max_drop)
-    if budget is None:
-        log.info("No trial keeps the limit, so nothing is pruned.")
-    return Target(speedup=1 / budget if budget else 1)
-
-
-def build_gated_student(
-    teacher: Bundle, data: TrainingData, profile: LatencyProfile, target: Target, config: ImportanceConfig
-) -> GatedStudent:
-    profile.check_reachable(target)
-    return student.build_gated_student(teacher, Feed(data, teacher), profile, profile.budget(target), config)
-
-
-@on_ranks
-def lagrangian_train(
-    gated: GatedStudent,
-    data: TrainingData,
-    profile: LatencyProfile,
-    target: Target,
-    config: SearchConfig,
-    probes: ProbeConfig,
-    checkpoint: Path | None = None,
-) -> tuple[GatedStudent, Journal]:
-    teacher = gated.bundle
-    budget = profile.budget(target) / (1 + probes.margin)
-    limits = Limits(teacher.structure, profile.pruning)
-    probe = make_probe(teacher, profile, target) if probes.enabled else None
-    return search.lagrangian_train(gated, Feed(data, teacher), budget, limits, config, probe, probes.every, checkpoint)
-
-
-def export_pruned(
-    teacher: Bundle,
-    gated: GatedStudent,
-    data: TrainingData,
-    profile: LatencyProfile,
-    target: Target,
-    probes: ProbeConfig,
-    config: RefitConfig,
-) -> tuple[Bundle, Journal]:
-    if not gated.logits:
-        return teacher.pruned(teacher.structure.keep_all()), Journal()
-    limits = Limits(teacher.structure, profile.pruning)
-    probe = make_probe(teacher, profile, target) if probes.enabled else None
-    plan, journal = tighten(gated.logits, gated.cost, profile.budget(target), limits, probe, probes)
-    if teacher.structure.removes_nothing(plan):
-        return teacher.pruned(plan), journal
-    return refit_if_better(teacher, gated.bundle.pruned(plan), data, config, journal)
-
-
 def benchmark_pruned(teacher: Bundle, pruned: Bundle, workload: Workload, pairs: Count) -> Benchmark:
     """What the cut alone has gained."""
     return benchmark(teacher, pruned, PrecisionPlan(name="fp32"), workload, pairs)
@@ -213,7 +128,13 @@ def kd_finetune(
 ) -> tuple[Bundle, Journal]:
     if masked.mode == "beside":
         return recover(teacher, pruned, Feed(data, teacher), config, masked, checkpoint)
-    return distill.finetune(teacher, pruned, Feed(data, teacher), config, checkpoint)
+    feed = Feed(data, teacher)
+    if pruned.spec.form and config.steps == "auto" and not (config.epochs or data.clock):
+        start = Judge(teacher, feed)(pruned.working_copy(feed.device))
+        if start.kl < NEGLIGIBLE:
+            log.info("The student is only %.4f from the teacher in KL, so it is not trained.", start.kl)
+            return pruned, Journal(summary={"steps": 0, **start.holdout_figures()})
+    return distill.finetune(teacher, pruned, feed, config, checkpoint)
 
 
 def export_onnx(

@@ -12,8 +12,9 @@ from slimgate.core.measure.latency_profile import profile_latency
 from slimgate.core.measure.throughput import sweep_batch_sizes
 from slimgate.core.precision.selection import choose_precision
 from slimgate.core.reports.report import CUT, EXPORT, SEARCH, TEACHER
-from slimgate.core.run import option_stages, stages
+from slimgate.core.run import cut_stages, option_stages, stages
 from slimgate.core.run.stage import Stage
+from slimgate.core.run.time_budget import plan_effort
 from slimgate.core.toolbox.checks import OPTIONS_WITH_FILES, check_options
 
 
@@ -43,6 +44,9 @@ STAGES = [
     Stage(stages.train_teacher, "Preparing and checking the teacher",
           lambda r, made: (made.teacher, made.untaught, r.model.pretrained, made.data, r.train_teacher),
           {"teacher": "teacher"}, journal=TEACHER),
+    Stage(plan_effort, "Planning the time",
+          lambda r, made: (made.teacher, made.data, made.reporting, r.workload, r.target),
+          {"data": "planned_data"}, when=lambda r: r.time_budget, nodes="trials", cached=False),
     Stage(choose_precision, "Choosing the precision",
           lambda r, made: (made.teacher, made.data, r.precision, _aim(r), r.workload, r.quantize, r.qat.enabled),
           {"precision": "precision"}, nodes="serving"),
@@ -50,17 +54,18 @@ STAGES = [
     Stage(profile_latency, "Profiling latency",
           lambda r, made: (made.teacher, r.workload, made.precision, r.profile, r.pruning),
           {"profile": "profile"}, when=_has_gates, nodes="serving"),
-    Stage(stages.choose_target, "Finding the highest speed-up inside the quality limit",
+    Stage(cut_stages.choose_target, "Finding the highest speed-up inside the quality limit",
           lambda r, made: (made.teacher, made.data, made.profile, r.target.max_drop, r.importance, r.refit, r.finetune,
-                           r.quantize),
+                           r.quantize, r.resolved_form),
           {"target": "chosen_target"}, when=lambda r: _has_gates(r) and not r.target.limits_latency, nodes="trials"),
-    Stage(stages.build_gated_student, "Building the gated student",
-          lambda r, made: (made.teacher, made.data, made.profile, made.target, r.importance),
-          {"gated": "gated_student"}, when=_has_gates),
-    Stage(stages.lagrangian_train, "Training the gates",
-          lambda r, made: (made.gated, made.data, made.profile, made.target, r.search, r.probes),
+    Stage(cut_stages.build_gated_student, "Building the gated student",
+          lambda r, made: (made.teacher, made.data, made.profile, made.target, r.importance, r.resolved_form, r.probes,
+                           r.refit),
+          {"gated": "gated_student"}, when=_has_gates, nodes="probing"),
+    Stage(cut_stages.lagrangian_train, "Training the gates",
+          lambda r, made: (made.gated, made.data, made.profile, made.target, r.search, r.probes, made.teacher),
           {"gated": "trained_gates"}, journal=SEARCH, when=_has_gates, nodes="probing", gpus=lambda r: r.search.gpus),
-    Stage(stages.export_pruned, "Cutting and refitting",
+    Stage(cut_stages.export_pruned, "Cutting and refitting",
           lambda r, made: (made.teacher, made.gated, made.data, made.profile, made.target, r.probes, r.refit),
           {"student": "pruned_student"}, journal=CUT, when=_has_gates, nodes="probing"),
     Stage(option_stages.prune_plain, "Cutting to a ratio",

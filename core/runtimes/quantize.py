@@ -17,6 +17,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from pydantic import Field
 
 from slimgate.core.base.hardware import cpu_features
+from slimgate.core.base.hashing import hash_parts
+from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision
 from slimgate.core.data.batch import Inputs
@@ -38,6 +40,12 @@ class PrecisionPlan(Record):
     float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
+    alone: Shortcut | None = None  # The teacher in the lower precision, if that was tried.
+
+    @property
+    def digest(self) -> str:
+        """Without what was measured, so that runs with the same choice share the later stages."""
+        return hash_parts([self.model_dump_json(exclude={"alone"})])
 
 
 def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]) -> Bundle:

@@ -8,7 +8,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import FAMILIES, load_plugin
-from slimgate.core.structure.families.bert import bert_sublayers, distilbert_sublayers
+from slimgate.core.structure.families.bert import describe_bert, describe_distilbert
 from slimgate.core.structure.families.decoders import gpt2_sublayers, llama_sublayers
 from slimgate.core.structure.families.sublayers import Layers, Sublayer
 from slimgate.core.structure.families.swin import describe_swin
@@ -31,10 +31,10 @@ _FAMILIES: dict[str, Family] = {
     "timm.models.deit.VisionTransformerDistilled": describe_timm_vit,
     "timm.models.swin_transformer.SwinTransformer": describe_swin,
     "transformers.ViTModel": describe_hugging_face_vit,
-    "transformers.BertModel": _by_sublayers(bert_sublayers),
-    "transformers.RobertaModel": _by_sublayers(bert_sublayers),
-    "transformers.XLMRobertaModel": _by_sublayers(bert_sublayers),
-    "transformers.DistilBertModel": _by_sublayers(distilbert_sublayers),
+    "transformers.BertModel": describe_bert,
+    "transformers.RobertaModel": describe_bert,
+    "transformers.XLMRobertaModel": describe_bert,
+    "transformers.DistilBertModel": describe_distilbert,
     "transformers.GPT2Model": _by_sublayers(gpt2_sublayers),
     "transformers.LlamaModel": _by_sublayers(llama_sublayers),
 }

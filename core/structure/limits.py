@@ -1,6 +1,7 @@
 """The plans that are allowed: hardware multiples, a floor for each site, and a cap on dropped blocks."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
@@ -12,9 +13,13 @@ _RANDOM_DROP_RATE = 0.3
 
 
 class Limits:
-    def __init__(self, structure: Structure, config: PruningConfig) -> None:
+    def __init__(self, structure: Structure, config: PruningConfig, free: Collection[str] | None = None) -> None:
+        """Sites that are not `free` stay whole."""
         self.structure = structure
-        self.sizes = {site.name: _allowed_sizes(site, config) for site in structure.sites}
+        whole = {*structure.fixed, *(x.name for x in structure.sites if free is not None and x.name not in free)}
+        self.sizes = {
+            site.name: [site.size] if site.name in whole else _allowed_sizes(site, config) for site in structure.sites
+        }
         self.blocks = [site.name for site in structure.sites if 0 in self.sizes[site.name]]
         self.most_dropped = math.floor(config.max_dropped_blocks * len(self.blocks))
         self.sites = [site for site in structure.sites if len(self.sizes[site.name]) > 1]
@@ -38,7 +43,7 @@ class Limits:
 
 
 def _allowed_sizes(site: Site, config: PruningConfig) -> list[int]:
-    if site.kind not in config.kinds:
+    if site.kind not in (*config.kinds, "rank"):
         return [site.size]
     if site.kind == "block":
         return [0, 1] if config.max_dropped_blocks else [1]

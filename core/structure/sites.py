@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from slimgate.core.config.recipe import SiteKind
+from slimgate.core.structure.tokens import BlockParts
 
 # The kept units of each site, ascending. A site that is not listed keeps all of its units.
 Plan = dict[str, list[int]]
@@ -50,7 +51,7 @@ class Site:
     """Units that are kept or removed together with every tensor slice that belongs to them."""
 
     name: str
-    kind: SiteKind
+    kind: SiteKind | Literal["rank"]
     size: int
     unit: int = 1  # Channels in a unit: more than one for attention heads and groups of a convolution.
     producers: tuple[Span, ...] = ()  # Modules and bare parameters whose output channels these are.
@@ -77,6 +78,19 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Patches:
+    """Of a ViT: what must follow a smaller image, and where tokens can merge."""
+
+    size: int  # Pixels in the side of a patch,
+    side: int  # and patches in that of the image.
+    positions: str  # The parameter that embeds them.
+    image_size: str  # The attribute that the input is checked against.
+    prefix: int  # Tokens before the patches.
+    blocks: tuple[str, ...]  # Empty if the head reads more than the prefix.
+    parts: BlockParts
+
+
+@dataclass(frozen=True)
 class Structure:
     sites: tuple[Site, ...]
     taps: tuple[str, ...]  # Modules whose outputs the student learns to match.
@@ -84,6 +98,8 @@ class Structure:
     folds: tuple[tuple[str, str], ...] = ()  # A convolution, and the BatchNorm that alone reads it.
     left_whole: dict[str, str] = field(default_factory=dict)  # What cannot be pruned, and why.
     any_layout: bool = True  # Whether the model also runs in the faster, channels-last memory format.
+    patches: Patches | None = None
+    fixed: tuple[str, ...] = ()  # Sites that the form needs whole.
 
     def __getitem__(self, name: str) -> Site:
         return next(site for site in self.sites if site.name == name)

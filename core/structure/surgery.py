@@ -53,6 +53,10 @@ def _locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 
 def _remove_outputs(layer: nn.Module, removed: torch.Tensor) -> None:
+    if isinstance(layer, nn.Embedding):
+        layer.embedding_dim -= len(removed)
+        _remove(layer, ["weight"], 1, removed)
+        return
     if isinstance(layer, nn.Linear):
         layer.out_features -= len(removed)
     elif isinstance(layer, nn.Conv2d):

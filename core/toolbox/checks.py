@@ -10,9 +10,8 @@ from slimgate.core.config.recipe import Recipe
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries import own_module
-from slimgate.core.structure.limits import Limits
 from slimgate.core.toolbox.patch_recovery import Patching, stored_ids, tokenizer_ids
-from slimgate.core.toolbox.plain import plan_by_ratio
+from slimgate.core.toolbox.plain import plain_limits, plan_by_ratio
 from slimgate.core.toolbox.sparsity import with_scores
 
 OPTIONS_WITH_FILES = ("plain", "sparsity", "masked")
@@ -40,7 +39,7 @@ def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[
     for key, location in recipe.files.items():
         parts[key.partition(".")[0]].append(hash_file(fresh_path(location)))
     if recipe.plain.scores:
-        plan_by_ratio(teacher, Limits(teacher.structure, recipe.pruning), recipe.plain)
+        plan_by_ratio(teacher, plain_limits(teacher, recipe.pruning), recipe.plain)
     if recipe.sparsity.scores:
         with_scores(teacher, recipe.sparsity.scores)
     if (masked := recipe.masked).enabled:

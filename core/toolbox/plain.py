@@ -3,11 +3,21 @@
 import torch
 
 from slimgate.core.config.options import PlainConfig
+from slimgate.core.config.recipe import PruningConfig
+from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.pruning.importance import weight_norms
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
 from slimgate.core.toolbox.tensor_files import read_tensors
+
+
+def plain_limits(teacher: Bundle, config: PruningConfig) -> Limits:
+    """A text model's stream stays whole: a few of its channels carry it, and a weight's norm does not show which."""
+    is_text = isinstance(teacher.spec.preprocessing, Tokenization)
+    return Limits(
+        teacher.structure, config, [x.name for x in teacher.structure.sites if not (is_text and x.kind == "stream")]
+    )
 
 
 def plan_by_ratio(teacher: Bundle, limits: Limits, config: PlainConfig) -> Plan:

@@ -26,6 +26,7 @@ class QuantizedDistillation(Distillation):
     """It is validated as the real int8 file, so the result is never worse than quantizing what went in."""
 
     name = "qat"
+    blends = False
 
     def __init__(
         self,

@@ -1,6 +1,8 @@
 """Fine-tune the pruned student on the teacher's logits and hidden features."""
 
+import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +26,18 @@ from slimgate.core.models.inference import (
     recalibrate_batchnorm,
 )
 from slimgate.core.models.scores import Evaluation
-from slimgate.core.structure.layers import as_rows, on_outputs
+from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, weighted_layers
 from slimgate.core.structure.sites import without
+from slimgate.core.structure.tokens import groups_of
 from slimgate.core.training.loop import Objective, count_steps, train
 from slimgate.core.training.losses import feature_loss, logit_losses
 from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import hold_zeros, plain_state, whiten
 
+_BLENDS = (0.65, 0.35)
+_LAST_SHARE = 0.25  # Of the weight of the features.
 _RELATIVE_RATE = 2e-3
+_SMALL_IMAGE_RATE = 1e-3  # Such a student starts closer to the best that it can be.
 _TRANSFORMER_RATE = 4e-4  # Whitening magnifies their steps more, and the usual rate undoes their refit.
 
 
@@ -47,6 +53,7 @@ def finetune(
 class Distillation(Objective):
     name = "finetune"
     keeps_best = True  # Or the last.
+    blends = True
 
     def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig) -> None:
         # Evaluation mode: dropout would blur the match, and statistics of small batches would undo the refit.
@@ -54,16 +61,29 @@ class Distillation(Objective):
         self.module: nn.ModuleList = nn.ModuleList([self.model])
         self._teacher, self._student = folded_copy(teacher, feed.device), student
         self._feed, self._config = feed, config
-        self._steps = count_steps(config, feed)
         task = feed.task
         self._temperature = self._first_temperature = or_auto(config.temperature, task.temperature)
         self._feature_weight = or_auto(config.features, task.feature_weight)
         self._label_weight = or_auto(config.label_loss, 1.0 if task.labels_itself or feed.data.classes else 0.0)
         self._rate = _TRANSFORMER_RATE if teacher.structure.has_heads else _RELATIVE_RATE
         self._judge = Judge(teacher, feed)
-        self._taps = teacher.structure.taps if self._feature_weight else ()
-        self._removed = teacher.structure.removed(student.spec.plan, "taps")
+        # For each of the student's taps, the teacher's.
+        self._taps = (
+            dict(zip(student.structure.taps, teacher.structure.taps, strict=True)) if self._feature_weight else {}
+        )
+        self._removed = student.structure.removed(student.spec.plan, "taps")
+        self._patches, view = teacher.structure.patches, student.spec.form.view
+        # Features compare only at the same resolution, while the answers to learn are those of the whole image.
+        self._guide = folded_copy(teacher.formed(view), feed.device) if view and self._taps else self._teacher
+        self._classifiers = [
+            name for name in teacher.spec.architecture.heads if view and name in weighted_layers(self.model)
+        ]
+        if view:
+            self._rate, self.mixes_images = min(self._rate, _SMALL_IMAGE_RATE), feed.data.augment.min_crop < 1
+        self._unread = student.structure.removed(student.spec.plan, "consumers")
+        began = time.perf_counter()
         self.start = self.best = ranks.from_first(self._validate)
+        self.closing_seconds = (1 + len(_BLENDS) + 2 * bool(self._classifiers)) * (time.perf_counter() - began)
         self.best_step = 0
         self.best_state = plain_state(self.model)
         if config.whiten:
@@ -76,11 +96,32 @@ class Distillation(Objective):
 
     def run(self, checkpoint: Path | None) -> tuple[Bundle, Journal]:
         journal = train(self, self._feed, self._config, checkpoint)
+        if self.keeps_best and self.blends and self._config.batchnorm == "frozen":
+            self._try_blends(int(journal.summary["steps"]))
         if self.best_step == 0:
             log.info("Training did not beat its starting point on held-out data, so that is kept.")
         journal.add(0, self.start)
         journal.summary.update(self.best, best_step=self.best_step)
         return self._bundle_of(self.best_state), journal
+
+    def _try_blends(self, step: int) -> None:
+        """Part of the way back to the start, which keeps what all samples taught and drops what single ones did."""
+        end, model = plain_state(self.model), self._student.working_copy(self._feed.device)
+        start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        # A smaller image changes how sure a model is. One factor mends that, and must not decide among the blends.
+        for share in (1.0, *_BLENDS, 0.0) if self._classifiers else _BLENDS:
+            state = {name: x.lerp(end[name], share) if x.is_floating_point() else x for name, x in start.items()}
+            model.load_state_dict(state)
+            figures = ranks.from_first(partial(self._validate_blend, model)) | {"trained_share": share}
+            if figures["holdout_loss"] < self.best["holdout_loss"]:
+                state |= {
+                    x: figures["logit_scale"] * state[x] for x in state if x.rpartition(".")[0] in self._classifiers
+                }
+                self.best, self.best_step, self.best_state = figures, step if share else 0, state
+
+    def _validate_blend(self, model: nn.Module) -> dict[str, float]:
+        scale, evaluation = self._judge.rescaled(model) if self._classifiers else (1.0, self._judge(model))
+        return self._figures(evaluation) | {"logit_scale": scale}
 
     def _bundle_of(self, state: dict[str, torch.Tensor]) -> Bundle:
         model = self._student.working_copy(torch.device("cpu"))
@@ -96,31 +137,47 @@ class Distillation(Objective):
 
     def begin_step(self, step: int) -> None:
         first, last = self._first_temperature, self._config.final_temperature
-        self._temperature = first + (last - first) * progress(step, self._steps)
+        self._temperature = first + (last - first) * progress(step, self.steps)
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
         config = self._config
         wanted: dict[str, torch.Tensor] = {}
         given: dict[str, torch.Tensor] = {}
-        with torch.no_grad(), on_outputs(self._teacher, self._taps, wanted.__setitem__):
-            expected = predict(self._teacher, batch.inputs)
-        with on_outputs(self.model, self._taps, given.__setitem__):
+        last = self._classifiers if self._feature_weight else []
+        with torch.no_grad(), on_outputs(self._guide, self._taps.values(), wanted.__setitem__):
+            with on_inputs(self._teacher, last, wanted.__setitem__):
+                expected = predict(self._teacher, batch.inputs)
+            if self._guide is not self._teacher:
+                predict(self._guide, batch.inputs)
+        with on_outputs(self.model, self._taps, given.__setitem__), on_inputs(self.model, last, given.__setitem__):
             logits = predict(self.model, batch.inputs)
 
         losses = logit_losses(
             self._feed.task, logits, expected, self._temperature, config.logit_mse, self._label_weight, batch.targets
         )
+        read = {name: given.pop(name) for name in last if name in given}
+        if pooled := [(x, without(wanted[name], 1, self._unread.get(name))) for name, x in read.items() if x.ndim == 2]:
+            distances = [feature_loss(*pair, config.feature_loss, None) for pair in pooled]
+            losses["last_features"] = _LAST_SHARE * self._feature_weight * torch.stack(distances).mean()
         if given:
-            kept = {name: without(as_rows(wanted[name]), 2, self._removed.get(name)) for name in given}
+            kept = {name: self._like(given[name], wanted[self._taps[name]], name) for name in given}
             distances = [
                 feature_loss(given[name], kept[name], config.feature_loss, batch.inputs.mask) for name in given
             ]
             losses["features"] = self._feature_weight * torch.stack(distances).mean()
         return losses
 
+    def _like(self, given: torch.Tensor, wanted: torch.Tensor, tap: str) -> torch.Tensor:
+        """The teacher's features on the student's channels and tokens."""
+        if self._patches and given.shape[1] < wanted.shape[1]:
+            prefix, groups = self._patches.prefix, groups_of(given)
+            merged = [groups.pool(wanted[:, prefix:])] if groups else []
+            wanted = torch.cat([wanted[:, :prefix], *merged], 1)
+        return without(as_rows(wanted), 2, self._removed.get(tap))
+
     def end_step(self, step: int) -> dict[str, float]:
         done = step + 1
-        if done % self._config.validate_every and done < self._steps:
+        if done % self._config.validate_every and done < self.steps:
             return {}
         if self._config.batchnorm == "recalibrate":
             recalibrate_batchnorm(self.model, self._calibration())
@@ -131,8 +188,10 @@ class Distillation(Objective):
         return figures | {"temperature": self._temperature}
 
     def _validate(self) -> dict[str, float]:
+        return self._figures(self._evaluate())
+
+    def _figures(self, evaluation: Evaluation) -> dict[str, float]:
         """At temperature 1 whatever the schedule, so that steps can be compared."""
-        evaluation = self._evaluate()
         loss = evaluation.kl + self._label_weight * (evaluation.student.cross_entropy or 0)
         return {"holdout_loss": loss, **evaluation.holdout_figures()}
 

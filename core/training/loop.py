@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from slimgate.core.base.clock import Clock
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log, track
@@ -26,6 +28,7 @@ from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint
 from slimgate.core.training.schedule import learning_rate_factor
 
 _LOG_EVERY = 10
+_TIMED_STEPS = 3
 _USUAL_STEPS: dict[type[LoopConfig], int] = {SearchConfig: 60, FinetuneConfig: 700}
 
 
@@ -33,6 +36,9 @@ class Objective(ABC):
     name: str
     module: nn.Module  # Holds every trained parameter.
     finished = False
+    mixes_images = False
+    steps = 0  # The trainer sets it. Under a time budget, it changes on the way.
+    closing_seconds = 0.0  # What the last step takes beyond the others.
 
     @abstractmethod
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -63,6 +69,10 @@ def count_steps(config: LoopConfig, feed: Feed) -> int:
     return min(steps, math.ceil(config.epochs * feed.size / feed.effort.batch_size_of(config) / ranks.count()))
 
 
+def _clock_of(config: LoopConfig, feed: Feed) -> Clock | None:
+    return feed.data.clock if isinstance(config, FinetuneConfig) and config.steps == "auto" else None
+
+
 def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path | None = None) -> Journal:
     """Resumes from `checkpoint` if it exists. The caller removes it, once the result is safely stored."""
     trainer = _Trainer(objective, feed, config)
@@ -75,9 +85,9 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
     trainer.join_ranks()
 
     with torch.random.fork_rng(devices=[feed.device] if feed.device.type == "cuda" else []):
-        for step in track(range(trainer.done, trainer.steps), objective.name):
+        for step in track(_Pace(objective, trainer.done, _clock_of(config, feed)), objective.name):
             trainer.step(step)
-            last = objective.finished or trainer.done == trainer.steps
+            last = objective.finished or trainer.done == objective.steps
             saving = trainer.done % config.checkpoint_every == 0
             if last or saving or trainer.done % _LOG_EVERY == 0:
                 trainer.record()
@@ -88,6 +98,33 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
 
     trainer.journal.summary.update(steps=trainer.done, batch_size=trainer.batch_size)
     return trainer.journal
+
+
+class _Pace:
+    """The steps that are still to run. With a clock, their number follows from the time that they take."""
+
+    def __init__(self, objective: Objective, first: int, clock: Clock | None) -> None:
+        self._objective, self._first, self._clock = objective, first, clock
+        if clock:
+            objective.steps = max(objective.steps, first + _TIMED_STEPS + 1)
+
+    def __len__(self) -> int:
+        return self._objective.steps - self._first
+
+    def __iter__(self) -> Iterator[int]:
+        step, left_at_first = self._first, self._clock.left if self._clock else 0.0
+        while step < self._objective.steps:
+            if self._clock and (done := step - self._first) >= _TIMED_STEPS:
+                fitting = ranks.from_first(partial(self._count_fitting, self._clock, left_at_first, done))
+                self._objective.steps = step + max(1, fitting)
+                if done == _TIMED_STEPS and fitting < 1:
+                    log.warning("The time budget leaves no time to train, and the run may end late.")
+            yield step
+            step += 1
+
+    def _count_fitting(self, clock: Clock, left_at_first: float, done: int) -> int:
+        left = clock.left
+        return int((left - clock.reserved - self._objective.closing_seconds) * done / (left_at_first - left))
 
 
 class _Losses(nn.Module):
@@ -104,7 +141,7 @@ class _Losses(nn.Module):
 class _Trainer:
     def __init__(self, objective: Objective, feed: Feed, config: LoopConfig) -> None:
         self.objective, self.feed, self.config = objective, feed, config
-        self.steps = count_steps(config, feed)
+        objective.steps = count_steps(config, feed)
         self.done = 0
         self.journal = Journal()
         self.losses: nn.Module = _Losses(objective)
@@ -145,12 +182,13 @@ class _Trainer:
 
     def step(self, step: int) -> None:
         objective, config = self.objective, self.config
-        factor = learning_rate_factor(step, self.steps, config.warmup, config.decay)
+        factor = learning_rate_factor(step, objective.steps, config.warmup, config.decay)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
 
         # Together, the ranks' batches are the one that a single rank would draw at their joint size.
-        batch = self.feed.batch(objective.name, step * ranks.count() + ranks.rank(), self.batch_size)
+        draw = self.feed.mixed_batch if objective.mixes_images else self.feed.batch
+        batch = draw(objective.name, step * ranks.count() + ranks.rank(), self.batch_size)
         while (totals := self._try_backward(step, batch)) is None:
             self.optimizer.zero_grad()
             self.parts = min(2 * self.parts, len(batch))

@@ -53,7 +53,7 @@ def test_gpu_steps_run_on_their_kind_of_gpu_and_the_others_take_none(team):
         assert spec["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") == ("1" if on_gpu else None)
         assert any(volume.get("emptyDir", {}).get("medium") == "Memory" for volume in spec["volumes"]) == on_gpu
     assert nodes["cpu-node"] == {None, "load_teacher", "publish"}
-    assert nodes["training-node"] == {"train_teacher", "build_gated_student", "kd_finetune"}
+    assert nodes["training-node"] == {"train_teacher", "kd_finetune"}
     assert nodes["serving-node"] >= {"fingerprint", "profile_latency", "lagrangian_train", "benchmark", "promote"}
 
 

@@ -20,7 +20,7 @@ from slimgate.core.pruning.gates import project
 from slimgate.core.pruning.search import Dual, Search, lagrangian_train
 from slimgate.core.pruning.solver import lowest_budget, solve, tighten
 from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.run import stages
+from slimgate.core.run import cut_stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from tests.support import interrupt_at, mac_cost, make_data, make_limits, make_teacher, same_weights
 
@@ -184,7 +184,7 @@ def test_projection_holds_floors_and_the_cap():
 @pytest.mark.parametrize("error", [0.7, 1.0, 1.3])
 def test_the_export_tightens_or_loosens_until_the_target_just_holds(error):
     plan, _ = tighten(random_logits(LIMITS), COST, 0.5, LIMITS, runtime(error), ProbeConfig())
-    assert 2.03 <= 1 / (error * latency(plan)) <= 2.15
+    assert 2.01 <= 1 / (error * latency(plan)) <= 2.06
 
 
 def test_a_target_that_never_holds_gives_the_fastest_plan():
@@ -204,7 +204,7 @@ def test_a_target_under_the_floor_is_refused_with_the_best_figure(images, target
         floor=0.25,
     )
     with pytest.raises(InputError, match=r"4\.00× \(2\.5 ms\)"):
-        stages.build_gated_student(TEACHER, make_data(images), profile, target, ImportanceConfig())
+        cut_stages.build_gated_student(TEACHER, make_data(images), profile, target, ImportanceConfig())
 
 
 def test_a_quality_limit_finds_the_fastest_budget_inside_it():

@@ -43,9 +43,8 @@ def test_the_effort_key_scales_the_amounts(teacher, images):
     assert (count_steps(FinetuneConfig(), feed), feed.effort.count("auto", usual=512, least=96)) == (2100, 1536)
 
 
-def test_gate_training_that_would_be_too_short_is_skipped_aloud(heavy, teacher, feed, messages):
+def test_a_heavy_teachers_gates_train_long_enough_to_settle(heavy, teacher, feed):
     limits, cost = make_limits(teacher), mac_cost(teacher)
     damage = {site.name: site.channels(list(range(site.size))) + 1.0 for site in limits.sites}
     student = GatedStudent(teacher, initial_logits(damage, cost, 0.5, limits), cost)
-    assert lagrangian_train(student, feed, 0.5, limits, SearchConfig(), None, 5)[1].summary["steps"] == 0
-    assert "search.steps" in messages.text
+    assert lagrangian_train(student, feed, 0.5, limits, SearchConfig(), None, 5)[1].summary["steps"] == 25

@@ -162,6 +162,7 @@ def test_a_whole_run_ships_one_logit_and_enters_no_autocast_when_that_is_off(bin
     replace_stage(monkeypatch, "choose_precision", lambda *_: PrecisionPlan(name="int8"))
     settings = BRIEF | {f"model.{key}": value for key, value in binary.items()} | {"model.pretrained": True}
     settings |= {f"{loop}.mixed_precision": "off" for loop in LOOPS} | {"probes.enabled": False, "device": "cpu"}
+    settings["form.kinds"] = ["rank"]
     settings = {key: value for key, value in settings.items() if key == "probes.enabled" or "probes" not in key}
     result = compress(binary["id"], tmp_path / "data", speedup=1.5, precision="int8", settings=settings)
     assert entered

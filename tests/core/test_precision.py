@@ -7,9 +7,13 @@ import pytest
 import torch
 
 from slimgate.core import InputError
+from slimgate.core.base.journal import Shortcut
 from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import open_predictor
-from slimgate.core.precision.selection import choose_precision, correct_biases, rank_sensitivity, round_weight, ship
+from slimgate.core.measure.innovations import Moments
+from slimgate.core.models.scores import Evaluation, Quality
+from slimgate.core.precision.rounding import round_with_feedback
+from slimgate.core.precision.selection import choose_precision, rank_sensitivity, round_weight, round_weights, ship
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import as_rows, on_outputs, weighted_layers
 from tests.support import make_feed, make_teacher, same_weights
@@ -57,11 +61,20 @@ def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images
             model(*inputs)
         return as_rows(seen[name]).mean((0, 1))
 
-    corrected = correct_biases(teacher, plan, [inputs], make_feed(teacher, images))
+    corrected = round_weights(teacher, plan, [inputs], make_feed(teacher, images))
     exact = mean_output(teacher.model, False)
     before, after = ((mean_output(bundle.model, True) - exact).norm() for bundle in (teacher, corrected))
     assert after < 0.3 * before
     assert same_weights(teacher.model, make_teacher("grouped").model)
+
+
+def test_rounding_with_feedback_stays_on_the_grid_and_lowers_the_error_of_the_output():
+    torch.manual_seed(0)
+    inputs, weight, moments = torch.randn(4000, 20) @ torch.randn(20, 200), torch.randn(30, 200), Moments()
+    moments.add(inputs)
+    rounded = round_with_feedback(weight, moments, 127)
+    torch.testing.assert_close(round_weight(rounded, 127), rounded, atol=1e-6, rtol=0)
+    assert (inputs @ (rounded - weight).T).norm() < 0.5 * (inputs @ (round_weight(weight, 127) - weight).T).norm()
 
 
 @pytest.fixture
@@ -94,11 +107,12 @@ def test_auto_does_not_round_a_teacher_that_is_fast_enough(teacher, feed, measur
 def test_damage_is_weighed_against_the_pruning_that_it_saves(
     teacher, feed, measured, monkeypatch, wanted, speedup, chosen
 ):
-    monkeypatch.setattr(
-        "slimgate.core.measure.evaluation.Judge.score_file", lambda *_: SimpleNamespace(kl=0.05, drop=1)
-    )
+    score = Evaluation(samples=100, teacher=Quality(), student=Quality(), agreement=0.99, kl=0.05, expected_drop=1)
+    monkeypatch.setattr("slimgate.core.measure.evaluation.Judge.score_file", lambda *_: score)
     monkeypatch.setattr("slimgate.core.precision.selection.rank_sensitivity", lambda *_: ["fc", "conv1"])
-    assert choose(teacher, feed, wanted, Target(speedup=speedup)) == PrecisionPlan(name=chosen)
+    plan = choose(teacher, feed, wanted, Target(speedup=speedup))
+    assert plan.digest == PrecisionPlan(name=chosen).digest
+    assert plan.alone == Shortcut(name="int8 alone", speedup=2, kl=0.05, agreement=0.99)
 
 
 def test_a_layer_with_outliers_stays_in_float(images, measured):
@@ -109,4 +123,4 @@ def test_a_layer_with_outliers_stays_in_float(images, measured):
     feed = make_feed(teacher, images)
     assert rank_sensitivity(teacher, "int8", feed)[0] == "blocks.1.mlp.fc2"
     plan = choose(teacher, feed, config=QuantizeConfig(samples=16, kl_per_doubling=0.01))
-    assert plan == PrecisionPlan(name="int8", float_layers=["blocks.1.mlp.fc2"])
+    assert (plan.name, plan.float_layers) == ("int8", ["blocks.1.mlp.fc2"])

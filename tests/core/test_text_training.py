@@ -53,8 +53,10 @@ def test_the_refit_recovers_much_of_a_random_cut_and_distillation_adds_to_it(kin
     refitted = refit_layers(teacher, cut_of(teacher), feed, RefitConfig(rounds=1, samples=128))
     tuned, _ = finetune(teacher, refitted, feed, FinetuneConfig(steps=30, label_loss=0))
     cut, fitted, distilled = (Judge(teacher, feed)(x.model).kl for x in (cut_of(teacher), refitted, tuned))
-    assert distilled < fitted < 0.5 * cut
-    assert torch.equal(*(x.model.model.get_input_embeddings().weight for x in (tuned, teacher)))
+    assert (
+        distilled < fitted < (0.6 if kind == "bert" else 0.5) * cut
+    )  # BERT's stream is cut too, and its norms with it.
+    assert torch.equal(*(x.model.model.get_input_embeddings().weight for x in (tuned, cut_of(teacher))))
 
 
 def test_token_losses_in_chunks_equal_those_of_all_logits_and_so_do_their_gradients(tmp_path, monkeypatch):

@@ -3,7 +3,33 @@
 from collections.abc import Iterator
 from typing import Any
 
-from slimgate.core.structure.families.sublayers import Sublayer
+from torch import nn
+
+from slimgate.core.structure.families.sublayers import Layers, Sublayer
+from slimgate.core.structure.sites import Structure, spans
+
+# What reads the stream at its end, in BERT, DistilBERT and RoBERTa.
+_READERS = (".pooler.dense", "model.pre_classifier", "model.classifier.dense")
+
+
+def describe_bert(wrapper: Any) -> Structure:
+    return _with_stream(wrapper, Layers(wrapper, list(bert_sublayers(wrapper.model))))
+
+
+def describe_distilbert(wrapper: Any) -> Structure:
+    return _with_stream(wrapper, Layers(wrapper, list(distilbert_sublayers(wrapper.model))))
+
+
+def _with_stream(wrapper: Any, layers: Layers) -> Structure:
+    """Every table writes to the stream, and every norm lies on it."""
+    modules = dict(wrapper.named_modules())
+    tables, norms = (
+        [name for name, x in modules.items() if isinstance(x, kind)] for kind in (nn.Embedding, nn.LayerNorm)
+    )
+    if not (readers := [name for name in modules if name.endswith(_READERS)]):
+        return layers.with_whole_stream()
+    stream = layers.stream("stream", spans(tables), spans(readers), spans(norms), layers.taps())
+    return Structure((*layers.sites(), stream), layers.taps(), "dynamic")
 
 
 def bert_sublayers(model: Any) -> Iterator[Sublayer]:

@@ -7,7 +7,25 @@ from timm.models.vision_transformer import Block
 from torch import nn
 
 from slimgate.core.structure.families.sublayers import Layers, Sublayer, matches
-from slimgate.core.structure.sites import Structure, spans
+from slimgate.core.structure.sites import Patches, Structure, spans
+from slimgate.core.structure.tokens import BlockParts
+
+_TIMM_BLOCK = BlockParts(
+    "norm1",
+    "attn",
+    ("attn.qkv",),
+    ("attn.q_norm", "attn.k_norm"),
+    ("attn.proj", "attn.proj_drop", "ls1", "drop_path1"),
+    ("norm2", "mlp", "ls2", "drop_path2"),
+)
+_HUGGING_FACE_BLOCK = BlockParts(
+    "layernorm_before",
+    "attention",
+    ("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+    (),
+    ("attention.o_proj", "dropout"),
+    ("layernorm_after", "mlp", "dropout"),
+)
 
 
 def describe_timm_vit(model: Any) -> Structure | None:
@@ -36,7 +54,20 @@ def describe_timm_vit(model: Any) -> Structure | None:
     norms = [
         name for name in ("patch_embed.norm", "norm_pre", "norm", "fc_norm") if isinstance(layers[name], nn.LayerNorm)
     ]
-    return _structure(Layers(model, sublayers), ["patch_embed.proj", *tokens], classifiers, norms)
+    return _structure(Layers(model, sublayers), ["patch_embed.proj", *tokens], classifiers, norms, _timm_patches(model))
+
+
+def _timm_patches(model: Any) -> Patches | None:
+    embedding = model.patch_embed
+    if (
+        model.pos_embed is None
+        or model.dynamic_img_size
+        or len({*embedding.grid_size}) + len({*embedding.patch_size}) > 2
+    ):
+        return None
+    blocks = tuple(f"blocks.{index}" for index in range(len(model.blocks))) if model.global_pool == "token" else ()
+    size, side, prefix = embedding.patch_size[0], embedding.grid_size[0], model.num_prefix_tokens
+    return Patches(size, side, "pos_embed", "patch_embed.img_size", prefix, blocks, _TIMM_BLOCK)
 
 
 def describe_hugging_face_vit(wrapper: Any) -> Structure:
@@ -58,12 +89,19 @@ def describe_hugging_face_vit(wrapper: Any) -> Structure:
     embeddings = [
         f"model.vit.embeddings.{name}" for name in ("patch_embeddings.projection", "cls_token", "position_embeddings")
     ]
-    return _structure(Layers(wrapper, sublayers), embeddings, ["model.classifier"], ["model.vit.layernorm"])
+    embedding, patches = wrapper.model.vit.embeddings.patch_embeddings, None
+    if len({*embedding.image_size}) + len({*embedding.patch_size}) == 2:
+        size, blocks = embedding.patch_size[0], tuple(f"model.vit.layers.{x}" for x in range(len(sublayers) // 2))
+        checked = "model.vit.embeddings.image_size"
+        patches = Patches(size, embedding.image_size[0] // size, embeddings[2], checked, 1, blocks, _HUGGING_FACE_BLOCK)
+    return _structure(Layers(wrapper, sublayers), embeddings, ["model.classifier"], ["model.vit.layernorm"], patches)
 
 
-def _structure(layers: Layers, embeddings: list[str], classifiers: list[str], norms: list[str]) -> Structure:
+def _structure(
+    layers: Layers, embeddings: list[str], classifiers: list[str], norms: list[str], patches: Patches | None
+) -> Structure:
     stream = layers.stream("stream", spans(embeddings), spans(classifiers), spans(norms), layers.taps())
-    return Structure((*layers.sites(), stream), layers.taps(), "dynamic")
+    return Structure((*layers.sites(), stream), layers.taps(), "dynamic", patches=patches)
 
 
 def _is_plain(model: Any, blocks: list[str]) -> bool:

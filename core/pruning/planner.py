@@ -1,0 +1,266 @@
+"""Choose the student's form, and how the saving is shared between resolution, tokens, ranks and widths.
+
+Estimates of damage pick a few candidates. Those are built, timed and judged on held-out data, beside the shortcut.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from slimgate.core.base.journal import Shortcut
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import FormKind, ImportanceConfig, ProbeConfig, RefitConfig, Target
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.measure.latency_profile import CostModel, LatencyProfile, Prober, make_probe
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import count_work
+from slimgate.core.models.feed import Feed
+from slimgate.core.pruning import trades
+from slimgate.core.pruning.checks import check_surgery, why_unfit
+from slimgate.core.pruning.importance import Importance, measure_importance
+from slimgate.core.pruning.low_rank import factorable_layers
+from slimgate.core.pruning.refit import has_narrower_layers, refit_layers
+from slimgate.core.pruning.solver import Landing, solve
+from slimgate.core.pruning.student import HEADROOM, GatedStudent, initial_logits
+from slimgate.core.pruning.token_damage import measure_merging
+from slimgate.core.pruning.trades import NOTHING, Offer
+from slimgate.core.pruning.views import View, Views
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.structure.form import Form, rank_site
+from slimgate.core.structure.limits import Limits
+
+NEGLIGIBLE = 0.005  # In KL. Nothing that a search could save is worth its time below this.
+_TRIALS = 3
+_FEW_PAIRS = 12
+_FEWEST_PATCHES = 16
+# For the same KL, a smaller image loses from half to all of the accuracy that a cut does.
+_VIEW_WEIGHT = 0.7
+_OWN_VIEW = View(Form(), 0.0)
+
+
+@dataclass(frozen=True)
+class Mix:
+    view: View
+    tokens: Offer = NOTHING
+    ranks: Offer = NOTHING
+    widths: Offer = NOTHING
+
+    @property
+    def damage(self) -> float:
+        return _VIEW_WEIGHT * self.view.damage + self.tokens.damage + self.ranks.damage + self.widths.damage
+
+    @property
+    def kind(self) -> tuple[int | None, bool, bool, bool]:
+        return self.view.form.image_size, self.tokens.share < 1, self.ranks.share < 1, self.widths.share < 1
+
+
+@dataclass
+class Trial:
+    """Its cut is made and judged only if there is something to compare it with."""
+
+    student: GatedStudent
+    view: View
+    make_cut: Callable[[], Bundle]
+    judge: Callable[[Bundle], float]
+
+    @cached_property
+    def cut(self) -> Bundle:
+        return self.make_cut()
+
+    @cached_property
+    def damage(self) -> float:
+        damage, widths = self.judge(self.cut), " and narrower layers" * has_narrower_layers(self.cut)
+        log.info("With %s%s, the student starts %.3f from the teacher in KL.", self.cut.spec.form, widths, damage)
+        return damage - (1 - _VIEW_WEIGHT) * min(damage, self.view.damage)
+
+
+class Planner:
+    """With `probes` off, it goes by the cost model and times nothing."""
+
+    def __init__(
+        self,
+        teacher: Bundle,
+        feed: Feed,
+        profile: LatencyProfile,
+        kinds: Collection[FormKind],
+        importance: ImportanceConfig,
+        probes: ProbeConfig,
+        refit: RefitConfig,
+    ) -> None:
+        self._teacher, self._feed, self._profile = teacher, feed, profile
+        self._kinds, self._config, self._probes = kinds, importance, probes
+        self._limits, self._judge = Limits(teacher.structure, profile.pruning), Judge(teacher, feed)
+        self._views = Views(teacher, feed, self._judge)
+        self._refit = refit.model_copy(update={"rounds": min(1, refit.rounds)})
+        self._shares: dict[int | None, float] = {}
+
+    def floor(self) -> float:
+        """The latency of the smallest allowed plan on the smallest image."""
+        if not (sizes := list(self._ladder())):
+            return self._profile.floor
+        base, plan = self._teacher.formed(Form(image_size=sizes[-1])), self._limits.smallest_plan()
+        if not self._probes.enabled:
+            return min(self._profile.floor, self._cost_of(base)(base.structure.fractions(plan)))
+        return min(self._profile.floor, 1 / self._prober(base)(plan, _FEW_PAIRS).speedup_interval()[1])
+
+    def choose(self, target: Target, trials: int = _TRIALS) -> Trial:
+        landing = Landing(self._profile.budget(target), self._probes)
+        slower, enough = [_OWN_VIEW], None
+        for size in self._ladder():
+            if self._share(size) <= landing.aim:
+                enough = self._largest_inside(size, slower[-1].form.image_size, landing.aim)
+                break
+            slower.append(self._views[size])
+
+        done = [self._try(Mix(enough), target)] if enough else []
+        if self._token_offers:
+            alone = min(self._mixes(slower, landing.aim, [NOTHING], [NOTHING]), key=_damage, default=None)
+            if alone and alone.damage < NEGLIGIBLE:
+                done.append(self._try(alone, target))
+        if min(map(_damage, done), default=np.inf) >= NEGLIGIBLE:
+            done += [self._try(mix, target) for mix in self._promising(slower, landing.aim, trials)]
+        if not done:  # The offers drop no blocks, and the gates do.
+            done = [self._try(Mix(slower[-1], widths=min(self._width_offers, key=lambda x: x.share)), target)]
+        best = min(done, key=_damage) if done[1:] else done[0]
+        shortcuts = self._shortcuts([view for view in (slower[-1], enough) if view])
+        best.student = replace(best.student, shortcuts=shortcuts)
+        return best
+
+    def _ladder(self) -> Iterator[int]:
+        return self._views.ladder() if "resolution" in self._kinds else iter(())
+
+    def _largest_inside(self, inside: int, outside: int | None, aim: float) -> View:
+        """Between two rungs. Sizes that the strides do not divide are often worse, so the rung competes too."""
+        low, high, step = inside, outside or self._teacher.spec.preprocessing.shape[-1], self._views.finest_step
+        while (middle := (low + high) // (2 * step) * step) > low and self._views.takes(middle):
+            low, high = (middle, high) if self._share(middle) <= aim else (low, middle)
+        return min(self._views[inside], self._views[low], key=_damage)
+
+    def _share(self, size: int | None) -> float:
+        if size not in self._shares:
+            base = self._teacher.formed(Form(image_size=size))
+            timed = self._probes.enabled and size
+            self._shares[size] = (
+                1 / self._prober(base)({}, _FEW_PAIRS).speedup if timed else _whole(self._cost_of(base))
+            )
+        return self._shares[size]
+
+    def _shortcuts(self, views: list[View]) -> list[Shortcut]:
+        found, workload = [], self._profile.workload
+        for view in views:
+            if view.evaluation and self._probes.enabled:
+                plain = PrecisionPlan(name="fp32", runtime=workload.runtime)
+                timing = Prober(self._teacher, workload, plain, self._teacher.formed(view.form))({}, 3 * _FEW_PAIRS)
+                found.append(view.evaluation.as_shortcut(f"{view.form} alone", timing.speedup))
+        return found
+
+    def _mixes(self, views: list[View], aim: float, ranks: list[Offer], widths: list[Offer]) -> Iterator[Mix]:
+        for view in views:
+            share = aim / self._share(view.form.image_size)
+            if offers := trades.cheapest_mix([self._token_offers or [NOTHING], ranks, widths], share):
+                yield Mix(view, *offers)
+
+    def _promising(self, views: list[View], aim: float, count: int) -> list[Mix]:
+        """The estimates for ranks and widths err in different ways, so each is also tried without the other."""
+        ranks, widths = self._rank_offers, self._width_offers
+        ways = [(ranks, widths), (ranks, [NOTHING]), ([NOTHING], widths)]
+        ranked = [sorted(self._mixes(views, aim, *way), key=_damage) for way in ways]
+        mixes = [*(mix for way in ranked for mix in way[:1]), *ranked[0][1:2]]
+        return list({mix.kind: mix for mix in sorted(mixes, key=_damage, reverse=True)}.values())[::-1][:count]
+
+    def _try(self, mix: Mix, target: Target) -> Trial:
+        landing = Landing(self._profile.budget(target), self._probes)
+        if mix.ranks.share < 1 or mix.widths.share < 1:
+            return self._gated(mix, landing.aim)
+        base = self._landed_tokens(mix, target, landing) if mix.tokens.share < 1 else self._base(mix)
+        return Trial(GatedStudent(base, {}, self._cost_of(base)), mix.view, lambda: base, self._distance)
+
+    def _distance(self, student: Bundle) -> float:
+        return self._judge.distance(student.working_copy(self._feed.device))[0]
+
+    def _gated(self, mix: Mix, aim: float) -> Trial:
+        base, importance = self._base(mix), self._importance
+        damage = {rank_site(name): importance.components[name][:rank] for name, rank in mix.ranks.ranks.items()}
+        free = None if mix.widths.share < 1 else damage.keys()
+        limits, cost = Limits(base.structure, self._profile.pruning, free), self._cost_of(base)
+        damage = damage | importance.units
+
+        def plan_for(budget: float) -> dict[str, list[int]]:
+            return solve(initial_logits(damage, cost, budget, limits), cost, budget, limits)
+
+        if self._probes.enabled:
+            plan = plan_for(aim)
+            measured = 1 / self._prober(base)(plan, 2 * _FEW_PAIRS).speedup
+            cost = cost.scaled(measured / cost(base.structure.fractions(plan)))
+        return Trial(
+            GatedStudent(base, initial_logits(damage, cost, HEADROOM * aim, limits), cost),
+            mix.view,
+            lambda: refit_layers(self._teacher, base.pruned(plan_for(aim)), self._feed, self._refit, base),
+            self._distance,
+        )
+
+    def _landed_tokens(self, mix: Mix, target: Target, landing: Landing) -> Bundle:
+        """With no gates to tighten later, the schedule itself has to meet the target."""
+
+        def offer_for(latency: float) -> Offer:
+            offers, share = self._token_offers, latency / self._share(mix.view.form.image_size)
+            return (trades.cheapest_mix([offers], share) or [min(offers, key=lambda offer: offer.share)])[0]
+
+        def measure(offer: Offer) -> float:
+            base = self._base(replace(mix, tokens=offer))
+            return make_probe(self._teacher, self._profile, target, base)({}, self._probes.pairs)
+
+        offer, _ = landing.approach(offer_for, measure if self._probes.enabled else None)
+        return self._base(replace(mix, tokens=offer))
+
+    def _base(self, mix: Mix) -> Bundle:
+        form, patches = mix.view.form, self._teacher.structure.patches
+        if patches and mix.tokens.tokens:
+            count = (form.image_size // patches.size if form.image_size else patches.side) ** 2
+            kept = {name: int(np.ceil(x * count)) for name, x in zip(patches.blocks, mix.tokens.tokens, strict=True)}
+            form = form.model_copy(update={"tokens": {name: keep for name, keep in kept.items() if keep < count}})
+        bases = self._importance.bases if mix.ranks.ranks else {}
+        return self._teacher.formed(form.model_copy(update={"ranks": mix.ranks.ranks}), bases)
+
+    def _cost_of(self, base: Bundle) -> CostModel:
+        return self._profile.cost.of(count_work(base)) if base.spec.form else self._profile.cost
+
+    def _prober(self, base: Bundle) -> Prober:
+        return Prober(self._teacher, self._profile.workload, self._profile.precision, base)
+
+    @cached_property
+    def _importance(self) -> Importance:
+        check_surgery(self._teacher, self._limits)
+        layers = factorable_layers(self._teacher, self._profile.pruning.multiple) if "rank" in self._kinds else []
+        layers = [name for name in layers if name not in self._profile.precision.float_layers]
+        if layers and (why := why_unfit(self._teacher, Form(ranks=dict.fromkeys(layers, 2)))):
+            log.info("No layer is factored, because the model would not run so (%s).", why)
+            layers = []
+        return measure_importance(self._teacher, self._feed, self._config, layers)
+
+    @cached_property
+    def _width_offers(self) -> list[Offer]:
+        return [NOTHING, *trades.width_offers(self._importance.units, self._profile.cost, self._limits)]
+
+    @cached_property
+    def _rank_offers(self) -> list[Offer]:
+        profile, components = self._profile, self._importance.components
+        return [NOTHING, *trades.rank_offers(self._teacher, components, profile.cost, profile.pruning.multiple)]
+
+    @cached_property
+    def _token_offers(self) -> list[Offer]:
+        patches = self._teacher.structure.patches
+        if not ("tokens" in self._kinds and patches and patches.blocks and patches.side**2 >= _FEWEST_PATCHES):
+            return []
+        damage = measure_merging(self._teacher, self._feed, self._feed.effort.count("auto", usual=256, least=48))
+        return [NOTHING, *trades.token_offers(self._teacher, damage, self._profile.cost)]
+
+
+def _damage(candidate: Mix | Trial | View) -> float:
+    return candidate.damage
+
+
+def _whole(cost: CostModel) -> float:
+    return sum(amount for _, amount in cost.terms)

@@ -1,0 +1,64 @@
+"""The teacher on smaller images: what each size saves, and what it loses."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slimgate.core.base.progress import log
+from slimgate.core.data.images import Preprocessing
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.scores import Evaluation
+from slimgate.core.structure.form import Form
+
+_RUNGS = 14  # In the teacher's size, which makes steps of 16 px at 224.
+_SMALLEST_SHARE, _SMALLEST_SIDE = 0.4, 16
+_CLOSER = 0.875  # A closer crop keeps objects nearer to the size that the teacher knows.
+
+
+@dataclass(frozen=True)
+class View:
+    form: Form
+    damage: float
+    evaluation: Evaluation | None = None  # None for the teacher's own view.
+
+
+class Views:
+    """Each size is judged once, and only when it is asked for."""
+
+    def __init__(self, teacher: Bundle, feed: Feed, judge: Judge) -> None:
+        self._teacher, self._feed, self._judge = teacher, feed, judge
+        self._side, patches = teacher.spec.preprocessing.shape[-1], teacher.structure.patches
+        self.finest_step = patches.size if patches else 2
+        self._step = patches.size if patches else 2 ** max(1, round(math.log2(self._side / _RUNGS)))
+        self._judged: dict[int, View] = {}
+
+    def ladder(self) -> Iterator[int]:
+        """Falling sizes. It ends before the first that the model cannot take."""
+        if not isinstance(self._teacher.spec.preprocessing, Preprocessing):
+            return
+        smallest = max(_SMALLEST_SIDE, int(_SMALLEST_SHARE * self._side))
+        for size in range((self._side - 1) // self._step * self._step, smallest - 1, -self._step):
+            if size not in self._judged and not self.takes(size):
+                return
+            yield size
+
+    def takes(self, size: int) -> bool:
+        try:
+            self._teacher.formed(Form(image_size=size)).model(*self._teacher.example(1))
+        except Exception as error:  # The model's own code may raise anything.
+            log.info("The model does not run at %d px (%s).", size, str(error).partition("\n")[0][:120])
+            return False
+        return True
+
+    def __getitem__(self, size: int) -> View:
+        """With the better of two crops."""
+        if size not in self._judged:
+            closer = max(size, 2 * round(_CLOSER * self._side / 2))
+            forms = [Form(image_size=size), *([Form(crop=closer, image_size=size)] if closer < self._side else [])]
+            self._judged[size] = min(map(self._judge_view, forms), key=lambda view: view.damage)
+        return self._judged[size]
+
+    def _judge_view(self, form: Form) -> View:
+        return View(form, *self._judge.distance(self._teacher.formed(form).working_copy(self._feed.device)))

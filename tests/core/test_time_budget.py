@@ -1,0 +1,84 @@
+"""Against a clock that only the test moves."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from slimgate.core import InputError
+from slimgate.core.base.clock import Clock
+from slimgate.core.config.recipe import FinetuneConfig, Target, Workload
+from slimgate.core.config.settings import make_recipe
+from slimgate.core.models.feed import Feed
+from slimgate.core.run import time_budget
+from slimgate.core.run.time_budget import Speed, plan_effort
+from slimgate.core.training.distill import Distillation, finetune
+from tests.support import make_data, make_limits
+
+USUAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
+
+
+@pytest.fixture(autouse=True)
+def now(monkeypatch):
+    now = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr("slimgate.core.base.clock.time", SimpleNamespace(time=lambda: now.seconds))
+    return now
+
+
+def budgeted(images, budget, **clock):
+    return make_data(images).model_copy(update={"clock": Clock(budget=budget, **{"started": 0} | clock)})
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("20m", 1200), ("1.5 h", 5400), ("90s", 90), ("5min", 300), (45, 45)])
+def test_a_budget_is_read_with_its_unit(text, seconds):
+    assert make_recipe({}, USUAL | {"time_budget": text}).time_budget == seconds
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"time_budget": "soon"}, "such as 90s, 20m or 1.5h"),
+        ({"time_budget": "0m"}, "greater than 0"),
+        ({"time_budget": "5m", "effort": 2}, "effort cannot be set beside it"),
+        ({"time_budget": "5m", "finetune.steps": 9}, "finetune.steps cannot be set beside it"),
+    ],
+)
+def test_a_budget_that_cannot_hold_is_refused(settings, cause):
+    with pytest.raises(InputError, match=cause):
+        make_recipe({}, USUAL | settings)
+
+
+def test_a_later_run_with_the_same_budget_finds_the_cache(images):
+    assert budgeted(images, 60).digest == budgeted(images, 60, started=9, reserved=5).digest
+    assert budgeted(images, 60).digest != budgeted(images, 90).digest
+
+
+def test_the_effort_follows_the_budget_and_too_little_is_refused(teacher, images, monkeypatch):
+    monkeypatch.setattr(time_budget, "measure_speed", lambda *_: Speed(forward=0.01, export=1, call=0.02, scoring=20))
+
+    def plan(budget):
+        data = budgeted(images, budget)
+        return plan_effort(teacher, data, data.holdout, Workload(), Target(speedup=2))
+
+    assert [plan(60 * minutes).effort for minutes in (3, 8, 15, 60)] == [0.25, 0.5, 1, 2]
+    assert plan(600).clock.reserved == pytest.approx(30 + 6 + 1.5 * (20 + 240 * 0.02))
+    with pytest.raises(InputError, match=r"budget is 1 min, .* needs about 2\.2 without any training"):
+        plan(60)
+
+
+@pytest.mark.parametrize(("budget", "steps"), [(2100, 20), (4100, 30), (150, 4)])
+def test_the_finetune_ends_when_its_time_does_though_the_machine_slows(
+    budget, steps, teacher, images, now, monkeypatch, messages
+):
+    end_step = Distillation.end_step
+
+    def timed(self, step):
+        now.seconds += 100 if step < 20 else 200
+        return end_step(self, step)
+
+    monkeypatch.setattr(Distillation, "end_step", timed)
+    student = teacher.pruned(make_limits(teacher, min_keep=0.7).smallest_plan())
+    feed = Feed(budgeted(images, budget, reserved=50), teacher)
+    _, journal = finetune(teacher, student, feed, FinetuneConfig(batch_size=2))
+    assert journal.summary["steps"] == steps
+    assert max(step for step, _ in journal.curves["holdout_loss"]) == steps
+    assert ("no time to train" in messages.text) == (budget == 150)
