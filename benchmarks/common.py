@@ -22,6 +22,7 @@ WORK = Path(__file__).parent / "work"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _VIT, _SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALL_IMAGES, _HALF_EFFORT = {"workload.image_size": IMAGE_SIZE}, {"effort": 0.5}
+_BUDGETED = {"time_budget": "8m"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,20 @@ TRANSFORMER_RUNS = {
     "vit": Run("ViT-B, 1.5×, fp32, effort 0.5", _VIT, "imagewoof", 1.5, "fp32", _HALF_EFFORT),
     "smollm": Run("SmolLM2, 1.25×, fp32, effort 0.5", _SMOLLM, "wikitext2", 1.25, "fp32", _HALF_EFFORT),
 }
-RUNS = RESNET_RUNS | TRANSFORMER_RUNS
+IMAGENET_RUNS = {
+    "1k-resnet18-2x": Run("ResNet-18, 2×, fp32", RESNET18, "imagenet1k", 2, "fp32"),
+    **{
+        f"1k-resnet18-2x-seed{x}": Run(f"ResNet-18, 2×, fp32, seed {x}", RESNET18, "imagenet1k", 2, "fp32", {"seed": x})
+        for x in (1, 2)
+    },
+    "1k-resnet18-4x": Run("ResNet-18, 4×, auto", RESNET18, "imagenet1k", 4, "auto"),
+    "1k-resnet50-2x": Run("ResNet-50, 2×, fp32", RESNET50, "imagenet1k", 2, "fp32"),
+    "1k-vit": Run("ViT-B, 1.5×, fp32", _VIT, "imagenet1k", 1.5, "fp32"),
+    "1k-budget": Run("ResNet-18, 2×, fp32, in 8 min", RESNET18, "imagenet1k", 2, "fp32", _BUDGETED),
+}
+RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS
+# Those that are set beside Torch-Pruning and the shortcuts.
+CONTESTED = ("1k-resnet18-2x", "1k-resnet18-4x", "1k-resnet50-2x", "1k-vit", "resnet18-2x")
 
 
 class Setting:
@@ -75,7 +89,7 @@ class Setting:
 
     def score(self, shipped: Bundle) -> str:
         """On the reporting split."""
-        spec, predictor = self.teacher.spec, open_predictor(shipped, "onnxruntime", "cpu")
+        spec, predictor = shipped.spec, open_predictor(shipped, "onnxruntime", "cpu")
         batches = open_reader(self.reporting, spec, torch.device("cpu")).batches(self.reporting.most_scored)
         return quality(spec.task.quality(((predictor(x.inputs), x.targets) for x in batches), spec.labels).model_dump())
 

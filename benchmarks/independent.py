@@ -13,30 +13,38 @@ _SESSIONS, _ROUNDS, _BURST = 4, 10, 6
 
 
 def independent_speedup(teacher_id: str, student: bytes) -> float:
-    """Each model runs in bursts with warm caches, as it does when it is served alone."""
-    teacher = io.BytesIO()
-    sample = onnxruntime.InferenceSession(student, providers=["CPUExecutionProvider"])
-    inputs = np.random.default_rng(0).standard_normal((1, *sample.get_inputs()[0].shape[1:]), np.float32)
-    classes = sample.run(None, {"images": inputs})[0].shape[1]
-    del sample  # Its threads would disturb the timing.
+    """Of a timm model."""
+    teacher, sample = io.BytesIO(), _open(student)
+    inputs = _inputs_of(sample)
+    classes = sample.run(None, inputs)[0].shape[1]
     model = timm.create_model(teacher_id.removeprefix("timm/"), pretrained=True, num_classes=classes).eval()
-    torch.onnx.export(model, (torch.from_numpy(inputs),), teacher, dynamo=False, input_names=["images"])
+    torch.onnx.export(model, (torch.from_numpy(inputs["images"]),), teacher, dynamo=False, input_names=["images"])
+    return compare(teacher.getvalue(), student)
+
+
+def compare(teacher: bytes, student: bytes, sessions: int = _SESSIONS) -> float:
+    """Each model runs on images of its own size, in bursts with warm caches, as it does when it is served alone."""
+    ratios = []
+    for _ in range(sessions):
+        slow, fast = _open(teacher), _open(student)
+        ratios += [_burst(slow) / _burst(fast) for _ in range(_ROUNDS)]
+    return statistics.median(ratios)
+
+
+def _open(content: bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
-    def burst(session: onnxruntime.InferenceSession) -> float:
-        seconds = []
-        for _ in range(_BURST):
-            start = time.perf_counter()
-            session.run(None, {"images": inputs})
-            seconds.append(time.perf_counter() - start)
-        return statistics.median(seconds[1:])
 
-    ratios = []
-    for _ in range(_SESSIONS):
-        slow, fast = (
-            onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-            for content in (teacher.getvalue(), student)
-        )
-        ratios += [burst(slow) / burst(fast) for _ in range(_ROUNDS)]
-    return statistics.median(ratios)
+def _inputs_of(session: onnxruntime.InferenceSession) -> dict[str, np.ndarray]:
+    return {"images": np.random.default_rng(0).standard_normal((1, *session.get_inputs()[0].shape[1:]), np.float32)}
+
+
+def _burst(session: onnxruntime.InferenceSession) -> float:
+    inputs, seconds = _inputs_of(session), []
+    for _ in range(_BURST):
+        start = time.perf_counter()
+        session.run(None, inputs)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])

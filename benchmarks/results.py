@@ -7,6 +7,7 @@ from benchmarks import page
 from benchmarks.page import Cells, Lines, number
 
 RESNETS, TRANSFORMERS, ZOO, LOAD = "ResNets", "Transformers", "The timm zoo", "Verdicts under load"
+IMAGENET = "ImageNet"
 
 
 def record(row: str, lines: Lines) -> None:
@@ -57,7 +58,9 @@ def _plot(lines: list[Cells]) -> None:
     for name, accuracy in {line["run"].partition(",")[0]: line["teacher"] for line in lines}.items():
         point(name, 1, accuracy, "ks")
     for line in lines:
-        point(line["run"], 1 / number(line["speed-up"]), line["top-1"], "C1^" if line["row"] == "peer" else "C0o")
+        point(
+            line["run"], 1 / number(line["speed-up"]), line["top-1"], "C1^" if line["row"].startswith("peer") else "C0o"
+        )
     axes.set(
         xlim=(0, 1.15), xlabel="latency as a share of its teacher's, ONNX Runtime CPU, batch 1", ylabel="top-1 (%)"
     )

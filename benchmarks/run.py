@@ -9,14 +9,15 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from benchmarks import ablation, latency_checks, load, magnitude, peer, sizes, toolbox, whole_runs, zoo
-from benchmarks.common import RUNS, TRANSFORMER_RUNS
+from benchmarks import ablation, latency_checks, load, magnitude, peer, shortcuts, sizes, toolbox, whole_runs, zoo
+from benchmarks.common import CONTESTED, RUNS, TRANSFORMER_RUNS
 from benchmarks.results import record
 
 # Each takes the data folder, and gives `Lines`. What stands before a slash names a group.
 ROWS = {
     **{name: partial(whole_runs.whole_run, name) for name in RUNS},
-    "peer": peer.run_peer,
+    **{f"peer/{name}": partial(peer.run_peer, name) for name in CONTESTED},
+    **{f"shortcut/{name}": partial(shortcuts.feed_smaller, name) for name in CONTESTED},
     **{f"{name}-magnitude": partial(magnitude.prune_by_magnitude, name) for name in TRANSFORMER_RUNS},
     "imagenet/idle": partial(whole_runs.imagenet_run, 0, 1),
     "imagenet/busy": partial(whole_runs.imagenet_run, 4, 0.2),

@@ -18,7 +18,7 @@ from slimgate.core.measure.throughput import sweep_batch_sizes
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.precision.selection import ship
-from slimgate.core.run import option_stages, stages
+from slimgate.core.run import cut_stages, option_stages, stages
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.limits import Limits
@@ -40,9 +40,9 @@ class _Study:
         recipe, self._judge = setting.recipe, Judge(setting.teacher, setting.feed)
         self.steps, start = str(steps), time.perf_counter()
         aimed = (self.data, setting.profile, recipe.target)
-        gated = stages.build_gated_student(self.teacher, *aimed, recipe.importance)
-        gated, _ = stages.lagrangian_train(gated, *aimed, recipe.search, recipe.probes)
-        self.cut, _ = stages.export_pruned(self.teacher, gated, *aimed, recipe.probes, recipe.refit)
+        gated = cut_stages.build_gated_student(self.teacher, *aimed, recipe.importance)
+        gated, _ = cut_stages.lagrangian_train(gated, *aimed, recipe.search, recipe.probes)
+        self.cut, _ = cut_stages.export_pruned(self.teacher, gated, *aimed, recipe.probes, recipe.refit)
         self.cut_seconds = time.perf_counter() - start
         self.default, self.seconds = _timed(self.finetuner(), self.cut, steps)
 

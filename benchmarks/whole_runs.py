@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
-from benchmarks.common import RESNET18, RESNET_RUNS, RUNS, WORK, quality
+from benchmarks.common import IMAGENET_RUNS, RESNET18, RESNET_RUNS, RUNS, WORK, quality
 from benchmarks.generation import generate_greedily
 from benchmarks.independent import independent_speedup
 from benchmarks.load import SPIN, beside
 from benchmarks.page import Cells, Lines, percent
-from benchmarks.results import RESNETS, TRANSFORMERS
+from benchmarks.results import IMAGENET, RESNETS, TRANSFORMERS
 from slimgate.core import load
+from slimgate.core.structure.form import Form
 
 _PROMPTS = ["The history of the city begins", "In 1990 , the band released", "She was born in", "The main reason is"]
 _NEW_TOKENS = 32
@@ -56,15 +57,23 @@ def whole_run(name: str, data: Path) -> Lines:
         raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     steps, student, speedup = report["step_seconds"], quality(report["student"]), f"{report['speedup']:.2f}×"
     line = {"run": run.title, "teacher": quality(report["teacher"]), "memory": f"{peak_bytes / 1e9:.1f} GB"}
-    if name in RESNET_RUNS:
+    line["form"] = str(Form.model_validate(report["form"]))
+    training = f"{sum(steps[step] for step in _TRAINING_STEPS) / 60:.1f} min"
+    if name in IMAGENET_RUNS:
+        line |= {"top-1": student, "speed-up": speedup, "precision": report["precision"]}
+        line |= {"independent timing": _time_again(run.model, folder)} if run.model.startswith("timm/") else {}
+        yield IMAGENET, line | {"training": training, "time": f"{seconds / 60:.1f} min"}
+    elif name in RESNET_RUNS:
         line |= {"top-1": student, "speed-up": speedup, "independent timing": _time_again(run.model, folder)}
-        line |= {"agreement": percent(report["agreement"]), "time": f"{seconds / 60:.1f} min"}
+        line |= {"agreement": percent(report["agreement"]), "training": training, "time": f"{seconds / 60:.1f} min"}
         yield RESNETS, line | {"cached run": f"{run_slimgate(folder, run.keys(data)).seconds:.0f} s"}
     else:
         line |= {"student": student, "speed-up": speedup, "precision": report["precision"]}
-        training = sum(steps[step] for step in _TRAINING_STEPS)
-        yield TRANSFORMERS, line | {"training": f"{training / 60:.1f} min", "whole run": f"{seconds / 60:.1f} min"}
-    yield "Seconds for each step", {"run": run.title} | {step: f"{value:.0f}" for step, value in steps.items()}
+        yield TRANSFORMERS, line | {"training": training, "whole run": f"{seconds / 60:.1f} min"}
+    yield (
+        "Seconds for each step",
+        {"run": f"{run.title}, {run.data}"} | {step: f"{value:.0f}" for step, value in steps.items()},
+    )
     if report["student"]["perplexity"]:
         likeness = {"KL": f"{report['kl']:.2f}", "agreement": f"{report['agreement']:.0%}"}
         likeness |= {"tokens scored": f"{report['samples']:,}", "same tokens": _compare_generation(folder / "out")}
