@@ -33,6 +33,7 @@ from slimgate.core.structure.limits import Limits
 
 NEGLIGIBLE = 0.005  # In KL. Nothing that a search could save is worth its time below this.
 _TRIALS = 3
+_ROOM = 0.85  # Of the aim. A mix must be able to go further, in case the cost model flatters it.
 _FEW_PAIRS = 12
 _FEWEST_PATCHES = 16
 # For the same KL, a smaller image loses from half to all of the accuracy that a cut does.
@@ -64,6 +65,7 @@ class Trial:
     view: View
     make_cut: Callable[[], Bundle]
     judge: Callable[[Bundle], float]
+    reaches: bool = True  # The target. One that does not is a last resort.
 
     @cached_property
     def cut(self) -> Bundle:
@@ -114,13 +116,14 @@ class Planner:
                 break
             slower.append(self._views[size])
 
-        done = [self._try(Mix(enough), target)] if enough else []
+        done = [self._try(Mix(enough := self._landed_view(enough, target, landing)), target)] if enough else []
         if self._token_offers:
             alone = min(self._mixes(slower, landing.aim, [NOTHING], [NOTHING]), key=_damage, default=None)
             if alone and alone.damage < NEGLIGIBLE:
                 done.append(self._try(alone, target))
-        if min(map(_damage, done), default=np.inf) >= NEGLIGIBLE:
+        if min((trial.damage for trial in done if trial.reaches), default=np.inf) >= NEGLIGIBLE:
             done += [self._try(mix, target) for mix in self._promising(slower, landing.aim, trials)]
+        done = [trial for trial in done if trial.reaches]
         if not done:  # The offers drop no blocks, and the gates do.
             done = [self._try(Mix(slower[-1], widths=min(self._width_offers, key=lambda x: x.share)), target)]
         best = min(done, key=_damage) if done[1:] else done[0]
@@ -137,6 +140,16 @@ class Planner:
         while (middle := (low + high) // (2 * step) * step) > low and self._views.takes(middle):
             low, high = (middle, high) if self._share(middle) <= aim else (low, middle)
         return min(self._views[inside], self._views[low], key=_damage)
+
+    def _landed_view(self, view: View, target: Target, landing: Landing) -> View:
+        """The timings that found it were too brief to promise the target."""
+        for _ in range(self._probes.attempts if self._probes.enabled else 0):
+            probe = make_probe(self._teacher, self._profile, target, self._teacher.formed(view.form))
+            smaller = (view.form.image_size or 0) - self._views.finest_step
+            if probe({}, self._probes.pairs) <= landing.slowest or not (smaller > 0 and self._views.takes(smaller)):
+                break
+            view = self._views[smaller]
+        return view
 
     def _share(self, size: int | None) -> float:
         if size not in self._shares:
@@ -174,8 +187,8 @@ class Planner:
         landing = Landing(self._profile.budget(target), self._probes)
         if mix.ranks.share < 1 or mix.widths.share < 1:
             return self._gated(mix, landing.aim)
-        base = self._landed_tokens(mix, target, landing) if mix.tokens.share < 1 else self._base(mix)
-        return Trial(GatedStudent(base, {}, self._cost_of(base)), mix.view, lambda: base, self._distance)
+        base, reaches = self._landed_tokens(mix, target, landing) if mix.tokens.share < 1 else (self._base(mix), True)
+        return Trial(GatedStudent(base, {}, self._cost_of(base)), mix.view, lambda: base, self._distance, reaches)
 
     def _distance(self, student: Bundle) -> float:
         return self._judge.distance(student.working_copy(self._feed.device))[0]
@@ -199,9 +212,10 @@ class Planner:
             mix.view,
             lambda: refit_layers(self._teacher, base.pruned(plan_for(aim)), self._feed, self._refit, base),
             self._distance,
+            cost(base.structure.fractions(limits.smallest_plan())) <= _ROOM * aim,
         )
 
-    def _landed_tokens(self, mix: Mix, target: Target, landing: Landing) -> Bundle:
+    def _landed_tokens(self, mix: Mix, target: Target, landing: Landing) -> tuple[Bundle, bool]:
         """With no gates to tighten later, the schedule itself has to meet the target."""
 
         def offer_for(latency: float) -> Offer:
@@ -212,8 +226,8 @@ class Planner:
             base = self._base(replace(mix, tokens=offer))
             return make_probe(self._teacher, self._profile, target, base)({}, self._probes.pairs)
 
-        offer, _ = landing.approach(offer_for, measure if self._probes.enabled else None)
-        return self._base(replace(mix, tokens=offer))
+        offer, journal = landing.approach(offer_for, measure if self._probes.enabled else None)
+        return self._base(replace(mix, tokens=offer)), journal.summary.get("speedup", np.inf) >= 1 / landing.slowest
 
     def _base(self, mix: Mix) -> Bundle:
         form, patches = mix.view.form, self._teacher.structure.patches

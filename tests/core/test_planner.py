@@ -111,3 +111,15 @@ def test_the_report_and_its_page_set_the_student_beside_each_shortcut(images, mo
     assert 1.5 * report.shortcuts[-1].speedup == pytest.approx(report.speedup)
     assert rows[-1][:3] == ("student", f"{report.speedup:.2f}×", f"{report.stages['export']['accuracy']:.1%}")
     assert all(f"<th>{row[0]}</th><td>{row[1]}</td>" in render_report(report) for row in rows)
+
+
+def test_a_form_that_measures_too_slow_loses_to_one_that_meets_the_target(images, monkeypatch):
+    def merging_gains_nothing(baseline, candidate, *_):
+        share = ((candidate.spec.form.image_size or 32) / 32) ** 2
+        return Comparison(np.ones((1, 3)), np.full((1, 3), share))
+
+    monkeypatch.setattr("slimgate.core.measure.latency_profile.time_against", merging_gains_nothing)
+    teacher, kinds = make_teacher("vit"), FormConfig(kinds=["resolution", "tokens"])
+    profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PruningConfig(kinds=["block"]))
+    aimed = (make_data(images), profile, Target(speedup=1.1), ImportanceConfig(samples=16))
+    assert cut_stages.build_gated_student(teacher, *aimed, kinds, ProbeConfig()).bundle.spec.form.image_size == 24
