@@ -29,6 +29,7 @@ SETTINGS = BRIEF | {
     "target.speedup": 1.05,
     "probes.margin": 0.5,
     "promotion.max_drop": 100,
+    "form.kinds": [],  # So that there are gates to train.
     "search.steps": 120,
     "search.patience": None,
     "search.checkpoint_every": 10,

@@ -42,6 +42,7 @@ class Project:
             "workload": {"batch_size": 16},
             "target": {"speedup": 1.3},
             "precision": "fp32",
+            "form": {"kinds": []},  # Colours need no resolution, so the gates would have nothing to do.
             "tracking": {"model_name": "colours"},
         }
         (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.slow
 
 SETTINGS = {"finetune.steps": 200, "finetune.checkpoint_every": 10}
 FULL_DISK = """
-from slimgate.core.run import stages
-stages.tighten = lambda *_: open("/dev/full", "wb", 0).write(b"weights")
+from slimgate.core.run import cut_stages
+cut_stages.tighten = lambda *_: open("/dev/full", "wb", 0).write(b"weights")
 """
 OWN_PIPELINE = """
 import json, sys, pytest

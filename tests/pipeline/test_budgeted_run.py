@@ -1,0 +1,38 @@
+"""A student of another form, under a time budget, from the command line to the registry."""
+
+import json
+
+import mlflow
+import numpy as np
+import pytest
+import torch
+
+from slimgate import core
+from tests.pipeline.project import SLIMGATE, Project, patched
+
+pytestmark = pytest.mark.slow
+
+# A clock that gains five seconds with each look, so that no machine's speed decides the test.
+FAST_CLOCK = """
+import itertools
+from slimgate.core.base.clock import Clock
+looks = itertools.count()
+Clock.left = property(lambda self: self.budget - 5 * next(looks))
+"""
+
+
+def test_a_budgeted_run_registers_a_student_that_takes_the_teachers_input(tmp_path, monkeypatch):
+    project = Project(tmp_path, "vit")
+    report = project.run(patched(FAST_CLOCK), **{"form.kinds": "auto", "finetune.steps": "auto", "time_budget": "8m"})
+    assert report["form"]["image_size"] or report["form"]["tokens"]
+    assert report["steps"]["plan_effort"] == "ran"
+    assert "min left)" in project.output
+    assert "px alone" in project.output
+    assert report["student"]["accuracy"] > 0.8
+    assert json.loads((tmp_path / "out" / "manifest.json").read_text())["format_version"] == 2
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", project.uri)
+    images = torch.randn(3, 3, 32, 32)
+    served = mlflow.pyfunc.load_model(report["registered_model"]).predict({"images": images.numpy()})
+    np.testing.assert_allclose(served["logits"], core.load(tmp_path / "out")(images).detach(), atol=1e-4)
+    assert project.call([SLIMGATE, "evaluate", "out", "--data", "data"]) == 0, project.output
