@@ -33,7 +33,7 @@ class Form(Record):
         parts = {
             f"{self.image_size} px": self.image_size,
             "merged tokens": self.tokens,
-            f"{len(self.ranks)} factored layers": self.ranks,
+            f"{len(self.ranks)} factored layer{'s' * (len(self.ranks) > 1)}": self.ranks,
         }
         return ", ".join(name for name, present in parts.items() if present) or "the teacher's form"
 
