@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from benchmarks.common import IMAGENET_RUNS, Setting
+from benchmarks.common import IMAGENET_RUNS, RUNS, Setting
 from benchmarks.page import Lines, number
 from benchmarks.plain_distillation import distil
 from benchmarks.results import IMAGENET, RESNETS, to_match
@@ -64,7 +64,7 @@ def run_peer(run: str, data: Path) -> Lines:
     steps = round(allowed * brief / min(seconds for _, seconds in trials.values()))
     student, seconds = recover(rate, steps)
     shipped = ship(student, plan, feed, recipe.quantize)
-    line = {"run": f"{ours['run']}, by Torch-Pruning", "teacher": ours["teacher"], "top-1": setting.score(shipped)}
+    line = {"run": f"{RUNS[run].title}, by Torch-Pruning", "teacher": ours["teacher"], "top-1": setting.score(shipped)}
     line["speed-up"] = f"{time_against(baseline, shipped, workload, 4 * pairs).speedup:.2f}×"
     line |= {"precision": precision} if table == IMAGENET else {}
     yield table, line | {"training": f"{seconds / 60:.1f} min{remark}"}

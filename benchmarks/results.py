@@ -27,8 +27,9 @@ def record(row: str, lines: Lines) -> None:
 
 
 def to_match(title: str, row: str, column: str) -> tuple[Cells, float, str]:
-    """For a rival: slimgate's line on the page, the seconds in `column`, and a remark if those mean little here."""
-    (ours,) = (line for line in page.read_lines(title) if line["row"] == row)
+    """For a rival: slimgate's line, of a seed that ran on this CPU if any; the seconds in `column`; else a remark."""
+    seeds = [line for line in page.read_lines(title) if line["row"].partition("-seed")[0] == row]
+    ours = max(seeds, key=lambda line: (line["CPU"] == page.this_cpu(), line["row"] == row))
     return ours, 60 * number(ours[column]), "" if ours["CPU"] == page.this_cpu() else ", matched to another CPU"
 
 
