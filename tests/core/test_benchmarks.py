@@ -35,6 +35,16 @@ def test_the_summary_of_load_is_renewed_below_its_prose():
     assert "It needs root" in text
 
 
+@pytest.mark.parametrize(
+    ("cpu", "seconds", "remark"), [("new", 60, ""), ("old", 120, ""), ("third", 60, ", matched to another CPU")]
+)
+def test_a_rival_gets_the_time_of_a_seed_on_its_cpu(monkeypatch, cpu, seconds, remark):
+    runs = [("a-seed1", "old", "2 min"), ("a", "new", "1 min"), ("a-seed2", "new", "3 min"), ("ab", "third", "4 min")]
+    page.write_lines(results.IMAGENET, [dict(zip(("row", "CPU", "training"), run, strict=True)) for run in runs])
+    monkeypatch.setattr(page, "this_cpu", lambda: cpu)
+    assert results.to_match(results.IMAGENET, "a", "training")[1:] == (seconds, remark)
+
+
 def test_rows_are_named_singly_by_group_or_by_pattern():
     assert select("vit") == ["vit"]
     assert select("targets") == ["targets/1.5x", "targets/2x", "targets/3x"]
