@@ -19,6 +19,7 @@ SETTINGS = {
     key: value for key, value in BRIEF.items() if not key.startswith(("profile", "importance", "probes", "search"))
 } | {
     "plain.ratio": 0.3,
+    "form.kinds": "auto",  # The project's own value would be refused beside a plain cut.
     "sparsity.zeros": "2:4",
     "sparsity.scores": "scores",
     "masked.mode": "before",
