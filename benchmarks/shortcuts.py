@@ -33,5 +33,5 @@ def feed_smaller(run: str, data: Path) -> Lines:
         if tried[-1][2] >= wanted:
             break
     for size, shipped, speedup in tried[-2:]:
-        line = {"run": RUNS[run].title, "the teacher": f"at {size} px in {precision.name}"}
+        line = {"run": f"{RUNS[run].title}, {RUNS[run].data}", "the teacher": f"at {size} px in {precision.name}"}
         yield "Shortcuts", line | {"speed-up": f"{speedup:.2f}×", "top-1": setting.score(shipped)}

@@ -102,7 +102,7 @@ def imagenet_run(spinning: int, effort: float, data: Path) -> Lines:
             "reported": f"{report['speedup']:.2f}×",
             "timed again idle": _time_again(RESNET18, folder),
         }
-    yield "ResNet-18 at 2× on ImageNet", line if report else line | {"reported": "withheld"}
+    yield "A whole run beside other work", line if report else line | {"reported": "withheld"}
 
 
 def _time_again(teacher: str, folder: Path) -> str:
