@@ -3,7 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+
+from slimgate.core.base.errors import causes
 
 _DISK_FULL = re.compile(
     r"No space left on device|Disk quota exceeded|database or disk is full|No usable temporary directory", re.IGNORECASE
@@ -16,7 +17,7 @@ _NOTHING_LOST = "Finished steps are kept, so repeating the command goes on from 
 
 
 def explain_outage(error: BaseException) -> str | None:
-    text = "\n".join(map(str, _chain(error)))
+    text = "\n".join(map(str, causes(error)))
     if _DISK_FULL.search(text):
         return (
             f"A disk is full: that of the workspace, of --out or of {tempfile.tempdir or 'temporary files'}. "
@@ -34,11 +35,3 @@ def tracking_address() -> str:
 
 def without_credentials(text: str) -> str:
     return re.sub(r"//[^/\s]*@", "//", text)
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

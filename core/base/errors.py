@@ -16,6 +16,15 @@ class Withheld(Fault):
     """A timing stayed spoilt by other work on the machine, so there is no figure."""
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and then each that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 @contextmanager
 def needs_extra(name: str) -> Iterator[None]:
     """Around the imports of an optional part."""

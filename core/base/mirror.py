@@ -9,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from slimgate.core.base.downloads import download_failure
 from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.progress import log, track
@@ -35,11 +36,18 @@ def local_path(location: str) -> Path:
         return Path(location).expanduser()
     with needs_extra("cluster"):
         import s3fs
-        from botocore.exceptions import BotoCoreError
+        from botocore.exceptions import (
+            NoCredentialsError,
+            ParamValidationError,
+            PartialCredentialsError,
+            ProfileNotFound,
+        )
     try:
         return _mirror(s3fs.S3FileSystem(use_listings_cache=False), location.removeprefix(S3).strip("/"))
-    except (BotoCoreError, OSError) as error:
-        raise InputError(f"Cannot read {location}: {error}") from error
+    except Exception as error:  # Those of s3fs, botocore and aiohttp have no other common base.
+        setup = NoCredentialsError, PartialCredentialsError, ProfileNotFound
+        mistakes = InputError, FileNotFoundError, ParamValidationError, *setup
+        raise download_failure(f"Cannot read {location}", error, mistakes) from error
 
 
 def _mirror(store: Any, prefix: str) -> Path:
@@ -52,9 +60,9 @@ def _mirror(store: Any, prefix: str) -> Path:
         if not key.endswith("/")
     }
     if not wanted:
-        raise FileNotFoundError("nothing lies there.")
+        raise InputError("nothing lies there.")
     if odd := [name for name in wanted if {"", ".", ".."} & set(name.split("/"))]:
-        raise OSError(f"{odd[0]} cannot be the name of a file.")
+        raise InputError(f"{odd[0]} cannot be the name of a file.")
 
     with FileLock(home.with_suffix(".lock")):
         held = json.loads(index.read_text()) if index.exists() else {}

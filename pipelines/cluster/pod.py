@@ -10,6 +10,7 @@ from uuid import UUID
 from slimgate.core.base.errors import Fault, InputError
 from slimgate.pipelines.libraries import configure_mlflow, importing, own_the_terminal
 from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED
+from slimgate.steps.faults import explain_outage
 
 
 def main() -> int:
@@ -81,11 +82,11 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
             require_gpus(gpus)
         launch_step(snapshot, step, ours, retry=False)  # The cluster retries, in a new pod.
     except Exception as error:
-        final = isinstance(error, InputError | FloatingPointError)
+        final = isinstance(error, InputError | FloatingPointError) and not explain_outage(error)
         for run in started():
             if final or run.status.is_finished:
                 record_failure(run.id, str(error) or repr(error))
-        if not final and not isinstance(error, Fault | RunInterruptedException):
+        if not final and not isinstance(error, Fault | InputError | RunInterruptedException):
             raise
         print(f"  {name} failed: {error}", file=sys.stderr)
         return BAD_INPUT if final else FAILED

@@ -5,13 +5,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    FileMetadataError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RemoteEntryNotFoundError,
+)
 
+from slimgate.core.base.downloads import download_failure
 from slimgate.core.base.errors import InputError
 
 USUAL_TASK = "image-classification"  # Of the libraries whose models do not say.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_MISTAKES = FileMetadataError, HFValidationError, OfflineModeIsEnabled  # The first: HF_ENDPOINT is no Hub.
 
 
 @dataclass(frozen=True)
@@ -30,19 +38,31 @@ class Listing:
 
 def fetch(repository: str | Path, *alternatives: str) -> Path:
     """The first of these files that the folder or the repository holds."""
-    for filename in alternatives:
-        if isinstance(repository, Path):
-            if (repository / filename).is_file():
-                return repository / filename
-            continue
+    if isinstance(repository, Path):
+        found = next((repository / name for name in alternatives if (repository / name).is_file()), None)
+    else:
+        found = _download(repository, alternatives)
+    if found is None:
+        raise InputError(f"{repository} holds no {' or '.join(alternatives)}.")
+    return found
+
+
+def _download(repository: str, alternatives: tuple[str, ...]) -> Path | None:
+    for position, filename in enumerate(alternatives):
         try:
             return Path(hf_hub_download(repository, filename))
         except RemoteEntryNotFoundError:
             continue
-        except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise InputError(f"Cannot download {filename} of {repository}: {reason}") from error
-    raise InputError(f"{repository} holds no {' or '.join(alternatives)}.")
+        except Exception as error:  # Those of httpx and hf_xet have no other common base.
+            if isinstance(error, LocalEntryNotFoundError):
+                # With no word from the Hub, only the cache is asked: a hiccup must not fetch another file than usual.
+                # It gives a path, a mark for a file that the repository is known to lack, or None.
+                known = [try_to_load_from_cache(repository, name) for name in alternatives[position:]]
+                cached = next((Path(path) for path in known if isinstance(path, str)), None)
+                if cached or None not in known:
+                    return cached
+            raise download_failure(f"Cannot download {filename} of {repository}", error, _MISTAKES) from error
+    return None
 
 
 def read_json(path: Path) -> dict[str, Any]:

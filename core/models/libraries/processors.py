@@ -1,15 +1,28 @@
 """How a model of transformers takes its input: its image processor, or its tokenizer."""
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import HTTPError
 from PIL import Image
 
-from slimgate.core.base.errors import InputError
+from slimgate.core.base.downloads import download_failure, first_line
+from slimgate.core.base.errors import InputError, causes
 from slimgate.core.data.tokens import TOKENIZER, TOKENIZER_FILES
+from slimgate.core.models.libraries.hub import fetch
 
 _UNCROPPED_FROM = 384  # ConvNeXt's image processor, which ResNets use too, squashes from this size on.
+_WHOLE_VOCABULARY = TOKENIZER, "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"
+# A tokenizer is made from the first file of each row that its repository holds.
+_TOKENIZER_SOURCES = (
+    ("tokenizer_config.json",),
+    ("special_tokens_map.json",),
+    ("added_tokens.json",),
+    (*_WHOLE_VOCABULARY, "vocab.json"),
+    (*_WHOLE_VOCABULARY, "merges.txt"),
+)
 
 
 def read_image_processor(library: Any, path: Path) -> dict[str, Any]:
@@ -43,6 +56,10 @@ def read_image_processor(library: Any, path: Path) -> dict[str, Any]:
 
 def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[str, Any]:
     """The fields of a `Tokenization`, whose `sequence_length` is the longest that the model takes."""
+    # The library takes a file that an outage withholds for one that does not exist, and builds another tokenizer.
+    for alternatives in _TOKENIZER_SOURCES:
+        with suppress(InputError):
+            fetch(repository, *alternatives)
     try:
         tokenizer = library.AutoTokenizer.from_pretrained(repository, trust_remote_code=False)
         with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +67,10 @@ def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[st
             paths = [path for name in TOKENIZER_FILES if (path := Path(folder, name)).is_file()]
             files = {path.name: path.read_text(encoding="utf-8") for path in paths}
     except Exception as error:  # The tokenizers library raises the base class itself.
-        raise InputError(f"Cannot load the tokenizer of {repository}: {str(error).strip().splitlines()[0]}") from error
+        what = f"Cannot load the tokenizer of {repository}"
+        if request := next((cause for cause in causes(error) if isinstance(cause, HTTPError)), None):
+            raise download_failure(what, request) from error
+        raise InputError(f"{what}: {first_line(error)}") from error
     # Given no files, the library makes up a tokenizer that knows only its special tokens.
     if TOKENIZER not in files or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{repository} holds no tokenizer that can be saved as {TOKENIZER}.")

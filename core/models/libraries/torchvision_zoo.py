@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
@@ -10,6 +11,7 @@ import torch
 import torchvision
 from torch import nn
 
+from slimgate.core.base.downloads import download_failure
 from slimgate.core.base.errors import InputError
 from slimgate.core.models.libraries.hub import Listing
 
@@ -62,6 +64,6 @@ def _download(weights: Any) -> Path:
         digest = torch.hub.HASH_REGEX.search(path.name)
         try:
             torch.hub.download_url_to_file(weights.url, str(path), digest and digest[1], progress=False)
-        except (OSError, RuntimeError) as error:
-            raise InputError(f"Cannot download {weights.url}: {error}") from error
+        except (HTTPException, OSError, RuntimeError) as error:
+            raise download_failure(f"Cannot download {weights.url}", error) from error
     return path
