@@ -1,5 +1,6 @@
 """A deployment profile: all that differs between a laptop and a cluster. docs/profile.md explains each key."""
 
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -36,18 +37,50 @@ class Toleration(Section):
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
 
 
+class Size(Section):
+    cpu: PositiveFloat = 3
+    memory: Bytes = "12Gi"
+    shared_memory: Bytes = "2Gi"
+
+
 class Pool(Section):
     selector: dict[str, str] = {}
     tolerations: list[Toleration] = []
+
+
+class LightPool(Pool):
     cpu: PositiveFloat = 1
     memory: Bytes = "8Gi"
+
+    def size(self, ranks: int) -> Size:
+        return Size(cpu=self.cpu, memory=self.memory)
 
 
 class WorkPool(Pool):
     gpu: str | None = None
-    cpu: PositiveFloat = 3
-    memory: Bytes = "12Gi"
-    shared_memory: Bytes = "2Gi"
+    per_rank: Size = Size()
+    # Of the whole pod, however many ranks it has.
+    cpu: PositiveFloat | None = None
+    memory: Bytes | None = None
+    shared_memory: Bytes | None = None
+
+    @model_validator(mode="after")
+    def _an_amount_is_given_once(self) -> Self:
+        if twice := [key for key in self.per_rank.changed() if getattr(self, key)]:
+            raise ValueError(f"give {twice[0]} for the whole pod, or per_rank.{twice[0]}, but not both")
+        return self
+
+    def size(self, ranks: int) -> Size:
+        return Size(
+            cpu=self.cpu or self.per_rank.cpu * ranks,
+            memory=self.memory or _times(self.per_rank.memory, ranks),
+            shared_memory=self.shared_memory or _times(self.per_rank.shared_memory, ranks),
+        )
+
+
+def _times(amount: str, factor: int) -> str:
+    number = amount.rstrip("MGTi")
+    return f"{Decimal(number) * factor:f}{amount.removeprefix(number)}"
 
 
 class Volume(Section):
@@ -67,7 +100,7 @@ class Deployment(Section):
     kubeflow_account: Name | None = None
     serving: WorkPool = WorkPool()
     training: WorkPool | None = None
-    other: Pool = Pool()
+    other: LightPool = LightPool()
     gpu_label: str = "nvidia.com/gpu.product"
     data: Volume | None = None
     cache: Volume | None = None

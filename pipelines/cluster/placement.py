@@ -10,7 +10,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.run.table import STAGES
-from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_SECRET, Deployment, Pool, WorkPool
+from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_SECRET, Deployment, LightPool, WorkPool
 
 GPU = "nvidia.com/gpu"
 GPUS_VARIABLE = "SLIMGATE_GPUS"
@@ -27,8 +27,9 @@ _IMAGE_GROUP = 10001  # As in k8s/Dockerfile.
 
 @dataclass(frozen=True)
 class Place:
-    pool: Pool
+    pool: LightPool | WorkPool
     gpus: int = 0
+    ranks: int = 1  # On CPUs too, each is a process with a model of its own.
 
 
 def place(step: str, recipe: Recipe, deployment: Deployment) -> Place:
@@ -37,18 +38,18 @@ def place(step: str, recipe: Recipe, deployment: Deployment) -> Place:
     nodes = stage.nodes if stage else "any" if step == "publish" else "serving"
     if nodes == "any":
         return Place(deployment.other)
+    ranks = stage.gpus(recipe) if stage else 1
     if nodes == "training" or (nodes == "probing" and not recipe.probes.enabled):
         pool = deployment.training or deployment.serving
         if recipe.device == "cpu":
-            return Place(pool)
+            return Place(pool, 0, ranks)
     else:
         pool = deployment.serving
-    ranks = stage.gpus(recipe) if stage else 1
     if pool.gpu:
-        return Place(pool, 1 if recipe.device == "cpu" else ranks)
+        return Place(pool, 1 if recipe.device == "cpu" else ranks, ranks)
     if ranks > 1 and recipe.device != "cpu":
         raise InputError(f"{step} is to train on {ranks} GPUs, but the profile gives its nodes no `gpu`.")
-    return Place(pool)
+    return Place(pool, 0, ranks)
 
 
 def check_fit(recipe: Recipe, deployment: Deployment) -> None:
@@ -58,8 +59,8 @@ def check_fit(recipe: Recipe, deployment: Deployment) -> None:
         raise InputError("workload.device is cuda, so the profile needs serving.gpu.")
     if recipe.device == "cuda" and not (serving.gpu and (deployment.training or serving).gpu):
         raise InputError("With the device cuda, serving and training nodes both need a `gpu`. Use the device auto.")
-    if workload.threads > serving.cpu:
-        raise InputError(f"workload.threads is {workload.threads}, but the profile's serving.cpu is {serving.cpu:g}.")
+    if workload.threads > (cores := serving.size(1).cpu):
+        raise InputError(f"workload.threads is {workload.threads}, but the profile's serving.cpu is {cores:g}.")
     for key, location in {"data.path": recipe.data.path, "model.id": recipe.model.id, **recipe.files}.items():
         is_path = location.startswith((".", "/", "~")) or (key != "model.id" and ":" not in location)
         volume = deployment.data
@@ -72,8 +73,8 @@ def check_fit(recipe: Recipe, deployment: Deployment) -> None:
 
 def pod_settings(deployment: Deployment, place: Place) -> dict[str, Any]:
     """In the form of ZenML's KubernetesPodSettings."""
-    pool = place.pool
-    limits = {"cpu": f"{pool.cpu:g}", "memory": pool.memory}
+    pool, size = place.pool, place.pool.size(place.ranks)
+    limits = {"cpu": f"{size.cpu:g}", "memory": size.memory}
     tolerations = [toleration.model_dump(exclude_none=True) for toleration in pool.tolerations]
     volumes: dict[str, tuple[str, dict[str, Any]]] = {"scratch": (_SCRATCH, {"emptyDir": {}})}
     for name, volume in {"data": deployment.data, "cache": deployment.cache}.items():
@@ -83,7 +84,7 @@ def pod_settings(deployment: Deployment, place: Place) -> dict[str, Any]:
                 {"persistentVolumeClaim": {"claimName": volume.claim, "readOnly": name == "data"}},
             )
     if isinstance(pool, WorkPool):
-        volumes["shared-memory"] = "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": pool.shared_memory}}
+        volumes["shared-memory"] = "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": size.shared_memory}}
     if place.gpus:
         limits[GPU] = str(place.gpus)
         tolerations.append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
@@ -93,7 +94,7 @@ def pod_settings(deployment: Deployment, place: Place) -> dict[str, Any]:
         "tolerations": tolerations,
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
         "volume_mounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
-        "env": [{"name": name, "value": value} for name, value in _environment(deployment, pool).items()],
+        "env": [{"name": name, "value": value} for name, value in _environment(deployment, size.cpu).items()],
         "env_from": [
             {"secretRef": {"name": ZENML_SECRET}},
             {"secretRef": {"name": CREDENTIALS_SECRET, "optional": True}},
@@ -119,14 +120,14 @@ def node_selector(deployment: Deployment, place: Place) -> dict[str, str]:
     return place.pool.selector | ({deployment.gpu_label: gpu} if gpu and gpu != "any" else {})
 
 
-def _environment(deployment: Deployment, pool: Pool) -> dict[str, str]:
+def _environment(deployment: Deployment, cores: float) -> dict[str, str]:
     environment = {
         "ZENML_STORE_URL": deployment.zenml.inside,
         "MLFLOW_TRACKING_URI": deployment.mlflow.inside,
         "HOME": _SCRATCH,
         "TMPDIR": _SCRATCH,
         "XDG_CACHE_HOME": deployment.cache.path if deployment.cache else _SCRATCH,
-        # PyTorch would start a thread for each core of the node, whatever the pod's limit.
-        "OMP_NUM_THREADS": str(max(1, math.floor(pool.cpu))),
+        # PyTorch would start a thread for each core of the node, whatever the pod's limit. Ranks divide these.
+        "OMP_NUM_THREADS": str(max(1, math.floor(cores))),
     }
     return environment | ({"AWS_ENDPOINT_URL": deployment.s3_endpoint} if deployment.s3_endpoint else {})

@@ -102,7 +102,7 @@ def _run_pod(deployment: Deployment, pool: str, place: Place, seconds: float) ->
         pod_name=None,
         image_name=deployment.image,
         command=[*POD_COMMAND, "doctor"],
-        args=[pool, deployment.model_dump_json(), metadata.version("slimgate")],
+        args=[pool, deployment.model_dump_json(exclude_defaults=True), metadata.version("slimgate")],
         privileged=False,
         pod_settings=KubernetesPodSettings(**pod_settings(deployment, place)),
         service_account_name=deployment.kubeflow_account or (ORCHESTRATOR_ACCOUNT if pool == "other" else STEP_ACCOUNT),

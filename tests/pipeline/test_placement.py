@@ -57,6 +57,7 @@ def test_what_would_fail_in_a_pod_is_refused(settings, message):
     [
         ({"serving": {"gpus": "L4"}}, "did you mean serving.gpu?"),
         ({"serving": {"memory": 16}}, "serving.memory"),
+        ({"serving": {"cpu": 8, "per_rank": {"cpu": 4}}}, "but not both"),
         ({"bucket": "models"}, "bucket"),
         ({"mlflow": "https://me:secret@mlflow"}, "would show its password"),
         ({"image": None}, "image"),
@@ -77,3 +78,34 @@ def test_the_reference_lists_every_key():
     page = (Path(__file__).parents[2] / "docs" / "profile.md").read_text(encoding="utf-8")
     words = set(re.findall(r"`(\w+)`", page))
     assert {word for key in recipe_keys(Deployment) for word in key.split(".")} <= words
+
+
+def size(step, profile, **settings):
+    deployment = validate(Deployment, PROFILE | profile)
+    pod = pod_settings(deployment, place(step, load_recipe("quickstart", settings), deployment))
+    assert pod["resources"]["requests"] == (limits := pod["resources"]["limits"])
+    threads = next(x["value"] for x in pod["env"] if x["name"] == "OMP_NUM_THREADS")
+    return limits["cpu"], limits["memory"], pod["volumes"][-1]["emptyDir"].get("sizeLimit"), threads
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ("24", "96Gi", "16Gi", "24")),
+        ({"per_rank": {"cpu": 1.5, "memory": "0.1T", "shared_memory": "500Mi"}}, ("12", "0.8T", "4000Mi", "12")),
+        ({"cpu": 16, "memory": "64Gi", "shared_memory": "4Gi"}, ("16", "64Gi", "4Gi", "16")),
+        ({"cpu": 3, "per_rank": {"memory": "20Gi"}}, ("3", "160Gi", "16Gi", "3")),
+    ],
+)
+def test_a_pod_grows_with_its_ranks_but_for_what_is_given_for_the_whole_pod(given, expected):
+    profile = {"training": {"gpu": "A100"} | given}
+    assert size("kd_finetune", profile, **{"finetune.gpus": 8}) == expected
+    assert size("kd_finetune", profile, **{"finetune.gpus": 8, "device": "cpu"}) == expected
+
+
+def test_the_steps_with_one_rank_stay_small():
+    ranks = {"finetune.gpus": 8, "search.gpus": 2}
+    profile = {"serving": {"gpu": "any"}}
+    assert size("lagrangian_train", profile, **ranks) == ("6", "24Gi", "4Gi", "6")
+    assert size("export_onnx", profile, **ranks) == ("3", "12Gi", "2Gi", "3")
+    assert size("publish", profile, **ranks) == ("1", "8Gi", None, "1")
