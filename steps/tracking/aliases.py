@@ -11,7 +11,7 @@ from mlflow.entities.model_registry import RegisteredModel
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.record import Record
 from slimgate.steps.tracking import tags
-from slimgate.steps.tracking.lock import LOCK_SUFFIX, registry_lock
+from slimgate.steps.tracking.lock import lock_suffix, registry_lock
 from slimgate.steps.tracking.queries import every, get_version, if_exists
 
 Action = Literal["automatic", "manual", "rollback", "outside"]
@@ -31,7 +31,7 @@ class Move(Record):
 
 
 def registered_names() -> list[str]:
-    return [x.name for x in every(MlflowClient().search_registered_models) if not x.name.endswith(LOCK_SUFFIX)]
+    return [x.name for x in every(MlflowClient().search_registered_models) if not x.name.endswith(lock_suffix())]
 
 
 class Aliases:

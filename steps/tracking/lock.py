@@ -8,20 +8,25 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, get_registry_uri
 from mlflow.exceptions import MlflowException
 
 from slimgate.core.base.progress import log
 from slimgate.steps.tracking.queries import if_exists
 
-LOCK_SUFFIX = ".slimgate-lock"
+LOCK_SUFFIX = ".slimgate-lock"  # Every release that shares a registry must take the same one.
+UNITY_LOCK_SUFFIX = "_slimgate_lock"  # In Unity Catalog, a dot would add a fourth level to catalog.schema.model.
 _ABANDONED_SECONDS = 60.0  # It is held for a few requests, never while a model is measured.
 _POLL_SECONDS = 0.1
 
 
+def lock_suffix() -> str:
+    return UNITY_LOCK_SUFFIX if get_registry_uri().partition(":")[0] in ("databricks-uc", "uc") else LOCK_SUFFIX
+
+
 @contextmanager
 def registry_lock(model: str) -> Iterator[None]:
-    client, name, token = MlflowClient(), model + LOCK_SUFFIX, uuid.uuid4().hex
+    client, name, token = MlflowClient(), model + lock_suffix(), uuid.uuid4().hex
 
     def holder() -> str | None:
         found = if_exists(client.get_registered_model, name)
