@@ -33,7 +33,7 @@ from slimgate.steps.tracking.queries import versions_of
 
 _NOT_FOUND = re.compile(r"No such (artifact|file)|404 Client Error|RESOURCE_DOES_NOT_EXIST")
 _FIRST_KEYS = yaml.safe_load(Path(__file__).with_name("first_keys.yaml").read_bytes())
-_NOT_INPUTS: dict[str, Any] = {"model": {"id"}, "data": {"path"}} | dict.fromkeys(
+_NOT_INPUTS: dict[str, Any] = {"model": {"id"}, "data": {"path", "workers"}} | dict.fromkeys(
     ("benchmark", "tracking", "promotion"), True
 )
 
