@@ -20,16 +20,20 @@ from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.reports.output import save_report
 from slimgate.core.reports.report import Report
 from slimgate.core.runtimes.onnx_runtime import provider_names
+from slimgate.steps.tracking import slimgate_cuda_loader
 
 _RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.
 _EXAMPLE_SIZES = {"length": 2, "past_length": 1, "total_length": 3}
+# The options that hold on any machine and for any shape, each as its provider spells "on".
+_SERVED_OPTIONS = {"prefer_nhwc": "1", "trt_fp16_enable": "True", "trt_int8_enable": "True"}
+_TENSORRT = "tensorrt-cu13-libs>=10,<11"  # The provider links libnvinfer.so.10.
 
 
 def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, identity: Model) -> None:
     assert shipped.onnx is not None
     model, spec, workload = shipped.onnx.graph(), shipped.spec, report.workload
-    runtime = "onnxruntime-gpu" if workload.device == "cuda" else "onnxruntime"
+    cuda = workload.device == "cuda"
     mlflow.onnx.save_model(
         model,
         str(folder),
@@ -37,12 +41,18 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         signature=ModelSignature(_schema(model.graph.input), _schema(model.graph.output)),
         input_example={tensor.name: _example(tensor) for tensor in model.graph.input},
         # Listed here because MLflow would start a process to guess them.
-        pip_requirements=[f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"],
+        pip_requirements=_requirements(workload),
+        code_paths=[slimgate_cuda_loader.__file__] if cuda else None,
         onnx_execution_providers=provider_names(workload),
         onnx_session_options={"intra_op_num_threads": workload.threads},
         save_as_external_data=False,
         metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},
     )
+    if cuda:
+        identity.flavors["python_function"]["loader_module"] = Path(slimgate_cuda_loader.__file__).stem
+        # Beside the providers and not among them, where every release of slimgate reads plain names.
+        identity.flavors["onnx"]["provider_options"] = _served_options(report)
+        identity.save(folder / "MLmodel")
     # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
     shipped.save(folder, report.history)
     save_report(folder, report)
@@ -57,6 +67,20 @@ def read_interface(folder: Path) -> tuple[ModelSpec, Workload]:
     """What a version's callers rely on."""
     spec = Stored.open(folder).spec
     return spec, spec.sized(validate(Workload, _known_keys(folder, "workload", Workload.model_fields)))
+
+
+def _requirements(workload: Workload) -> list[str]:
+    runtime = "onnxruntime-gpu[cuda,cudnn]" if workload.device == "cuda" else "onnxruntime"
+    pinned = [f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"]
+    return pinned + [_TENSORRT] * workload.tensorrt
+
+
+def _served_options(report: Report) -> dict[str, dict[str, str]]:
+    timed = report.execution.providers if report.execution else {}
+    return {
+        name: {key: on for key, on in _SERVED_OPTIONS.items() if timed.get(name, {}).get(key) in ("1", "True", "true")}
+        for name in provider_names(report.workload)
+    }
 
 
 def _known_keys(folder: Path, section: str, known: Container[str]) -> dict[str, Any]:

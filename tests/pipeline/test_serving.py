@@ -11,15 +11,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from mlflow import MlflowClient
 from PIL import Image
 
+from slimgate.core.base.errors import Fault
+from slimgate.core.config.recipe import Workload
 from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.onnx_runtime import CPU, CUDA, TENSORRT
+from slimgate.core.runtimes.runtime import Execution
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking.queries import get_version
-from slimgate.steps.tracking.versions import proven
+from slimgate.steps.tracking.versions import downloaded, is_intact, proven
 from tests.pipeline.project import DIRECT, free_port, serving
 from tests.pipeline.registry import submit
+from tests.shipped import colour_reader
 from tests.support import make_teacher
 from tests.texts import text_teacher
 
@@ -99,3 +105,81 @@ def test_mlflow_serves_a_language_model_whose_cache_starts_with_a_masked_token(c
         )
         logits = json.load(DIRECT.open(post))["predictions"]["logits"]
     np.testing.assert_allclose(logits, shipped.model(torch.tensor([[0, 11, 7]])).detach(), atol=1e-3)
+
+
+# In place of a card: it prints what ONNX Runtime is asked for, and computes on the CPU.
+PRETENDED_GPU = """
+import json, sys, onnxruntime
+onnxruntime.preload_dlls = lambda: print("CUDA is loaded")
+class Session(onnxruntime.InferenceSession):
+    def __init__(self, path, options, providers, enable_fallback):
+        print(json.dumps([providers, options.intra_op_num_threads, enable_fallback]))
+        super().__init__(path, options, ["CPUExecutionProvider"])
+        self.get_providers = lambda: [name for name, _ in providers]
+onnxruntime.InferenceSession = Session
+"""
+CLIENT = """
+import mlflow, numpy
+model = mlflow.pyfunc.load_model("models:/{}/1")
+print(model.predict(dict(images=numpy.ones((1, 3, 32, 32), "float32")))["logits"].round(3).tolist())
+"""
+TIMED = {
+    TENSORRT: {"trt_fp16_enable": "1", "trt_int8_enable": "0", "trt_engine_cache_path": "/tmp/engines"},
+    CUDA: {"prefer_nhwc": "1", "enable_cuda_graph": "1", "device_id": "3"},
+    CPU: {},
+}
+
+
+def submit_for_cuda(name, tensorrt=False):
+    workload = Workload(image_size=32, device="cuda", tensorrt=tensorrt, threads=2)
+    execution = Execution(providers=TIMED, cpu_nodes=[])
+    return get_version(name, submit(name, colour_reader(3), workload=workload, execution=execution))
+
+
+def requirements(version):
+    with downloaded(version) as folder:
+        return [line.partition("==")[0] for line in (folder / "requirements.txt").read_text().splitlines()]
+
+
+def call(code, clean, **variables):
+    options = clean | {"env": clean["env"] | variables}
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False, **options)
+
+
+def test_a_version_for_cuda_brings_and_loads_its_libraries_and_has_the_options_that_were_timed(clean, tmp_path):
+    version = submit_for_cuda("engine", tensorrt=True)
+    assert requirements(version) == ["mlflow", "onnx", "onnxruntime-gpu[cuda,cudnn]", "tensorrt-cu13-libs<11,>=10"]
+    (tmp_path / "tensorrt_libs.py").write_text("print('TensorRT is loaded')")
+    result = call(PRETENDED_GPU + CLIENT.format("engine"), clean)
+    assert result.returncode == 0, result.stderr
+    *loaded, asked, logits = result.stdout.splitlines()
+    assert loaded == ["CUDA is loaded", "TensorRT is loaded"]
+    assert json.loads(asked) == [[[TENSORRT, {"trt_fp16_enable": "True"}], [CUDA, {"prefer_nhwc": "1"}]], 2, False]
+    assert json.loads(logits) == [[1, 1, 1]]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_a_version_for_cuda_serves_only_on_request_and_is_not_broken(clean):
+    version = submit_for_cuda("card")
+    assert requirements(version) == ["mlflow", "onnx", "onnxruntime-gpu[cuda,cudnn]"]
+    refused = call(CLIENT.format("card"), clean)
+    assert (refused.returncode, refused.stderr.splitlines()[-1]) == (
+        1,
+        "To serve it on the CPU, set SLIMGATE_ALLOW_CPU=1.",
+    )
+    allowed = call(CLIENT.format("card"), clean, SLIMGATE_ALLOW_CPU="1")
+    assert json.loads(allowed.stdout.splitlines()[-1]) == [[1, 1, 1]]
+    assert "It runs on the CPU" in allowed.stderr
+
+    assert is_intact(version)
+    with pytest.raises(Fault, match=f"is for {CUDA}, so only a machine that has it"), proven(version):
+        pass
+
+
+def test_a_version_for_cpus_has_no_code(clean):
+    version = get_version("plain", submit("plain", colour_reader(3)))
+    assert requirements(version) == ["mlflow", "onnx", "onnxruntime"]
+    with downloaded(version) as folder:
+        assert not list(folder.rglob("*.py"))
+        flavors = yaml.safe_load((folder / "MLmodel").read_text())["flavors"]
+    assert flavors["python_function"]["loader_module"] == "mlflow.onnx"
