@@ -23,6 +23,7 @@ from slimgate.core.run.stage import Stage
 from slimgate.core.run.table import STAGES
 from slimgate.core.toolbox.checks import Digest
 from slimgate.steps import materializers  # The import registers them.
+from slimgate.steps.cache_volume import check_cache_volume
 from slimgate.steps.checkpoints import checkpoint
 from slimgate.steps.code import Code
 from slimgate.steps.teachers import find_again, locate
@@ -42,6 +43,7 @@ def fingerprint(
     Annotated[Hardware, "hardware"],
 ]:
     heading("Fingerprinting the data, the teacher and this machine")
+    check_cache_volume()
     source, data, reporting = stages.fingerprint(recipe, locate)
     return source, data, reporting, Code.here(source.code_sha256), identify_hardware()
 

@@ -35,6 +35,7 @@ from slimgate.pipelines.cluster.connection import ask
 from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_KEY, ZENML_SECRET, Deployment
 from slimgate.pipelines.cluster.orchestrator import POLL_SECONDS, Orchestrator, for_pods
 from slimgate.pipelines.cluster.placement import GPU, POD_COMMAND
+from slimgate.steps.cache_volume import IMAGE_GROUP
 
 _RUN, _RECURRING_RUN = "kfp_run", "kfp_recurring_run"  # Keys of ZenML's metadata.
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
@@ -222,5 +223,7 @@ def _place(task: dsl.PipelineTask, pod: KubernetesPodSettings) -> None:
             kubernetes.empty_dir_mount(
                 task, volume["name"], mount["mountPath"], empty.get("medium"), empty.get("sizeLimit")
             )
+    # The IR has no fsGroup. With this group, a step can write to a volume that another pod's fsGroup has handed over.
+    kubernetes.set_security_context(task, run_as_group=IMAGE_GROUP, run_as_non_root=True)
     if pod.image_pull_secrets:
         kubernetes.set_image_pull_secrets(task, pod.image_pull_secrets)

@@ -11,6 +11,7 @@ from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.run.table import STAGES
 from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_SECRET, Deployment, LightPool, WorkPool
+from slimgate.steps.cache_volume import CACHE_VARIABLE, IMAGE_GROUP
 
 GPU = "nvidia.com/gpu"
 GPUS_VARIABLE = "SLIMGATE_GPUS"
@@ -22,7 +23,6 @@ _RESTRICTED = {
     "capabilities": {"drop": ["ALL"]},
     "seccompProfile": {"type": "RuntimeDefault"},
 }
-_IMAGE_GROUP = 10001  # As in k8s/Dockerfile.
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def pod_settings(deployment: Deployment, place: Place) -> dict[str, Any]:
         "additional_pod_spec_args": {
             # The links of a service named zenml or mlflow would be read as those libraries' settings.
             "enable_service_links": False,
-            "security_context": {"fsGroup": _IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"},
+            "security_context": {"fsGroup": IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"},
         },
     }
 
@@ -130,4 +130,5 @@ def _environment(deployment: Deployment, cores: float) -> dict[str, str]:
         # PyTorch would start a thread for each core of the node, whatever the pod's limit. Ranks divide these.
         "OMP_NUM_THREADS": str(max(1, math.floor(cores))),
     }
+    environment |= {CACHE_VARIABLE: deployment.cache.path} if deployment.cache else {}
     return environment | ({"AWS_ENDPOINT_URL": deployment.s3_endpoint} if deployment.s3_endpoint else {})

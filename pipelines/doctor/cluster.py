@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from typing import Any
 
 from kubernetes import client
 
@@ -17,6 +18,7 @@ from slimgate.pipelines.doctor.finding import Finding, attempt
 from slimgate.pipelines.doctor.inside import MARK
 from slimgate.pipelines.doctor.machine import check_mlflow
 from slimgate.pipelines.doctor.rights import OF_SUBMITTER, check_rights
+from slimgate.steps.cache_volume import IMAGE_GROUP
 
 _APPLY = "Apply one of k8s/overlays, and check the profile's namespace and context."
 _FORWARD = "Check the profile's `outside` address, and its `kubectl port-forward`."
@@ -92,6 +94,14 @@ def _from_pods(deployment: Deployment, seconds: float) -> Iterator[Finding]:
             yield finding.model_copy(update={"subject": f"{name} pod: {finding.subject}"})
 
 
+def trial_settings(deployment: Deployment, pool: str, place: Place) -> dict[str, Any]:
+    """Kubeflow's pods have no fsGroup. The first pod's hands the cache volume over, and the others try it without."""
+    settings = pod_settings(deployment, place)
+    if deployment.kubeflow and pool != "other":
+        settings["additional_pod_spec_args"]["security_context"] = {"runAsGroup": IMAGE_GROUP}
+    return settings
+
+
 @explaining()
 def _run_pod(deployment: Deployment, pool: str, place: Place, seconds: float) -> list[str]:
     # ZenML may be imported only after `connect`.
@@ -104,7 +114,7 @@ def _run_pod(deployment: Deployment, pool: str, place: Place, seconds: float) ->
         command=[*POD_COMMAND, "doctor"],
         args=[pool, deployment.model_dump_json(exclude_defaults=True), metadata.version("slimgate")],
         privileged=False,
-        pod_settings=KubernetesPodSettings(**pod_settings(deployment, place)),
+        pod_settings=KubernetesPodSettings(**trial_settings(deployment, pool, place)),
         service_account_name=deployment.kubeflow_account or (ORCHESTRATOR_ACCOUNT if pool == "other" else STEP_ACCOUNT),
         env={GPUS_VARIABLE: str(place.gpus)},
     )

@@ -1,5 +1,6 @@
 """Checks from within a pod like those of the steps."""
 
+import itertools
 import os
 import uuid
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from slimgate.pipelines.cluster.placement import GPUS_VARIABLE
 from slimgate.pipelines.doctor.finding import Finding, attempt
 from slimgate.pipelines.doctor.machine import check_compute, check_folder, check_mlflow, check_mlflow_artifacts
 from slimgate.pipelines.doctor.rights import OF_ORCHESTRATOR, check_rights
+from slimgate.steps.cache_volume import IMAGE_GROUP
 
 MARK = "finding: "
 
@@ -23,7 +25,9 @@ MARK = "finding: "
 def report(pool: str, profile: str, version: str) -> int:
     deployment = Deployment.model_validate_json(profile)
     findings = _shared(deployment, version) if pool == "other" else check_compute(os.environ[GPUS_VARIABLE] != "0")
-    for finding in findings:
+    remedy = f"Let the group {IMAGE_GROUP} write there, or free space."
+    cache = check_folder("cache", Path(os.environ["XDG_CACHE_HOME"]), remedy)
+    for finding in itertools.chain(findings, [cache]):
         print(MARK + finding.model_dump_json(), flush=True)
     return 0
 
@@ -36,7 +40,6 @@ def _shared(deployment: Deployment, version: str) -> Iterator[Finding]:
         yield check_mlflow_artifacts("Check the MLflow server's own bucket, and its keys or its cloud role.")
     bucket = f"Create the bucket, and check s3_endpoint and the AWS keys in {CREDENTIALS_SECRET}."
     yield attempt("bucket", lambda: _bucket(deployment.bucket), bucket)
-    yield check_folder("cache", Path(os.environ["XDG_CACHE_HOME"]), "Let the image's user write there, or free space.")
     if data := deployment.data:
         readable = "Let the image's user read it."
         yield attempt("data", lambda: f"{data.path}, {len(list(Path(data.path).iterdir()))} entries", readable)

@@ -83,7 +83,8 @@ def test_the_reference_lists_every_key():
 def size(step, profile, **settings):
     deployment = validate(Deployment, PROFILE | profile)
     pod = pod_settings(deployment, place(step, load_recipe("quickstart", settings), deployment))
-    assert pod["resources"]["requests"] == (limits := pod["resources"]["limits"])
+    limits = pod["resources"]["limits"]
+    assert pod["resources"]["requests"] == limits
     threads = next(x["value"] for x in pod["env"] if x["name"] == "OMP_NUM_THREADS")
     return limits["cpu"], limits["memory"], pod["volumes"][-1]["emptyDir"].get("sizeLimit"), threads
 
