@@ -12,6 +12,7 @@ from slimgate.core.base.record import Record
 
 # The instruction sets that change which kernels a runtime picks.
 _KERNEL_FEATURES = frozenset({"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "asimddp"})
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Hardware(Record):
@@ -27,10 +28,23 @@ class Hardware(Record):
 def identify_hardware() -> Hardware:
     return Hardware(
         cpu=_cpu_info().get("model name") or platform.processor() or platform.machine(),
-        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        cores=_visible_cores(),
         features=sorted(cpu_features()),
         gpu=torch.cuda.get_device_name() if torch.cuda.is_available() else None,
     )
+
+
+def usable_cores() -> int:
+    """For this rank. A container sees all the cores of its node, and its share shows in a variable or in its quota."""
+    quota, _, period = (_CPU_QUOTA.read_text() if _CPU_QUOTA.exists() else "").partition(" ")
+    cores = min(_visible_cores(), int(quota) // int(period)) if quota.isdecimal() else _visible_cores()
+    cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return max(1, min(cores, int(threads)) if threads.isdecimal() else cores)
+
+
+def _visible_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cpu_features() -> frozenset[str]:

@@ -1,14 +1,18 @@
 """What a model is called with, and the readers that make that of a split."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from slimgate.core.data.dataset import Split
+from slimgate.core.data.workers import count_workers, in_workers
 
 IMAGES, IDS, MASK, TYPES = "images", "input_ids", "attention_mask", "token_type_ids"
 NO_TARGET = -1
@@ -76,6 +80,14 @@ class Batch:
         """The right answer to each prediction."""
         return self.labels if self.labels is None or self.labels.ndim == 1 else self.labels[self.labels != NO_TARGET]
 
+    def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        inputs = Inputs({name: change(tensor) for name, tensor in self.inputs.tensors.items()})
+        return Batch(inputs, None if self.labels is None else change(self.labels), self.indices)
+
+    def pin_memory(self) -> "Batch":
+        """PyTorch's loader calls this, in a thread of its own."""
+        return self.changed(torch.Tensor.pin_memory)
+
     def split(self, parts: int) -> list["Batch"]:
         if parts == 1:
             return [self]
@@ -86,8 +98,16 @@ class Batch:
         ]
 
 
+class Order(NamedTuple):
+    """A batch that is to be read. It is small, as it travels to a worker."""
+
+    indices: list[int]
+    seeds: list[tuple[int, ...]] | None = None  # With one for each, the samples are augmented.
+
+
 class Reader(ABC):
     scored_together = 32
+    sample_bytes = 0  # Of what `read` gives, in a reader whose `read` can run in a worker.
 
     def __init__(self, split: Split, labels: list[str], device: torch.device) -> None:
         self.split, self.device = split, device
@@ -99,6 +119,25 @@ class Reader(ABC):
     @abstractmethod
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         """With a generator for each, the samples are augmented."""
+
+    def read(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
+        """The first half of `collate`. In a worker, it must leave the device alone."""
+        return self.collate(indices, draws)
+
+    def deliver(self, batch: Batch) -> Batch:
+        """The second half."""
+        return batch
+
+    def count_workers(self, device: str | None = None) -> int:
+        """`device` is the kind that computes on the batches, if that is not the one that they are delivered to."""
+        return count_workers(self.split.workers, device or self.device.type) if self.sample_bytes else 0
+
+    def read_ahead(self, orders: Iterable[Order], size: int, workers: int) -> Generator[Batch, None, None]:
+        """Batches of up to `size` samples, still to be delivered. Closing the generator ends the workers."""
+        return in_workers(self._fill, orders, workers, size * self.sample_bytes, pin=self.device.type == "cuda")
+
+    def _fill(self, order: Order) -> Batch:
+        return self.read(order.indices, [np.random.default_rng(seed) for seed in order.seeds or ()] or None)
 
     def check(self) -> None:  # noqa: B027  Images are checked when they are indexed.
         """Show now what would go wrong with this model's preprocessing."""
@@ -121,24 +160,52 @@ class Reader(ABC):
     def spread(self, most: int | None) -> list[int]:
         return np.linspace(0, len(self) - 1, min(len(self), most or len(self))).round().astype(int).tolist()
 
-    def batches(self, most: int | None = None) -> "Batches":
-        """For scoring: all samples, or `most` that are spread evenly over the split."""
-        indices, size = self.arranged(self.spread(most)), self.scored_together
-        return Batches(self, [indices[start : start + size] for start in range(0, len(indices), size)])
+    def grouped(self, indices: list[int]) -> list[list[int]]:
+        indices, size = self.arranged(indices), self.scored_together
+        return [indices[start : start + size] for start in range(0, len(indices), size)]
 
-    def labels(self, indices: Sequence[int]) -> torch.Tensor | None:
+    def batches(self, most: int | None = None, device: str | None = None) -> "Batches":
+        """For scoring on `device`: all samples, or `most` that are spread evenly over the split."""
+        return Batches(self, self.grouped(self.spread(most)), self.count_workers(device))
+
+    def labels(self, indices: Sequence[int], device: torch.device | None = None) -> torch.Tensor | None:
         names = (self.split.samples[index].label for index in indices)
         outputs = [self._output_of[name] for name in names if name is not None]
-        return torch.tensor(outputs, device=self.device) if outputs else None
+        return torch.tensor(outputs, device=device or self.device) if outputs else None
 
 
-@dataclass(frozen=True)
 class Batches:
-    reader: Reader
-    groups: list[list[int]]
+    """Can be gone through many times, and keeps what was read for that, up to `kept_bytes`.
+
+    A pass's workers end with it. Leaving a `with` block ends those of the passes that an error has cut short.
+    """
+
+    def __init__(self, reader: Reader, groups: list[list[int]], workers: int = 0, kept_bytes: int = 0) -> None:
+        self.reader, self.groups, self.workers = reader, groups, workers
+        self._room = kept_bytes // (reader.sample_bytes * reader.scored_together) if reader.sample_bytes else 0
+        self._kept: list[Batch] = []
+        self._passes: WeakSet[Generator[Batch, None, None]] = WeakSet()
 
     def __len__(self) -> int:
         return len(self.groups)
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self.reader.collate, self.groups)
+        self._passes.add(batches := self._go_through())
+        return batches
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for batches in list(self._passes):
+            batches.close()
+
+    def _go_through(self) -> Generator[Batch, None, None]:
+        reader, kept = self.reader, self._kept.copy()
+        yield from map(reader.deliver, kept)
+        orders = [Order(group) for group in self.groups[len(kept) :]]
+        with closing(reader.read_ahead(orders, reader.scored_together, min(self.workers, len(orders)))) as batches:
+            for number, batch in enumerate(batches, len(kept)):
+                if number == len(self._kept) < self._room:
+                    self._kept.append(batch.changed(torch.clone))  # Out of the scarce shared or pinned memory.
+                yield reader.deliver(batch)

@@ -6,6 +6,7 @@ from slimgate.core.base.clock import Clock
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Augmentation
+from slimgate.core.config.section import Auto
 
 
 class Sample(NamedTuple):
@@ -18,7 +19,8 @@ class Split(Record):
     root: str
     samples: list[Sample]
     most_scored: int | None = None  # Of a language model's windows.
-    # Covers the samples and their bytes, but not where the root lies.
+    workers: int | Auto = "auto"
+    # Covers the samples and their bytes, but not where the root lies or how many workers read it.
     digest: str
 
 

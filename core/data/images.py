@@ -1,7 +1,9 @@
 """From image files to the tensors that a model expects."""
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -14,6 +16,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import IMAGES, Batch, Inputs, Reader
 from slimgate.core.data.dataset import Split
+from slimgate.core.data.decoded import DecodedImages
 from slimgate.core.data.decoding import open_image
 
 _WIDEST_CROP = 4 / 3
@@ -62,11 +65,18 @@ class Preprocessing(Record):
         return transforms.resized_crop(pixels, top, left, rows, columns, size, InterpolationMode.BICUBIC)
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
-        return transforms.normalize(pixels / 255, self.mean, self.std)
+        mean, std = (_by_channel(tuple(values), pixels.device) for values in (self.mean, self.std))
+        return (pixels / 255).sub_(mean).div_(std)
 
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:
         """Random pixels. Images are never ragged."""
         return Inputs({IMAGES: torch.randn(batch_size, *self.shape, generator=torch.Generator().manual_seed(0))})
+
+
+@functools.lru_cache(maxsize=8)
+def _by_channel(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """Made once, since a copy from a list waits for all that a GPU has queued."""
+    return torch.tensor(values, dtype=torch.float32, device=device)[:, None, None]
 
 
 class ImageReader(Reader):
@@ -83,23 +93,29 @@ class ImageReader(Reader):
     ) -> None:
         super().__init__(split, labels, device)
         self._preprocessing, self._augment = preprocessing, augment
-        self._decoded: dict[int, torch.Tensor] = {}
-        # One block, which takes memory only as it fills. Apart, each image would pin eight times its size of heap.
-        self._room = torch.empty(_DECODED_BYTES if reread else 0, dtype=torch.uint8)
+        self.sample_bytes = math.prod(preprocessing.shape)
+        self._decoded = DecodedImages(len(self), _DECODED_BYTES) if reread else None
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
+        return self.deliver(self.read(indices, draws))
+
+    def read(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
+        """As bytes, which are a quarter as much to move."""
         images = map(self._pixels, indices)
         crops = map(self._random_crop, images, draws) if draws else map(self._preprocessing.center_crop, images)
-        pixels = self._preprocessing.normalise(torch.stack(list(crops)).to(self.device))
-        return Batch(Inputs({IMAGES: pixels.contiguous()}), self.labels(indices))
+        return Batch(Inputs({IMAGES: torch.stack(list(crops))}), self.labels(indices, torch.device("cpu")))
+
+    def deliver(self, batch: Batch) -> Batch:
+        batch = batch.changed(lambda tensor: tensor.to(self.device, non_blocking=True))
+        pixels = self._preprocessing.normalise(batch.inputs.tensors[IMAGES])
+        return replace(batch, inputs=Inputs({IMAGES: pixels.contiguous()}))
 
     def _pixels(self, index: int) -> torch.Tensor:
-        if index in self._decoded:
-            return self._decoded[index]
+        if self._decoded and (pixels := self._decoded.get(index)) is not None:
+            return pixels
         pixels = self._preprocessing.resize(open_image(self.split.root, self.split.samples[index].name))
-        if pixels.numel() <= len(self._room):
-            self._decoded[index] = self._room.as_strided(pixels.shape, pixels.stride()).copy_(pixels)
-            self._room = self._room[pixels.numel() :]
+        if self._decoded:
+            self._decoded.offer(index, pixels)
         return pixels
 
     def _random_crop(self, pixels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:

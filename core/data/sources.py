@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import ClassVar
@@ -53,14 +54,14 @@ def index_data(config: DataConfig, layout: Layout, labels: ModelLabels = None) -
     if absent := sorted(map(str, {sample.label for sample in train} - {sample.label for sample in reporting})):
         named = ", ".join(absent[:3]) + (f" and {len(absent) - 3} more classes" if absent[3:] else "")
         log.warning("The reporting split has no samples of %s, so the accuracy leaves them out.", named)
-    most = layout.most_scored(config)
-    return _split(root, train, contents), _split(root, holdout, contents), _split(root, reporting, contents, most)
+    split = partial(_split, root, contents, config)
+    return split(train), split(holdout), split(reporting, layout.most_scored(config))
 
 
 def index_for_scoring(config: DataConfig, layout: Layout, labels: ModelLabels = None) -> Split:
     """The reporting split or, where the data has no splits, all of it."""
     root, splits, contents = _read_splits(config, layout, labels, first_used=-1)
-    return _split(root, splits[-1], contents, layout.most_scored(config))
+    return _split(root, contents, config, splits[-1], layout.most_scored(config))
 
 
 def _read_splits(
@@ -133,8 +134,10 @@ def _set_aside(samples: list[Sample], share: float, contents: Contents) -> tuple
     return kept, _unseen([sample for sample in samples if sample in aside], kept, contents)
 
 
-def _split(root: str, samples: list[Sample], contents: Contents, most_scored: int | None = None) -> Split:
+def _split(
+    root: str, contents: Contents, config: DataConfig, samples: list[Sample], most_scored: int | None = None
+) -> Split:
     # A text's name is only its place in a file.
     lines = (f"{contents[x]} {x.label!r} {'' if x.texts else x.name!r}" for x in samples)
     digest = hash_parts(["\n".join(lines), str(most_scored)])
-    return Split(root=root, samples=samples, most_scored=most_scored, digest=digest)
+    return Split(root=root, samples=samples, most_scored=most_scored, workers=config.workers, digest=digest)

@@ -26,12 +26,13 @@ def evaluate(
     reader = open_reader(reporting, teacher.spec, torch.device("cpu"))
     if device == "cpu":
         reader.scored_together = min(reader.scored_together, _CPU_BATCH)
-    batches = reader.batches(reporting.most_scored)
+    batches = reader.batches(reporting.most_scored, device)
     expected, actual = (
         open_predictor(model, runtime, device) for model in (export_baseline(teacher, runtime), shipped)
     )
     rows = ((actual(batch.inputs), expected(batch.inputs), batch.targets) for batch in track(batches, "scoring"))
-    return teacher.spec.task.score(rows, teacher.spec.labels)
+    with batches:
+        return teacher.spec.task.score(rows, teacher.spec.labels)
 
 
 def open_predictor(exported: Bundle | Stored, runtime: str, device: str) -> Predictor:
@@ -81,8 +82,8 @@ class Judge:
     @torch.no_grad()
     def rescaled(self, model: nn.Module) -> tuple[float, Evaluation]:
         """The best factor for a classifier's logits, and its scores with that."""
-        with evaluating(model):
-            rows = [infer(model, batch.inputs, self._feed).compute() for batch in self._feed.holdout]
+        with evaluating(model), self._feed.holdout as holdout:
+            rows = [infer(model, batch.inputs, self._feed).compute() for batch in holdout]
         scored = [(x, logits.compute(), truth) for x, (logits, truth) in zip(rows, self._expected, strict=True)]
         task, wanted = self._feed.task, torch.cat([logits for _, logits, _ in scored])
         scale = min(_SCALES, key=lambda scale: float(task.divergence(scale * torch.cat(rows), wanted, 1.0)))
@@ -93,7 +94,8 @@ class Judge:
 
     @torch.no_grad()
     def _score(self, predictor: Predictor) -> Evaluation:
-        batches = zip(self._feed.holdout, self._expected, strict=True)
-        return self._feed.task.score(
-            ((predictor(x.inputs), logits.compute(), truth) for x, (logits, truth) in batches), self._labels
-        )
+        with self._feed.holdout as holdout:
+            batches = zip(holdout, self._expected, strict=True)
+            return self._feed.task.score(
+                ((predictor(x.inputs), logits.compute(), truth) for x, (logits, truth) in batches), self._labels
+            )

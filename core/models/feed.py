@@ -1,22 +1,26 @@
 """Batches on the training device. A batch is a pure function of the seed, its purpose and its number."""
 
 import functools
+import itertools
 import zlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import IMAGES, Batch, Batches, Inputs, Reader
+from slimgate.core.data.batch import IMAGES, Batch, Batches, Inputs, Order, Reader
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import MOST_HELD_OUT
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.effort import Effort
 
 _LEAST_HELD_OUT = 96
+_HELD_OUT_BYTES = 384 * 2**20
+_PIECE = 16  # Of a single large batch, for each worker in turn.
 
 
 def open_reader(
@@ -26,10 +30,10 @@ def open_reader(
 
 
 class Feed:
-    def __init__(self, data: TrainingData, teacher: Bundle) -> None:
+    def __init__(self, data: TrainingData, teacher: Bundle, *, reread: bool = True) -> None:
         self.data, self.seed, self.device = data, data.seed, pick_device(data.device)
-        self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment, reread=True)
-        self.size = len(self._train)
+        self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment, reread=reread)
+        self.size, self.workers = len(train), train.count_workers()
         self.effort = Effort.of_training(teacher, self.device.type, self._train.mean_length(), data.effort)
         self._spec, self.task, self.mixed_precision = teacher.spec, teacher.spec.task, data.mixed_precision
         # Not through `self`: that cycle would keep a finished stage's decoded images until the collector runs.
@@ -38,28 +42,81 @@ class Feed:
     @functools.cached_property
     def holdout(self) -> Batches:
         most = self.effort.count("auto", MOST_HELD_OUT, _LEAST_HELD_OUT)
-        return open_reader(self.data.holdout, self._spec, self.device, reread=True).batches(max(most, _LEAST_HELD_OUT))
+        reader = open_reader(self.data.holdout, self._spec, self.device)
+        groups = reader.grouped(reader.spread(max(most, _LEAST_HELD_OUT)))
+        return Batches(reader, groups, reader.count_workers(), _HELD_OUT_BYTES)
 
     def batch(self, purpose: str, number: int, size: int) -> Batch:
         """Batch `number` of an endless, augmented stream that is shuffled anew in each epoch."""
-        stream, positions = (self.seed, zlib.crc32(purpose.encode())), range(number * size, (number + 1) * size)
-        indices = [self._epoch(*stream, 0, position // self.size)[position % self.size] for position in positions]
-        batch = self._train.collate(indices, [np.random.default_rng((*stream, 1, position)) for position in positions])
-        return replace(batch, indices=indices)
+        positions = range(number * size, (number + 1) * size)
+        step = _PIECE if self.workers and size > 2 * _PIECE else size
+        orders = [self._order(purpose, positions[start : start + step]) for start in range(0, size, step)]
+        if len(orders) == 1:
+            (batch,) = self._train.read_ahead(orders, size, workers=0)
+        else:
+            batch = _joined(self._train.read_ahead(orders, step, min(self.workers, len(orders))))
+        return replace(self._train.deliver(batch), indices=[index for order in orders for index in order.indices])
 
-    def mixed_batch(self, purpose: str, number: int, size: int) -> Batch:
-        """Mixup: each image takes in some of its neighbour. It stays the larger part, and keeps its label."""
-        batch, stream = self.batch(purpose, number, size), (self.seed, zlib.crc32(purpose.encode()), 2)
-        images, neighbours = batch.inputs.tensors[IMAGES], [min(index ^ 1, size - 1) for index in range(size)]
-        shares = [np.random.default_rng((*stream, number * size + index)).uniform(0, 0.5) for index in range(size)]
-        mixed = images.lerp(images[neighbours], images.new_tensor(shares)[:, None, None, None])
-        return replace(batch, inputs=Inputs({IMAGES: mixed}))
+    def read(self, purpose: str, numbers: range, size: int) -> Generator[Batch, None, None]:
+        """What the workers make of these batches, before it goes to the device."""
+        orders = (self._order(purpose, range(number * size, (number + 1) * size)) for number in numbers)
+        sent, awaited = itertools.tee(orders)
+        with closing(self._train.read_ahead(sent, size, min(self.workers, len(numbers)))) as batches:
+            for batch, order in zip(batches, awaited, strict=True):
+                yield replace(batch, indices=order.indices)
+
+    def batches(self, purpose: str, numbers: range, size: int, mixed: bool = False) -> Generator[Batch, None, None]:
+        """Those that `batch` would give, read ahead. Close the generator, and its workers end."""
+        with closing(self.read(purpose, numbers, size)) as batches:
+            for number, batch in zip(numbers, map(self._train.deliver, batches), strict=True):
+                yield self._mix(batch, purpose, number) if mixed else batch
 
     def heaviest_batch(self, size: int) -> Batch:
         return self._train.heaviest(self.batch("trial", 0, size))
 
-    def inputs(self, purpose: str, count: int, size: int | None = None) -> Iterator[Inputs]:
+    def inputs(self, purpose: str, count: int, size: int | None = None) -> "Stream":
         """The first `count` samples of a stream, in batches."""
-        size = size or self.effort.batch_size
-        for number, start in enumerate(range(0, count, size)):
-            yield self.batch(purpose, number, size).inputs[: count - start]
+        return Stream(self, purpose, count, size or self.effort.batch_size)
+
+    def whole_inputs(self, purpose: str, count: int) -> "Stream":
+        """The same, with the last batch filled up."""
+        return self.inputs(purpose, count + -count % self.effort.batch_size)
+
+    def _order(self, purpose: str, positions: range) -> Order:
+        stream = self.seed, zlib.crc32(purpose.encode())
+        indices = [self._epoch(*stream, 0, position // self.size)[position % self.size] for position in positions]
+        return Order(indices, [(*stream, 1, position) for position in positions])
+
+    def _mix(self, batch: Batch, purpose: str, number: int) -> Batch:
+        """Mixup: each image takes in some of its neighbour. It stays the larger part, and keeps its label."""
+        size, stream, images = len(batch), (self.seed, zlib.crc32(purpose.encode()), 2), batch.inputs.tensors[IMAGES]
+        drawn = [np.random.default_rng((*stream, number * size + index)).uniform(0, 0.5) for index in range(size)]
+        shares = torch.tensor(drawn, dtype=images.dtype).to(images.device, non_blocking=True)
+        neighbours = (torch.arange(size, device=images.device) ^ 1).clamp_max(size - 1)
+        return replace(batch, inputs=Inputs({IMAGES: images.lerp(images[neighbours], shares[:, None, None, None])}))
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Not an iterator itself. Then only the loop over it holds the workers, and they end when an error leaves that."""
+
+    feed: Feed
+    purpose: str
+    count: int
+    size: int
+
+    def __len__(self) -> int:
+        return -(-self.count // self.size)
+
+    def __iter__(self) -> Iterator[Inputs]:
+        with closing(self.feed.batches(self.purpose, range(len(self)), self.size)) as batches:
+            for number, batch in enumerate(batches):
+                yield batch.inputs[: self.count - number * self.size]
+
+
+def _joined(pieces: Iterable[Batch]) -> Batch:
+    """Of images. Each piece leaves the shared memory as it arrives."""
+    copies = [piece.changed(torch.clone) for piece in pieces]
+    tensors = {name: torch.cat([x.inputs.tensors[name] for x in copies]) for name in copies[0].inputs.tensors}
+    labels = [x.labels for x in copies if x.labels is not None]
+    return Batch(Inputs(tensors), torch.cat(labels) if labels else None)

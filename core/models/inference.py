@@ -163,7 +163,8 @@ def folded_copy(bundle: Bundle, device: torch.device) -> nn.Module:
 @cached(LRUCache(1), key=lambda teacher, feed: (teacher.digest, feed.data.digest))
 def held_out_logits(teacher: Bundle, feed: Feed) -> list[tuple[Logits, torch.Tensor | None]]:
     model = folded_copy(teacher, feed.device)
-    return [(infer(model, batch.inputs, feed), batch.targets) for batch in feed.holdout]
+    with feed.holdout as holdout:
+        return [(infer(model, batch.inputs, feed), batch.targets) for batch in holdout]
 
 
 @torch.no_grad()

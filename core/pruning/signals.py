@@ -27,7 +27,7 @@ class Signals:
 def signals(
     model: nn.Module, inputs_of: Iterable[str], outputs_of: Iterable[str], feed: Feed, label: str, samples: int
 ) -> Iterator[Signals]:
-    generator, size = torch.Generator(feed.device).manual_seed(feed.seed), feed.effort.batch_size
+    generator = torch.Generator(feed.device).manual_seed(feed.seed)
     inputs: dict[str, torch.Tensor] = {}
     outputs: dict[str, torch.Tensor] = {}
 
@@ -43,8 +43,7 @@ def signals(
     def projection(logits: torch.Tensor, _: slice) -> dict[str, torch.Tensor]:
         return {label: (logits * feed.task.direction(logits, 1.0, generator)).sum(1).mean()}
 
-    for number in track(range(-(-samples // size)), label):
-        batch = feed.batch(label, number, size).inputs
+    for batch in track(feed.whole_inputs(label, samples), label):
         with (
             on_inputs(model, inputs_of, keep_input),
             on_outputs(model, outputs_of, keep_output),

@@ -25,7 +25,7 @@ def measure_merging(teacher: Bundle, feed: Feed, samples: int) -> np.ndarray:
     """
     patches = teacher.structure.patches
     assert patches is not None
-    count, prefix, size = patches.side**2, patches.prefix, feed.effort.batch_size
+    count, prefix, stream = patches.side**2, patches.prefix, feed.whole_inputs("weighing tokens", samples)
     model = teacher.formed(Form(tokens=dict.fromkeys(patches.blocks, count))).working_copy(feed.device)
     model.requires_grad_(False)
     blocks = {name: block for name, block in model.named_modules() if isinstance(block, MergingBlock)}
@@ -42,10 +42,10 @@ def measure_merging(teacher: Bundle, feed: Feed, samples: int) -> np.ndarray:
 
     for name, block in blocks.items():
         watch(name, block)
-    squares, batches = torch.zeros(len(blocks), len(keeps), device=feed.device), -(-samples // size)
-    for number in track(range(batches), "weighing tokens"):
+    squares = torch.zeros(len(blocks), len(keeps), device=feed.device)
+    for inputs in track(stream, "weighing tokens"):
         with autocast(feed.mixed_precision, feed.device):
-            logits = predict(model, feed.batch("weighing tokens", number, size).inputs).rows
+            logits = predict(model, inputs).rows
         direction = feed.task.direction(logits, 1.0, generator)
         gradients = torch.autograd.grad(logits, [x for x, _ in seen.values()], direction)
         for row, block, (x, attention), gradient in zip(
@@ -57,7 +57,7 @@ def measure_merging(teacher: Bundle, feed: Feed, samples: int) -> np.ndarray:
                 merged, groups = merge(x[:, prefix:], *ranking, int(keep), None)
                 after = (groups.pool(gradient) * groups.sizes[..., None] * merged).sum((1, 2))
                 row[level] += (after - before).square().sum()
-    return np.array([_curve(keeps / count, row) for row in squares.cpu().double().numpy() / (2 * batches * size)])
+    return np.array([_curve(keeps / count, row) for row in squares.cpu().double().numpy() / (2 * stream.count)])
 
 
 def _curve(shares: np.ndarray, damage: np.ndarray) -> np.ndarray:

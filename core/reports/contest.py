@@ -94,8 +94,10 @@ def hold_contest(
     old, new = (open_predictor(model, workload.runtime, workload.device) for model in (champion, challenger))
     judge = export_baseline(teacher, workload.runtime) if judged_by_teacher(teacher.spec, split) else None
     truth = open_predictor(judge, workload.runtime, workload.device) if judge else None
-    batches = open_reader(split, challenger.spec, torch.device("cpu")).batches(split.most_scored)
-    measure, gain, p_value = teacher.spec.task.contest(old, new, truth, track(batches, "comparing"))
+    with open_reader(split, challenger.spec, torch.device("cpu")).batches(
+        split.most_scored, workload.device
+    ) as batches:
+        measure, gain, p_value = teacher.spec.task.contest(old, new, truth, track(batches, "comparing"))
     return Contest(
         measure=measure, gain=gain, p_value=p_value, speedup=timing.speedup, speedup_interval=timing.speedup_interval()
     )

@@ -36,7 +36,7 @@ _TIMING_KEYS = (
 _SCORING_KEYS = (
     *(
         f"data.{name}"
-        for name in ("path", "max_damaged", "text_column", "pair_column", "label_column", "report_windows")
+        for name in ("path", "max_damaged", "text_column", "pair_column", "label_column", "report_windows", "workers")
     ),
     *("workload.device", "model.architecture"),
 )
@@ -99,8 +99,9 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     split, spec = spec.task.relabel(index_for_scoring(recipe.data, spec.task, spec.labels), spec)
     reader = open_reader(split, spec, torch.device("cpu"))
     reader.check()
-    predictor, batches = open_predictor(stored, runtime, recipe.workload.device), reader.batches(split.most_scored)
-    quality = spec.task.quality(((predictor(x.inputs), x.targets) for x in track(batches, "scoring")), spec.labels)
+    predictor = open_predictor(stored, runtime, recipe.workload.device)
+    with reader.batches(split.most_scored, recipe.workload.device) as batches:
+        quality = spec.task.quality(((predictor(x.inputs), x.targets) for x in track(batches, "scoring")), spec.labels)
     return Scores(**dict(quality), samples=sum(map(len, batches.groups)))
 
 

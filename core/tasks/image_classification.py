@@ -43,7 +43,7 @@ class ImageClassifier(Wrapper):
 class ImageClassification(Classification):
     keys = (
         *Classification.keys,
-        *("data.max_damaged", "model.mean", "model.std", "model.crop_pct", "workload.image_size"),
+        *("data.max_damaged", "data.workers", "model.mean", "model.std", "model.crop_pct", "workload.image_size"),
         *("augment.min_crop", "augment.flip", "finetune.batchnorm", "masked.mode"),
     )
     built_in = {DIGITS: list_digits}

@@ -172,7 +172,8 @@ class MaskedRecovery(Distillation):
         masked, feed, patching, preprocessing = self._masked, self._feed, self._patching, teacher.spec.preprocessing
         if self._has_codebook:
             images = feed.inputs("codebook", feed.effort.count("auto", _CODEBOOK_IMAGES, least=64))
-            return codebook_ids(map(self._teacher_latents, images), masked.vocabulary, feed.seed, feed.device)
+            latents = [self._teacher_latents(inputs).cpu() for inputs in images]
+            return codebook_ids(latents, masked.vocabulary, feed.seed, feed.device)
         if masked.token_ids:
             return stored_ids(feed.data.train, patching, masked, feed.device)
         if masked.tokenizer:

@@ -1,7 +1,7 @@
 """Fine-tune the pruned student on the teacher's logits and hidden features."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -128,7 +128,7 @@ class Distillation(Objective):
         model.load_state_dict(state)
         return self._student.with_model(model)
 
-    def _calibration(self) -> Iterator[Inputs]:
+    def _calibration(self) -> Iterable[Inputs]:
         effort = self._feed.effort
         return self._feed.inputs("batchnorm", effort.count("auto", usual=256, least=32), 2 * effort.batch_size)
 

@@ -1,10 +1,11 @@
 """The one training loop. What it minimises is up to an Objective."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,9 +85,15 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
         log.info("A batch of %d fits into %g GB.", trainer.batch_size, config.memory_gb)
     trainer.join_ranks()
 
-    with torch.random.fork_rng(devices=[feed.device] if feed.device.type == "cuda" else []):
+    # Together, the ranks' batches are the one that a single rank would draw at their joint size.
+    # They have no end, as a time budget moves the last step.
+    numbers = range(trainer.done * ranks.count() + ranks.rank(), sys.maxsize, ranks.count())
+    with (
+        closing(feed.batches(objective.name, numbers, trainer.batch_size, objective.mixes_images)) as batches,
+        torch.random.fork_rng(devices=[feed.device] if feed.device.type == "cuda" else []),
+    ):
         for step in track(_Pace(objective, trainer.done, _clock_of(config, feed)), objective.name):
-            trainer.step(step)
+            trainer.step(step, next(batches))
             last = objective.finished or trainer.done == objective.steps
             saving = trainer.done % config.checkpoint_every == 0
             if last or saving or trainer.done % _LOG_EVERY == 0:
@@ -180,15 +187,12 @@ class _Trainer:
             buffer.copy_(buffers[name])
         return size
 
-    def step(self, step: int) -> None:
+    def step(self, step: int, batch: Batch) -> None:
         objective, config = self.objective, self.config
         factor = learning_rate_factor(step, objective.steps, config.warmup, config.decay)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
 
-        # Together, the ranks' batches are the one that a single rank would draw at their joint size.
-        draw = self.feed.mixed_batch if objective.mixes_images else self.feed.batch
-        batch = draw(objective.name, step * ranks.count() + ranks.rank(), self.batch_size)
         while (totals := self._try_backward(step, batch)) is None:
             self.optimizer.zero_grad()
             self.parts = min(2 * self.parts, len(batch))
@@ -284,5 +288,6 @@ class _Trainer:
         for parameter, moment in self.optimizer.state.items():
             for name in ("exp_avg", "exp_avg_sq"):
                 moment[name] = torch.empty_like(parameter).copy_(moment[name])
-        self.scaler.load_state_dict(state["scaler"])
+        if state["scaler"]:  # Only fp16 leaves one, and `auto` may have meant bf16 on the card that saved this.
+            self.scaler.load_state_dict(state["scaler"])
         self.journal = Journal.model_validate(state["history"])

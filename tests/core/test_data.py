@@ -94,7 +94,8 @@ def test_decoded_images_share_one_block_and_read_the_same_kept_or_not(images, mo
     reader = ImageReader(split, list(COLOURS), cpu, preprocessing, Augmentation(), reread=True)
     first, again = (reader.collate(range(8)).inputs.arrays()["images"] for _ in range(2))
     assert (first == again).all()
-    blocks = [pixels.untyped_storage().data_ptr() for pixels in reader._decoded.values()]
+    kept = [reader._decoded.get(index) for index in range(8)]
+    blocks = [pixels.untyped_storage().data_ptr() for pixels in kept if pixels is not None]
     assert blocks == [blocks[0]] * 5
 
 

@@ -73,6 +73,19 @@ def test_a_non_finite_loss_stops_the_run_and_resuming_equals_no_interruption(fee
     assert resumed_history == history
 
 
+@pytest.mark.parametrize(("saved", "resumed"), [("bf16", "fp16"), ("fp16", "bf16"), ("fp16", "fp16")])
+def test_a_checkpoint_resumes_on_a_card_with_the_other_half_precision(saved, resumed, feed, tmp_path, messages):
+    checkpoint, loud = tmp_path / "state.safetensors", lambda step: 1e4 if step == 0 else 0.1
+    run(feed, checkpoint, loud, mixed_precision=saved)
+    model, _ = run(feed, checkpoint, loud, mixed_precision=resumed, checkpoint_every=10)
+    assert "Resuming probe at step 8" in messages.text
+    # The first step overflows in fp16, which halves the scale. Only a run that stays in fp16 inherits that.
+    scale = None if resumed == "bf16" else 2**15 if saved == "fp16" else 2**16
+    assert load_checkpoint(checkpoint)["scaler"].get("scale") == scale
+    straight, _ = run(feed, scale=loud, mixed_precision=saved)
+    torch.testing.assert_close(model.state_dict(), straight.state_dict(), atol=1e-3, rtol=0)
+
+
 def test_one_flipped_bit_in_a_checkpoint_is_noticed(feed, tmp_path, messages):
     checkpoint = tmp_path / "state.safetensors"
     run(feed, checkpoint)
