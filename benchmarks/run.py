@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from benchmarks import ablation, latency_checks, load, magnitude, peer, shortcuts, sizes, toolbox, whole_runs, zoo
+from benchmarks import ablation, feed, latency_checks, load, magnitude, peer, shortcuts, sizes, toolbox, whole_runs, zoo
 from benchmarks.common import CONTESTED, RUNS, TRANSFORMER_RUNS
 from benchmarks.results import record
 
@@ -35,6 +35,7 @@ ROWS = {
     "toolbox-vit/before": toolbox.compare_masking_before,
     "toolbox-vit/beside": toolbox.compare_masking_beside,
     "sizes": sizes.measure_sizes,
+    "feed": feed.measure_feed,
     **{f"zoo/{model}": partial(zoo.shrink, model) for model in zoo.MODELS},
 }
 
