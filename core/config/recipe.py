@@ -52,6 +52,7 @@ class DataConfig(Section):
     pair_column: str | None = None
     label_column: str | None = None
     report_windows: PositiveInt | None = 256
+    workers: NonNegativeInt | Auto = "auto"
 
 
 class Augmentation(Section):
@@ -125,7 +126,8 @@ class Workload(Section):
     @property
     def precisions(self) -> tuple[Precision, ...]:
         """The precisions that this runtime has kernels for on this device."""
-        return RUNTIMES[self.runtime].precisions(self.device)
+        own = RUNTIMES[self.runtime].precisions(self.device)
+        return (*own, "int8") if self.tensorrt else own
 
 
 class QuantizeConfig(Section):
@@ -342,6 +344,8 @@ class Recipe(Section):
             raise ValueError(f"{key} works on the teacher's own form, so form.kinds must be empty or auto")
         if self.qat.enabled and self.precision != "int8":
             raise ValueError("qat trains for int8, so it needs the precision int8")
+        if self.qat.enabled and self.workload.tensorrt:
+            raise ValueError("qat trains for the CPU's rounding of activations, which is not TensorRT's")
         if self.masked.mode == "beside" and self.finetune.steps == 0:
             raise ValueError("masked.mode is beside, but there is no fine-tune to be beside")
         if self.masked.enabled and self.target.speedup == 1 and not (self.plain.enabled or self.sparsity.enabled):
@@ -371,8 +375,10 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _precision_has_kernels(self) -> Self:
         if self.precision != "auto" and self.precision not in self.workload.precisions:
+            needs_tensorrt = (self.workload.runtime, self.workload.device) == ("onnxruntime", "cuda")
             raise ValueError(
                 f"precision {self.precision} is not available for {self.workload.runtime} on "
                 f"{self.workload.device}; use {', '.join(self.workload.precisions)} or auto"
+                + ", or set workload.tensorrt=true" * needs_tensorrt
             )
         return self

@@ -61,8 +61,11 @@ def benchmark(
 ) -> Benchmark:
     """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
     pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
-    baseline, few = export_baseline(teacher, workload.runtime), max(3, pairs // 4)
+    baseline, few = export_baseline(teacher, workload.runtime, precision.baseline), max(3, pairs // 4)
     shipped = student if student.onnx else export_for_timing(student, precision, workload.runtime)
+    assert shipped.onnx is not None
+    if workload.tensorrt and any(node.domain for node in shipped.onnx.graph().graph.node):
+        log.warning("This file was not made for TensorRT, which leaves its fused operators to the CUDA provider.")
     comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
     others = {x: workload.model_copy(update={"phase": x}) for x in teacher.spec.task.phases}
     phases = {x: comparison if y == workload else time_against(baseline, shipped, y, few) for x, y in others.items()}

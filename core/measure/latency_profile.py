@@ -28,6 +28,7 @@ _MEASUREMENT_NOISE = 0.02
 _TERM_SPREAD = 0.25  # How far one layer's efficiency may differ from the model-wide one.
 _PRIOR_PULL = 0.02
 _LEAST_EFFICIENCY = 0.2
+_IDLE_FLOOR = 0.6  # The smallest plan has a few percent of the arithmetic, and often half of the launches.
 # Takes a plan and a number of timed pairs. Gives latency as a share of the teacher's at fp32.
 Probe = Callable[[Plan, Count], float]
 
@@ -124,7 +125,7 @@ class Prober:
         self._base = base or teacher
         self._workload = workload
         self._precision = precision
-        self._baseline = export_baseline(teacher, workload.runtime)
+        self._baseline = export_baseline(teacher, workload.runtime, precision.baseline)
 
     def __call__(self, plan: Plan, pairs: int) -> Comparison:
         candidate = export_for_timing(self._base.pruned(plan), self._precision, self._workload.runtime)
@@ -160,6 +161,13 @@ def profile_latency(
     floor = 1 / comparisons[0].speedup_interval()[1]  # Noise must not refuse a target.
     teacher_ms = float(np.median([np.median(comparison.baseline) for comparison in comparisons]))
     log.info("The teacher takes %.3g ms; narrower layers can reach %.1f× at most.", teacher_ms, 1 / floor)
+    if workload.device == "cuda" and latencies[0] > _IDLE_FLOOR * latencies[1]:
+        log.warning(
+            "This workload is too small for pruning to speed it up: the GPU waits for launches, and the smallest "
+            "allowed model still takes %.0f%% of the unpruned one's time. Raise workload.batch_size%s.",
+            100 * latencies[0] / latencies[1],
+            ", or set workload.cuda_graphs=true" * (workload.runtime == "onnxruntime" and not workload.cuda_graphs),
+        )
     return LatencyProfile(
         workload=workload, precision=precision, pruning=pruning, teacher_ms=teacher_ms, cost=cost, floor=floor
     )

@@ -158,4 +158,4 @@ def time_against(baseline: Bundle | Stored, candidate: Bundle | Stored, workload
 
 def export_for_timing(bundle: Bundle, plan: PrecisionPlan, runtime: str = "onnxruntime") -> Bundle:
     # Calibration ranges do not change the latency, so one random input will do.
-    return find_runtime(runtime).export(export_onnx(bundle), plan, [bundle.example(1)])
+    return find_runtime(runtime).export(export_onnx(bundle, plan.tuning), plan, [bundle.example(1)])

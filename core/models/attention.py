@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from timm.layers import Attention
 from torch import nn
+from torch.nn import functional
 
 from slimgate.core.models.libraries.hugging_face import library
+from slimgate.core.structure.layers import Wrapper
 from slimgate.core.structure.tokens import MergingBlock, attend
 
 _HIDDEN = -1e4  # Enough for a softmax, and within the range of fp16.
@@ -16,7 +18,7 @@ _HIDDEN = -1e4  # Enough for a softmax, and within the range of fp16.
 def fuse_vision_attention(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, MergingBlock):
-            layer.attend = _MultiHeadAttention.apply
+            layer.attend = MultiHeadAttention.apply
         # The operator has no place for norms or a gate.
         is_plain = type(layer) is Attention and layer.gate is None
         if is_plain and all(isinstance(norm, nn.Identity) for norm in (layer.q_norm, layer.k_norm, layer.norm)):
@@ -25,9 +27,12 @@ def fuse_vision_attention(model: nn.Module) -> None:
 
 def use_attention(model: Any, function: Any) -> None:
     """Make a model of transformers attend by `function`. It then passes a 4-D mask on as it is."""
-    name = f"slimgate_{function.__name__}"
-    library().AttentionInterface.register(name, function)
-    model.config._attn_implementation = name
+    library().AttentionInterface.register(_registered(function), function)
+    model.config._attn_implementation = _registered(function)
+
+
+def _registered(function: Any) -> str:
+    return f"slimgate_{function.__name__}"
 
 
 def fused_attention(
@@ -41,8 +46,26 @@ def fused_attention(
 ) -> tuple[torch.Tensor, None]:
     heads, size = int(query.shape[1]), int(query.shape[3])
     query, key, value = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
-    mixed = _MultiHeadAttention.apply(query, key, value, bias, heads, scaling or size**-0.5)
+    mixed = MultiHeadAttention.apply(query, key, value, bias, heads, scaling or size**-0.5)
     return mixed, None
+
+
+def spelled_out_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    return functional.scaled_dot_product_attention(query, key, value, bias, scale=scaling).transpose(1, 2), None
+
+
+def spell_out_attention(model: nn.Module) -> None:
+    """Undoes the choice of `fused_attention`, for a runtime that imports only ONNX's standard operators."""
+    if isinstance(model, Wrapper) and model.model.config._attn_implementation == _registered(fused_attention):
+        use_attention(model.model, spelled_out_attention)
 
 
 def attention_bias(visible: torch.Tensor) -> torch.Tensor:
@@ -53,12 +76,14 @@ def _timm_forward(layer: Any, x: torch.Tensor, attn_mask: Any = None, is_causal:
     if attn_mask is not None or is_causal:
         return Attention.forward(layer, x, attn_mask, is_causal)
     query, key, value = layer.qkv(x).split(layer.attn_dim, 2)
-    return layer.proj(_MultiHeadAttention.apply(query, key, value, None, layer.num_heads, layer.scale))
+    return layer.proj(MultiHeadAttention.apply(query, key, value, None, layer.num_heads, layer.scale))
 
 
-class _MultiHeadAttention(torch.autograd.Function):
+class MultiHeadAttention(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> torch.Tensor:
+        """Keys and values may also come as in a cache, with an axis for the heads."""
+        key, value = (x.transpose(1, 2).flatten(2) if x.ndim == 4 else x for x in (key, value))
         return attend(query, key, value, bias, heads, scale)
 
     @staticmethod

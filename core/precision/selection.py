@@ -23,6 +23,7 @@ from slimgate.core.models.effort import Effort, work_by_layer
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import folded_copy
 from slimgate.core.precision.rounding import grid_step, round_with_feedback
+from slimgate.core.precision.tune import tune, tuned_full
 from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
 from slimgate.core.runtimes.runtime import find_runtime
@@ -42,7 +43,7 @@ def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig
     if plan.name == "int8":
         calibration = calibration_inputs(feed, config)
         source = round_weights(bundle, plan, calibration, feed)
-    exported = export_onnx(source)
+    exported = export_onnx(source, plan.tuning)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
     return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
 
@@ -61,12 +62,12 @@ def choose_precision(
     static: bool,
 ) -> PrecisionPlan:
     """The candidate whose speed is worth most after its damage, at the rate that pruning would charge for it."""
-    full = PrecisionPlan(name="fp32", runtime=workload.runtime)
-    lower, free = workload.precisions[-1], wanted == "auto"
-    if wanted == "fp32" or lower == "fp32":
+    full, free = tuned_full(teacher, workload), wanted == "auto"
+    lower = [name for name in workload.precisions[1:] if free or name == wanted]
+    if not lower:
         return full
 
-    baseline, feed = export_baseline(teacher, workload.runtime), Feed(data, teacher)
+    baseline, feed = export_baseline(teacher, workload.runtime, full.baseline), Feed(data, teacher)
     needed = _needed_speedup(baseline, target, workload) if free else math.inf
     if needed <= 1:
         log.info("The teacher meets the target as it is, so it stays in fp32.")
@@ -76,28 +77,41 @@ def choose_precision(
     all_or_none = find_runtime(workload.runtime).runs_module  # A module is cast as a whole.
     best, best_worth = full, 0.0 if free else -math.inf
     tried: list[tuple[PrecisionPlan, Shortcut]] = []
-    for plan in _candidates(teacher, PrecisionPlan(name=lower, runtime=workload.runtime, static=static), feed):
-        candidate = ship(teacher, plan, feed, config)
-        speedup = time_against(baseline, candidate, workload, pairs).speedup
-        damage = judge.score_file(candidate, workload.runtime, workload.device)
-        spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
-        log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", lower, spared, speedup, damage.kl)
-        tried.append((plan, damage.as_shortcut(f"{lower} alone{spared}", speedup)))
-        if speedup < _LEAST_GAIN:
-            break
-        gain, loss = math.log2(min(speedup, needed)), damage.kl / config.kl_per_doubling
-        allowed = not free or target.max_drop is None or damage.drop <= target.max_drop
-        if allowed and gain - loss > best_worth:
-            best, best_worth = plan, gain - loss
-        # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
-        if gain <= best_worth or all_or_none or (allowed and loss < _NEGLIGIBLE):
-            break
+    for name in lower:
+        # A GPU's kernels bear all eight bits, whatever those of its host do.
+        first = full.model_copy(
+            update={"name": name, "static": static} | ({"levels": 127} if workload.tensorrt else {})
+        )
+        for plan in _candidates(teacher, tune(teacher, first, workload), feed):
+            candidate = ship(teacher, plan, feed, config)
+            speedup = time_against(baseline, candidate, workload, pairs).speedup
+            spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
+            try:
+                damage = judge.score_file(candidate, workload.runtime, workload.device)
+            except FloatingPointError:
+                log.info("%s%s overflows.", name, spared)
+                if all_or_none:
+                    break
+                continue
+            log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", name, spared, speedup, damage.kl)
+            tried.append((plan, damage.as_shortcut(f"{name} alone{spared}", speedup)))
+            if speedup < _LEAST_GAIN:
+                break
+            gain, loss = math.log2(min(speedup, needed)), damage.kl / config.kl_per_doubling
+            allowed = not free or target.max_drop is None or damage.drop <= target.max_drop
+            if allowed and gain - loss > best_worth:
+                best, best_worth = plan, gain - loss
+            # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
+            if gain <= best_worth or all_or_none or (allowed and loss < _NEGLIGIBLE):
+                break
 
     if best == full:
         if not free:
-            raise InputError(f"{lower} runs at {speedup:.2f}×, which is no gain. Use --precision fp32 or auto.")
+            why = f"runs at {speedup:.2f}×, which is no gain" if tried else "overflows in this model"
+            raise InputError(f"{wanted} {why}. Use --precision fp32 or auto.")
         log.info("That does not pay, so the model stays in fp32.")
-    return best.model_copy(update={"alone": next((alone for plan, alone in tried if plan == best), tried[0][1])})
+    shortcuts = [alone for plan, alone in tried if plan == best] or [alone for _, alone in tried]
+    return best.model_copy(update={"alone": next(iter(shortcuts), None)})
 
 
 def _candidates(teacher: Bundle, plan: PrecisionPlan, feed: Feed) -> Iterator[PrecisionPlan]:

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import hashlib
+import importlib.util
 import json
 import shutil
 import tempfile
@@ -13,16 +14,30 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
+from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.models.onnx_file import PAST, OnnxFile
 from slimgate.core.runtimes.runtime import Execution, Runtime
+from slimgate.core.runtimes.tuning import Tuning
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 # In order of preference, each with its options.
 Providers = dict[str, dict[str, str]]
+# What a kernel raises when it meets a shape or a card that it was not written for. Bound calls raise the first.
+KERNEL_ERRORS = (
+    RuntimeError,
+    state.EPFail,
+    state.Fail,
+    state.InvalidArgument,
+    state.NotImplemented,
+    state.RuntimeException,
+)
+# The runtime would round the biases of an int8 file to int32, which neither CUDA nor TensorRT dequantizes.
+GPU_SESSION = {"optimization.disable_specified_optimizers": "WeightBiasQuantization"}
 _ERRORS_ONLY = 3
+_ENGINE_TOLERANCE = 0.2  # Far above what rounding does, in int8 too. An overflow gives all or more.
 
 
 def plain_providers(device: str) -> Providers:
@@ -36,9 +51,16 @@ def provider_names(workload: Workload) -> list[str]:
 
 def choose_providers(onnx: OnnxFile, workload: Workload, precision: Precision) -> Providers:
     providers: Providers = {name: {} for name in provider_names(workload)}
+    if workload.device == "cpu":
+        return providers
+    tuning = Tuning.of(onnx)
     if workload.tensorrt:
+        if precision == "int8" and tuning.operators != "standard":
+            raise InputError("This int8 file is for CPUs. For TensorRT, compress again with workload.tensorrt=true.")
         providers[TENSORRT] = {
-            "trt_fp16_enable": str(precision == "fp16"),
+            "trt_fp16_enable": str(precision != "fp32"),  # In int8, for the layers between the quantized ones.
+            "trt_int8_enable": str(precision == "int8"),
+            "trt_layer_norm_fp32_fallback": "True",  # TensorRT chooses each layer's precision, whatever the file says.
             "trt_cuda_graph_enable": str(workload.cuda_graphs),
             # The timer loads each model several times, and an engine takes minutes to build. The provider names
             # an engine after the graph's nodes, which two plans share, so each file gets a folder of its own.
@@ -49,8 +71,9 @@ def choose_providers(onnx: OnnxFile, workload: Workload, precision: Precision) -
             "trt_timing_cache_enable": "True",
             "trt_timing_cache_path": str(_engines()),
         }
-    elif workload.cuda_graphs:
-        providers[CUDA] = {"enable_cuda_graph": "1"}
+    else:
+        wanted = {"enable_cuda_graph": workload.cuda_graphs, "prefer_nhwc": tuning.nhwc}
+        providers[CUDA] = {option: "1" for option, is_on in wanted.items() if is_on}
     return providers
 
 
@@ -83,11 +106,12 @@ class OnnxRuntime(Runtime):
         return OnnxRunner(model.onnx, model.precision, workload, example)
 
     def predictor(self, model: Any, device: str, threads: int) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
-        session = open_session(model.onnx, device, threads)
+        providers = choose_providers(model.onnx, Workload.model_validate({"device": device}), model.precision)
+        session = open_session(model.onnx, device, threads, providers)
         return lambda arrays: session.run([session.get_outputs()[0].name], with_blank_cache(session, arrays))[0]
 
     def describe(self, model: Any, workload: Workload, example: dict[str, np.ndarray]) -> Execution:
-        providers = self.runner(model, workload, example).session.get_provider_options()
+        providers = providers_of(self.runner(model, workload, example).session)
         if list(providers) == [CPU]:
             return Execution(providers=providers, cpu_nodes=[])
         with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +119,24 @@ class OnnxRuntime(Runtime):
             eager = workload.model_copy(update={"cuda_graphs": False})
             runner = OnnxRunner(model.onnx, model.precision, eager, example, Path(folder, "trace"))
             runner.run()
+            if workload.tensorrt:
+                check_engine(runner.outputs()[0], self.predictor(model, workload.device, workload.threads)(example))
             return Execution(providers=providers, cpu_nodes=computed_on_cpu(Path(runner.session.end_profiling())))
+
+
+def check_engine(actual: np.ndarray, expected: np.ndarray) -> None:
+    """Accuracy is scored with the CUDA provider, as TensorRT would build an engine for each shape of a batch."""
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not error <= _ENGINE_TOLERANCE:
+        raise InputError(
+            f"TensorRT's engine differs from the file that was scored by {error:.0%}, so the scores would not hold. "
+            "Use a higher precision, or turn workload.tensorrt off."
+        )
+
+
+def providers_of(session: onnxruntime.InferenceSession) -> Providers:
+    options = session.get_provider_options()  # In the order of the alphabet.
+    return {name: options[name] for name in session.get_providers()}
 
 
 def open_session(
@@ -106,11 +147,15 @@ def open_session(
     options.log_severity_level = _ERRORS_ONLY
     # An idle session would otherwise spin, and take cores from the one being timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    for key, value in GPU_SESSION.items() if device == "cuda" else ():
+        options.add_session_config_entry(key, value)
     if trace:
         options.enable_profiling, options.profile_file_prefix = True, str(trace)
     _check_providers(providers, onnxruntime.get_available_providers())
     if device == "cuda":
         onnxruntime.preload_dlls()
+    if TENSORRT in providers:
+        _load_tensorrt()
     try:
         session = onnxruntime.InferenceSession(onnx.path, options, list(providers.items()), enable_fallback=False)
     except Exception as error:
@@ -121,6 +166,12 @@ def open_session(
     # The GPU wheel lists CUDA and TensorRT on any machine, and leaves out one that fails to start.
     _check_providers(providers, session.get_providers())
     return session
+
+
+def _load_tensorrt() -> None:
+    """Its wheel puts the libraries where the loader does not look, and loads them on import."""
+    if importlib.util.find_spec("tensorrt_libs"):
+        importlib.import_module("tensorrt_libs")
 
 
 def _check_providers(wanted: Providers, present: list[str]) -> None:
@@ -175,3 +226,7 @@ class OnnxRunner:
 
     def synchronize(self) -> None:
         self._binding.synchronize_outputs()
+
+    def outputs(self) -> list[np.ndarray]:
+        self.synchronize()
+        return self._binding.copy_outputs_to_cpu()

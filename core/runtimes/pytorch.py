@@ -30,7 +30,11 @@ class PyTorch(Runtime):
 
 
 def _loaded(bundle: Bundle, device: str) -> nn.Module:
-    return folded_copy(bundle, pick_device(device)).to(torch.float16 if bundle.precision == "fp16" else torch.float32)
+    module = folded_copy(bundle, pick_device(device))
+    for layer in module.modules() if bundle.precision == "fp16" else ():
+        if not hasattr(layer, "inv_freq"):  # Rounded, these rotary frequencies turn late tokens by the wrong angle.
+            layer._apply(lambda x: x.half() if x.is_floating_point() else x, recurse=False)
+    return module
 
 
 def _inputs_of(module: nn.Module, arrays: Arrays) -> Inputs:

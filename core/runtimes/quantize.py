@@ -13,19 +13,22 @@ import numpy as np
 import onnx
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
-from onnxruntime.transformers.float16 import convert_float_to_float16
 from pydantic import Field
 
 from slimgate.core.base.hardware import cpu_features
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import Precision
+from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes.half import to_half
+from slimgate.core.runtimes.tuning import USUAL, Tuning
 
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
+# Its explicit quantization takes signed values around zero, biases in float, and a pair of nodes on each weight.
+_FOR_TENSORRT = {"ActivationSymmetric": True, "AddQDQPairToWeight": True, "QuantizeBias": False}
 
 
 def weight_levels() -> int:
@@ -41,6 +44,14 @@ class PrecisionPlan(Record):
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
     alone: Shortcut | None = None  # The teacher in the lower precision, if that was tried.
+    tuning: Tuning = USUAL
+    baseline: Tuning = USUAL  # That of the teacher in fp32, which is chosen with the same care.
+
+    @classmethod
+    def full(cls, workload: Workload) -> "PrecisionPlan":
+        """In fp32, and with nothing measured."""
+        first = Tuning.first(workload)
+        return cls(name="fp32", runtime=workload.runtime, tuning=first, baseline=first)
 
     @property
     def digest(self) -> str:
@@ -65,22 +76,10 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
             model = onnx.shape_inference.infer_shapes(model)  # Without large weights, which it cannot take.
         onnx.load_external_data_for_model(model, str(exported.onnx.path.parent))
         if plan.name == "fp16":
-            blocked = excluded + _spelled_out_norms(model)
-            content = OnnxFile.of(
-                convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True, node_block_list=blocked)
-            )
+            content = OnnxFile.of(to_half(model, excluded))
         else:
             content = _quantize(model, plan, excluded, calibration, exported.structure.int8 == "static")
     return replace(exported, onnx=content, precision=plan.name)
-
-
-def _spelled_out_norms(model: onnx.ModelProto) -> list[str]:
-    """The nodes of RMSNorms. They square their input, which in a Llama passes 256 and would overflow fp16."""
-    scopes = {node.name: node.name.rpartition("/")[0] for node in model.graph.node}
-    squaring, averaging = (
-        {scopes[x.name] for x in model.graph.node if x.op_type == op} for op in ("Pow", "ReduceMean")
-    )
-    return [name for name, scope in scopes.items() if scope in squaring and scope in averaging]
 
 
 def _quantize(
@@ -89,6 +88,10 @@ def _quantize(
     """The whole graph, or only the products with weights."""
     _inline_shared_weights(model)
     source, target = OnnxFile.of(model), OnnxFile()
+    kinds, for_tensorrt = list(_WEIGHTED_OPERATIONS) if whole else ["MatMul"], plan.tuning.operators == "standard"
+    if for_tensorrt:  # Attention's own products stay in float, where TensorRT fuses them.
+        weights = {tensor.name for tensor in model.graph.initializer}
+        excluded = excluded + [x.name for x in model.graph.node if x.op_type == "MatMul" and x.input[1] not in weights]
     shared = {
         "per_channel": True,
         "reduce_range": plan.levels < 127,
@@ -96,31 +99,28 @@ def _quantize(
         "nodes_to_exclude": excluded,
         "use_external_data_format": source.is_split,
     }
-    if not whole and not plan.static:
-        quantize_dynamic(source.path, target.path, op_types_to_quantize=["MatMul"], **shared)
-    else:
-        products = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
-        quantize_static(
-            source.path,
-            target.path,
-            _Calibration(calibration),
-            quant_format=QuantFormat.QDQ,
-            activation_type=QuantType.QUInt8,
-            op_types_to_quantize=None if whole else ["MatMul"],
-            extra_options=None if whole else products,
-            **shared,
-        )
-        if not whole:
-            return OnnxFile.of(_spare_the_stream(onnx.load(target.path)))
-    return target.tidied()
+    if not (whole or plan.static or for_tensorrt):
+        quantize_dynamic(source.path, target.path, op_types_to_quantize=kinds, **shared)
+        return target.tidied()
+    static = partial(quantize_static, source.path, target.path, _Calibration(calibration), QuantFormat.QDQ, **shared)
+    if whole and not for_tensorrt:
+        static(activation_type=QuantType.QUInt8)
+        return target.tidied()
+    options = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": kinds}
+    static(
+        activation_type=QuantType.QInt8 if for_tensorrt else QuantType.QUInt8,
+        op_types_to_quantize=kinds,
+        extra_options=options | _FOR_TENSORRT if for_tensorrt else options,
+    )
+    return OnnxFile.of(_spare_the_stream(onnx.load(target.path), kinds))
 
 
-def _spare_the_stream(model: onnx.ModelProto) -> onnx.ModelProto:
+def _spare_the_stream(model: onnx.ModelProto, quantized: list[str]) -> onnx.ModelProto:
     """The quantizer hands a rounded tensor to all that read it, and in BERT that includes the shortcut."""
     nodes = model.graph.node
     floats = {node.output[0]: node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
     exact = {node.output[0]: floats.get(node.input[0]) for node in nodes if node.op_type == "DequantizeLinear"}
-    for node in (node for node in nodes if node.op_type != "MatMul"):
+    for node in (node for node in nodes if node.op_type not in quantized):
         node.input[:] = [exact.get(name) or name for name in node.input]
     return model
 

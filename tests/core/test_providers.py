@@ -11,11 +11,17 @@ from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.timer import compare
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.onnx_runtime import CUDA, TENSORRT, OnnxRunner, choose_providers, computed_on_cpu
-from slimgate.core.runtimes.quantize import PrecisionPlan, convert
+from slimgate.core.runtimes.onnx_runtime import (
+    CUDA,
+    TENSORRT,
+    OnnxRunner,
+    check_engine,
+    choose_providers,
+    computed_on_cpu,
+)
+from slimgate.core.runtimes.tuning import Tuning
 from slimgate.pipelines import load_recipe
 from tests.machine import Machine
-from tests.texts import text_teacher
 
 SHAPES_AND_SUMS = """
 <ir_version: 9, opset_import: ["": 20]>
@@ -43,7 +49,7 @@ def test_tensorrt_falls_to_cuda_and_shares_no_engine_between_files():
     assert list(first) == [TENSORRT, CUDA]
     assert first[TENSORRT]["trt_engine_cache_path"] != second[TENSORRT]["trt_engine_cache_path"]
     assert (first[TENSORRT]["trt_fp16_enable"], second[TENSORRT]["trt_fp16_enable"]) == ("True", "False")
-    assert choose_providers(OnnxFile(), Workload(device="cuda", cuda_graphs=True), "fp32") == {
+    assert choose_providers(OnnxFile.of(onnx.ModelProto()), Workload(device="cuda", cuda_graphs=True), "fp32") == {
         CUDA: {"enable_cuda_graph": "1"}
     }
 
@@ -72,13 +78,22 @@ def test_the_timer_takes_the_clock_of_a_device():
     )
 
 
-def test_a_llama_in_fp16_squares_in_fp32(tmp_path):
-    exported = convert(export_onnx(text_teacher(tmp_path, "llama")), PrecisionPlan(name="fp16"), [])
-    graph = onnx.shape_inference.infer_shapes(exported.onnx.graph()).graph
-    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+@pytest.mark.parametrize("wrong", [0.0, np.nan])
+def test_an_engine_that_gives_other_logits_is_refused(wrong):
+    logits = np.array([[1.0, -2.0, 3.0]])
+    check_engine(1.01 * logits, logits)
+    with pytest.raises(InputError, match="differs from the file that was scored"):
+        check_engine(wrong * logits, logits)
 
-    def results(operation):
-        return {types[node.output[0]] for node in graph.node if node.op_type == operation and node.output[0] in types}
 
-    assert results("Pow") == results("ReduceMean") == {onnx.TensorProto.FLOAT}
-    assert onnx.TensorProto.FLOAT16 in results("MatMul")
+def test_int8_on_a_gpu_takes_tensorrt_and_a_file_made_for_it(teacher):
+    on_cuda = {"workload.device": "cuda", "precision": "int8"}
+    with pytest.raises(InputError, match=r"or set workload\.tensorrt=true"):
+        load_recipe("quickstart", on_cuda)
+    with pytest.raises(InputError, match="not TensorRT's"):
+        load_recipe("quickstart", on_cuda | {"workload.tensorrt": True, "qat.steps": 5})
+    workload = load_recipe("quickstart", on_cuda | {"workload.tensorrt": True}).workload
+    options = choose_providers(export_onnx(teacher, Tuning.first(workload)).onnx, workload, "int8")[TENSORRT]
+    assert options["trt_int8_enable"] == options["trt_fp16_enable"] == "True"
+    with pytest.raises(InputError, match="This int8 file is for CPUs"):
+        choose_providers(export_onnx(teacher).onnx, workload, "int8")

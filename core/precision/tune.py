@@ -1,0 +1,59 @@
+"""On the CUDA provider, keep fused operators and NHWC where they give the same answers and measure faster."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from slimgate.core.base.errors import InputError, Withheld
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import Workload
+from slimgate.core.measure.evaluation import open_predictor
+from slimgate.core.measure.timer import export_for_timing, time_against
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.onnx_runtime import KERNEL_ERRORS
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.tuning import Tuning
+
+_PAIRS = 60
+_LEAST_GAIN = 1.02
+_TOLERANCE = 0.02  # Of the norm of the logits. Kernels differ in their rounding, in TF32 too.
+
+
+def tuned_full(teacher: Bundle, workload: Workload) -> PrecisionPlan:
+    """The baseline is as fast as fp32 can be made, so that a speed-up is never that of the tuning alone."""
+    plan = tune(teacher, PrecisionPlan.full(workload), workload)
+    return plan.model_copy(update={"baseline": plan.tuning})
+
+
+def tune(teacher: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionPlan:
+    if (workload.runtime, workload.device) != ("onnxruntime", "cuda") or workload.tensorrt:  # TensorRT tunes itself.
+        return plan
+    plan = plan.model_copy(update={"tuning": Tuning.first(workload)})
+    best, inputs = export_for_timing(teacher, plan), teacher.example(3, ragged=True)
+    expected = open_predictor(best, workload.runtime, workload.device)(inputs)
+    for change in _changes(teacher):
+        other = plan.model_copy(update={"tuning": plan.tuning.model_copy(update=change)})
+        candidate = export_for_timing(teacher, other)
+        try:
+            actual = open_predictor(candidate, workload.runtime, workload.device)(inputs)
+            gain = time_against(best, candidate, workload, _PAIRS).speedup_interval()[0]
+        except Withheld:
+            raise
+        except (InputError, *KERNEL_ERRORS) as error:
+            log.warning("This GPU does not run %s in %s: %s", other.tuning, plan.name, str(error).partition("\n")[0])
+            continue
+        if not (actual - expected).norm() <= _TOLERANCE * expected.norm():
+            log.warning("With %s, %s gives other answers, so that is not used.", other.tuning, plan.name)
+            continue
+        log.info("With %s, %s runs at %.2f× its speed before.", other.tuning, plan.name, gain)
+        if gain >= _LEAST_GAIN:
+            plan, best = other, candidate
+    return plan
+
+
+def _changes(teacher: Bundle) -> Iterator[dict[str, object]]:
+    if teacher.structure.has_heads:
+        yield {"operators": "fused"}
+    # One convolution only cuts an image into patches.
+    if sum(isinstance(layer, nn.Conv2d) for layer in teacher.model.modules()) > 1:
+        yield {"nhwc": True}
