@@ -1,5 +1,7 @@
 """Run a model and its teacher over a split, and score them."""
 
+from itertools import islice
+
 import torch
 from torch import nn
 
@@ -90,12 +92,13 @@ class Judge:
         return scale, task.score(((scale * x, logits, truth) for x, logits, truth in scored), self._labels)
 
     def score_file(self, exported: Bundle, runtime: str, device: str) -> Evaluation:
-        return self._score(open_predictor(exported, runtime, device))
+        most = self._feed.held_out_for_cpu if device == "cpu" else None
+        return self._score(open_predictor(exported, runtime, device), most)
 
     @torch.no_grad()
-    def _score(self, predictor: Predictor) -> Evaluation:
+    def _score(self, predictor: Predictor, most: int | None = None) -> Evaluation:
         with self._feed.holdout as holdout:
-            batches = zip(holdout, self._expected, strict=True)
+            batches = islice(zip(holdout, self._expected, strict=True), most)
             return self._feed.task.score(
                 ((predictor(x.inputs), logits.compute(), truth) for x, (logits, truth) in batches), self._labels
             )

@@ -1,6 +1,6 @@
 """A model's work, and what `auto` stands for given that.
 
-A heavy teacher gets fewer samples and steps, so that a run on a CPU stays affordable.
+A heavy teacher gets fewer samples and steps, so that a run on a CPU stays affordable. On a GPU every teacher gets more.
 The amounts follow from the model's arithmetic and never from a clock, so they are the same on every machine.
 """
 
@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise, product
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import psutil
 import torch
@@ -32,6 +32,13 @@ _USUAL_BATCH, _LARGEST_BATCH = 16, 32
 # Up to these, a sample or a timed call gets the usual amounts.
 _TRAINED_MACS, _TIMED_MACS = 1.5e9, 4e9
 _COPIES, _ALWAYS_TRIED = 6, 2.1e9  # Teacher, student, their files and sessions. In bytes.
+
+_CARD_BYTES = 12e9  # Of a 16 GB card. The rest is for CUDA itself, workspaces and fragments.
+_WEIGHT_BYTES = 28  # Teacher, student, gradient, two moments, whitening's start and the best state.
+# For each value that a layer writes, in fp32. A pass for statistics also holds the gradients of them all.
+_TRAINING_BYTES, _PASS_BYTES = 12, 24
+_LARGEST_GPU_BATCH = 128
+_EPOCHS, _ENOUGH_SAMPLES, _MOST_STEPS = 10, 500_000, 50_000
 
 
 def count_work(teacher: Bundle) -> dict[str, Amounts]:
@@ -110,12 +117,16 @@ class Effort:
     share: float  # Of the usual amounts.
     length: float = USUAL_LENGTH  # The mean number of tokens in a sample.
     factor: float = 1.0  # The recipe's `effort`.
+    plenty: ClassVar[int] = 1  # How many times a CPU's samples it takes,
+    space: ClassVar[int] = 1  # and how many times the fixed amounts of memory.
 
     @classmethod
     def of_training(cls, teacher: Bundle, device: str, length: float | None, factor: float) -> "Effort":
         """`length` is None for images."""
+        if device == "cuda":
+            return GpuEffort.of(teacher, length or USUAL_LENGTH, factor)
         macs = _macs(teacher) * (length / teacher.spec.preprocessing.shape[0] if length else 1)
-        return cls(1.0 if device == "cuda" else min(1.0, _TRAINED_MACS / macs), length or USUAL_LENGTH, factor)
+        return cls(min(1.0, _TRAINED_MACS / macs), length or USUAL_LENGTH, factor)
 
     @classmethod
     def of_timing(cls, teacher: Bundle, workload: Workload) -> "Effort":
@@ -138,6 +149,53 @@ class Effort:
 
     def steps(self, usual: int) -> int:
         return math.ceil(self.factor * self.share * usual * _USUAL_BATCH / self.batch_size)
+
+    def covering_steps(self, usual: int, samples: int, batch_size: int) -> int:
+        """For a loop that gains from seeing all of its `samples`, which a CPU cannot afford."""
+        return self.steps(usual)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuEffort(Effort):
+    """Sized for a 16 GB card whatever the real one, since a step may resume on another."""
+
+    values: float  # That the layers write for the longest sample.
+    room: float  # For those, in bytes.
+    plenty: ClassVar[int] = 4
+    space: ClassVar[int] = 2
+
+    @classmethod
+    def of(cls, teacher: Bundle, length: float, factor: float) -> "GpuEffort":
+        values, weights = _sizes(teacher)
+        # A model whose state alone fills that card must be on a larger one.
+        room = max(_CARD_BYTES - _WEIGHT_BYTES * weights, _WEIGHT_BYTES * weights / 4)
+        return cls(cls.plenty * min(1.0, USUAL_LENGTH / length), length, factor, values=values, room=room)
+
+    @property
+    def batch_size(self) -> int:
+        """Of the passes outside the loops, which cannot split a batch that does not fit."""
+        return self._fitting(_PASS_BYTES, _LARGEST_BATCH)
+
+    def batch_size_of(self, config: LoopConfig) -> int:
+        return or_auto(config.batch_size, max(self._fitting(_TRAINING_BYTES, _LARGEST_GPU_BATCH), config.accumulation))
+
+    def steps(self, usual: int) -> int:
+        return math.ceil(self.factor * usual)
+
+    def covering_steps(self, usual: int, samples: int, batch_size: int) -> int:
+        """Several epochs of a small set, fewer of a larger one, and one of a large one."""
+        seen = max(samples, min(_EPOCHS * samples, _ENOUGH_SAMPLES * self.share / self.plenty))
+        return self.steps(max(usual, min(math.ceil(seen / batch_size), _MOST_STEPS)))
+
+    def _fitting(self, value_bytes: int, most: int) -> int:
+        return min(most, 2 ** max(0, math.floor(math.log2(self.room / value_bytes / self.values))))
+
+
+@cached(LRUCache(4), key=lambda teacher: teacher.spec.model_dump_json())
+def _sizes(teacher: Bundle) -> tuple[float, float]:
+    """The values that are written for one sample, and the weights."""
+    work, whole = count_work(teacher), teacher.structure.fractions({})
+    return total(work["written"], whole) + total(work["scores"], whole), total(work["weights"], whole)
 
 
 @cached(LRUCache(4), key=lambda teacher: teacher.spec.model_dump_json())

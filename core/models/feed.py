@@ -41,14 +41,27 @@ class Feed:
 
     @functools.cached_property
     def holdout(self) -> Batches:
-        most = self.effort.count("auto", MOST_HELD_OUT, _LEAST_HELD_OUT)
-        reader = open_reader(self.data.holdout, self._spec, self.device)
-        groups = reader.grouped(reader.spread(max(most, _LEAST_HELD_OUT)))
-        return Batches(reader, groups, reader.count_workers(), _HELD_OUT_BYTES)
+        reader, turns = self._held_out
+        groups = [group for turn in turns for group in turn]
+        return Batches(reader, groups, reader.count_workers(), self.effort.space * _HELD_OUT_BYTES)
 
-    def batch(self, purpose: str, number: int, size: int) -> Batch:
-        """Batch `number` of an endless, augmented stream that is shuffled anew in each epoch."""
-        positions = range(number * size, (number + 1) * size)
+    @property
+    def held_out_for_cpu(self) -> int:
+        """How many of the first held-out batches a file on a CPU can afford. They are spread over the split too."""
+        return len(self._held_out[1][0])
+
+    @functools.cached_property
+    def _held_out(self) -> tuple[Reader, list[list[list[int]]]]:
+        most = max(self.effort.count("auto", MOST_HELD_OUT, _LEAST_HELD_OUT), _LEAST_HELD_OUT)
+        reader = open_reader(self.data.holdout, self._spec, self.device)
+        chosen = reader.spread(most)
+        turns = max(1, len(chosen) // max(most // self.effort.plenty, _LEAST_HELD_OUT))
+        return reader, [reader.grouped(chosen[turn::turns]) for turn in range(turns)]
+
+    def batch(self, purpose: str, number: int, size: int, most: int | None = None) -> Batch:
+        """Batch `number` of an endless, augmented stream that is shuffled anew in each epoch, or its first `most`."""
+        positions = range(number * size, (number + 1) * size)[:most]
+        size = len(positions)
         step = _PIECE if self.workers and size > 2 * _PIECE else size
         orders = [self._order(purpose, positions[start : start + step]) for start in range(0, size, step)]
         if len(orders) == 1:

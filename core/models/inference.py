@@ -33,7 +33,11 @@ class Logits:
     head: nn.Linear | None = None
 
     def compute(self, part: slice = slice(None)) -> torch.Tensor:
-        return self.rows[part] if self.head is None else self.head(self.rows[part]).float()
+        return self.rows[part] if self.head is None else self.head(self.rows[part].to(self.head.weight.device)).float()
+
+    def set_aside(self) -> "Logits":
+        """For keeping. The states of all held-out tokens would take gigabytes of a GPU."""
+        return self if self.head is None else Logits(self.rows.cpu(), self.head)
 
     def mean(self, terms: Terms) -> dict[str, torch.Tensor]:
         """Each term's mean over all rows. Only the sum of the terms has the right gradient."""
@@ -164,7 +168,7 @@ def folded_copy(bundle: Bundle, device: torch.device) -> nn.Module:
 def held_out_logits(teacher: Bundle, feed: Feed) -> list[tuple[Logits, torch.Tensor | None]]:
     model = folded_copy(teacher, feed.device)
     with feed.holdout as holdout:
-        return [(infer(model, batch.inputs, feed), batch.targets) for batch in holdout]
+        return [(infer(model, batch.inputs, feed).set_aside(), batch.targets) for batch in holdout]
 
 
 @torch.no_grad()

@@ -54,6 +54,7 @@ def measure_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, la
     for found in signals(model, watched, layers, feed, "ranking units", samples):
         units.observe(found)
         components.observe(found)
+        del found
     units.decompose()
     components.decompose()
     # New samples, so that directions which only fit the first ones get no credit. Padding has no gradient.
@@ -61,6 +62,7 @@ def measure_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, la
         with autocast(feed.mixed_precision, feed.device):
             units.weigh(found)
             components.weigh(found)
+        del found
     return Importance(
         {name: _descending(x.cpu() / (2 * samples), units.orders[name]) for name, x in units.squares.items()},
         {name: _descending(x.cpu() / (2 * samples), list(range(len(x)))) for name, x in components.squares.items()},

@@ -39,10 +39,16 @@ def refit_layers(
         return student
     fitter = _Fitter(_aligned(teacher, base or student, feed.device), student, feed, config.ridge)
     samples = feed.effort.count(config.samples, usual=256, least=64)
+
+    def fitting(inputs: Inputs) -> int:
+        return max(1, feed.effort.space * _ACTIVATION_BYTES // _largest_activation(teacher, inputs))
+
+    # Images are all of one size, so those that will not fit need no decoding.
+    most = fitting(example) if (example := teacher.example(1)).mask is None else None
     for number in track(range(config.rounds), "refitting"):
-        inputs = feed.batch("refit", number, samples).inputs
+        inputs = feed.batch("refit", number, samples, most).inputs
         with unmerged(fitter.model):
-            fitter.run_round(inputs[: max(1, _ACTIVATION_BYTES // _largest_activation(teacher, inputs))])
+            fitter.run_round(inputs[: most or fitting(inputs)])
     return student.with_model(fitter.model)
 
 

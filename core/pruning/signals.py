@@ -62,3 +62,4 @@ def signals(
         inputs.clear()
         outputs.clear()
         yield found
+        del found  # Or two batches' worth would be alive at once.

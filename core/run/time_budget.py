@@ -22,6 +22,7 @@ from slimgate.core.runtimes.export import export_baseline, export_onnx
 _EFFORTS = (2.0, 1.0, 0.5, 0.25)  # Few, so that a second run most likely finds the first one's steps in the cache.
 _SEARCH_SHARE = 0.4  # Of the time that the effort can move. The rest is the fine-tune's.
 _PASSES = 50  # What the stages up to the cut cost, in forward passes for each sample that ranks the units.
+_READS = 10  # And in images that they decode.
 _PLANS, _PAIRS = 30, 900  # What they export and time, at the usual effort.
 _LAST_EXPORTS = 6
 _AROUND = 30  # Seconds for starting up, measuring memory and publishing.
@@ -36,6 +37,7 @@ class Speed:
     export: float
     call: float  # Of the workload.
     scoring: float  # For the whole reporting split.
+    reading: float = 0.0  # For one sample, with all workers. Only a GPU waits for that long enough to matter.
 
 
 def plan_effort(
@@ -56,7 +58,8 @@ def plan_effort(
         )
 
     def search_seconds(effort: float) -> float:
-        return _PASSES * count_samples(replace(feed.effort, factor=effort), ImportanceConfig()) * speed.forward
+        samples = count_samples(replace(feed.effort, factor=effort), ImportanceConfig())
+        return samples * (_PASSES * speed.forward + _READS * speed.reading)
 
     effort = next((x for x in _EFFORTS if search_seconds(x) <= _SEARCH_SHARE * free), _EFFORTS[-1])
     log.info("The budget allows an effort of %g, and keeps %.1f min for the stages after training.", effort, after / 60)
@@ -67,14 +70,16 @@ def measure_speed(teacher: Bundle, feed: Feed, reporting: Split, workload: Workl
     model, inputs = folded_copy(teacher, feed.device), feed.batch("speed", 0, feed.effort.batch_size).inputs
     baseline = export_baseline(teacher, workload.runtime)
     predictor = open_predictor(baseline, workload.runtime, workload.device)
-    batches = open_reader(reporting, teacher.spec, torch.device("cpu")).batches(reporting.most_scored)
+    batches = open_reader(reporting, teacher.spec, torch.device("cpu")).batches(reporting.most_scored, workload.device)
     # Texts are sorted by length, so the middle batch is the typical one.
     middle = batches.groups[len(batches) // 2]
+    scored, reading = batches.reader.collate(middle).inputs, _seconds(lambda: batches.reader.collate(middle), calls=1)
     return Speed(
         forward=_seconds(lambda: infer(model, inputs, feed).rows.cpu()) / inputs.samples,
         export=_seconds(lambda: export_onnx(teacher), calls=1),
         call=float(time_against(baseline, baseline, workload, 4).baseline.mean()) / 1000,
-        scoring=_seconds(lambda: predictor(batches.reader.collate(middle).inputs)) * len(batches),
+        scoring=(_seconds(lambda: predictor(scored)) + reading / max(1, batches.workers)) * len(batches),
+        reading=reading / len(middle) / max(1, feed.workers) if feed.device.type == "cuda" else 0.0,
     )
 
 

@@ -63,11 +63,16 @@ class Objective(ABC):
         self.module.load_state_dict(state["module"])
 
 
-def count_steps(config: LoopConfig, feed: Feed) -> int:
-    steps = feed.effort.steps(_USUAL_STEPS[type(config)]) if config.steps == "auto" else config.steps
-    if config.epochs is None:
-        return steps
-    return min(steps, math.ceil(config.epochs * feed.size / feed.effort.batch_size_of(config) / ranks.count()))
+def count_steps(config: LoopConfig, feed: Feed, batch_size: int | None = None) -> int:
+    """`batch_size` is the one that `memory_gb` has chosen."""
+    effort, together = feed.effort, (batch_size or feed.effort.batch_size_of(config)) * ranks.count()
+    if config.steps != "auto":
+        steps = config.steps
+    elif isinstance(config, FinetuneConfig):
+        steps = effort.covering_steps(_USUAL_STEPS[FinetuneConfig], feed.size, together)
+    else:
+        steps = effort.steps(_USUAL_STEPS[type(config)])
+    return steps if config.epochs is None else min(steps, math.ceil(config.epochs * feed.size / together))
 
 
 def _clock_of(config: LoopConfig, feed: Feed) -> Clock | None:
@@ -83,6 +88,7 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
     elif config.memory_gb:
         trainer.batch_size = ranks.from_first(partial(trainer.fit_batch_size, 1e9 * config.memory_gb))
         log.info("A batch of %d fits into %g GB.", trainer.batch_size, config.memory_gb)
+    objective.steps = count_steps(config, feed, trainer.batch_size)
     trainer.join_ranks()
 
     # Together, the ranks' batches are the one that a single rank would draw at their joint size.
@@ -116,7 +122,7 @@ class _Pace:
             objective.steps = max(objective.steps, first + _TIMED_STEPS + 1)
 
     def __len__(self) -> int:
-        return self._objective.steps - self._first
+        return max(0, self._objective.steps - self._first)  # A GPU may have gone past a CPU's last step.
 
     def __iter__(self) -> Iterator[int]:
         step, left_at_first = self._first, self._clock.left if self._clock else 0.0

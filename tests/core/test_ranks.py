@@ -65,13 +65,13 @@ def search(images, checkpoint=None, probes=False, **settings):
     return start, *cut_stages.lagrangian_train(start, data, profile, target, config, probing, checkpoint)
 
 
-def finetune(images, checkpoint=None, device="cpu", **settings):
+def finetune(images, checkpoint=None, workers=0, **settings):
     teacher = make_teacher()
     start = teacher.pruned(make_limits(teacher, min_keep=0.7, max_dropped_blocks=0).smallest_plan())
     config = FinetuneConfig(steps=12, validate_every=6, label_loss=0, **EXACT | settings)
-    return start, *stages.kd_finetune(
-        teacher, start, make_data(images, device=device), config, MaskedConfig(), checkpoint
-    )
+    data = make_data(images)
+    data = data.model_copy(update={"train": data.train.model_copy(update={"workers": workers})})
+    return start, *stages.kd_finetune(teacher, start, data, config, MaskedConfig(), checkpoint)
 
 
 @pytest.mark.slow
@@ -87,10 +87,12 @@ def test_two_ranks_search_as_one_does_with_twice_the_batch_and_listen_on_loopbac
 
 
 @pytest.mark.slow
-def test_two_ranks_resume_and_distil_as_one_does_with_twice_the_batch(images, tmp_path, messages, capfd):
+def test_two_ranks_with_workers_resume_and_distil_as_one_does_with_twice_the_batch(images, tmp_path, messages, capfd):
     start, one, alone = finetune(images, tmp_path / "state", batch_size=8)
     assert load_checkpoint(tmp_path / "state")["done"] == 8
-    _, two, shared = finetune(images, tmp_path / "state", gpus=2, batch_size=4, accumulation=2, checkpoint_every=10)
+    _, two, shared = finetune(
+        images, tmp_path / "state", workers=2, gpus=2, batch_size=4, accumulation=2, checkpoint_every=10
+    )
     assert capfd.readouterr().err.count("Resuming finetune at step 8") == 1
     assert load_checkpoint(tmp_path / "state")["done"] == 10
     assert shared.summary["best_step"] == 12

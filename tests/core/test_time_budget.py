@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from slimgate.core import InputError
 from slimgate.core.base.clock import Clock
@@ -63,6 +64,23 @@ def test_the_effort_follows_the_budget_and_too_little_is_refused(teacher, images
     assert plan(600).clock.reserved == pytest.approx(30 + 6 + 1.5 * (20 + 240 * 0.02))
     with pytest.raises(InputError, match=r"budget is 1 min, .* needs about 2\.2 without any training"):
         plan(60)
+
+
+@pytest.mark.parametrize(("reading", "efforts"), [(0.0005, [1, 2, 2]), (0.009, [0.25, 0.5, 2])])
+def test_on_a_gpu_the_effort_counts_its_larger_amounts_and_the_decoding(reading, efforts, teacher, images, monkeypatch):
+    speed = Speed(forward=0.0002, export=1, call=0.001, scoring=5, reading=reading)
+    monkeypatch.setattr(time_budget, "measure_speed", lambda *_: speed)
+    monkeypatch.setattr("slimgate.core.models.feed.pick_device", lambda _: torch.device("cuda"))
+    given = (budgeted(images, 60 * minutes) for minutes in (3, 8, 20))
+    assert [plan_effort(teacher, x, x.holdout, Workload(), Target(speedup=2)).effort for x in given] == efforts
+
+
+def test_workers_shorten_the_scoring_that_time_is_kept_for(teacher, feed, monkeypatch):
+    monkeypatch.setattr(time_budget, "_seconds", lambda work, calls=2: 1.0)
+    monkeypatch.setattr(time_budget, "time_against", lambda *_: SimpleNamespace(baseline=torch.ones(1)))
+    splits = (feed.data.holdout.model_copy(update={"workers": workers}) for workers in (0, 4))
+    speeds = [time_budget.measure_speed(teacher, feed, split, Workload()) for split in splits]
+    assert [(speed.scoring, speed.reading) for speed in speeds] == [(2, 0), (1.25, 0)]
 
 
 @pytest.mark.parametrize(("budget", "steps"), [(2100, 20), (4100, 30), (150, 4)])
