@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
 )
 
 from slimgate.core.base.downloads import download_failure
-from slimgate.core.base.errors import InputError
+from slimgate.core.base.errors import Fault, InputError
 
 USUAL_TASK = "image-classification"  # Of the libraries whose models do not say.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -54,14 +54,15 @@ def _download(repository: str, alternatives: tuple[str, ...]) -> Path | None:
         except RemoteEntryNotFoundError:
             continue
         except Exception as error:  # Those of httpx and hf_xet have no other common base.
-            if isinstance(error, LocalEntryNotFoundError):
+            failure = download_failure(f"Cannot download {filename} of {repository}", error, _MISTAKES)
+            if isinstance(failure, Fault) or isinstance(error, LocalEntryNotFoundError):
                 # With no word from the Hub, only the cache is asked: a hiccup must not fetch another file than usual.
                 # It gives a path, a mark for a file that the repository is known to lack, or None.
                 known = [try_to_load_from_cache(repository, name) for name in alternatives[position:]]
                 cached = next((Path(path) for path in known if isinstance(path, str)), None)
                 if cached or None not in known:
                     return cached
-            raise download_failure(f"Cannot download {filename} of {repository}", error, _MISTAKES) from error
+            raise failure from error
     return None
 
 
