@@ -140,7 +140,7 @@ class Nodes(ExitStack):
         private = {mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in empty}
         values = {name: str(home) if value in private else value for name, value in values.items()}
         cluster = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": self._api.url.rpartition(":")[2]}
-        return values | cluster | EVERYWHERE | {"PATH": "/usr/bin:/bin"}
+        return EVERYWHERE | values | cluster | {"PATH": "/usr/bin:/bin"}
 
     def _report(self, pod, phase, state):
         name, (container,) = pod["metadata"]["name"], pod["spec"]["containers"]

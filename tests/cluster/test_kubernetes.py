@@ -9,6 +9,7 @@ from tests.cluster.api import BATCH, CORE
 from tests.cluster.servers import wait_for
 from tests.cluster.team import by_step, finish, resumed_at, settings
 from tests.pipeline.project import NEVER_CACHED, ran
+from tests.pipeline.stubs import Hub
 from tests.support import write_images
 
 
@@ -104,6 +105,29 @@ def test_bad_input_in_a_pod_is_exit_2_after_one_try(team):
     assert len(by_step(team.nodes.pods[before:])["fingerprint"]) == 1
     run = team.runs()[0]
     assert (run.info.status, "nothing lies there" in run.data.tags["slimgate.error"]) == ("FAILED", True)
+
+
+def test_a_step_that_meets_an_outage_is_tried_again(team):
+    """The Hub fails for the first pod, and tells the second that it has no such model."""
+
+    def tries():
+        return len(by_step(team.nodes.pods[before:]).get("fingerprint", ()))
+
+    def set_variables(**change):
+        team.api(f"{CORE}/secrets/slimgate-credentials", "PATCH", change, "application/merge-patch+json")
+
+    before = len(team.nodes.pods)
+    with Hub() as hub:
+        hub.trouble = lambda method, path: 507 if tries() < 2 else None  # The client itself would wait after a 503.
+        variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        set_variables(stringData=variables)
+        try:
+            status, output = team.call("run", "--on", "prod", *settings(**{"model.id": "team/other"}))
+        finally:
+            set_variables(data=dict.fromkeys(variables))
+    assert "fingerprint failed: Cannot download config.json of team/other: the server answers 507" in output
+    assert (tries(), status) == (2, 2)
+    assert "team/other: 404" in output.splitlines()[-1], output
 
 
 def test_an_image_that_cannot_be_pulled_is_exit_1(team):
