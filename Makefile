@@ -8,7 +8,7 @@ SERVERS := .venv/cluster
 # Or each of the tests' many processes would compile slimgate again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cluster quickstart test test-slow test-cluster lint stress benchmark benchmark-list benchmark-quick benchmark-gpu
+.PHONY: install install-cluster quickstart test test-slow test-cluster lint stress benchmark benchmark-list benchmark-quick benchmark-gpu gpu-check
 
 install: $(INSTALLED)
 
@@ -61,3 +61,7 @@ benchmark-quick: install
 
 benchmark-gpu: install
 	$(BIN)/python -m benchmarks.gpu $(DATA)
+
+# It installs nothing, so that it also runs on a machine with no network. See docs/gpu.md.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/.typing$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(OPTIONS)

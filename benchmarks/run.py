@@ -9,7 +9,20 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from benchmarks import ablation, feed, latency_checks, load, magnitude, peer, shortcuts, sizes, toolbox, whole_runs, zoo
+from benchmarks import (
+    ablation,
+    feed,
+    half_precision,
+    latency_checks,
+    load,
+    magnitude,
+    peer,
+    shortcuts,
+    sizes,
+    toolbox,
+    whole_runs,
+    zoo,
+)
 from benchmarks.common import CONTESTED, RUNS, TRANSFORMER_RUNS
 from benchmarks.results import record
 
@@ -34,6 +47,7 @@ ROWS = {
     "toolbox-batches": toolbox.compare_batch_sizes,
     "toolbox-vit/before": toolbox.compare_masking_before,
     "toolbox-vit/beside": toolbox.compare_masking_beside,
+    **{f"fp16/{length}": partial(half_precision.compare_half, length) for length in (128, 2048)},
     "sizes": sizes.measure_sizes,
     "feed": feed.measure_feed,
     **{f"zoo/{model}": partial(zoo.shrink, model) for model in zoo.MODELS},

@@ -186,7 +186,8 @@ def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[
         return y + factors[-1][1] * error.nan_to_num(_LARGEST_ERROR, _LARGEST_ERROR, -_LARGEST_ERROR)
 
     damage = dict.fromkeys(rounded, 0.0)
-    for inputs in feed.inputs("sensitivity", feed.effort.count("auto", usual=64, least=32), _SENSITIVITY_BATCH):
+    size = min(_SENSITIVITY_BATCH, feed.effort.batch_size) if feed.device.type == "cuda" else _SENSITIVITY_BATCH
+    for inputs in feed.inputs("sensitivity", feed.effort.count("auto", usual=64, least=32), size):
         with on_inputs(model, rounded, seen.__setitem__), on_outputs(model, rounded, add_error):
             logits = inputs.predicting(model(*inputs))
         direction = feed.task.direction(logits, 1.0, generator)

@@ -164,7 +164,8 @@ class Planner:
         found, workload = [], self._profile.workload
         for view in views:
             if view.evaluation and self._probes.enabled:
-                plain = PrecisionPlan(name="fp32", runtime=workload.runtime)
+                tuning = self._profile.precision.baseline
+                plain = PrecisionPlan(name="fp32", runtime=workload.runtime, tuning=tuning, baseline=tuning)
                 timing = Prober(self._teacher, workload, plain, self._teacher.formed(view.form))({}, 3 * _FEW_PAIRS)
                 found.append(view.evaluation.as_shortcut(f"{view.form} alone", timing.speedup))
         return found

@@ -44,7 +44,9 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
     check_task(recipe, source.architecture.task)
     teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], recipe.workload.input_size, True, False, 0)
     check_supported(teacher)
-    profile = profile_latency(teacher, recipe.workload, PrecisionPlan.full(recipe.workload), recipe.profile, recipe.pruning)
+    profile = profile_latency(
+        teacher, recipe.workload, PrecisionPlan.full(recipe.workload), recipe.profile, recipe.pruning
+    )
 
     structure, cost = teacher.structure, profile.cost
     whole, sizes = structure.fractions({}), Limits(structure, recipe.pruning).sizes

@@ -20,9 +20,9 @@ from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.feed import open_reader
 from slimgate.core.models.scores import Quality
 from slimgate.core.models.task import check_task
+from slimgate.core.precision.tune import tuned_full
 from slimgate.core.reports.output import REPORT, read_report
 from slimgate.core.reports.report import Report, missed_latency
-from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
 
 _TIMING_KEYS = (
@@ -69,15 +69,15 @@ def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     check_workload(recipe.workload)
     shipped = Bundle.open_trusting(folder, recipe.model.architecture)
     check_task(recipe, shipped.spec.architecture.task)
-    teacher = _unpruned(shipped.spec)
-    timing = benchmark(teacher, shipped, PrecisionPlan(name="fp32"), recipe.workload, recipe.benchmark.pairs)
+    teacher = unpruned(shipped.spec)
+    timing = benchmark(teacher, shipped, tuned_full(teacher, recipe.workload), recipe.workload, recipe.benchmark.pairs)
     missed = missed_latency(recipe.target, shipped, timing)
     target = recipe.target.latency if recipe.target.limits_latency else None
     throughput = sweep_batch_sizes(shipped, recipe.workload, recipe.throughput) if recipe.throughput.enabled else None
     return Timing(**dict(timing), target=target, target_met=not missed, missed=missed, throughput=throughput)
 
 
-def _unpruned(spec: ModelSpec) -> Bundle:
+def unpruned(spec: ModelSpec) -> Bundle:
     model = spec.architecture.build()
     # Fresh norms are constant, often zero. They would fold into equal tensors, of which the export keeps one.
     for parameter in model.parameters():

@@ -114,7 +114,7 @@ def train_teacher(
 
 def benchmark_pruned(teacher: Bundle, pruned: Bundle, workload: Workload, pairs: Count) -> Benchmark:
     """What the cut alone has gained."""
-    return benchmark(teacher, pruned, PrecisionPlan(name="fp32"), workload, pairs)
+    return benchmark(teacher, pruned, PrecisionPlan.full(workload), workload, pairs)
 
 
 @on_ranks

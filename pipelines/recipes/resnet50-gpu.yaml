@@ -9,5 +9,4 @@ target:
 pruning:
   multiple: 32  # Tensor cores work in tiles.
 finetune:
-  batch_size: 64
-  steps: 3000
+  checkpoint_every: 1000  # The GPU waits while one is written.

@@ -9,5 +9,4 @@ target:
 pruning:
   multiple: 64  # Tensor cores work in tiles.
 finetune:
-  batch_size: 64
-  steps: 2000
+  checkpoint_every: 1000  # The GPU waits while one is written.

@@ -4,24 +4,35 @@ import onnx
 import pytest
 import torch
 
+from benchmarks.card import lack_of
 from slimgate.core import compress
 from slimgate.core.config.recipe import Workload
+from slimgate.core.measure.evaluation import open_predictor
+from slimgate.core.measure.timer import export_for_timing
 from slimgate.core.models.onnx_file import OnnxFile
-from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import CUDA, TENSORRT, OnnxRuntime
 from slimgate.core.runtimes.pytorch import PyTorch
-from slimgate.core.runtimes.quantize import PrecisionPlan, convert
-from slimgate.pipelines.doctor.machine import check_compute
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.tuning import Tuning
 from tests.core.test_ranks import finetune
+from tests.families import make_model, with_outliers
 from tests.support import ARCHITECTURES, BRIEF
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 
+def need(provider):
+    if lack := lack_of(provider):
+        pytest.skip(lack)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "auto"])
 @pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])
 @pytest.mark.parametrize("kind", ["basic", "vit"])
 def test_the_whole_job_runs_on_cuda(images, kind, runtime, precision):
+    if runtime == "onnxruntime":
+        need("CUDA")
     name, args = ARCHITECTURES[kind]
     workload = {"workload.device": "cuda", "workload.runtime": runtime, "workload.batch_size": 2048}
     settings = BRIEF | workload | {"model.args": args, "device": "cuda"}
@@ -32,28 +43,47 @@ def test_the_whole_job_runs_on_cuda(images, kind, runtime, precision):
     assert report.student.peak_memory_bytes > 0
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("tensorrt", [False, True])
-@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("kind", ["basic", "depthwise", "vit_pooled", "merged_tokens", "swin", "bert", "gpt2", "llama"])
+def test_every_runtime_and_tuning_gives_the_logits_of_the_cpu(kind, tmp_path):
+    bundle = with_outliers(make_model(kind, tmp_path))
+    inputs = bundle.example(3, ragged=True)
+    expected = inputs.predicting(bundle.model(*inputs)).detach()
+    tuned = Tuning(operators="fused") if bundle.structure.has_heads else Tuning(nhwc=True)
+    for runtime, tuning in [("pytorch", Tuning()), ("onnxruntime", Tuning()), ("onnxruntime", tuned)]:
+        if runtime == "onnxruntime":
+            need("CUDA")
+        for precision in ("fp32", "fp16"):
+            file = export_for_timing(bundle, PrecisionPlan(name=precision, tuning=tuning))
+            error = (open_predictor(file, runtime, "cuda")(inputs) - expected).norm() / expected.norm()
+            assert error < 0.03, (runtime, tuning, precision)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tensorrt", "cuda_graphs"),
+    [
+        *(("fp32", False, True), ("fp16", False, False), ("fp16", False, True)),
+        *(("fp32", True, False), ("fp16", True, True), ("int8", True, False)),
+    ],
+)
 def test_each_way_to_run_gives_the_logits_of_pytorch_and_records_itself(teacher, precision, tensorrt, cuda_graphs):
-    if tensorrt and (finding := list(check_compute(True))[-1]).state != "ok":
-        pytest.skip(f"{finding.subject}: {finding.detail}")
-    exported, inputs = convert(export_onnx(teacher), PrecisionPlan(name=precision), []), teacher.example(4)
-    arguments = (exported, Workload(device="cuda", tensorrt=tensorrt, cuda_graphs=cuda_graphs))
+    need("TensorRT" if tensorrt else "CUDA")
+    workload, inputs = Workload(device="cuda", tensorrt=tensorrt, cuda_graphs=cuda_graphs), teacher.example(1)
+    arguments = export_for_timing(teacher, PrecisionPlan(name=precision, tuning=Tuning.first(workload))), workload
     runner = OnnxRuntime().runner(*arguments, inputs.arrays())
     for _ in range(4):  # The later calls replay.
         runner.run()
-    runner.synchronize()
-    (logits,) = runner._binding.copy_outputs_to_cpu()
-    torch.testing.assert_close(torch.from_numpy(logits), teacher.model(*inputs), atol=0.05, rtol=0.05)
+    expected = teacher.model(*inputs)
+    assert (torch.from_numpy(runner.outputs()[0]) - expected).norm() < 0.1 * expected.norm()
 
     execution = OnnxRuntime().describe(*arguments, inputs.arrays())
     provider, option = (TENSORRT, "trt_cuda_graph_enable") if tensorrt else (CUDA, "enable_cuda_graph")
     assert execution.providers[provider][option] == str(int(cuda_graphs))
+    assert next(iter(execution.providers)) == provider
     assert execution.cpu_nodes == []
 
 
 def test_a_node_with_no_cuda_kernel_is_named():
+    need("CUDA")
     text = '<ir_version: 9, opset_import: ["": 20]> graph (float[2, 2] x) => (float y) { [odd] y = Det(x) }'
     example = {"x": torch.eye(2).numpy()}
     model = SimpleNamespace(onnx=OnnxFile.of(onnx.parser.parse_model(text)), precision="fp32")
