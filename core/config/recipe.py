@@ -379,6 +379,7 @@ class Recipe(Section):
             raise ValueError(
                 f"precision {self.precision} is not available for {self.workload.runtime} on "
                 f"{self.workload.device}; use {', '.join(self.workload.precisions)} or auto"
-                + ", or set workload.tensorrt=true" * needs_tensorrt
+                + ", or set workload.tensorrt=true"
+                * needs_tensorrt
             )
         return self

@@ -19,14 +19,16 @@ from slimgate.core.data.batch import MASK
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.reports.output import save_report
 from slimgate.core.reports.report import Report
-from slimgate.core.runtimes.onnx_runtime import provider_names
+from slimgate.core.runtimes.onnx_runtime import GPU_SESSION, provider_names
 from slimgate.steps.tracking import slimgate_cuda_loader
 
 _RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.
 _EXAMPLE_SIZES = {"length": 2, "past_length": 1, "total_length": 3}
 # The options that hold on any machine and for any shape, each as its provider spells "on".
-_SERVED_OPTIONS = {"prefer_nhwc": "1", "trt_fp16_enable": "True", "trt_int8_enable": "True"}
+_SERVED_OPTIONS = {"prefer_nhwc": "1"} | dict.fromkeys(
+    ("trt_fp16_enable", "trt_int8_enable", "trt_layer_norm_fp32_fallback"), "True"
+)
 _TENSORRT = "tensorrt-cu13-libs>=10,<11"  # The provider links libnvinfer.so.10.
 
 
@@ -44,7 +46,8 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         pip_requirements=_requirements(workload),
         code_paths=[slimgate_cuda_loader.__file__] if cuda else None,
         onnx_execution_providers=provider_names(workload),
-        onnx_session_options={"intra_op_num_threads": workload.threads},
+        onnx_session_options={"intra_op_num_threads": workload.threads}
+        | ({"extra_session_config": GPU_SESSION} if cuda else {}),
         save_as_external_data=False,
         metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},
     )

@@ -35,6 +35,8 @@ class Served:
 def _load_pyfunc(path: str) -> Served:
     flavor, options = Model.load(Path(path).parent).flavors["onnx"], onnxruntime.SessionOptions()
     options.intra_op_num_threads = flavor["onnx_session_options"]["intra_op_num_threads"]
+    for key, value in flavor["onnx_session_options"]["extra_session_config"].items():
+        options.add_session_config_entry(key, value)
     providers = {name: flavor["provider_options"].get(name, {}) for name in flavor["providers"]}
     try:
         return Served(_open(path, options, providers))
