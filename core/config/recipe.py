@@ -375,11 +375,10 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _precision_has_kernels(self) -> Self:
         if self.precision != "auto" and self.precision not in self.workload.precisions:
-            needs_tensorrt = (self.workload.runtime, self.workload.device) == ("onnxruntime", "cuda")
+            on_cuda = (self.workload.runtime, self.workload.device) == ("onnxruntime", "cuda")
+            other_way = ", or set workload.tensorrt=true" if on_cuda else ""
             raise ValueError(
                 f"precision {self.precision} is not available for {self.workload.runtime} on "
-                f"{self.workload.device}; use {', '.join(self.workload.precisions)} or auto"
-                + ", or set workload.tensorrt=true"
-                * needs_tensorrt
+                f"{self.workload.device}; use {', '.join(self.workload.precisions)} or auto{other_way}"
             )
         return self

@@ -56,26 +56,23 @@ class LightPool(Pool):
         return Size(cpu=self.cpu, memory=self.memory)
 
 
-class WorkPool(Pool):
+class WorkPool(Size, Pool):
+    """An amount of its own, if the profile gives it, is that of the whole pod however many ranks that has."""
+
     gpu: str | None = None
     per_rank: Size = Size()
-    # Of the whole pod, however many ranks it has.
-    cpu: PositiveFloat | None = None
-    memory: Bytes | None = None
-    shared_memory: Bytes | None = None
 
     @model_validator(mode="after")
     def _an_amount_is_given_once(self) -> Self:
-        if twice := [key for key in self.per_rank.changed() if getattr(self, key)]:
+        if twice := [key for key in self.per_rank.changed() if key in self.model_fields_set]:
             raise ValueError(f"give {twice[0]} for the whole pod, or per_rank.{twice[0]}, but not both")
         return self
 
     def size(self, ranks: int) -> Size:
-        return Size(
-            cpu=self.cpu or self.per_rank.cpu * ranks,
-            memory=self.memory or _times(self.per_rank.memory, ranks),
-            shared_memory=self.shared_memory or _times(self.per_rank.shared_memory, ranks),
-        )
+        each = self.per_rank
+        grown = {key: _times(getattr(each, key), ranks) for key in ("memory", "shared_memory")}
+        given = self.model_dump(include=self.model_fields_set & Size.model_fields.keys())
+        return Size.model_validate(grown | {"cpu": each.cpu * ranks} | given)
 
 
 def _times(amount: str, factor: int) -> str:
