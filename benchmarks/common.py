@@ -63,7 +63,14 @@ IMAGENET_RUNS = {
     "1k-vit": Run("ViT-B, 1.5×, fp32", _VIT, "imagenet1k", 1.5, "fp32"),
     "1k-budget": Run("ResNet-18, 2×, fp32, in 8 min", RESNET18, "imagenet1k", 2, "fp32", _BUDGETED),
 }
-RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS
+_EMBEDDER, _RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+RANKED_RUNS = {
+    "embedder-2x": Run("MiniLM on stsb, 2×, fp32", _EMBEDDER, "stsb", 2, "fp32"),
+    "embedder-4x": Run("MiniLM on stsb, 4×, auto", _EMBEDDER, "stsb", 4, "auto"),
+    "reranker-2x": Run("MiniLM on trecqa, 2×, fp32", _RERANKER, "trecqa", 2, "fp32"),
+    "reranker-4x": Run("MiniLM on trecqa, 4×, auto", _RERANKER, "trecqa", 4, "auto"),
+}
+RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | RANKED_RUNS
 # Those that are set beside Torch-Pruning and the shortcuts.
 CONTESTED = ("1k-resnet18-2x", "1k-resnet18-4x", "1k-resnet50-2x", "1k-vit", "resnet18-2x")
 

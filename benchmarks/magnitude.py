@@ -4,9 +4,9 @@ from pathlib import Path
 
 from benchmarks.common import Setting
 from benchmarks.page import Lines
-from benchmarks.plain_distillation import distil
+from benchmarks.plain_distillation import distil_for
 from benchmarks.results import TRANSFORMERS, to_match
-from slimgate.core.config.recipe import ImportanceConfig, LoopConfig, ProbeConfig, PruningConfig
+from slimgate.core.config.recipe import ImportanceConfig, ProbeConfig, PruningConfig
 from slimgate.core.measure.latency_profile import CostModel, Prober
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.effort import count_work
@@ -16,8 +16,6 @@ from slimgate.core.pruning.solver import tighten
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.structure.limits import Limits
 
-_PACE_SHARE = 0.04  # Of the training time, for a trial that sets the number of steps.
-_SLOW_STEPS = 2
 _PAIRS = 30
 
 
@@ -35,12 +33,7 @@ def prune_by_magnitude(run: str, data: Path) -> Lines:
     budget, probes = 1 / recipe.target.speedup, ProbeConfig(attempts=5)
     plan, _ = tighten(ranks, cost, budget, limits, lambda plan, _: 1 / prober(plan, _PAIRS).speedup, probes)
 
-    cut = teacher.pruned(plan)
-    trial = max(3, round(_PACE_SHARE * feed.effort.steps(700)))
-    # The first steps are slow, so two trials are subtracted.
-    longer, shorter = (distil(setting, cut, LoopConfig(steps=_SLOW_STEPS + more))[1] for more in (trial, 0))
-    steps = round(allowed * trial / (longer - shorter))
-    student, seconds = distil(setting, cut, LoopConfig(steps=steps))
+    student, seconds = distil_for(setting, teacher.pruned(plan), allowed)
     shipped = ship(student, precision, feed, recipe.quantize)
     line = {"run": f"{ours['run']}, by magnitude", "teacher": ours["teacher"], "student": setting.score(shipped)}
     line["speed-up"] = f"{time_against(export_baseline(teacher), shipped, workload, _PAIRS).speedup:.2f}×"

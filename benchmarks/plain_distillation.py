@@ -15,6 +15,8 @@ from slimgate.core.training.losses import logit_losses
 from slimgate.core.training.schedule import weight_groups
 
 _RELATIVE_RATE = 2e-3  # For `learning_rate: auto`. About 1e-4 for BERT's matrices.
+_PACE_SHARE = 0.04  # Of the training time, for a trial that sets the number of steps.
+_SLOW_STEPS = 2
 
 
 def distil(setting: Setting, cut: Bundle, config: LoopConfig) -> tuple[Bundle, float]:
@@ -23,6 +25,13 @@ def distil(setting: Setting, cut: Bundle, config: LoopConfig) -> tuple[Bundle, f
     start = time.perf_counter()
     train(objective, setting.feed, config)
     return cut.with_model(objective.module), time.perf_counter() - start
+
+
+def distil_for(setting: Setting, cut: Bundle, seconds: float) -> tuple[Bundle, float]:
+    trial = max(3, round(_PACE_SHARE * setting.feed.effort.steps(700)))
+    # The first steps are slow, so two trials are subtracted.
+    longer, shorter = (distil(setting, cut, LoopConfig(steps=_SLOW_STEPS + more))[1] for more in (trial, 0))
+    return distil(setting, cut, LoopConfig(steps=round(seconds * trial / (longer - shorter))))
 
 
 class _Distillation(Objective):
@@ -34,10 +43,11 @@ class _Distillation(Objective):
             layer.training = isinstance(layer, torch.nn.BatchNorm2d)
         self._teacher = folded_copy(setting.teacher, setting.feed.device)
         self._config, self._task = config, student.spec.task
+        self._label_weight = float(self._task.labels_itself or bool(setting.data.classes))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return weight_groups(self.module, self._config, _RELATIVE_RATE)
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
         student, teacher = predict(self.module, batch.inputs), predict(self._teacher, batch.inputs)
-        return logit_losses(self._task, student, teacher, self._task.temperature, 0, 1, batch.targets)
+        return logit_losses(self._task, student, teacher, self._task.temperature, 0, self._label_weight, batch.targets)

@@ -25,8 +25,16 @@ def add_view(experiment_id: str) -> None:
 
 
 def _state() -> dict[str, Any]:
-    metrics = ("speedup", "student.median_ms", "student.accuracy", "student.perplexity", "drop", "target_met")
-    latency, quality = ({"key": f"student.{name}", "type": "METRIC"} for name in ("median_ms", "accuracy"))
+    metrics = (
+        "speedup",
+        "student.median_ms",
+        "student.score",
+        "student.accuracy",
+        "student.perplexity",
+        "drop",
+        "target_met",
+    )
+    latency, quality = ({"key": f"student.{name}", "type": "METRIC"} for name in ("median_ms", "score"))
     charts: list[dict[str, Any]] = [
         {"type": "SCATTER", "xaxis": latency, "yaxis": quality, "runsCountToCompare": 100},
         {

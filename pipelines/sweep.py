@@ -24,7 +24,7 @@ from slimgate.steps.tracking import tags
 SUMMARY, PLOT = "sweep.json", "sweep.png"
 _FIGURES: dict[str, Any] = {
     **dict.fromkeys(("target_met", "speedup", "precision", "agreement", "mlflow_run_id", "registered_model"), True),
-    "student": {"accuracy", "perplexity", "median_ms", "size_bytes"},
+    "student": {"metric", "score", "accuracy", "perplexity", "median_ms", "size_bytes"},
 }
 _BLUE, _BROWN = "#2463b5", "#a9670f"
 
@@ -87,12 +87,14 @@ def plot_sweep(reports: dict[str, Report]) -> bytes:
     first = next(iter(reports.values()))
     if all(report.student.perplexity is not None for report in reports.values()):
         measure = "perplexity"
+    elif first.student.own_score is not None and all(x.metric == first.metric for x in reports.values()):
+        measure = str(first.metric)
     else:
         measure = "top-1 (%)" if all(x.student.accuracy is not None for x in reports.values()) else "agreement (%)"
 
     def quality(model: ModelReport, agreement: float) -> float | None:
         shares = {"top-1 (%)": model.accuracy or 0, "agreement (%)": agreement}
-        return 100 * shares[measure] if measure in shares else model.perplexity
+        return 100 * shares[measure] if measure in shares else model.perplexity or model.score
 
     figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.subplots()

@@ -6,15 +6,15 @@ from torch import nn
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.structure.form import Form
 from slimgate.core.structure.layers import weighted_layers
-from tests.support import ARCHITECTURES, HUGGING_FACE, bundle_of, make_limits, make_teacher
-from tests.texts import FAMILIES, text_teacher
+from tests.support import ARCHITECTURES, HUGGING_FACE, bundle_of, load_model, make_limits, make_teacher
+from tests.texts import FAMILIES, LENGTH, save_embedder, text_teacher
 
 _FORMS = {
     "small_image": ("basic", Form(crop=28, image_size=24)),
     "factored": ("basic", Form(ranks={"layer3.0.conv2": 8})),
     "merged_tokens": ("vit", Form(tokens={"blocks.0": 8, "blocks.1": 0})),
 }
-KINDS = [*ARCHITECTURES, *(f"hf_{name}" for name in HUGGING_FACE), *FAMILIES, *_FORMS]
+KINDS = [*ARCHITECTURES, *(f"hf_{name}" for name in HUGGING_FACE), *FAMILIES, *_FORMS, "embedder"]
 OUTLIER = 2000.0  # Its square is far beyond fp16. SmolLM2's stream has values ten times as large.
 
 
@@ -26,6 +26,9 @@ def make_model(kind, folder):
             for half in formed.model.get_submodule(name):
                 nn.init.normal_(half.weight, std=0.1, generator=torch.Generator().manual_seed(0))
         return formed
+    if kind == "embedder":
+        save_embedder(folder / kind)
+        return load_model(folder / kind, [], image_size=LENGTH, task="text-embedding")[0]
     if kind in FAMILIES:
         return text_teacher(folder / kind, kind)
     if kind.startswith("hf_"):

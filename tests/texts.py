@@ -1,6 +1,7 @@
 """Tiny text models of transformers, and texts for them."""
 
 import csv
+import json
 
 import numpy as np
 import torch
@@ -44,6 +45,49 @@ def save_text_model(folder, kind, factory=None, **args):
     model.save_pretrained(folder)
     _tokenizer(classifies).save_pretrained(folder)
     return model
+
+
+def save_embedder(folder, kind="bert", pooling="mean_tokens", normalize=True, general=None, **args):
+    """As sentence-transformers saves one."""
+    model = save_text_model(folder, kind, transformers.AutoModel, **args)
+    modules = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalize else {})
+    files = {
+        "modules": [{"type": f"sentence_transformers.models.{name}", "path": x} for name, x in modules.items()],
+        "1_Pooling/config": {"pooling_mode_lasttoken": False, f"pooling_mode_{pooling}": True},
+        "sentence_bert_config": {"max_seq_length": 32},
+        **({"config_sentence_transformers": general} if general else {}),
+    }
+    (folder / "1_Pooling").mkdir()
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return model
+
+
+def save_reranker(folder, **args):
+    return save_text_model(folder, "bert", id2label={0: "LABEL_0"}, **args)
+
+
+def write_table(path, header, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def write_pairs(path, count=200):
+    """The score is the number of words that the two share."""
+    rng = np.random.default_rng(0)
+    pairs = [[rng.choice(WORDS[4:], rng.integers(2, 7)) for _ in "ab"] for _ in range(count)]
+    rows = [(" ".join(a), " ".join(b), len({*a} & {*b}) + 0.5) for a, b in pairs]
+    return write_table(path, ["sentence1", "sentence2", "score"], rows)
+
+
+def write_passages(path, queries=40):
+    """A passage is relevant if it has its query's first word."""
+    rng, rows = np.random.default_rng(0), []
+    for query in (rng.choice(WORDS[4:], 4) for _ in range(queries)):
+        passages = [rng.choice(WORDS[4:], rng.integers(3, 9)) for _ in range(8)]
+        rows += [(" ".join(query), " ".join(x), int(query[0] in x)) for x in passages]
+    return write_table(path, ["query", "passage", "label"], rows)
 
 
 def text_teacher(folder, kind, **args):

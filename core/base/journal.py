@@ -11,6 +11,7 @@ class Shortcut(Record):
     kl: float
     agreement: float
     accuracy: float | None = None
+    score: float | None = None  # Of a task that has no accuracy.
 
 
 class Journal(Record):

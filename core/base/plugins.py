@@ -32,6 +32,8 @@ TASKS = Plugins(
         "image-classification": "tasks.image_classification:ImageClassification",
         "text-classification": "tasks.text_classification:TextClassification",
         "text-generation": "tasks.text_generation:TextGeneration",
+        "text-embedding": "tasks.text_embedding:TextEmbedding",
+        "reranking": "tasks.reranking:Reranking",
     },
 )
 RUNTIMES = Plugins(

@@ -69,7 +69,7 @@ class Inputs:
 @dataclass(frozen=True)
 class Batch:
     inputs: Inputs
-    labels: torch.Tensor | None  # The output of each sample or, for a language model, each next token.
+    labels: torch.Tensor | None  # The output of each sample, each next token, or a row of floats for each sample.
     indices: list[int] = field(default_factory=list)  # Of a training batch's samples, in their split.
 
     def __len__(self) -> int:
@@ -78,7 +78,9 @@ class Batch:
     @property
     def targets(self) -> torch.Tensor | None:
         """The right answer to each prediction."""
-        return self.labels if self.labels is None or self.labels.ndim == 1 else self.labels[self.labels != NO_TARGET]
+        if self.labels is None or self.labels.ndim == 1 or self.labels.is_floating_point():
+            return self.labels
+        return self.labels[self.labels != NO_TARGET]
 
     def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         inputs = Inputs({name: change(tensor) for name, tensor in self.inputs.tensors.items()})

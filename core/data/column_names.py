@@ -14,9 +14,11 @@ USUAL_PAIRS = (
 )
 USUAL_TEXTS = ("text", "sentence", "review", "content")
 USUAL_LABELS = ("label", "labels", "class", "category", "target", "sentiment")
+USUAL_QUERIES, USUAL_PASSAGES = ("query", "question"), ("passage", "document", "doc")
+USUAL_SCORES = ("score", "similarity", "similarity_score", "relevance")
 USUAL_IMAGES = ("path", "file", "file_name", "filename", "filepath", "file_path", "image", "image_path", "img")
 KNOWN_COLUMNS = frozenset(
-    {*USUAL_TEXTS, *USUAL_LABELS, *USUAL_IMAGES, *(name for pair in USUAL_PAIRS for name in pair)}
+    {*USUAL_TEXTS, *USUAL_LABELS, *USUAL_IMAGES, *USUAL_QUERIES, *(name for pair in USUAL_PAIRS for name in pair)}
 )
 
 

@@ -33,6 +33,9 @@ class Columns:
             log.info("Of the columns %s, %s is read as the label.", " and ".join(found), self._label)
         return self._label or next(iter(found), None)
 
+    def score(self, path: Path, columns: list[str], usual: tuple[str, ...]) -> str | None:
+        return self._named("label_column", path, columns) or next(iter(find_columns(columns, usual)), None)
+
     def texts(self, path: Path, columns: list[str], label: str | None, pairs: bool) -> list[str]:
         text, pair = self._named("text_column", path, columns), self._named("pair_column", path, columns)
         others = [column for column in columns if column not in (label, pair)]

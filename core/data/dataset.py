@@ -12,7 +12,10 @@ from slimgate.core.config.section import Auto
 class Sample(NamedTuple):
     name: str
     label: str | None
-    texts: tuple[str, ...] = ()  # One text, or a pair.
+    texts: tuple[str, ...] = ()  # One text, a pair, or a query and its passages.
+    scores: tuple[float, ...] = ()  # A pair's similarity, or the relevance of each passage or of each of `relevant`.
+    role: str = ""  # In retrieval.
+    relevant: tuple[str, ...] = ()  # The names of a query's documents.
 
 
 class Split(Record):
@@ -22,6 +25,10 @@ class Split(Record):
     workers: int | Auto = "auto"
     # Covers the samples and their bytes, but not where the root lies or how many workers read it.
     digest: str
+
+    @property
+    def has_truth(self) -> bool:
+        return any(sample.label is not None or sample.scores for sample in self.samples)
 
 
 class TrainingData(Record):

@@ -138,6 +138,11 @@ def _split(
     root: str, contents: Contents, config: DataConfig, samples: list[Sample], most_scored: int | None = None
 ) -> Split:
     # A text's name is only its place in a file.
-    lines = (f"{contents[x]} {x.label!r} {'' if x.texts else x.name!r}" for x in samples)
+    lines = (f"{contents[x]} {x.label!r} {'' if x.texts else x.name!r}{_judgements(x)}" for x in samples)
     digest = hash_parts(["\n".join(lines), str(most_scored)])
     return Split(root=root, samples=samples, most_scored=most_scored, workers=config.workers, digest=digest)
+
+
+def _judgements(sample: Sample) -> str:
+    """Judgements refer to a document by its name."""
+    return f" {sample.scores} {sample.relevant} {sample.role and sample.name}" if sample.scores or sample.role else ""

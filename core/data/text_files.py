@@ -18,21 +18,23 @@ _PASSAGE = re.compile(r".{1,1000}(?:[^\n]{0,1000}\n|\S{0,100})", re.DOTALL)
 
 
 def list_text_splits(root: Path, columns: Columns, classifying: bool) -> list[list[Sample]]:
+    return [_read_split(root, files, columns, classifying) for files in files_by_split(root)]
+
+
+def files_by_split(root: Path) -> list[list[Path]]:
     if root.is_file():
-        return [_read_split(root, [root] if root.suffix.lower() in _SUFFIXES else [], columns, classifying)]
-    files = [
-        path
-        for path in sorted(root.rglob("*"))
-        if path.suffix.lower() in _SUFFIXES
-        and path.stem.lower() not in _NOT_DATA
-        and all(map(is_visible, path.relative_to(root).parts))
-    ]
-    return [_read_split(root, group, columns, classifying) for group in group_by_split(root, files)]
+        groups = [[root] if root.suffix.lower() in _SUFFIXES else []]
+    else:
+        visible = (x for x in sorted(root.rglob("*")) if all(map(is_visible, x.relative_to(root).parts)))
+        groups = group_by_split(
+            root, [x for x in visible if x.suffix.lower() in _SUFFIXES and x.stem.lower() not in _NOT_DATA]
+        )
+    if not all(groups):
+        raise InputError(f"This model takes text, and {root} holds no {', '.join(_SUFFIXES)} file.")
+    return groups
 
 
 def _read_split(root: Path, files: list[Path], columns: Columns, classifying: bool) -> list[Sample]:
-    if not files:
-        raise InputError(f"This model takes text, and {root} holds no {', '.join(_SUFFIXES)} file.")
     samples = [sample for path in files for sample in _read_file(root, path, columns, classifying)]
     if not any(text.strip() for sample in samples for text in sample.texts):
         raise InputError(f"{files[0]} holds no text.")

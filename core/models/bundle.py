@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -42,6 +42,8 @@ class State(Record):
     median_ms: float
     accuracy: float | None = None
     perplexity: float | None = None
+    # Of a task that has no accuracy. Other manifests stay as every release reads them.
+    score: float | None = Field(default=None, exclude_if=lambda score: score is None)
     agreement: float = 1.0
     kl: float = 0.0
 
@@ -55,7 +57,7 @@ class Transformation(Record):
 class ModelSpec(Record):
     architecture: Architecture
     preprocessing: Preprocessing | Tokenization
-    labels: list[str]  # Empty for a language model.
+    labels: list[str]  # Empty unless it classifies.
     plan: Plan = {}
     sparse: list[str] = []  # Layers whose zeros must stay.
     form: Form = Form()

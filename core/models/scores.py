@@ -5,23 +5,35 @@ import math
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 
+TOP1, AGREEMENT = "top-1", "agreement"
+
 
 class Quality(Record):
-    """All None without labels. Shares run from 0 to 1. A language model's labels are the next tokens."""
+    """Scores are in points, and shares run from 0 to 1. A language model's labels are the next tokens."""
 
+    metric: str | None = None  # Without labels, one that compares with the teacher.
+    score: float | None = None
+    other_scores: dict[str, float] | None = None
+    # Of a model that chooses a class or a token, if there are labels.
     accuracy: float | None = None
     top5: float | None = None
     per_class: dict[str, float] | None = None
     cross_entropy: float | None = None
     perplexity: float | None = None
 
+    @property
+    def own_score(self) -> float | None:
+        """Unless it only repeats the accuracy or the agreement."""
+        return None if self.metric in (TOP1, AGREEMENT) else self.score
+
     def holdout_figures(self) -> dict[str, float]:
         figures = {"holdout_accuracy": self.accuracy, "holdout_perplexity": self.perplexity}
+        figures["holdout_score"] = self.own_score
         return {name: value for name, value in figures.items() if value is not None}
 
 
 class Evaluation(Record):
-    samples: int  # Predictions: for a language model, tokens.
+    samples: int  # What the metric averages over: predictions, tokens, pairs or queries.
     teacher: Quality
     student: Quality
     agreement: float
@@ -32,7 +44,9 @@ class Evaluation(Record):
 
     @property
     def drop(self) -> float:
-        """Points of top-1 that were lost or, without labels, points of disagreement."""
+        """Points of the metric that were lost."""
+        if self.teacher.own_score is not None and self.student.own_score is not None:
+            return round(self.teacher.own_score - self.student.own_score, 6)
         if self.teacher.accuracy is None or self.student.accuracy is None:
             return round(100 * (1 - self.agreement), 6)
         return round(100 * (self.teacher.accuracy - self.student.accuracy), 6)
@@ -41,9 +55,8 @@ class Evaluation(Record):
         return {"holdout_kl": self.kl, "holdout_agreement": self.agreement, **self.student.holdout_figures()}
 
     def as_shortcut(self, name: str, speedup: float) -> Shortcut:
-        return Shortcut(
-            name=name, speedup=speedup, kl=self.kl, agreement=self.agreement, accuracy=self.student.accuracy
-        )
+        quality = {"accuracy": self.student.accuracy, "score": self.student.own_score}
+        return Shortcut(name=name, speedup=speedup, kl=self.kl, agreement=self.agreement, **quality)
 
 
 def drop_interval(lost: int, won: int, samples: int, can_win: bool) -> tuple[float, float]:

@@ -27,11 +27,12 @@ class TeacherSource(Record):
     weights: str | None  # None for random weights.
     weights_sha256: str | None
     headless: bool
+    embeds: bool = False
     code_sha256: str  # Of the user's own module, and of the families that other packages add.
 
     @property
     def digest(self) -> str:
-        return hash_parts([self.model_dump_json(exclude={"origin", "weights"})])
+        return hash_parts([self.model_dump_json(exclude={"origin", "weights", "embeds"})])
 
 
 def locate_teacher(config: ModelConfig) -> TeacherSource:
@@ -50,6 +51,7 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
         weights=str(weights.absolute()) if weights else None,
         weights_sha256=hash_file(weights) if weights else None,
         headless=listing.headless,
+        embeds=listing.embeds,
         code_sha256=hash_parts([own_code, *plugin_sources()]),
     )
 

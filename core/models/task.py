@@ -11,7 +11,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import TASKS
-from slimgate.core.config.recipe import Augmentation, Recipe, Workload
+from slimgate.core.config.recipe import Augmentation, DataConfig, Recipe, Workload
 from slimgate.core.config.settings import flatten
 from slimgate.core.data.batch import Batch, Inputs, Reader
 from slimgate.core.data.dataset import Split
@@ -50,6 +50,10 @@ class Task(Layout, ABC):
         """Add the preprocessing and the labels of a saved model of transformers."""
         raise InputError(f"The task {listing.task} takes no models of transformers.")
 
+    def better_for(self, source: "TeacherSource", config: DataConfig) -> str | None:
+        """Another task, if this model and this data are meant for that. `model.task` overrules it."""
+        return None
+
     @abstractmethod
     def load_teacher(
         self,
@@ -82,8 +86,9 @@ class Task(Layout, ABC):
     def direction(self, rows: Rows, temperature: float, generator: torch.Generator) -> Rows:
         """Noise whose covariance is the Hessian of the divergence at these rows."""
 
-    @abstractmethod
-    def label_loss(self, rows: Rows, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor: ...
+    def label_loss(self, rows: Rows, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+        """A task that learns from its teacher alone needs none."""
+        raise NotImplementedError
 
     @abstractmethod
     def score(self, batches: Iterable[tuple[Rows, Rows, torch.Tensor | None]], labels: list[str]) -> Evaluation:

@@ -40,8 +40,7 @@ _FIGURES = (
 )
 TEACHER, CUT, EXPORT = "teacher", "cut", "export"
 SEARCH = "search"  # It has curves like the others, but leaves no model.
-SHORTCUT_HEADER = ("on held-out data", "speed-up", "top-1", "agreement", "KL")
-_HELD_OUT = ("accuracy", "perplexity", "agreement", "kl")
+_HELD_OUT = ("accuracy", "score", "perplexity", "agreement", "kl")
 
 
 class ModelReport(Performance, Quality):
@@ -59,11 +58,12 @@ class Report(Record):
     precision: Precision
     precision_speedup: float | None
     float_layers: list[str]
+    metric: str | None = None  # Of `teacher.score`, `student.score` and `drop`. Reports of the first release have none.
     teacher: ModelReport
     student: ModelReport
     agreement: float
     kl: float
-    drop: float | None = None  # Points of top-1 that were lost or, without labels, points of disagreement.
+    drop: float | None = None  # Points of the metric that were lost.
     drop_interval: tuple[float, float] | None = None
     blind_spot: str | None = None
     quality_warning: str | None = None
@@ -83,25 +83,28 @@ class Report(Record):
     form: Form = Form()
     shortcuts: list[Shortcut] = []  # On held-out data, as `stages` are.
 
+    @property
+    def held_out_header(self) -> tuple[str, ...]:
+        """The held-out split may have another metric than the reporting split."""
+        return ("top-1", "agreement", "KL") if self.student.own_score is None else ("score", "agreement", "divergence")
+
+    @property
+    def shortcut_header(self) -> tuple[str, ...]:
+        return "on held-out data", "speed-up", *self.held_out_header
+
     def beside_shortcuts(self) -> list[tuple[str, ...]]:
-        """Rows under `SHORTCUT_HEADER`. Empty if the run measured no shortcut."""
+        """Rows under `shortcut_header`. Empty if the run measured no shortcut."""
         if not self.shortcuts:
             return []
 
-        def row(name: str, speedup: float, accuracy: float | None, agreement: float, kl: float) -> tuple[str, ...]:
-            return (
-                name,
-                f"{speedup:.2f}×",
-                "" if accuracy is None else f"{accuracy:.1%}",
-                f"{agreement:.1%}",
-                f"{kl:.3f}",
-            )
+        def row(name: str, speedup: float, x: State | Shortcut) -> tuple[str, ...]:
+            quality = f"{x.score:.1f}" if x.score is not None else "" if x.accuracy is None else f"{x.accuracy:.1%}"
+            return name, f"{speedup:.2f}×", quality, f"{x.agreement:.1%}", f"{x.kl:.3f}"
 
-        first, last = self.history[0].before, self.history[-1].after
         return [
-            row("teacher", 1, first.accuracy, first.agreement, first.kl),
-            *(row(x.name, x.speedup, x.accuracy, x.agreement, x.kl) for x in self.shortcuts),
-            row("student", self.speedup, last.accuracy, last.agreement, last.kl),
+            row("teacher", 1, self.history[0].before),
+            *(row(x.name, x.speedup, x) for x in self.shortcuts),
+            row("student", self.speedup, self.history[-1].after),
         ]
 
     @property
@@ -109,6 +112,8 @@ class Report(Record):
         student = self.student
         if student.perplexity is not None:
             return f"perplexity {student.perplexity:.2f}"
+        if student.own_score is not None:
+            return f"{self.metric} {student.own_score:.1f}"
         return f"agreement {self.agreement:.1%}" if student.accuracy is None else f"top-1 {student.accuracy:.1%}"
 
     @property
@@ -122,6 +127,8 @@ class Report(Record):
         why = self.blind_spot or (f"there are only {self.samples} samples" if too_few else None)
         if not why and self.teacher.accuracy is not None and 100 * self.teacher.accuracy <= limit:
             why = f"the teacher's top-1 is only {self.teacher.accuracy:.1%}"
+        if not why and (score := self.teacher.own_score) is not None and score <= limit:
+            why = f"the teacher's {self.metric} is only {score:.1f}"
         return f"the limit of {limit:g} points cannot be checked, as {why}" if why and limit < 100 else None
 
     def broken_limits(self, config: PromotionConfig) -> list[str]:
@@ -134,6 +141,12 @@ class Report(Record):
 
 def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
     """For each figure that all the models have, its title and their values as text."""
+    scores = [
+        {x.metric: x.own_score, **(x.other_scores or {})} if isinstance(x, Quality) and x.own_score is not None else {}
+        for x in models
+    ]
+    for name in (name for name in scores[0] if all(name in each for each in scores)):
+        yield str(name), *(f"{each[name]:.1f}" for each in scores)
     for title, field, factor, form in _FIGURES:
         values = [value for model in models if (value := getattr(model, field, None)) is not None]
         if len(values) == len(models):
@@ -180,6 +193,7 @@ def build_report(
         precision=shipped.precision,
         precision_speedup=benchmark.precision_speedup,
         float_layers=precision.float_layers,
+        metric=evaluation.student.metric,
         teacher=ModelReport(**dict(benchmark.teacher), **dict(evaluation.teacher)),
         student=ModelReport(**dict(benchmark.student), **dict(evaluation.student)),
         agreement=evaluation.agreement,

@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from slimgate.core.reports.report import SHORTCUT_HEADER, Report, side_by_side
+from slimgate.core.reports.report import Report, side_by_side
 
 GENERATOR = '<meta name="generator" content="slimgate">'
 _BINS, _CLASSES_SHOWN = 80, 10
@@ -19,7 +19,6 @@ def render_report(report: Report) -> str:
     return environment.from_string(text).render(
         report=report,
         figures=list(side_by_side(report.teacher, report.student)),
-        shortcut_header=SHORTCUT_HEADER,
         histogram=_histogram(report),
         suffered=_suffered(report),
     )

@@ -53,6 +53,9 @@ def fingerprint(
     check_workload(recipe.workload)
     pick_device(recipe.device)
     source = locate(recipe.model)
+    if not recipe.model.task and (better := TASKS[source.architecture.task].better_for(source, recipe.data)):
+        log.info("With this data the model's task is %s. model.task names another.", better)
+        source = locate(recipe.model.model_copy(update={"task": better}))
     task = TASKS[source.architecture.task]
     check_task(recipe, source.architecture.task)
     for sentence in idle_settings(recipe, lambda: has_batchnorm(source.architecture.blueprint())):
@@ -87,7 +90,7 @@ def load_teacher(
         log.info("Left whole: %s (%s).", name, reason)
     if (more := len(teacher.structure.left_whole) - _REASONS_SHOWN) > 0:
         log.info("So are %d more; `slimgate inspect` lists them.", more)
-    if not data.classes and not task.labels_itself:
+    if not reporting.has_truth and not task.labels_itself:
         log.info("The data has no labels, so the student is judged by its agreement with the teacher.")
     for split in (data.train, data.holdout, reporting):
         open_reader(split, teacher.spec, torch.device("cpu")).check()

@@ -8,11 +8,15 @@ import torch
 from torch.nn import functional
 
 from slimgate.core.models.inference import chunks
-from slimgate.core.models.scores import Evaluation, Quality, drop_interval
+from slimgate.core.models.scores import AGREEMENT, TOP1, Evaluation, Quality, drop_interval
 from slimgate.core.models.task import Task
 
 
 class Choice(Task):
+    keys: tuple[str, ...] = (
+        *("search.temperature", "finetune.temperature", "finetune.final_temperature", "finetune.label_loss"),
+    )
+
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         """Scaled by the squared temperature, which keeps the gradient's size as the temperature changes."""
         return kl_by_row(student.float() / temperature, teacher.float() / temperature).mean() * temperature**2
@@ -58,8 +62,8 @@ class Choice(Task):
                 int((extra_hits < 0).sum()), int((extra_hits > 0).sum()), len(extra_hits), truth is not None
             ),
             blind_spot=blind_spot,
-            teacher=teacher_quality,
-            student=students.quality(labels),
+            teacher=_agreeing(1.0) if truth is None else teacher_quality,
+            student=_agreeing(both.mean("agrees")) if truth is None else students.quality(labels),
             agreement=both.mean("agrees"),
             kl=both.mean("kl"),
             expected_drop=100 * both.mean("loss"),
@@ -77,6 +81,10 @@ class Choice(Task):
 def kl_by_row(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
     terms = functional.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), reduction="none", log_target=True)
     return terms.sum(-1)
+
+
+def _agreeing(share: float) -> Quality:
+    return Quality(metric=AGREEMENT, score=100 * share)
 
 
 class _Tally:
@@ -106,6 +114,8 @@ class _Tally:
         truth, correct = self["truth"], self["top1"].double()
         present = truth.unique().tolist() if labels else []
         return Quality(
+            metric=TOP1,
+            score=100 * self.mean("top1"),
             accuracy=self.mean("top1"),
             top5=self.mean("top5"),
             per_class={labels[output]: correct[truth == output].mean().item() for output in present} or None,

@@ -27,7 +27,7 @@ _TRAINING_HINT = "set train_teacher.enabled=true to train the model on these cla
 
 
 class Classification(Choice):
-    keys: tuple[str, ...] = ("data.label_column", "model.labels", "model.keep_all_classes", "qat.steps")
+    keys: tuple[str, ...] = (*Choice.keys, "data.label_column", "model.labels", "model.keep_all_classes", "qat.steps")
 
     @abstractmethod
     def build(self, source: TeacherSource, size: int | None, seed: int) -> tuple[nn.Module, Architecture, Any]:
@@ -111,6 +111,7 @@ class Classification(Choice):
         if source.architecture.library == "transformers" and len(classes) < 2:
             raise InputError(
                 f"{source.origin.id} has one output, which may be a score, as a reranker's or a regressor's is. "
+                "For a reranker, set model.task=reranking. "
                 "If it is a classifier's logit, name both classes in model.labels, the positive one last."
             )
         known = self.vocabulary(source.labels, 1, True).match(classes)

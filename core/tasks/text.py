@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.data.batch import Inputs
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.attention import attention_bias
 from slimgate.core.models.effort import USUAL_LENGTH, check_size
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
@@ -17,9 +20,32 @@ from slimgate.core.models.libraries.processors import read_tokenizer
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.weights import load_weights
 from slimgate.core.structure.describe import find_family
-from slimgate.core.structure.layers import weighted_layers
+from slimgate.core.structure.layers import Wrapper, weighted_layers
 
 TEXT_KEYS = ("data.text_column", "workload.sequence_length")
+
+
+class Encoder(Wrapper):
+    biased = False  # Whether it computes the fused attention's bias itself, once for all layers.
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
+        seen, types = attention_mask, {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        if self.biased:
+            seen = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
+        output = self.model(input_ids=input_ids, attention_mask=seen, return_dict=True, **types)
+        return self.finish(output, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
+
+    def finish(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
+        return output.logits
+
+
+def with_bias(copy: Encoder) -> Encoder:
+    copy.biased = True
+    return copy
+
+
+def text_axes(inputs: Inputs, output: str) -> dict[str, dict[int, str]]:
+    return {name: {0: "batch", 1: "length"} for name in inputs.tensors} | {output: {0: "batch"}}
 
 
 def with_tokenizer(listing: Listing, repository: str | Path) -> Listing:

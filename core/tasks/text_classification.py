@@ -8,42 +8,29 @@ import torch
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.config.recipe import Augmentation
+from slimgate.core.base.mirror import fresh_path
+from slimgate.core.config.recipe import Augmentation, DataConfig
 from slimgate.core.data.batch import Inputs, Reader
-from slimgate.core.data.columns import Columns
+from slimgate.core.data.columns import Columns, header
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.ranked_files import first_table, has_classes, query_columns
 from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.data.tokens import TextReader, Tokenization
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.models.attention import attention_bias
 from slimgate.core.models.labels import Vocabulary
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.models.libraries.sentence_transformers import is_embedder
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.structure.layers import Wrapper
 from slimgate.core.tasks.classification import Classification
-from slimgate.core.tasks.text import TEXT_KEYS, build_text_teacher, with_tokenizer
+from slimgate.core.tasks.text import TEXT_KEYS, Encoder, build_text_teacher, text_axes, with_bias, with_tokenizer
 
 _BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
-class TextClassifier(Wrapper):
-    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        return self.model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **types).logits
-
-
-class _BiasedClassifier(TextClassifier):
-    """Computes the fused attention's bias once, for all layers."""
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
-        bias = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
-        return super().forward(input_ids, bias, token_type_ids)
-
-
 class TextClassification(Classification):
     keys = (*Classification.keys, *TEXT_KEYS, "data.pair_column")
-    auto_class, wrapper = "AutoModelForSequenceClassification", TextClassifier
+    auto_class, wrapper = "AutoModelForSequenceClassification", Encoder
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         endings = ("ForSequenceClassification", *(_BACKBONES if hugging_face.has_head(model_type, "MASKED_LM") else ()))
@@ -54,7 +41,18 @@ class TextClassification(Classification):
         if hugging_face.has_head(listing.name, "CAUSAL_LM") and not hugging_face.has_head(listing.name, "MASKED_LM"):
             raise InputError(f"{repository} is a decoder with a classification head; slimgate takes only encoders.")
         listing = with_tokenizer(super().describe_saved(listing, repository, config), repository)
-        return replace(listing, headless=hugging_face.saved_as(config).endswith(_BACKBONES))
+        headless = hugging_face.saved_as(config).endswith(_BACKBONES)
+        return replace(listing, headless=headless, embeds=headless and is_embedder(repository))
+
+    def better_for(self, source: TeacherSource, config: DataConfig) -> str | None:
+        """The files of an embedder or a reranker also suit a classifier, so the data has a say."""
+        one_score = source.architecture.args.get("num_labels") == 1 and not source.origin.labels
+        if not (one_score or source.embeds) or not (root := fresh_path(config.path)).exists():
+            return None
+        table = first_table(root)
+        if source.embeds:
+            return None if has_classes(table, config.label_column) else "text-embedding"
+        return "reranking" if query_columns(header(table)) and not config.text_column else None
 
     def build(self, source: TeacherSource, size: int | None, seed: int) -> tuple[nn.Module, Architecture, Tokenization]:
         return build_text_teacher(source, size, seed, heads=1)
@@ -73,7 +71,7 @@ class TextClassification(Classification):
         return TextReader(split, spec.labels, device, spec.preprocessing)
 
     def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
-        return super().traced(_BiasedClassifier(model.model) if has_heads else model, inputs, has_heads)
+        return super().traced(with_bias(model) if has_heads else model, inputs, has_heads)
 
     def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
-        return {name: {0: "batch", 1: "length"} for name in inputs.tensors} | {self.output: {0: "batch"}}
+        return text_axes(inputs, self.output)

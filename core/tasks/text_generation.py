@@ -55,7 +55,7 @@ def _call(model: nn.Module, ids: torch.Tensor, mask: torch.Tensor | None) -> Any
 
 
 class TextGeneration(Choice):
-    keys = (*TEXT_KEYS, "data.report_windows", "workload.phase")
+    keys = (*Choice.keys, *TEXT_KEYS, "data.report_windows", "workload.phase")
     labels_itself, phases, fewest = True, ("prefill", "decode"), "5,000 characters"
     # Warmer, the vocabulary's tail would outweigh the likely tokens. With a target for each, features help less.
     temperature, feature_weight = 1.0, 2.0

@@ -7,9 +7,10 @@ from typing import Any
 from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, open_tracking
 from slimgate.pipelines.cli.terminal import print_table
 
-_CONDITIONS = {"data_sha256": "data", "hardware": "hardware", "workload": "workload"}
+_CONDITIONS = {"data_sha256": "data", "hardware": "hardware", "workload": "workload", "metric": "metric"}
 _FIGURES = (
     *("speedup", "student.median_ms", "student.p95_ms"),
+    *("student.score", "teacher.score"),
     *("student.accuracy", "teacher.accuracy", "student.perplexity", "teacher.perplexity", "drop", "agreement", "kl"),
     *("student.size_bytes", "student.peak_memory_bytes", "student.parameters", "student.macs"),
 )

@@ -35,7 +35,7 @@ def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> No
     latency = parser.add_mutually_exclusive_group()
     latency.add_argument("--speedup", metavar="X", help="how many times faster than the teacher at fp32", **of_targets)
     latency.add_argument("--latency-ms", metavar="MS", help="the median latency of one batch", **of_targets)
-    meaning = "top-1 that may be lost; alone, it asks for the fastest model inside it"
+    meaning = "top-1, or the task's metric, that may be lost; alone, it asks for the fastest model inside it"
     parser.add_argument("--max-drop", metavar="POINTS", help=meaning, **of_targets)
     parser.add_argument("--precision", metavar="P", help="fp32, fp16, int8 or auto (default: auto)", **of_targets)
     parser.add_argument("--time-budget", metavar="T", help="how long the run may take: 20m, 1.5h", **of_targets)

@@ -36,6 +36,7 @@ def _row(run: dict[str, Any]) -> tuple[object, ...]:
     forms = {
         "student.perplexity": "perplexity {:.2f}",
         "student.accuracy": "top-1 {:.1%}",
+        **({} if run["metric"] in (None, "agreement") else {"student.score": f"{run['metric']} {{:.1f}}"}),
         "agreement": "agreement {:.1%}",
     }
     return (

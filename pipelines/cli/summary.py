@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from slimgate.core.reports.report import SHORTCUT_HEADER, Report, side_by_side
+from slimgate.core.reports.report import Report, side_by_side
 from slimgate.pipelines.cli.options import DEFAULT_WORKSPACE
 from slimgate.pipelines.cli.terminal import print_table
 from slimgate.pipelines.workspace import Workspace
@@ -16,7 +16,7 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     rows = [*side_by_side(report.teacher, report.student), ("agreement", "", f"{report.agreement:.1%}")]
     print_table(("", "teacher (fp32)", f"student ({report.precision})"), rows, right=(1, 2))
     if report.shortcuts:
-        print_table(SHORTCUT_HEADER, report.beside_shortcuts(), right=(1, 2, 3, 4))
+        print_table(report.shortcut_header, report.beside_shortcuts(), right=(1, 2, 3, 4))
     if report.form:
         print(f"Form:     {report.form}")
     low, high = report.speedup_interval

@@ -30,6 +30,7 @@ def describe_run(run: Run) -> dict[str, Any]:
         "data_sha256": labels.get(tags.DATA),
         "hardware": labels.get("slimgate.hardware"),
         "workload": labels.get("slimgate.workload"),
+        "metric": run.data.params.get("metric"),
         # Curves and timings of steps have a slash in their names.
         "metrics": {name: value for name, value in sorted(run.data.metrics.items()) if "/" not in name},
     }

@@ -24,6 +24,7 @@ from slimgate.steps.tracking import tags
 
 _DIGEST_LENGTH = 32  # MLflow stores at most 36 characters.
 _PARAMETER_LENGTH = 6000  # recipe.yaml has the whole value.
+_NOT_FIGURES = {"metric", "per_class", "latencies_ms"}
 _CLASSIC_VIEWS = {"mlflow.experimentKind": "custom_model_development"}
 
 
@@ -122,7 +123,7 @@ def log_figures(run_id: str, report: Report, journals: dict[str, Journal]) -> No
         "drop": report.drop,
         **dict(zip(("drop_low", "drop_high"), report.drop_interval or (), strict=False)),
         "kl": report.kl,
-        **flatten({role: model.model_dump(exclude={"per_class", "latencies_ms"}) for role, model in models.items()}),
+        **flatten({role: model.model_dump(exclude=_NOT_FIGURES) for role, model in models.items()}),
         **flatten({"throughput": dict(report.throughput.best) if report.throughput and report.throughput.best else {}}),
         **{f"seconds/{name}": value for name, value in report.step_seconds.items()},
     }
@@ -131,8 +132,15 @@ def log_figures(run_id: str, report: Report, journals: dict[str, Journal]) -> No
         points += [(f"{stage}/final_{name}", 0, value) for name, value in journal.summary.items()]
         points += [(f"{stage}/{name}", *point) for name, curve in journal.curves.items() for point in curve]
     client, now = MlflowClient(), int(1000 * time.time())
-    metrics = [Metric(name, float(value), now, step) for name, step, value in points]
-    client.log_batch(run_id, metrics, [Param("shipped_precision", report.precision)])
+    metrics = [Metric(_metric_name(name), float(value), now, step) for name, step, value in points]
+    client.log_batch(
+        run_id, metrics, [Param("shipped_precision", report.precision), Param("metric", str(report.metric))]
+    )
+
+
+def _metric_name(name: str) -> str:
+    """MLflow takes neither sign."""
+    return name.replace("@", " at ").replace("'", "")
 
 
 def log_report(run_id: str, report: Report) -> None:

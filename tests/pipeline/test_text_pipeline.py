@@ -1,4 +1,4 @@
-"""A language model through the command line, on the real ZenML, MLflow and ONNX Runtime."""
+"""A language model and an embedder through the command line, on the real ZenML, MLflow and ONNX Runtime."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import torch
 from slimgate import core
 from tests.pipeline.project import LAUNCHER, SLIMGATE, WIDE_MARGIN
 from tests.support import BRIEF
-from tests.texts import LENGTH, save_text_model, write_prose
+from tests.texts import LENGTH, save_embedder, save_text_model, write_pairs, write_prose
 
 pytestmark = pytest.mark.slow
 
@@ -42,3 +42,31 @@ def test_a_llama_is_compressed_registered_and_served_with_its_cache(tmp_path):
     }
     logits = served.predict({"input_ids": ids, "attention_mask": np.ones_like(ids), **cache})["logits"]
     np.testing.assert_allclose(logits, core.load(tmp_path / "out")(torch.from_numpy(ids)).detach(), atol=1e-3)
+
+
+def test_an_embedder_is_compressed_tracked_and_served(tmp_path):
+    save_embedder(tmp_path / "model", initializer_range=0.02, hidden_size=96, intermediate_size=1024)
+    write_pairs(tmp_path / "pairs.csv")
+    settings = {key: x for key, x in BRIEF.items() if not key.startswith(("model", "workload", "train_teacher"))}
+    settings |= WIDE_MARGIN | {"workload.batch_size": 8, "promotion.max_drop": 100}
+    flags = ["--model", "model", "--data", "pairs.csv", "--speedup", "1.2", "--precision", "fp32", "--set"]
+    command = [SLIMGATE, "run", *flags, *(f"{x}={json.dumps(y)}" for x, y in settings.items())]
+    process = LAUNCHER.start(("run",), command, tmp_path, dict(os.environ))
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert "Spearman on the teacher's index" in output
+
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert report["promotion"]["decision"] == "promoted"
+    uri = f"sqlite:///{tmp_path}/.slimgate/mlflow.db"
+    client = mlflow.MlflowClient(uri, uri)
+    tracked = client.get_run(report["mlflow_run_id"]).data
+    assert (tracked.params["metric"], tracked.metrics["student.score"]) == ("Spearman", report["student"]["score"])
+    version = client.get_model_version(*report["registered_model"].split("/")[1:])
+    served = mlflow.pyfunc.load_model(
+        client.get_logged_model(version.source.removeprefix("models:/")).artifact_location
+    )
+    ids = np.array([[0, 11, 7, 2]])
+    vectors = served.predict({"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids})
+    expected = core.load(tmp_path / "out")(torch.from_numpy(ids)).detach()
+    np.testing.assert_allclose(vectors["embeddings"], expected, atol=1e-4)

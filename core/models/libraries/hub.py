@@ -34,6 +34,7 @@ class Listing:
     weights: Path | None = None
     task: str = USUAL_TASK
     headless: bool = False  # A text encoder that has not been taught any classes.
+    embeds: bool = False  # One that sentence-transformers has saved.
 
 
 def fetch(repository: str | Path, *alternatives: str) -> Path:

@@ -44,8 +44,8 @@ def read_weights(weights: Path, task: str) -> dict[str, torch.Tensor]:
     model, info = getattr(library(), TASKS[task].auto_class).from_pretrained(
         weights.parent, dtype=torch.float32, local_files_only=True, trust_remote_code=False, output_loading_info=True
     )
-    state = _with_linear_layers(model).state_dict()
-    return {f"model.{key}": tensor for key, tensor in state.items() if key not in info["missing_keys"]}
+    state = TASKS[task].wrapper(_with_linear_layers(model)).state_dict()
+    return {key: tensor for key, tensor in state.items() if key.removeprefix("model.") not in info["missing_keys"]}
 
 
 def in_backbone(wrapper: Any, name: str) -> bool:

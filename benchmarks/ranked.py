@@ -1,0 +1,65 @@
+"""Embedders and rerankers, each beside what a user would do instead."""
+
+from pathlib import Path
+
+from benchmarks.common import RUNS, WORK, Setting
+from benchmarks.page import Lines
+from benchmarks.plain_distillation import distil_for
+from benchmarks.results import RANKED, to_match
+from benchmarks.whole_runs import new_folder, run_slimgate
+from slimgate.core.config.recipe import DataConfig
+from slimgate.core.data.sources import index_for_scoring
+from slimgate.core.measure.evaluation import evaluate
+from slimgate.core.measure.timer import time_against
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.runtimes.export import export_baseline, export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan, convert
+
+_PAIRS = 60
+_ABSTRACT_TOKENS = 256
+
+
+def whole_run(name: str, data: Path) -> Lines:
+    run = RUNS[name]
+    _, seconds, _, report = run_slimgate(new_folder(name), run.keys(data))
+    if not report:
+        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
+    line = {"run": run.title, "metric": report["metric"]}
+    line |= {role: f"{report[role]['score']:.1f}" for role in ("teacher", "student")}
+    line |= {"speed-up": f"{report['speedup']:.2f}×", "precision": report["precision"]}
+    line |= {"distillation": f"{report['step_seconds']['kd_finetune'] / 60:.1f} min", "time": f"{seconds / 60:.1f} min"}
+    yield RANKED, line
+
+
+def run_rivals(name: str, data: Path) -> Lines:
+    """ONNX Runtime's dynamic int8; every other layer dropped, with the run's distillation time; and both."""
+    (ours, seconds, remark), setting = to_match(RANKED, name, "distillation"), Setting(data, name)
+    teacher, workload = setting.teacher, setting.recipe.workload
+    blocks = [site.name for site in teacher.structure.sites if site.kind == "block"]
+    halved = teacher.pruned({block: [] for number, block in enumerate(blocks) if number // 2 % 2})
+    halved, spent = distil_for(setting, halved, seconds)
+    for title, model, precision in (
+        ("int8 alone", teacher, "int8"),
+        ("every other layer", halved, "fp32"),
+        ("every other layer and int8", halved, "int8"),
+    ):
+        shipped = convert(export_onnx(model), PrecisionPlan(name=precision), [])
+        scores = evaluate(teacher, shipped, setting.reporting, "cpu")
+        speedup = time_against(export_baseline(teacher), shipped, workload, _PAIRS).speedup
+        line = {"run": f"{ours['run'].partition(',')[0]}, {title}", "metric": scores.student.metric}
+        line |= {"teacher": f"{scores.teacher.score:.1f}", "student": f"{scores.student.score:.1f}"}
+        line |= {"speed-up": f"{speedup:.2f}×", "precision": precision}
+        yield RANKED, line | ({"distillation": f"{spent / 60:.1f} min{remark}"} if model is halved else {})
+
+
+def search_scifact(name: str, data: Path) -> Lines:
+    """With the student that the row `name` has left, on abstracts that are longer than any text it was trained on."""
+    teacher = Setting(data, name, {"workload.sequence_length": _ABSTRACT_TOKENS}).teacher
+    split = index_for_scoring(DataConfig(path=str(data / "scifact")), teacher.spec.task)
+    scores = evaluate(teacher, Bundle.open(WORK / name / "out"), split, "cpu")
+    metric, line = (
+        scores.student.metric,
+        {"run": f"{RUNS[name].title}, on scifact", "teacher": f"{scores.teacher.score:.1f}"},
+    )
+    for title, points in {metric: scores.student.score, **(scores.student.other_scores or {})}.items():
+        yield RANKED, line | {"metric": title, "student": f"{points:.1f}"}
