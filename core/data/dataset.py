@@ -1,6 +1,8 @@
 """Which samples a run uses. These records hold texts, but of images only the names."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic import field_serializer
 
 from slimgate.core.base.clock import Clock
 from slimgate.core.base.hashing import hash_parts
@@ -25,6 +27,10 @@ class Split(Record):
     workers: int | Auto = "auto"
     # Covers the samples and their bytes, but not where the root lies or how many workers read it.
     digest: str
+
+    @field_serializer("samples")
+    def _without_unused_fields(self, samples: list[Sample]) -> list[tuple[Any, ...]]:
+        return [tuple(sample) if sample.scores or sample.role else sample[:3] for sample in samples]
 
     @property
     def has_truth(self) -> bool:

@@ -28,9 +28,10 @@ from tests.texts import WORDS, text_teacher, write_reviews
 
 FUSED, NHWC, STANDARD = Tuning(operators="fused"), Tuning(nhwc=True), Tuning(operators="standard")
 HALF = PrecisionPlan(name="fp16")
+QUICK = ("depthwise", "vit_pooled", "bert", "llama")
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=[x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in KINDS])
 def files(request, tmp_path_factory):
     """Of one family, by tuning and precision."""
     bundle = with_outliers(make_model(request.param, tmp_path_factory.mktemp("family")))

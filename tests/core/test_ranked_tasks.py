@@ -236,6 +236,7 @@ def test_the_contest_sees_a_damaged_reranker_and_no_gain_between_equals(models, 
     assert labelled or other.p_value < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "write", "metric"), [(EMBEDDING, write_pairs, "Spearman"), (RERANKING, write_passages, "MAP")]
 )

@@ -78,6 +78,7 @@ def test_tensorrt_weighs_int8_against_fp16_in_standard_operators(card, images, i
     assert {tuning.operators for pair in timed for _, tuning in pair} == {"standard"}
 
 
+@pytest.mark.slow
 def test_a_model_that_overflows_in_fp16_stays_in_fp32_or_is_refused(card, teacher, images, monkeypatch):
     def overflow(*_):
         raise FloatingPointError
