@@ -81,7 +81,7 @@ def _by_query(files: list[Path], columns: Columns) -> Iterator[Sample]:
         for name, (query, passage), score in _rows(path, columns, paired=True):
             if score and score[0] < 0:
                 raise InputError(f"{name}: a relevance is 0 or more, not {score[0]:g}.")
-            rows[query].append((name, passage, score))
+            rows[query.strip()].append((name, passage, score))
     for query, found in rows.items():
         names, passages, scores = zip(*found, strict=True)
         if any(scores) and not all(scores):

@@ -148,6 +148,7 @@ def test_a_setting_for_logits_is_refused(models, tmp_path, key):
 
 def test_no_query_lies_in_two_splits_and_a_label_is_in_the_digest(tmp_path):
     path = write_passages(tmp_path / "passages.csv")
+    path.write_text(path.read_text().replace("\n", "\n ", 1))  # A stray space makes no second query.
     splits = index_data(DataConfig(path=str(path)), RERANKING)
     assert len({x.texts[0] for split in splits for x in split.samples}) == sum(len(x.samples) for x in splits) == 40
     assert {len(x.scores) for split in splits for x in split.samples} == {8}

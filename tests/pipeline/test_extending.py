@@ -46,7 +46,8 @@ def test_a_toy_task_runtime_and_stage_run_and_contest(tmp_path):
     assert report["stages"]["note"] == {"kl": 0.125}
     assert project.mlflow.get_run(report["mlflow_run_id"]).data.metrics["note/final_seed"] == 7
 
-    second = project.run(program, seed=7, **settings | {"finetune.steps": 60})
+    # A longer fine-tune might keep its starting point again, and the same model is not contested.
+    second = project.run(program, seed=7, **settings | {"refit.ridge": 0.1})
     contest = second["promotion"]["contest"]
     assert contest["measure"] == "cosine"
     assert contest["gain"] == pytest.approx(100 * (second["agreement"] - report["agreement"]), abs=1e-3)
