@@ -2,7 +2,7 @@
 
 from urllib.error import HTTPError
 
-from slimgate.core.base.errors import Fault, InputError, causes
+from slimgate.core.base.errors import Fault, InputError, causes, first_line
 
 _TRY_LATER = (408, 429)
 
@@ -21,10 +21,6 @@ def download_failure(what: str, error: BaseException, mistakes: tuple[type[Excep
         if isinstance(cause, mistakes):
             return InputError(f"{what}: {' '.join(str(cause).splitlines())}")
     return Fault(f"{what}: {first_line(error.__cause__ or error)}")
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _status(error: BaseException) -> int | None:

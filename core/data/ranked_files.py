@@ -11,8 +11,8 @@ from slimgate.core.base.progress import log
 from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PASSAGES, USUAL_QUERIES, USUAL_SCORES, find_columns
 from slimgate.core.data.columns import Columns, cell, header
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.tables import Table, read_table, read_text
-from slimgate.core.data.text_files import files_by_split
+from slimgate.core.data.tables import Table, read_table
+from slimgate.core.data.text_files import files_by_split, line_samples, refuse_named_columns
 
 QUERY, DOCUMENT = "query", "document"
 INDEXED = "indexed"  # A document that is searched for the report. The student may have been trained on its text.
@@ -62,15 +62,11 @@ def _checked(root: Path, splits: list[list[Sample]]) -> list[list[Sample]]:
     return splits
 
 
-def _embedded(path: Path, columns: Columns) -> Iterator[Sample]:
+def _embedded(path: Path, columns: Columns) -> list[Sample]:
     if path.suffix.lower() == ".txt":
-        if columns.config.text_column or columns.config.pair_column or columns.config.label_column:
-            raise InputError(f"{path} is plain text, and has no columns to name. Call a table .csv or .tsv.")
-        lines = enumerate(read_text(path).split("\n"), start=1)
-        yield from (Sample(f"{path.name}, line {number}", None, (line,)) for number, line in lines if line.strip())
-        return
-    for name, texts, score in _rows(path, columns, paired=False):
-        yield Sample(name, None, texts, score if len(texts) == 2 else ())
+        refuse_named_columns(path, columns)
+        return line_samples(path)
+    return [Sample(name, None, texts, score) for name, texts, score in _rows(path, columns, paired=False)]
 
 
 def _by_query(files: list[Path], columns: Columns) -> Iterator[Sample]:

@@ -44,12 +44,20 @@ def _read_split(root: Path, files: list[Path], columns: Columns, classifying: bo
 def _read_file(root: Path, path: Path, columns: Columns, classifying: bool) -> list[Sample]:
     if path.suffix.lower() != ".txt":
         return table_samples(path, columns, classifying)
-    if columns.config.text_column or columns.config.pair_column or columns.config.label_column:
-        raise InputError(f"{path} is plain text, and has no columns to name. Call a table .csv or .tsv.")
+    refuse_named_columns(path, columns)
     if not classifying:
         return [Sample(path.name, None, (passage,)) for passage in _PASSAGE.findall(read_text(path))]
     if root.is_dir() and path.parent != root and path.parent.name.lower() not in SPLIT_NAMES:
         raise InputError(f"{path} seems to lie in a class folder. For labelled texts, give a table.")
+    return line_samples(path)
+
+
+def refuse_named_columns(path: Path, columns: Columns) -> None:
+    if columns.config.text_column or columns.config.pair_column or columns.config.label_column:
+        raise InputError(f"{path} is plain text, and has no columns to name. Call a table .csv or .tsv.")
+
+
+def line_samples(path: Path) -> list[Sample]:
     lines = enumerate(read_text(path).split("\n"), start=1)
     return [Sample(f"{path.name}, line {number}", None, (line,)) for number, line in lines if line.strip()]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from slimgate.core.base.errors import InputError, Withheld
+from slimgate.core.base.errors import InputError, Withheld, first_line
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.evaluation import open_predictor
@@ -40,7 +40,7 @@ def tune(teacher: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionP
         except Withheld:
             raise
         except (InputError, *KERNEL_ERRORS) as error:
-            log.warning("This GPU does not run %s in %s: %s", other.tuning, plan.name, str(error).partition("\n")[0])
+            log.warning("This GPU does not run %s in %s: %s", other.tuning, plan.name, first_line(error))
             continue
         if not (actual - expected).norm() <= _TOLERANCE * expected.norm():
             log.warning("With %s, %s gives other answers, so that is not used.", other.tuning, plan.name)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from slimgate.core.base.errors import InputError
+from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.config.recipe import PruningConfig
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import check_size
@@ -74,4 +74,4 @@ def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+    return first_line(error)[:300]

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import spearmanr
-from sklearn.metrics import average_precision_score, ndcg_score
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Augmentation
@@ -54,6 +52,8 @@ class Reranking(Ranking):
         return _CURVATURE**0.5 * torch.empty_like(rows).bernoulli_(generator=generator).mul_(2).sub_(1)
 
     def measures(self, rows: np.ndarray, truth: Truth) -> list[Measure]:
+        from sklearn.metrics import average_precision_score, ndcg_score  # Every run imports every task.
+
         if np.isnan(truth.scores).all():
             return []
         # Any order is as good as another where all passages are relevant, or none.
@@ -64,6 +64,8 @@ class Reranking(Ranking):
         ]
 
     def likeness(self, rows: np.ndarray, teacher: np.ndarray, truth: Truth) -> Measure:
+        from scipy.stats import spearmanr
+
         pairs = [(rows[x, -1], teacher[x, -1]) for x in truth.groups() if np.ptp(teacher[x, -1])]
         correlations = [spearmanr(ours, theirs).statistic if np.ptp(ours) else 0.0 for ours, theirs in pairs]
         return Measure("rank correlation", np.array(correlations))

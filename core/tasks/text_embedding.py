@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import spearmanr
-from sklearn.metrics import ndcg_score
-from sklearn.preprocessing import normalize
 from torch.nn import functional
 
 from slimgate.core.config.recipe import Augmentation
@@ -86,6 +83,9 @@ class TextEmbedding(Ranking):
 
 def _across(asking: np.ndarray, indexed: np.ndarray, truth: Truth) -> Iterator[Measure]:
     """Queries, and the first text of each pair, come from `asking`."""
+    from sklearn.metrics import ndcg_score  # Every run imports every task.
+    from sklearn.preprocessing import normalize
+
     asking, indexed = normalize(asking), normalize(indexed)
     if truth.is_indexed.any():
         documents, queries = indexed[truth.is_indexed], np.flatnonzero(~truth.is_indexed)
@@ -97,11 +97,15 @@ def _across(asking: np.ndarray, indexed: np.ndarray, truth: Truth) -> Iterator[M
 
 
 def _spearman(pairs: np.ndarray) -> float:
+    from scipy.stats import spearmanr
+
     return spearmanr(*pairs.T).statistic if np.ptp(pairs, 0).all() else 0.0
 
 
 def _overlap(asking: np.ndarray, indexed: np.ndarray, teacher: np.ndarray) -> Measure:
     """The share of each text's nearest neighbours by the teacher that are still found."""
+    from sklearn.preprocessing import normalize
+
     # Copies of a text are equally near, and which of them is found says nothing.
     distinct = np.sort(np.unique(teacher.round(4), axis=0, return_index=True)[1])
     units = [torch.from_numpy(normalize(x[distinct])) for x in (asking, indexed, teacher)]

@@ -8,8 +8,8 @@ from typing import Any
 from huggingface_hub.errors import HTTPError
 from PIL import Image
 
-from slimgate.core.base.downloads import download_failure, first_line
-from slimgate.core.base.errors import InputError, causes
+from slimgate.core.base.downloads import download_failure
+from slimgate.core.base.errors import InputError, causes, first_line
 from slimgate.core.data.tokens import TOKENIZER, TOKENIZER_FILES
 from slimgate.core.models.libraries.hub import fetch
 
