@@ -10,9 +10,16 @@ if TYPE_CHECKING:
     from slimgate.core.models.bundle import load
     from slimgate.core.run.in_process import compress
     from slimgate.core.structure.families.sublayers import Sublayer
+    from slimgate.core.tasks.own import Task
 
-__all__ = ["InputError", "Sublayer", "Withheld", "compress", "load"]
+__all__ = ["InputError", "Sublayer", "Task", "Withheld", "compress", "load"]
 __getattr__ = lazy_exports(
-    __name__, {"Sublayer": "structure.families.sublayers", "compress": "run.in_process", "load": "models.bundle"}
+    __name__,
+    {
+        "Sublayer": "structure.families.sublayers",
+        "compress": "run.in_process",
+        "load": "models.bundle",
+        "Task": "tasks.own",
+    },
 )
 sys.meta_path.append(Forwarder())

@@ -8,6 +8,7 @@ from typing import Any
 from slimgate.core.base.errors import InputError
 
 FAMILIES = "slimgate.families"
+MODULE = "module"  # The task of any model whose samples the user's own code gives.
 
 
 class Plugins:
@@ -34,6 +35,14 @@ TASKS = Plugins(
         "text-generation": "tasks.text_generation:TextGeneration",
         "text-embedding": "tasks.text_embedding:TextEmbedding",
         "reranking": "tasks.reranking:Reranking",
+        "token-classification": "tasks.tagging:Tagging",
+        "question-answering": "tasks.answering:Answering",
+        "text-multi-label": "tasks.multi_label:TextMultiLabel",
+        "image-multi-label": "tasks.multi_label:ImageMultiLabel",
+        "text-regression": "tasks.regression:TextRegression",
+        "image-regression": "tasks.regression:ImageRegression",
+        "image-embedding": "tasks.image_embedding:ImageEmbedding",
+        MODULE: "tasks.any_module:AnyModule",
     },
 )
 RUNTIMES = Plugins(

@@ -53,6 +53,7 @@ class DataConfig(Section):
     label_column: str | None = None
     report_windows: PositiveInt | None = 256
     workers: NonNegativeInt | Auto = "auto"
+    args: dict[str, JsonValue] = {}
 
 
 class Augmentation(Section):
@@ -113,10 +114,10 @@ class Workload(Section):
         return self
 
     def __str__(self) -> str:
-        size = f"{self.image_size} px" if self.image_size else f"{self.sequence_length} tokens"
+        size = f", {self.input_size} {'px' if self.image_size else 'tokens'}" if self.input_size else ""
         phase = ", decoding" if self.phase == "decode" else ""
         device = self.device + ", TensorRT" * self.tensorrt + ", CUDA graphs" * self.cuda_graphs
-        return f"{self.runtime}, {device}, {size}{phase}, batch {self.batch_size}, threads {self.threads}"
+        return f"{self.runtime}, {device}{size}{phase}, batch {self.batch_size}, threads {self.threads}"
 
     @property
     def input_size(self) -> int | None:

@@ -3,18 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from slimgate.core.data.dataset import Split
+from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.workers import count_workers, in_workers
 
 IMAGES, IDS, MASK, TYPES = "images", "input_ids", "attention_mask", "token_type_ids"
+PROMPT = "prompt"
 NO_TARGET = -1
 
 
@@ -29,8 +30,11 @@ class Inputs:
 
     def __getitem__(self, samples: slice) -> "Inputs":
         """Some of the samples, without the padding that only the others needed."""
-        length = None if self.mask is None else int(self.mask[samples].sum(1).max())
-        return Inputs({name: tensor[samples, :length] for name, tensor in self.tensors.items()})
+        length = None if self.mask is None else int(self.tensors[MASK][samples].sum(1).max())
+        return self.changed(lambda tensor: tensor[samples, :length] if tensor.ndim > 1 else tensor[samples])
+
+    def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        return replace(self, tensors={name: change(tensor) for name, tensor in self.tensors.items()})
 
     @property
     def samples(self) -> int:
@@ -46,7 +50,7 @@ class Inputs:
         return self.tensors[MASK].bool() if MASK in self.tensors else None
 
     def to(self, device: torch.device | str) -> "Inputs":
-        return Inputs({name: tensor.to(device) for name, tensor in self.tensors.items()})
+        return self.changed(lambda tensor: tensor.to(device))
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: tensor.cpu().contiguous().numpy() for name, tensor in self.tensors.items()}
@@ -66,25 +70,35 @@ class Inputs:
         return activation[functional.pad(self.mask[:, 1:], (0, 1)).to(activation.device)]
 
 
+class Row(NamedTuple):
+    """The truth of one input, for a metric that needs more than a class."""
+
+    number: int  # In the order of its split.
+    group: int  # The same for all rows of a sample.
+    sample: Sample
+    detail: Any = None
+
+
 @dataclass(frozen=True)
 class Batch:
     inputs: Inputs
-    labels: torch.Tensor | None  # The output of each sample, each next token, or a row of floats for each sample.
+    labels: torch.Tensor | None  # The output of each sample, or each next token.
     indices: list[int] = field(default_factory=list)  # Of a training batch's samples, in their split.
+    truth: list[Row] = field(default_factory=list)  # In place of labels.
 
     def __len__(self) -> int:
         return self.inputs.samples
 
     @property
-    def targets(self) -> torch.Tensor | None:
-        """The right answer to each prediction."""
-        if self.labels is None or self.labels.ndim == 1 or self.labels.is_floating_point():
-            return self.labels
+    def targets(self) -> Any:
+        """The right answer to each prediction, the `truth`, or None."""
+        if self.labels is None or self.labels.ndim == 1:
+            return self.truth or self.labels
         return self.labels[self.labels != NO_TARGET]
 
     def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        inputs = Inputs({name: change(tensor) for name, tensor in self.inputs.tensors.items()})
-        return Batch(inputs, None if self.labels is None else change(self.labels), self.indices)
+        labels = None if self.labels is None else change(self.labels)
+        return replace(self, inputs=self.inputs.changed(change), labels=labels)
 
     def pin_memory(self) -> "Batch":
         """PyTorch's loader calls this, in a thread of its own."""
@@ -95,8 +109,8 @@ class Batch:
             return [self]
         ranges = (slice(len(self) * part // parts, len(self) * (part + 1) // parts) for part in range(parts))
         return [
-            Batch(self.inputs[part], None if self.labels is None else self.labels[part], self.indices[part])
-            for part in ranges
+            Batch(self.inputs[x], None if self.labels is None else self.labels[x], self.indices[x], self.truth[x])
+            for x in ranges
         ]
 
 
@@ -111,9 +125,10 @@ class Reader(ABC):
     scored_together = 32
     sample_bytes = 0  # Of what `read` gives, in a reader whose `read` can run in a worker.
 
-    def __init__(self, split: Split, labels: list[str], device: torch.device) -> None:
+    def __init__(self, split: Split, labels: list[str] | None, device: torch.device) -> None:
+        """With None for the labels, batches have a `truth`."""
         self.split, self.device = split, device
-        self._output_of = {label: output for output, label in enumerate(labels)}
+        self._output_of = None if labels is None else {label: output for output, label in enumerate(labels)}
 
     def __len__(self) -> int:
         return len(self.split.samples)
@@ -170,10 +185,15 @@ class Reader(ABC):
         """For scoring on `device`: all samples, or `most` that are spread evenly over the split."""
         return Batches(self, self.grouped(self.spread(most)), self.count_workers(device))
 
-    def labels(self, indices: Sequence[int], device: torch.device | None = None) -> torch.Tensor | None:
+    def answered(self, inputs: Inputs, indices: Sequence[int]) -> Batch:
+        if self._output_of is None:
+            return Batch(inputs, None, truth=list(map(self.row, indices)))
         names = (self.split.samples[index].label for index in indices)
         outputs = [self._output_of[name] for name in names if name is not None]
-        return torch.tensor(outputs, device=device or self.device) if outputs else None
+        return Batch(inputs, torch.tensor(outputs, device=inputs.device) if outputs else None)
+
+    def row(self, index: int) -> Row:
+        return Row(index, index, self.split.samples[index])
 
 
 class Batches:

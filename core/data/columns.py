@@ -1,8 +1,10 @@
 """Find a table's text and label columns, and read them."""
 
+import ast
 import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,10 @@ from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.classes import ModelLabels, fold, name_classes
 from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, find_columns
+from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import Table
+
+_TRUTH = {"true": 1.0, "false": 0.0}
 
 
 @dataclass
@@ -27,17 +32,17 @@ class Columns:
     def label(self, path: Path, table: Table, usual: tuple[str, ...] = USUAL_LABELS) -> str | None:
         if self._label:
             return next(iter(find_columns(header(table), [self._label])), None)
-        self._label = self._named("label_column", path, header(table))
+        self._label = self.named("label_column", path, header(table))
         if not self._label and len(found := find_columns(header(table), usual)) > 1:
             self._label = self._best_label(path, table, found)
             log.info("Of the columns %s, %s is read as the label.", " and ".join(found), self._label)
         return self._label or next(iter(found), None)
 
     def score(self, path: Path, columns: list[str], usual: tuple[str, ...]) -> str | None:
-        return self._named("label_column", path, columns) or next(iter(find_columns(columns, usual)), None)
+        return self.named("label_column", path, columns) or next(iter(find_columns(columns, usual)), None)
 
     def texts(self, path: Path, columns: list[str], label: str | None, pairs: bool) -> list[str]:
-        text, pair = self._named("text_column", path, columns), self._named("pair_column", path, columns)
+        text, pair = self.named("text_column", path, columns), self.named("pair_column", path, columns)
         others = [column for column in columns if column not in (label, pair)]
         usual = [*(USUAL_PAIRS if pairs and not pair else ()), *((name,) for name in USUAL_TEXTS)]
         for names in [[text]] if text else [*usual, others if label and len(others) == 1 else self._texts]:
@@ -46,14 +51,17 @@ class Columns:
                 return found + ([pair] if pair else [])
         raise InputError(f"Name the text column of {path} in data.text_column. Its first row names {columns}.")
 
-    def classes(self, path: Path, table: Table, label: str | None, unread: Collection[str]) -> list[str | None]:
+    def judged(
+        self, samples: list[Sample], path: Path, table: Table, label: str | None, unread: Collection[str]
+    ) -> list[Sample]:
+        """The sample of each row, with its class."""
         values = {f"{path}, {x}": cell(row, label, f"{path}, {x}") if label else "" for x, row in table.items()}
         written = {f"{where}: the column {label}": value.strip() for where, value in values.items()}
         if not any(names := name_classes(written, self.labels)) and unread:
             log.warning("%s has no labels. If one of %s holds them, name it in data.label_column.", path.name, unread)
-        return names
+        return [sample._replace(label=name) for sample, name in zip(samples, names, strict=True)]
 
-    def _named(self, key: str, path: Path, columns: list[str]) -> str | None:
+    def named(self, key: str, path: Path, columns: list[str]) -> str | None:
         if (name := getattr(self.config, key)) and not find_columns(columns, [name]):
             raise InputError(f"data.{key} is {name}, but the columns of {path} are {columns}.")
         return find_columns(columns, [name])[0] if name else None
@@ -83,3 +91,25 @@ def cell(row: dict[str, Any], column: str, where: str) -> str:
     if re.search("[\ud800-\udfff]", text):
         raise InputError(f"{where}: the column {column} holds half of a Unicode surrogate pair.")
     return text
+
+
+def listed(row: dict[str, Any], column: str, where: str) -> list[str] | None:
+    """The entries of a cell that holds a list."""
+    value = literal(row.get(column))
+    return [cell({column: entry}, column, where) for entry in value] if isinstance(value, list) else None
+
+
+def literal(value: Any) -> Any:
+    """In a CSV file, a list or a dict stands as Python or JSON prints it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(value.strip())
+    return value
+
+
+def number(written: str) -> float | None:
+    try:
+        value = _TRUTH[written.lower()] if written.lower() in _TRUTH else float(written.replace(",", "."))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from pydantic import field_serializer
+from pydantic import Field, JsonValue, field_serializer
 
 from slimgate.core.base.clock import Clock
 from slimgate.core.base.hashing import hash_parts
@@ -18,6 +18,11 @@ class Sample(NamedTuple):
     scores: tuple[float, ...] = ()  # A pair's similarity, or the relevance of each passage or of each of `relevant`.
     role: str = ""  # In retrieval.
     relevant: tuple[str, ...] = ()  # The names of a query's documents.
+    truth: tuple[str, ...] = ()  # Each word's tag, the right answers, or its several labels.
+
+    @property
+    def is_judged(self) -> bool:
+        return self.label is not None or bool(self.scores or self.truth)
 
 
 class Split(Record):
@@ -25,16 +30,17 @@ class Split(Record):
     samples: list[Sample]
     most_scored: int | None = None  # Of a language model's windows.
     workers: int | Auto = "auto"
+    args: dict[str, JsonValue] = Field(default={}, exclude_if=lambda args: not args)  # Of a root that is code.
     # Covers the samples and their bytes, but not where the root lies or how many workers read it.
     digest: str
 
     @field_serializer("samples")
     def _without_unused_fields(self, samples: list[Sample]) -> list[tuple[Any, ...]]:
-        return [tuple(sample) if sample.scores or sample.role else sample[:3] for sample in samples]
+        return [tuple(sample) if any(sample[3:]) else sample[:3] for sample in samples]
 
     @property
     def has_truth(self) -> bool:
-        return any(sample.label is not None or sample.scores for sample in self.samples)
+        return any(sample.is_judged for sample in self.samples)
 
 
 class TrainingData(Record):

@@ -33,7 +33,8 @@ def read_listing(root: Path, path: Path, columns: Columns) -> list[Sample]:
         _listed_file(root, path, row, image[0], place) if image else archive + place for place, row in table.items()
     ]
     label = columns.label(path, table, ("cls", *USUAL_LABELS))
-    return list(map(Sample, names, columns.classes(path, table, label, [x for x in header(table) if x not in image])))
+    unread = [column for column in header(table) if column not in image]
+    return columns.judged([Sample(name, None) for name in names], path, table, label, unread)
 
 
 def _listed_file(root: Path, table: Path, row: dict[str, object], column: str, place: str) -> str:

@@ -85,7 +85,7 @@ class ImageReader(Reader):
     def __init__(
         self,
         split: Split,
-        labels: list[str],
+        labels: list[str] | None,
         device: torch.device,
         preprocessing: Preprocessing,
         augment: Augmentation,
@@ -103,7 +103,7 @@ class ImageReader(Reader):
         """As bytes, which are a quarter as much to move."""
         images = map(self._pixels, indices)
         crops = map(self._random_crop, images, draws) if draws else map(self._preprocessing.center_crop, images)
-        return Batch(Inputs({IMAGES: torch.stack(list(crops))}), self.labels(indices, torch.device("cpu")))
+        return self.answered(Inputs({IMAGES: torch.stack(list(crops))}), indices)
 
     def deliver(self, batch: Batch) -> Batch:
         batch = batch.changed(lambda tensor: tensor.to(self.device, non_blocking=True))

@@ -1,6 +1,5 @@
 """The data of embedders and rerankers: plain texts, scored pairs, passages by query, and BEIR folders."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PASSAGES, USUAL_QUERIES, USUAL_SCORES, find_columns
-from slimgate.core.data.columns import Columns, cell, header
+from slimgate.core.data.columns import Columns, cell, header, number
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import Table, read_table
 from slimgate.core.data.text_files import files_by_split, line_samples, refuse_named_columns
@@ -17,7 +16,6 @@ from slimgate.core.data.text_files import files_by_split, line_samples, refuse_n
 QUERY, DOCUMENT = "query", "document"
 INDEXED = "indexed"  # A document that is searched for the report. The student may have been trained on its text.
 _CORPUS = "corpus.jsonl"
-_TRUTH = {"true": 1.0, "false": 0.0}
 
 
 def list_embedded(root: Path, columns: Columns) -> list[list[Sample]]:
@@ -39,10 +37,13 @@ def first_table(root: Path) -> Table:
 
 
 def has_classes(table: Table, label_column: str | None) -> bool:
-    """Numbers with a fraction are scores."""
     columns = find_columns(header(table), [label_column] if label_column else USUAL_LABELS)
-    numbers = [_number(str(row.get(columns[0]))) for row in table.values()] if columns else []
-    return bool(numbers) and all(number is None or number.is_integer() for number in numbers)
+    return bool(columns) and not has_fractions(table, columns[0])
+
+
+def has_fractions(table: Table, column: str) -> bool:
+    """Such numbers are scores, and no classes."""
+    return not all((number(str(row.get(column))) or 0.0).is_integer() for row in table.values())
 
 
 def query_columns(names: list[str]) -> list[str]:
@@ -109,17 +110,9 @@ def _rows(path: Path, columns: Columns, paired: bool) -> Iterator[tuple[str, tup
 def _score(row: dict[str, Any], column: str | None, where: str) -> tuple[float, ...]:
     if not column or not (written := cell(row, column, where).strip()):
         return ()
-    if (number := _number(written)) is None:
+    if (score := number(written)) is None:
         raise InputError(f"{where}: the column {column} must hold a number, not {written[:40]!r}.")
-    return (number,)
-
-
-def _number(written: str) -> float | None:
-    try:
-        number = _TRUTH[written.lower()] if written.lower() in _TRUTH else float(written.replace(",", "."))
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
+    return (score,)
 
 
 def _beir(root: Path) -> list[list[Sample]]:

@@ -29,9 +29,22 @@ class Layout(ABC):
 
     built_in: ClassVar[dict[str, Callable[[], list[Sample]]]] = {}  # Data that has a name in place of a path.
     fewest = "three of a class that differ"  # The least data that can be split.
+    columns = Columns
 
     @abstractmethod
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]: ...
+
+    def list_source(self, config: DataConfig, labels: ModelLabels) -> tuple[str, list[list[Sample]]]:
+        """The root by which the samples are found again, and the splits."""
+        if config.path in self.built_in:
+            return config.path, [self.built_in[config.path]()]
+        path = fresh_path(config.path)
+        # A file keeps its own name, as a link's target may have no suffix.
+        path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
+        if not path.exists():
+            raise InputError(f"The data {path} does not exist.")
+        splits = self.list_splits(path, self.columns(config, labels))
+        return config.path if config.path.startswith(S3) else str(path), splits
 
     def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
         """Of those that can be read."""
@@ -68,7 +81,7 @@ def _read_splits(
     config: DataConfig, layout: Layout, labels: ModelLabels, first_used: int = 0
 ) -> tuple[str, list[list[Sample]], Contents]:
     """Without the images that cannot be read, and with no sample in two splits. Only those in use must be sound."""
-    root, splits = _list_splits(config, layout, labels)
+    root, splits = layout.list_source(config, labels)
     listed, splits = len(splits), _without_fillers(merge_spellings(splits, labels))
     if first_used and listed > len(splits) == 1:
         raise InputError(f"Only the train split of {root} has labels. To score that, give its own path.")
@@ -88,7 +101,10 @@ def _without_fillers(splits: list[list[Sample]]) -> list[list[Sample]]:
     trained, last = ({sample.label for sample in split} for split in (splits[0], splits[-1]))
     if trained == last == {"-1"}:
         return [[sample._replace(label=None) for sample in split] for split in splits]
-    if len(last) == 1 and len(trained) > 1 and None not in trained and (last == {"-1"} or not last <= trained):
+    has_fillers = (
+        len(last) == 1 and len(trained) > 1 and None not in trained and (last == {"-1"} or not last <= trained)
+    )
+    if has_fillers or (all(x.scores or x.truth for x in splits[0]) and not any(x.is_judged for x in splits[-1])):
         first, instead = splits.pop()[0].name, "the validation split" if splits[1:] else "a part of the train split"
         log.warning("The split that begins with %s has no labels, so the report is on %s.", first, instead)
     return splits
@@ -107,18 +123,6 @@ def _unseen(scored: list[Sample], used: list[Sample], contents: Contents) -> lis
     if seen := [f"{x.name} is {names[contents[x]]}" for x in scored if contents[x] in names]:
         log.warning("%d of %d samples are not scored, as another split has them: %s.", len(seen), len(scored), seen[0])
     return [sample for sample in scored if contents[sample] not in names]
-
-
-def _list_splits(config: DataConfig, layout: Layout, labels: ModelLabels) -> tuple[str, list[list[Sample]]]:
-    if config.path in layout.built_in:
-        return config.path, [layout.built_in[config.path]()]
-    path = fresh_path(config.path)
-    # A file keeps its own name, as a link's target may have no suffix.
-    path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
-    if not path.exists():
-        raise InputError(f"The data {path} does not exist.")
-    splits = layout.list_splits(path, Columns(config, labels))
-    return config.path if config.path.startswith(S3) else str(path), splits
 
 
 def _set_aside(samples: list[Sample], share: float, contents: Contents) -> tuple[list[Sample], list[Sample]]:
@@ -140,9 +144,11 @@ def _split(
     # A text's name is only its place in a file.
     lines = (f"{contents[x]} {x.label!r} {'' if x.texts else x.name!r}{_judgements(x)}" for x in samples)
     digest = hash_parts(["\n".join(lines), str(most_scored)])
-    return Split(root=root, samples=samples, most_scored=most_scored, workers=config.workers, digest=digest)
+    reading = config.model_dump(include={"workers", "args"})
+    return Split(root=root, samples=samples, most_scored=most_scored, digest=digest, **reading)
 
 
 def _judgements(sample: Sample) -> str:
     """Judgements refer to a document by its name."""
-    return f" {sample.scores} {sample.relevant} {sample.role and sample.name}" if sample.scores or sample.role else ""
+    judged = f" {sample.scores} {sample.relevant} {sample.truth} {sample.role and sample.name}"
+    return judged if any(sample[3:]) else ""

@@ -36,6 +36,11 @@ def group_by_split(root: Path, files: list[Path]) -> list[list[Path]]:
     return [files] if named.keys().isdisjoint(SPLIT_NAMES) else [named[name] for name in _choose(root, named)]
 
 
+def used_splits(source: str, names: list[str]) -> list[str]:
+    named = {_SHORT.get(name.lower(), name.lower()): name for name in names}
+    return [named[name] for name in _choose(source, named)]
+
+
 def is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
@@ -44,7 +49,7 @@ def _split_of(name: str) -> str | None:
     return next((_SHORT.get(word, word) for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_NAMES), None)
 
 
-def _choose(root: Path, found: Collection[str]) -> list[str]:
+def _choose(root: Path | str, found: Collection[str]) -> list[str]:
     """Those that are read, the training split first and the reporting split last."""
     if "train" not in found:
         raise InputError(f"{root} has {' and '.join(sorted(found)[:5])} but no train split.")

@@ -105,11 +105,14 @@ def parquet_rows(path: Path, labels: ModelLabels = None) -> Iterator[dict[str, A
     try:
         file = pyarrow.parquet.ParquetFile(path)
         info = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-        names = {column: x["names"] for column, x in (info.get("features") or {}).items() if "names" in x}
+        features = {column: x for column, x in (info.get("features") or {}).items() if isinstance(x, dict)}
+        names = {column: x["names"] for column, x in features.items() if "names" in x}
+        in_lists = {column: x["feature"]["names"] for column, x in features.items() if "names" in x.get("feature", ())}
         for column in [column for column in names if goes_by_number(names[column], labels)]:
             log.warning("In %s, %s are taken for the model's outputs in that order.", path.name, names[column][:5])
             names[column] = range(len(names[column]))
         for row in (row for batch in file.iter_batches(64) for row in batch.to_pylist()):
+            row |= {x: [in_lists[x][n] for n in row[x]] for x in in_lists if row.get(x) and min(row[x]) >= 0}
             yield row | {x: None if row[x] in (None, -1) else names[x][row[x]] for x in names if x in row}
     except (IndexError, OSError, TypeError, ValueError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {error}") from error

@@ -21,17 +21,26 @@ def list_text_splits(root: Path, columns: Columns, classifying: bool) -> list[li
     return [_read_split(root, files, columns, classifying) for files in files_by_split(root)]
 
 
-def files_by_split(root: Path) -> list[list[Path]]:
+def files_by_split(root: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> list[list[Path]]:
     if root.is_file():
-        groups = [[root] if root.suffix.lower() in _SUFFIXES else []]
+        groups = [[root] if root.suffix.lower() in suffixes else []]
     else:
         visible = (x for x in sorted(root.rglob("*")) if all(map(is_visible, x.relative_to(root).parts)))
         groups = group_by_split(
-            root, [x for x in visible if x.suffix.lower() in _SUFFIXES and x.stem.lower() not in _NOT_DATA]
+            root, [x for x in visible if x.suffix.lower() in suffixes and x.stem.lower() not in _NOT_DATA]
         )
     if not all(groups):
-        raise InputError(f"This model takes text, and {root} holds no {', '.join(_SUFFIXES)} file.")
+        raise InputError(f"This model takes text, and {root} holds no {', '.join(suffixes)} file.")
     return groups
+
+
+def check_truths(root: Path, splits: list[list[Sample]], kind: str) -> list[list[Sample]]:
+    for split in splits:
+        if not split:
+            raise InputError(f"A split of {root} holds no text.")
+        if 0 < len(loose := [sample.name for sample in split if not sample.is_judged]) < len(split):
+            raise InputError(f"{root} mixes samples that have {kind} with some that have none, such as {loose[0]}.")
+    return splits
 
 
 def _read_split(root: Path, files: list[Path], columns: Columns, classifying: bool) -> list[Sample]:
@@ -75,5 +84,5 @@ def table_samples(path: Path, columns: Columns, classifying: bool) -> list[Sampl
     table = {place: row for place, row in table.items() if "".join(texts[place]).strip()}
     if not classifying:
         return [Sample(f"{path.name}, {x}", None, (texts[x][0].rstrip("\n") + "\n",)) for x in table]
-    classes = columns.classes(path, table, label, [name for name in names if name not in chosen])
-    return [Sample(f"{path.name}, {x}", name, texts[x]) for x, name in zip(table, classes, strict=True)]
+    samples = [Sample(f"{path.name}, {place}", None, texts[place]) for place in table]
+    return columns.judged(samples, path, table, label, [name for name in names if name not in chosen])

@@ -4,19 +4,20 @@ import functools
 import itertools
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from cachetools import LRUCache, cached
+from pydantic import Field
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
-from slimgate.core.data.batch import IDS, MASK, NO_TARGET, TYPES, Batch, Inputs, Reader
+from slimgate.core.data.batch import IDS, MASK, NO_TARGET, PROMPT, TYPES, Batch, Inputs, Reader
 from slimgate.core.data.dataset import Split
 
 TOKENIZER = "tokenizer.json"
@@ -24,6 +25,19 @@ TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
 _RUN, _RUNS_IN_A_POOL = 32, 16
 _MEASURED_TEXTS = 2000
 _SCORED_TOKENS = 512  # Each has a logit for the whole vocabulary.
+
+
+@dataclass(frozen=True)
+class Prompted(Inputs):
+    """The model puts a prompt into each text, so its layers see more tokens than it is given."""
+
+    lengths: tuple[int, ...]
+
+    @property
+    def mask(self) -> torch.Tensor:
+        given = self.tensors[MASK]
+        counts = given.sum(1) + given.new_tensor(self.lengths)[self.tensors[PROMPT]]
+        return torch.arange(given.shape[1] + max(self.lengths), device=given.device) < counts[:, None]
 
 
 class Tokenization(Record):
@@ -34,6 +48,11 @@ class Tokenization(Record):
     pad_id: int
     token_types: bool
     files: dict[str, str] = {}  # In a bundle these stand beside the manifest, not in it.
+    prompt_lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
+
+    @property
+    def longest_text(self) -> int:
+        return self.sequence_length - max(self.prompt_lengths, default=0)
 
     @property
     def shape(self) -> tuple[int]:
@@ -46,37 +65,44 @@ class Tokenization(Record):
         tokenizer = Tokenizer.from_str(self.files[TOKENIZER])
         tokenizer.no_padding()
         if truncate:
-            tokenizer.enable_truncation(self.sequence_length)
+            tokenizer.enable_truncation(self.longest_text)
         else:
             tokenizer.no_truncation()
         return tokenizer
 
-    def pad(self, ids: list[list[int]], types: list[list[int]] | None = None) -> Inputs:
+    def pad(
+        self, ids: list[list[int]], types: list[list[int]] | None = None, prompts: list[int] | None = None
+    ) -> Inputs:
         def padded(rows: list[list[int]], value: int) -> torch.Tensor:
             return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, value)
 
         tensors = {IDS: padded(ids, self.pad_id), MASK: padded([[1] * len(row) for row in ids], 0)}
         if self.token_types:
             tensors[TYPES] = padded(types, 0) if types else torch.zeros_like(tensors[IDS])
+        if self.prompt_lengths:
+            return Prompted(tensors | {PROMPT: torch.tensor(prompts or [0] * len(ids))}, tuple(self.prompt_lengths))
         return Inputs(tensors)
 
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:
         """Random tokens at the full length or, for checks, a few of uneven lengths."""
-        shape = (batch_size, min(12, self.sequence_length - 1) if ragged else self.sequence_length)
+        shape = (batch_size, min(12, self.longest_text - 1) if ragged else self.longest_text)
         rows = torch.randint(self.vocabulary_size, shape, generator=torch.Generator().manual_seed(0)).tolist()
         ids = [row[: max(2, len(row) - 3 * index)] for index, row in enumerate(rows)] if ragged else rows
-        return self.pad(ids, [[int(2 * place >= len(row)) for place in range(len(row))] for row in ids])
+        types = [[int(2 * place >= len(row)) for place in range(len(row))] for row in ids]
+        return self.pad(ids, types, [index % max(1, len(self.prompt_lengths)) for index in range(batch_size)])
 
 
 class TextReader(Reader):
-    def __init__(self, split: Split, labels: list[str], device: torch.device, tokenization: Tokenization) -> None:
+    def __init__(
+        self, split: Split, labels: list[str] | None, device: torch.device, tokenization: Tokenization
+    ) -> None:
         super().__init__(split, labels, device)
         self._tokenization, self._tokenizer = tokenization, tokenization.open_tokenizer(truncate=True)
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         encoded = [self._tokenizer.encode(*self.split.samples[index].texts) for index in indices]
         inputs = self._tokenization.pad([text.ids for text in encoded], [text.type_ids for text in encoded])
-        return Batch(inputs.to(self.device), self.labels(indices))
+        return self.answered(inputs.to(self.device), indices)
 
     def check(self) -> None:
         lengths, longest = self._lengths, self._tokenization.sequence_length

@@ -25,16 +25,22 @@ def evaluate(
     teacher: Bundle, shipped: Bundle, reporting: Split, device: str, runtime: str = "onnxruntime"
 ) -> Evaluation:
     """Score what ships, beside the teacher at fp32, in the runtime that will serve it."""
-    reader = open_reader(reporting, teacher.spec, torch.device("cpu"))
-    if device == "cpu":
-        reader.scored_together = min(reader.scored_together, _CPU_BATCH)
-    batches = reader.batches(reporting.most_scored, device)
     expected, actual = (
         open_predictor(model, runtime, device) for model in (export_baseline(teacher, runtime), shipped)
     )
-    rows = ((actual(batch.inputs), expected(batch.inputs), batch.targets) for batch in track(batches, "scoring"))
-    with batches:
-        return teacher.spec.task.score(rows, teacher.spec.labels)
+
+    def score(split: Split) -> Evaluation:
+        reader = open_reader(split, teacher.spec, torch.device("cpu"))
+        if device == "cpu":
+            reader.scored_together = min(reader.scored_together, _CPU_BATCH)
+        with reader.batches(split.most_scored, device) as batches:
+            rows = ((actual(x.inputs), expected(x.inputs), x.targets) for x in track(batches, "scoring"))
+            return teacher.spec.task.score(rows, teacher.spec.labels)
+
+    evaluation = score(reporting)
+    for title, split in teacher.spec.task.other_splits().items():
+        evaluation = evaluation.beside(title, score(split))
+    return evaluation
 
 
 def open_predictor(exported: Bundle | Stored, runtime: str, device: str) -> Predictor:
@@ -56,6 +62,7 @@ class Judge:
 
     def __init__(self, teacher: Bundle, feed: Feed) -> None:
         self._feed, self._labels = feed, teacher.spec.labels
+        self._has_head = bool(teacher.spec.architecture.heads)  # Which can take up a factor.
         self._expected = held_out_logits(teacher, feed)
 
     def __call__(self, model: nn.Module) -> Evaluation:
@@ -68,18 +75,19 @@ class Judge:
 
         A smaller image changes how sure a model is, far more than what it answers.
         """
-        totals, task = dict.fromkeys(_SCALES, 0.0), self._feed.task
+        totals, task, counts = dict.fromkeys(_SCALES, 0.0), self._feed.task, []
         expected = (logits for logits, _ in self._expected)
 
         def predictor(inputs: Inputs) -> torch.Tensor:
             rows, wanted = infer(model, inputs, self._feed).compute(), next(expected).compute()
-            for scale in totals if inputs.mask is None else [1.0]:
+            for scale in totals if inputs.mask is None and self._has_head else [1.0]:
                 totals[scale] += float(task.divergence(scale * rows, wanted, 1.0)) * len(rows)
+            counts.append(len(rows))
             return rows
 
         with evaluating(model):
             evaluation = self._score(predictor)
-        return min(filter(None, totals.values()), default=0.0) / evaluation.samples, evaluation
+        return min(filter(None, totals.values()), default=0.0) / sum(counts), evaluation
 
     @torch.no_grad()
     def rescaled(self, model: nn.Module) -> tuple[float, Evaluation]:

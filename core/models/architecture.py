@@ -6,14 +6,16 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from pydantic import JsonValue, PositiveInt
+from pydantic import Field, JsonValue, PositiveInt
 from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.record import Record
 from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
 from slimgate.core.models.libraries.hub import USUAL_TASK
+from slimgate.core.structure.adapter import Adapter
 from slimgate.core.structure.describe import describe
+from slimgate.core.structure.graph.recorder import Shape
 from slimgate.core.structure.sites import Structure
 
 Library = Literal["timm", "torchvision", "transformers", "python"]
@@ -31,6 +33,9 @@ class Architecture(Record):
     name: str
     args: dict[str, JsonValue] = {}
     heads: dict[str, PositiveInt] = {}  # The layers that write a classifier's logits, and how many each writes.
+    # Of a module on the user's own samples: the names by which it is called, if any, and their `Task`.
+    keywords: list[str] | None = Field(default=None, exclude_if=lambda keywords: keywords is None)
+    own_task: str | None = Field(default=None, exclude_if=lambda path: path is None)
 
     @property
     def has_one_logit(self) -> bool:
@@ -49,13 +54,14 @@ class Architecture(Record):
         for name, outputs in self.heads.items():
             if len(model.get_parameter(f"{name}.weight")) != outputs:
                 renew_head(model.get_submodule(name), outputs, seed)
+        model = model if self.keywords is None else Adapter(model, self.keywords)
         return model.eval().requires_grad_(True)
 
     def blueprint(self) -> nn.Module:
         """A model that all callers share, and so must copy. Random weights take longer to draw than to copy."""
         return _blueprint(self.model_dump_json())
 
-    def structure(self, shape: tuple[int, ...]) -> Structure:
+    def structure(self, shape: Shape) -> Structure:
         return _structure(self.model_dump_json(), shape)
 
 
@@ -79,5 +85,5 @@ def _blueprint(architecture: str) -> nn.Module:
 
 
 @functools.lru_cache(maxsize=16)
-def _structure(architecture: str, shape: tuple[int, ...]) -> Structure:
+def _structure(architecture: str, shape: Shape) -> Structure:
     return describe(_blueprint(architecture), shape)

@@ -15,15 +15,16 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
-from slimgate.core.base.plugins import TASKS
+from slimgate.core.base.imports import is_lent, lend
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.signature import Signature
 from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
-from slimgate.core.models.task import Task
+from slimgate.core.models.task import Task, task_of
 from slimgate.core.structure.factors import Basis
 from slimgate.core.structure.form import Form, apply_form, formed_structure
 from slimgate.core.structure.layers import crashes_channels_last
@@ -56,22 +57,25 @@ class Transformation(Record):
 
 class ModelSpec(Record):
     architecture: Architecture
-    preprocessing: Preprocessing | Tokenization
-    labels: list[str]  # Empty unless it classifies.
+    preprocessing: Preprocessing | Tokenization | Signature
+    labels: list[str]  # The names of its outputs, if they have any.
     plan: Plan = {}
     sparse: list[str] = []  # Layers whose zeros must stay.
     form: Form = Form()
+    # Of outputs that may be in any unit: how far each varies among the training samples.
+    spread: list[float] = Field(default=[], exclude_if=lambda spread: not spread)
 
     @property
     def task(self) -> Task:
-        return TASKS[self.architecture.task]
+        return task_of(self.architecture, self)
 
     def portable_preprocessing(self) -> dict[str, Any]:
         return self.preprocessing.model_dump(exclude={"files"})
 
     def sized(self, workload: Workload) -> Workload:
         """The workload with its input size spelled out."""
-        return workload.model_copy(update={self.preprocessing.size_key: self.preprocessing.shape[-1]})
+        key = self.preprocessing.size_key
+        return workload.model_copy(update={key: self.preprocessing.shape[-1]} if key else {})
 
 
 class SmallInput(Record):
@@ -167,6 +171,9 @@ class Bundle:
         model = apply_plan(self.model, self.structure, plan)
         return Bundle(model, self.spec.model_copy(update={"plan": plan}))
 
+    def for_callers(self) -> nn.Module:
+        return self.spec.task.for_callers(self.model)
+
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:
         """Random inputs of the workload's size or, if `ragged`, short texts with padding."""
         return self.spec.preprocessing.example(batch_size, ragged)
@@ -228,6 +235,11 @@ class Bundle:
     def open_trusting(cls, folder: Path, architecture: str | None) -> "Bundle":
         """For a bundle from outside the run, which imports a module only if `architecture` names it."""
         stored = _read_manifest(folder / MANIFEST).architecture
+        if is_lent(stored.name):
+            raise InputError(
+                f"{folder} was made of a module that has no import path. Its model.onnx needs no code. "
+                "For the PyTorch model, give `load` an unpruned instance as the architecture."
+            )
         if architecture != stored.name and (architecture or stored.library == "python"):
             raise InputError(
                 f"{folder} is built by {stored.name}. If you trust that, pass architecture={stored.name!r}, "
@@ -236,12 +248,19 @@ class Bundle:
         return cls.open(folder)
 
 
-def load(folder: str | Path, *, architecture: str | None = None) -> nn.Module:
+def load(folder: str | Path, *, architecture: str | nn.Module | None = None) -> nn.Module:
     """The pruned model of a bundle, in fp32 and in evaluation mode.
 
     A bundle of your own module imports it only if `architecture` repeats its import path.
+    One that was made of a live module takes an unpruned instance there.
     """
-    return Bundle.open_trusting(Path(folder).expanduser(), architecture).model
+    folder = Path(folder).expanduser()
+    if not isinstance(architecture, nn.Module):
+        return Bundle.open_trusting(folder, architecture).for_callers()
+    if not is_lent(name := _read_manifest(folder / MANIFEST).architecture.name):
+        raise InputError(f"{folder} is built by {name}, and not from an instance.")
+    with lend(architecture, name):
+        return Bundle.open(folder).for_callers()
 
 
 def _read_manifest(path: Path) -> Manifest:

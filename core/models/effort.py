@@ -67,7 +67,7 @@ def count_work(teacher: Bundle) -> dict[str, Amounts]:
         counts = [(form.image_size // patches.size if form.image_size else patches.side) ** 2, *form.tokens.values()]
         # A merge takes the cosines of all tokens, and adds those that go to those that stay.
         pairs = sum(before**2 + (before - after) * after for before, after in pairwise(counts) if 0 < after < before)
-        work["macs"]["stream",] += pairs * structure["stream"].width
+        work["macs"][tuple(x.name for x in structure.sites if x.name == "stream")] += pairs * patches.width
     return work
 
 
@@ -126,7 +126,7 @@ class Effort:
         if device == "cuda":
             return GpuEffort.of(teacher, length or USUAL_LENGTH, factor)
         macs = _macs(teacher) * (length / teacher.spec.preprocessing.shape[0] if length else 1)
-        return cls(min(1.0, _TRAINED_MACS / macs), length or USUAL_LENGTH, factor)
+        return cls(teacher.spec.task.cpu_share * min(1.0, _TRAINED_MACS / macs), length or USUAL_LENGTH, factor)
 
     @classmethod
     def of_timing(cls, teacher: Bundle, workload: Workload) -> "Effort":

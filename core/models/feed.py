@@ -132,4 +132,4 @@ def _joined(pieces: Iterable[Batch]) -> Batch:
     copies = [piece.changed(torch.clone) for piece in pieces]
     tensors = {name: torch.cat([x.inputs.tensors[name] for x in copies]) for name in copies[0].inputs.tensors}
     labels = [x.labels for x in copies if x.labels is not None]
-    return Batch(Inputs(tensors), torch.cat(labels) if labels else None)
+    return Batch(Inputs(tensors), torch.cat(labels) if labels else None, truth=[row for x in copies for row in x.truth])

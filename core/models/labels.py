@@ -24,6 +24,12 @@ class Vocabulary:
             return cls([[label] for label in labels])
         return cls([[str(output)] for output in range(outputs)])
 
+    def with_numbers(self) -> "Vocabulary":
+        """By custom, a number in a table's label column counts the outputs. A folder's number may mean anything."""
+        if any(names[0].isdecimal() for names in self.names):
+            return self
+        return Vocabulary([[*names, str(output)] for output, names in enumerate(self.names)])
+
     def match(self, classes: list[str]) -> dict[str, int]:
         """The output of each class that the model knows under exactly one name."""
         exact = {names[0]: output for output, names in enumerate(self.names)}

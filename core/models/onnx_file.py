@@ -61,3 +61,8 @@ class OnnxFile:
 
 def _copy(source: Path, target: Path) -> list[str]:
     return [shutil.copyfile(source / x, target / x).name for x in (ONNX, ONNX_DATA) if (source / x).exists()]
+
+
+def join_outputs(outputs: list[np.ndarray]) -> np.ndarray:
+    """Several outputs of a file, as the one tensor that its model gives inside slimgate."""
+    return np.concatenate([x.reshape(len(x), -1) for x in outputs], 1) if outputs[1:] else outputs[0]

@@ -26,6 +26,11 @@ class Quality(Record):
         """Unless it only repeats the accuracy or the agreement."""
         return None if self.metric in (TOP1, AGREEMENT) else self.score
 
+    @property
+    def named_scores(self) -> dict[str, float]:
+        """All but the accuracy and the agreement."""
+        return {} if self.own_score is None else {str(self.metric): self.own_score, **(self.other_scores or {})}
+
     def holdout_figures(self) -> dict[str, float]:
         figures = {"holdout_accuracy": self.accuracy, "holdout_perplexity": self.perplexity}
         figures["holdout_score"] = self.own_score
@@ -53,6 +58,16 @@ class Evaluation(Record):
 
     def holdout_figures(self) -> dict[str, float]:
         return {"holdout_kl": self.kl, "holdout_agreement": self.agreement, **self.student.holdout_figures()}
+
+    def beside(self, title: str, other: "Evaluation") -> "Evaluation":
+        """With the scores on other data among its own."""
+
+        def joined(own: Quality, more: Quality) -> Quality:
+            scores = {f"{title}: {name}": points for name, points in more.named_scores.items()}
+            return own.model_copy(update={"other_scores": (own.other_scores or {}) | scores})
+
+        both = {"teacher": joined(self.teacher, other.teacher), "student": joined(self.student, other.student)}
+        return self.model_copy(update=both)
 
     def as_shortcut(self, name: str, speedup: float) -> Shortcut:
         quality = {"accuracy": self.student.accuracy, "score": self.student.own_score}

@@ -5,18 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from pydantic import JsonValue
+from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.base.hashing import hash_file, hash_parts
+from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
+from slimgate.core.base.imports import hash_source, is_lent, resolve
 from slimgate.core.base.mirror import fresh_path
-from slimgate.core.base.plugins import plugin_sources
+from slimgate.core.base.plugins import MODULE, plugin_sources
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.architecture import Architecture, Library
-from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
+from slimgate.core.models.libraries import hugging_face, timm_zoo, torchvision_zoo
 from slimgate.core.models.libraries.hub import WEIGHT_FILES, Listing, fetch, read_json
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+_EMBEDDING = "image-embedding"
 
 
 class TeacherSource(Record):
@@ -24,11 +27,15 @@ class TeacherSource(Record):
     architecture: Architecture
     preprocessing: dict[str, JsonValue]
     labels: list[str] | None
-    weights: str | None  # None for random weights.
+    weights: str | None  # None for random weights, and for those that the module brings along.
     weights_sha256: str | None
     headless: bool
     embeds: bool = False
     code_sha256: str  # Of the user's own module, and of the families that other packages add.
+
+    @property
+    def is_trained(self) -> bool:
+        return self.weights_sha256 is not None
 
     @property
     def digest(self) -> str:
@@ -36,24 +43,43 @@ class TeacherSource(Record):
 
 
 def locate_teacher(config: ModelConfig) -> TeacherSource:
-    library, listing = _look_up(config)
-    architecture = Architecture(
-        library=library, task=config.task or listing.task, name=listing.name, args=listing.args | config.args
-    )
+    own_task = config.task if ":" in (config.task or "") else None
+    named = MODULE if own_task else config.task
+    library, listing = _look_up(config.model_copy(update={"task": named}))
+    task, args = named or listing.task, listing.args | config.args
+    if library == "timm" and (task == _EMBEDDING or (not named and args.get("num_classes") == 0)):
+        task, args = _EMBEDDING, args | {"num_classes": 0}
+    architecture = Architecture(library=library, task=task, name=listing.name, args=args, own_task=own_task)
     given = config.model_dump(include={"mean", "std", "crop_pct"}, exclude_none=True)
     weights = listing.weights if config.pretrained else None
-    own_code = own_module.hash_source(listing.name, architecture.build()) if library == "python" else ""
+    own_code, weights_sha256 = "", hash_file(weights) if weights else None
+    if library == "python":
+        own_code = hash_source(listing.name, *(model := architecture.build()).modules())
+        if config.pretrained and not weights:
+            weights_sha256 = _hash_own_weights(architecture, model)
+    if own_task:
+        own_code += hash_source(own_task, resolve(own_task))
     return TeacherSource(
         origin=config,
         architecture=architecture,
         preprocessing=json.loads(json.dumps(listing.preprocessing | given)),
         labels=config.labels or listing.labels,
         weights=str(weights.absolute()) if weights else None,
-        weights_sha256=hash_file(weights) if weights else None,
+        weights_sha256=weights_sha256,
         headless=listing.headless,
         embeds=listing.embeds,
         code_sha256=hash_parts([own_code, *plugin_sources()]),
     )
+
+
+def _hash_own_weights(architecture: Architecture, model: nn.Module) -> str:
+    digest = hash_tensors(model.float().state_dict())
+    if not is_lent(architecture.name) and digest != hash_tensors(architecture.build(seed=1).float().state_dict()):
+        raise InputError(
+            f"{architecture.name} has no weights, or some that are random. Give the checkpoint as the model, "
+            f"with --set model.architecture={architecture.name}, or set model.pretrained=false to train it."
+        )
+    return digest
 
 
 def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
@@ -80,11 +106,6 @@ def _named(name: str, pretrained: bool) -> tuple[Library, Listing]:
         return "torchvision", torchvision_zoo.list_named(name.removeprefix(torchvision_zoo.PREFIX), pretrained)
     if ":" not in name:
         return "timm", timm_zoo.list_named(name, pretrained)
-    if pretrained:
-        raise InputError(
-            f"{name} has no weights. Give the checkpoint as the model, with --set model.architecture={name}, "
-            "or set model.pretrained=false to train it."
-        )
     return "python", Listing(name)
 
 
@@ -96,5 +117,5 @@ def _saved(repository: str | Path, model: ModelConfig) -> tuple[Library, Listing
         raise InputError(f"{path} is neither timm's configuration nor that of transformers.")
     if "architecture" in config:
         return "timm", timm_zoo.list_saved(config, fetch(repository, *WEIGHT_FILES) if pretrained else None)
-    listing = hugging_face.list_saved(repository, config, model.task)
+    listing = hugging_face.list_saved(repository, config, model.task, pretrained)
     return "transformers", replace(listing, weights=fetch(repository, *WEIGHT_FILES) if pretrained else None)

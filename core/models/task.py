@@ -1,7 +1,7 @@
 """All that differs between jobs. Each file of `tasks/` fills this in, and no other code asks which it serves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +14,16 @@ from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import Augmentation, DataConfig, Recipe, Workload
 from slimgate.core.config.settings import flatten
 from slimgate.core.data.batch import Batch, Inputs, Reader
-from slimgate.core.data.dataset import Split
+from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import Layout
 from slimgate.core.models.attention import fused_attention, use_attention
 from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.models.onnx_file import join_outputs
 from slimgate.core.models.scores import Evaluation, Quality
 from slimgate.core.structure.layers import Wrapper
 
 if TYPE_CHECKING:
+    from slimgate.core.models.architecture import Architecture
     from slimgate.core.models.bundle import Bundle, ModelSpec
     from slimgate.core.models.feed import Feed
     from slimgate.core.models.source import TeacherSource
@@ -38,7 +40,12 @@ class Task(Layout, ABC):
     output = "logits"
     phases: tuple[str, ...] = ()  # Values of `workload.phase` that the report shows side by side.
     temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
+    cpu_share = 1.0  # Of the usual samples and steps.
+    # `task_of` sets these.
+    spec: "ModelSpec"
+    own_task: str | None
     # Only for models of transformers.
+    variants: Mapping[str, str] = {}  # The tasks of a "multi-label" or a "regression" head, and of a bare "backbone".
     auto_class: str
     wrapper: type[Wrapper]
 
@@ -66,6 +73,27 @@ class Task(Layout, ABC):
     ) -> tuple["Bundle", bool]:
         """The teacher, and whether it has to be trained before it can teach."""
 
+    def teacher_for(
+        self, source: "TeacherSource", data: TrainingData, size: int | None, keep_all_classes: bool, train: bool | str
+    ) -> tuple["Bundle", bool]:
+        """As `load_teacher`, for a task that needs more of the data than its classes."""
+        return self.load_teacher(source, self.classes(data), size, keep_all_classes, train, data.seed)
+
+    def classes(self, data: TrainingData) -> list[str]:
+        return data.classes
+
+    def learns_labels(self, data: TrainingData) -> bool:
+        """Whether there is a label loss."""
+        return self.labels_itself or bool(data.classes)
+
+    def has_truth(self, split: Split) -> bool:
+        """If not, the teacher is the judge."""
+        return self.labels_itself or split.has_truth
+
+    def other_splits(self) -> dict[str, Split]:
+        """Built-in data that the report also scores, by its title."""
+        return {}
+
     def check_teacher(self, teacher: "Bundle", feed: "Feed", trained_here: bool) -> None:
         """Refuse one with which no score would mean anything."""
 
@@ -86,15 +114,15 @@ class Task(Layout, ABC):
     def direction(self, rows: Rows, temperature: float, generator: torch.Generator) -> Rows:
         """Noise whose covariance is the Hessian of the divergence at these rows."""
 
-    def label_loss(self, rows: Rows, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+    def label_loss(self, rows: Rows, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
         """A task that learns from its teacher alone needs none."""
         raise NotImplementedError
 
     @abstractmethod
-    def score(self, batches: Iterable[tuple[Rows, Rows, torch.Tensor | None]], labels: list[str]) -> Evaluation:
+    def score(self, batches: Iterable[tuple[Rows, Rows, Any]], labels: list[str]) -> Evaluation:
         """Takes the student's rows, the teacher's and the right answers."""
 
-    def quality(self, batches: Iterable[tuple[Rows, torch.Tensor | None]], labels: list[str]) -> Quality:
+    def quality(self, batches: Iterable[tuple[Rows, Any]], labels: list[str]) -> Quality:
         return self.score(((rows, rows, truth) for rows, truth in batches), labels).student
 
     @abstractmethod
@@ -102,6 +130,10 @@ class Task(Layout, ABC):
         self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch]
     ) -> tuple[str, float, float]:
         """The measure's name, what `new` gains in it, and the chance of that. `teacher` stands in for labels."""
+
+    def for_callers(self, model: Any) -> nn.Module:
+        """The model as `load` gives it. This one must not change."""
+        return model
 
     def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
         """Turn a copy of the model into the one that the file holds."""
@@ -115,7 +147,7 @@ class Task(Layout, ABC):
 
     def replay(self, run: Callable[[Arrays], Arrays], inputs: Inputs) -> np.ndarray:
         """Get the model's output from its file, by the calls that a server would make."""
-        return run(inputs.arrays())[self.output]
+        return join_outputs(list(run(inputs.arrays()).values()))
 
     def timed_inputs(self, inputs: Inputs, workload: Workload) -> Inputs:
         return inputs
@@ -125,9 +157,19 @@ class Task(Layout, ABC):
         return model, inputs
 
 
+def task_of(architecture: "Architecture", spec: "ModelSpec | None" = None) -> Task:
+    """Only with a `spec` can it train and score."""
+    task = TASKS[architecture.task]
+    task.own_task = architecture.own_task
+    if spec:
+        task.spec = spec
+    return task
+
+
 def check_task(recipe: Recipe, name: str) -> None:
     """Refuse a setting that would do nothing for this kind of model."""
     keys = {other: TASKS[other].keys for other in TASKS.names()}
     for key in flatten(recipe.model_dump(exclude_defaults=True)):
+        key = ".".join(key.split(".")[:2])
         if (owners := [other for other in keys if key in keys[other]]) and name not in owners:
-            raise InputError(f"{key} is for {' and '.join(owners)}, and this model does {name}.")
+            raise InputError(f"{key} is for {', '.join(owners)}, and this model does {name}.")

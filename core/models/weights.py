@@ -25,9 +25,11 @@ def load_weights(
             raise InputError(f"{misfit}: it holds no classifier named {head}.")
         select_outputs(model.get_submodule(head), [0] * len(state[f"{head}.weight"]))
     # Older checkpoints store buffers that the model now computes.
-    computed = dict(model.named_buffers()).keys() - model.state_dict().keys()
+    unused = dict(model.named_buffers()).keys() - model.state_dict().keys()
+    if architecture.args.get("num_classes") == 0:  # The classifier stays behind.
+        unused |= state.keys() - model.state_dict().keys()
     try:
-        model.load_state_dict({key: tensor for key, tensor in state.items() if key not in computed})
+        model.load_state_dict({key: tensor for key, tensor in state.items() if key not in unused})
     except RuntimeError as error:
         raise InputError(f"{misfit}: {str(error).splitlines()[1].strip()[:200]}") from error
 

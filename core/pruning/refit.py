@@ -180,7 +180,7 @@ def _largest_activation(bundle: Bundle, inputs: Inputs) -> int:
     """The bytes for one sample, with its padding."""
     sizes: list[int] = []
     with on_outputs(bundle.model, weighted_layers(bundle.model), lambda _, y: sizes.append(y.nbytes)):
-        predict(bundle.model, Inputs({name: x[:1].cpu() for name, x in inputs.tensors.items()}))
+        predict(bundle.model, inputs.changed(lambda x: x[:1].cpu()))
     return max(sizes)
 
 

@@ -87,7 +87,7 @@ def token_offers(teacher: Bundle, damage: np.ndarray, cost: CostModel) -> Iterat
     )
     # The last block passes on no patch at all, as only the prefix is read after it.
     between, free = mlp[:-1] + attention[1:], mlp[-1] * patches.side**2 / (patches.side**2 + patches.prefix)
-    fee = 2 * cost.prices.get("macs", 0.0) * patches.side**4 * structure["stream"].width / unpruned
+    fee = 2 * cost.prices.get("macs", 0.0) * patches.side**4 * patches.width / unpruned
     for price in _PRICES:
         shares, total = schedule(damage[:-1], price * between, price * fee)
         before = np.array([1.0, *shares])[:-1]

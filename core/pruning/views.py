@@ -29,15 +29,14 @@ class Views:
 
     def __init__(self, teacher: Bundle, feed: Feed, judge: Judge) -> None:
         self._teacher, self._feed, self._judge = teacher, feed, judge
-        self._side, patches = teacher.spec.preprocessing.shape[-1], teacher.structure.patches
+        images, patches = teacher.spec.preprocessing, teacher.structure.patches
+        self._side = images.image_size if isinstance(images, Preprocessing) else 1  # Which has no smaller size.
         self.finest_step = patches.size if patches else 2
         self._step = patches.size if patches else 2 ** max(1, round(math.log2(self._side / _RUNGS)))
         self._judged: dict[int, View] = {}
 
     def ladder(self) -> Iterator[int]:
         """Falling sizes. It ends before the first that the model cannot take."""
-        if not isinstance(self._teacher.spec.preprocessing, Preprocessing):
-            return
         smallest = max(_SMALLEST_SIDE, int(_SMALLEST_SHARE * self._side))
         for size in range((self._side - 1) // self._step * self._step, smallest - 1, -self._step):
             if size not in self._judged and not self.takes(size):

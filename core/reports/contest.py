@@ -104,4 +104,4 @@ def hold_contest(
 
 
 def judged_by_teacher(spec: ModelSpec, split: Split) -> bool:
-    return not spec.task.labels_itself and not split.has_truth
+    return not spec.task.has_truth(split)

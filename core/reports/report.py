@@ -127,7 +127,7 @@ class Report(Record):
         why = self.blind_spot or (f"there are only {self.samples} samples" if too_few else None)
         if not why and self.teacher.accuracy is not None and 100 * self.teacher.accuracy <= limit:
             why = f"the teacher's top-1 is only {self.teacher.accuracy:.1%}"
-        if not why and (score := self.teacher.own_score) is not None and score <= limit:
+        if not why and (score := self.teacher.own_score) is not None and 0 <= score <= limit:
             why = f"the teacher's {self.metric} is only {score:.1f}"
         return f"the limit of {limit:g} points cannot be checked, as {why}" if why and limit < 100 else None
 
@@ -141,12 +141,9 @@ class Report(Record):
 
 def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
     """For each figure that all the models have, its title and their values as text."""
-    scores = [
-        {x.metric: x.own_score, **(x.other_scores or {})} if isinstance(x, Quality) and x.own_score is not None else {}
-        for x in models
-    ]
+    scores = [model.named_scores if isinstance(model, Quality) else {} for model in models]
     for name in (name for name in scores[0] if all(name in each for each in scores)):
-        yield str(name), *(f"{each[name]:.1f}" for each in scores)
+        yield name, *(f"{each[name]:{'.3g' if abs(each[name]) < 10 else '.1f'}}" for each in scores)
     for title, field, factor, form in _FIGURES:
         values = [value for model in models if (value := getattr(model, field, None)) is not None]
         if len(values) == len(models):

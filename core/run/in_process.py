@@ -1,21 +1,29 @@
 """The whole job in one call, with no cache and no tracking."""
 
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from slimgate.core.base.errors import InputError, Withheld
 from slimgate.core.base.hardware import check_gpus
+from slimgate.core.base.imports import is_lent, lend, names_code
+from slimgate.core.config.recipe import Recipe
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.data.own_data import by_split
+from slimgate.core.models.scores import AGREEMENT
 from slimgate.core.reports.output import check_output, write_output
 from slimgate.core.reports.report import Report, build_report
 from slimgate.core.run import stages
 from slimgate.core.run.stage import Made
 from slimgate.core.run.table import STAGES
+from slimgate.core.tasks.own import Task
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,8 @@ class Result:
 
 
 def compress(
-    model: str | Path,
-    data: str | Path,
+    model: str | Path | nn.Module,
+    data: Any,
     *,
     speedup: float | None = None,
     latency_ms: float | None = None,
@@ -35,18 +43,54 @@ def compress(
     precision: str = "auto",
     out: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    metric: Callable[[Any, Any], float] | None = None,
+    loss: Callable[[Any, Any], torch.Tensor] | None = None,
+    task: Task | None = None,
 ) -> Result:
     """Compress `model` on `data`, and write the bundle and report to `out` if that is given.
 
+    `data` is a path, or a Dataset, a DataLoader or tensors. Those go with a `metric` and a `loss`, or a whole `task`.
     `settings` holds any other recipe keys, dotted: `{"workload.image_size": 160}`.
     A missed target is no error: read `result.report.target_met`.
     A machine that stays too busy to time on raises `Withheld`. A finished model is then in `out`, without a report.
     """
     target = {"speedup": speedup, "latency_ms": latency_ms, "max_drop": max_drop}
-    base = {"model": {"id": str(model)}, "data": {"path": str(data)}, "target": target, "precision": precision}
-    recipe = make_recipe(base, settings or {})
     if unused := [key for key in settings or {} if key.partition(".")[0] in ("tracking", "promotion")]:
         raise InputError(f"{unused[0]} is for the pipeline: compress tracks and promotes nothing.")
+    task = _own_task(task, metric, loss)
+    if isinstance(data, str | os.PathLike) and not names_code(str(data)):
+        if task:
+            raise InputError("metric, loss and task go with a Dataset, a DataLoader or tensors, and not with files.")
+        if hasattr(model, "save_pretrained"):
+            raise InputError("Files need this model's tokenizer or image processor. Save both, and give their folder.")
+    if not isinstance(model, str | os.PathLike | nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}. Give its name, its path or an nn.Module.")
+    with ExitStack() as lent:
+        named = {
+            "model": {
+                "id": lent.enter_context(lend(model)) if isinstance(model, nn.Module) else str(model),
+                "task": task and lent.enter_context(lend(task)),
+            },
+            "data": {
+                "path": str(data) if isinstance(data, str | os.PathLike) else lent.enter_context(lend(by_split(data)))
+            },
+        }
+        return _run(make_recipe(named | {"target": target, "precision": precision}, settings or {}), out)
+
+
+def _own_task(task: Task | None, metric: Callable[..., Any] | None, loss: Callable[..., Any] | None) -> Task | None:
+    if task and (metric or loss):
+        raise InputError("A task has its own score and loss, so metric and loss cannot be given beside it.")
+    if metric or loss:
+        name = getattr(metric, "__name__", "")
+        vars(task := Task()).update({key: given for key, given in {"score": metric, "loss": loss}.items() if given})
+        task.metric = name if name.isidentifier() and name != AGREEMENT else Task.metric
+    return task
+
+
+def _run(recipe: Recipe, out: str | Path | None) -> Result:
+    if recipe.most_gpus > 1 and any(map(is_lent, (recipe.model.id, recipe.data.path, recipe.model.task or ""))):
+        raise InputError("Several GPUs need the model, the data and the task by import path, and not as objects.")
     check_gpus(recipe.device, recipe.most_gpus)
     folder = None if out is None else Path(out).expanduser()
     if folder:
@@ -68,4 +112,4 @@ def compress(
     report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
     if folder:
         write_output(folder, made.shipped, report)
-    return Result(made.shipped.model, made.shipped.onnx.read_bytes(), report)
+    return Result(made.shipped.for_callers(), made.shipped.onnx.read_bytes(), report)

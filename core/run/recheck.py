@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.imports import is_lent
+from slimgate.core.base.plugins import MODULE
 from slimgate.core.base.progress import log, track
 from slimgate.core.config.options import ThroughputConfig
 from slimgate.core.config.recipe import Recipe, Target
@@ -38,7 +40,7 @@ _SCORING_KEYS = (
         f"data.{name}"
         for name in ("path", "max_damaged", "text_column", "pair_column", "label_column", "report_windows", "workers")
     ),
-    *("workload.device", "model.architecture"),
+    *("data.args", "workload.device", "model.architecture", "model.task"),
 )
 _REQUIRED_BUT_UNREAD = {"model": {"id": "stored"}, "data": {"path": "none"}, "target": {"max_drop": 0}}
 
@@ -96,6 +98,7 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     elif find_runtime(runtime).runs_module:
         stored = Bundle.open_trusting(folder, trusted)
     check_task(recipe, spec.architecture.task)
+    spec = _with_own_task(spec, recipe.model.task)
     split, spec = spec.task.relabel(index_for_scoring(recipe.data, spec.task, spec.labels), spec)
     reader = open_reader(split, spec, torch.device("cpu"))
     reader.check()
@@ -105,9 +108,20 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     return Scores(**dict(quality), samples=sum(map(len, batches.groups)))
 
 
+def _with_own_task(spec: ModelSpec, path: str | None) -> ModelSpec:
+    """A bundle makes slimgate import nothing that the user has not named."""
+    stored = spec.architecture
+    if path and (stored.task != MODULE or ":" not in path):
+        raise InputError(f"This model does {stored.task}. model.task can only name the Task of a module of your own.")
+    if stored.own_task and not path:
+        known = "with an import path" if is_lent(stored.own_task) else f"as {stored.own_task}, if you trust that"
+        raise InputError(f"This model was scored by a Task of your own. Name it in model.task, {known}.")
+    return spec.model_copy(update={"architecture": stored.model_copy(update={"own_task": path})})
+
+
 def _recipe(folder: Path, inherited: set[str], settings: Mapping[str, Any], allowed: tuple[str, ...]) -> Recipe:
     """What the bundle was made for, with the user's changes."""
-    if unused := [key for key in settings if key not in allowed]:
+    if unused := [key for key in settings if ".".join(key.split(".")[:2]) not in allowed]:
         raise InputError(f"{unused[0]} has no effect on a stored model. These keys have: {', '.join(allowed)}.")
     made_for = report.model_dump(include=inherited) if (report := earlier_report(folder)) else {}
     return make_recipe(_REQUIRED_BUT_UNREAD | made_for, settings)

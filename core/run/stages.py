@@ -9,8 +9,9 @@ import torch
 from slimgate.core.base.clock import Clock
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hardware import pick_device
+from slimgate.core.base.imports import names_code
 from slimgate.core.base.journal import Journal
-from slimgate.core.base.plugins import TASKS
+from slimgate.core.base.plugins import MODULE, TASKS
 from slimgate.core.base.progress import log
 from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import (
@@ -33,7 +34,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.source import TeacherSource, locate_teacher
-from slimgate.core.models.task import Task, check_task
+from slimgate.core.models.task import check_task, task_of
 from slimgate.core.precision.selection import ship
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.pruning.planner import NEGLIGIBLE
@@ -52,24 +53,32 @@ def fingerprint(
     clock = Clock(budget=recipe.time_budget, started=time.time()) if recipe.time_budget else None
     check_workload(recipe.workload)
     pick_device(recipe.device)
-    source = locate(recipe.model)
-    if not recipe.model.task and (better := TASKS[source.architecture.task].better_for(source, recipe.data)):
+    model, path = recipe.model, recipe.data.path
+    if not model.task and names_code(path) and not any(path in TASKS[name].built_in for name in TASKS.names()):
+        model = model.model_copy(update={"task": MODULE})
+    source = locate(model)
+    if not model.task and (better := TASKS[source.architecture.task].better_for(source, recipe.data)):
         log.info("With this data the model's task is %s. model.task names another.", better)
-        source = locate(recipe.model.model_copy(update={"task": better}))
-    task = TASKS[source.architecture.task]
+        source = locate(model.model_copy(update={"task": better}))
+    task = task_of(source.architecture)
     check_task(recipe, source.architecture.task)
     for sentence in idle_settings(recipe, lambda: has_batchnorm(source.architecture.blueprint())):
         log.warning(sentence)
     check_files(recipe)
-    labels = source.labels or ([] if source.weights and not source.headless else None)
+    labels = source.labels or ([] if source.is_trained and not source.headless else None)
     train, holdout, reporting = index_data(recipe.data, task, labels)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
     settings["clock"] = clock
     exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
     data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)
-    if not data.classes and not task.labels_itself:
+    if not task.learns_labels(data):
         if recipe.finetune.label_loss not in ("auto", 0):
-            raise InputError("finetune.label_loss needs labels, but the data has none.")
+            lack = (
+                "a loss, but none is given"
+                if model.task == MODULE or task.own_task
+                else "labels, but the data has none"
+            )
+            raise InputError(f"finetune.label_loss needs {lack}.")
         if source.headless:
             raise InputError(f"{recipe.model.id} has no classifier, and training one needs labels.")
     return source, data, reporting
@@ -83,14 +92,13 @@ def load_teacher(
     keep_all_classes: bool,
     train: bool | str,
 ) -> tuple[Bundle, bool]:
-    task: Task = TASKS[source.architecture.task]
-    teacher, untaught = task.load_teacher(source, data.classes, input_size, keep_all_classes, train, data.seed)
+    teacher, untaught = task_of(source.architecture).teacher_for(source, data, input_size, keep_all_classes, train)
     check_supported(teacher)
     for name, reason in list(teacher.structure.left_whole.items())[:_REASONS_SHOWN]:
         log.info("Left whole: %s (%s).", name, reason)
     if (more := len(teacher.structure.left_whole) - _REASONS_SHOWN) > 0:
         log.info("So are %d more; `slimgate inspect` lists them.", more)
-    if not reporting.has_truth and not task.labels_itself:
+    if not teacher.spec.task.has_truth(reporting):
         log.info("The data has no labels, so the student is judged by its agreement with the teacher.")
     for split in (data.train, data.holdout, reporting):
         open_reader(split, teacher.spec, torch.device("cpu")).check()

@@ -18,7 +18,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Precision, Workload
-from slimgate.core.models.onnx_file import PAST, OnnxFile
+from slimgate.core.models.onnx_file import PAST, OnnxFile, join_outputs
 from slimgate.core.runtimes.runtime import Execution, Runtime
 from slimgate.core.runtimes.tuning import Tuning
 
@@ -108,7 +108,8 @@ class OnnxRuntime(Runtime):
     def predictor(self, model: Any, device: str, threads: int) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
         providers = choose_providers(model.onnx, Workload.model_validate({"device": device}), model.precision)
         session = open_session(model.onnx, device, threads, providers)
-        return lambda arrays: session.run([session.get_outputs()[0].name], with_blank_cache(session, arrays))[0]
+        names = [output.name for output in _answers(session, session.get_outputs())]
+        return lambda arrays: join_outputs(session.run(names, with_blank_cache(session, arrays)))
 
     def describe(self, model: Any, workload: Workload, example: dict[str, np.ndarray]) -> Execution:
         providers = providers_of(self.runner(model, workload, example).session)
@@ -120,8 +121,14 @@ class OnnxRuntime(Runtime):
             runner = OnnxRunner(model.onnx, model.precision, eager, example, Path(folder, "trace"))
             runner.run()
             if workload.tensorrt:
-                check_engine(runner.outputs()[0], self.predictor(model, workload.device, workload.threads)(example))
+                answer = join_outputs(_answers(runner.session, runner.outputs()))
+                check_engine(answer, self.predictor(model, workload.device, workload.threads)(example))
             return Execution(providers=providers, cpu_nodes=computed_on_cpu(Path(runner.session.end_profiling())))
+
+
+def _answers(session: onnxruntime.InferenceSession, outputs: list[Any]) -> list[Any]:
+    """Without a cache, which follows the logits."""
+    return outputs[:1] if any(tensor.name.startswith(PAST) for tensor in session.get_inputs()) else outputs
 
 
 def check_engine(actual: np.ndarray, expected: np.ndarray) -> None:

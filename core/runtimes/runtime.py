@@ -51,7 +51,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def predictor(self, model: Any, device: str, threads: int) -> "Callable[[Arrays], np.ndarray]":
-        """Gives the model's first output."""
+        """Gives the model's outputs, joined, and without a cache."""
 
     def describe(self, model: Any, workload: Workload, example: "Arrays") -> Execution | None:
         return None

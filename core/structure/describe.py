@@ -8,12 +8,14 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import FAMILIES, load_plugin
+from slimgate.core.structure.adapter import Adapter
 from slimgate.core.structure.families.bert import describe_bert, describe_distilbert
 from slimgate.core.structure.families.decoders import gpt2_sublayers, llama_sublayers
 from slimgate.core.structure.families.sublayers import Layers, Sublayer
 from slimgate.core.structure.families.swin import describe_swin
-from slimgate.core.structure.families.vit import describe_hugging_face_vit, describe_timm_vit
+from slimgate.core.structure.families.vit import describe_dinov2, describe_hugging_face_vit, describe_timm_vit
 from slimgate.core.structure.graph.find_sites import describe_traced
+from slimgate.core.structure.graph.recorder import Shape
 from slimgate.core.structure.layers import Wrapper
 from slimgate.core.structure.sites import Structure
 
@@ -31,6 +33,7 @@ _FAMILIES: dict[str, Family] = {
     "timm.models.deit.VisionTransformerDistilled": describe_timm_vit,
     "timm.models.swin_transformer.SwinTransformer": describe_swin,
     "transformers.ViTModel": describe_hugging_face_vit,
+    "transformers.Dinov2Model": describe_dinov2,
     "transformers.BertModel": describe_bert,
     "transformers.RobertaModel": describe_bert,
     "transformers.XLMRobertaModel": describe_bert,
@@ -40,14 +43,16 @@ _FAMILIES: dict[str, Family] = {
 }
 
 
-def describe(model: nn.Module, shape: tuple[int, ...]) -> Structure:
+def describe(model: nn.Module, shape: Shape) -> Structure:
     """The sites of an unpruned model that takes inputs of this shape."""
     family = find_family(model, shape)
     return (family(model) if family else None) or describe_traced(model, shape)
 
 
-def find_family(model: nn.Module, shape: tuple[int, ...]) -> Family | None:
-    """None leaves it to the graph, which serves only for images."""
+def find_family(model: nn.Module, shape: Shape) -> Family | None:
+    """None leaves it to the graph, which does not serve for text."""
+    if isinstance(model, Adapter):
+        return None
     names = [f"{type(model).__module__}.{type(model).__qualname__}"]
     if isinstance(model, Wrapper):
         names = [f"transformers.{type(x).__qualname__}" for x in (model.model, model.model.base_model)]
@@ -59,7 +64,8 @@ def find_family(model: nn.Module, shape: tuple[int, ...]) -> Family | None:
     if len(shape) < 3:
         raise InputError(
             f"slimgate has no description of the attention and the MLP of {names[0]}. "
-            "It knows BERT, DistilBERT, RoBERTa, GPT-2 and Llama; docs/families.md shows how to add one."
+            "It knows BERT, DistilBERT, RoBERTa, GPT-2 and Llama; docs/families.md shows how to add one. "
+            "As a module of your own (docs/modules.md), its MLPs can be pruned without."
         )
     return None
 

@@ -16,6 +16,30 @@ from torchvision.models import convnext
 Hook = Callable[[str, torch.Tensor], torch.Tensor | None]
 
 
+class SignalConv(nn.Conv2d):
+    """A 1-D convolution as a 2-D one of height 1, which is how hooks see it, so that all rules for images hold."""
+
+    @classmethod
+    def of(cls, layer: Any) -> "SignalConv":
+        padding = layer.padding if isinstance(layer.padding, str) else (0, *layer.padding)
+        geometry = (1, *layer.kernel_size), (1, *layer.stride), padding, (1, *layer.dilation)
+        return _convolution(cls, layer, geometry, layer.weight[:, :, None])
+
+    def restored(self) -> nn.Conv1d:
+        padding = self.padding if isinstance(self.padding, str) else self.padding[1:]
+        geometry = self.kernel_size[1:], self.stride[1:], padding, self.dilation[1:]
+        return _convolution(nn.Conv1d, self, geometry, self.weight[:, :, 0])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x) if x.ndim == 4 else super().forward(x.unsqueeze(2)).squeeze(2)
+
+
+def _convolution(kind: Any, like: Any, geometry: tuple[Any, ...], weight: torch.Tensor) -> Any:
+    layer = kind(like.in_channels, like.out_channels, *geometry, like.groups, False, like.padding_mode, "meta")
+    layer.weight, layer.bias = nn.Parameter(weight.detach().clone(memory_format=torch.contiguous_format)), like.bias
+    return layer.train(like.training)
+
+
 def weighted_layers(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
 
@@ -110,6 +134,9 @@ def on_outputs(model: nn.Module, names: Iterable[str], hook: Hook) -> Iterator[N
 
 
 def call_channels_first(hook: Hook, name: str, layer: nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    if isinstance(layer, SignalConv) and x.ndim == 3:
+        changed = hook(name, x.unsqueeze(2))
+        return None if changed is None else changed.squeeze(2)
     if x.ndim != 4 or not takes_channels_last(layer):
         return hook(name, x)
     changed = hook(name, x.movedim(-1, 1))

@@ -88,6 +88,7 @@ class Patches:
     prefix: int  # Tokens before the patches.
     blocks: tuple[str, ...]  # Empty if the head reads more than the prefix.
     parts: BlockParts
+    width: int  # Of a token.
 
 
 @dataclass(frozen=True)

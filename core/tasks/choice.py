@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -27,7 +28,7 @@ class Choice(Task):
         noise = probabilities.sqrt() * signs
         return noise - probabilities * noise.sum(1, keepdim=True)
 
-    def label_loss(self, rows: torch.Tensor, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+    def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
         return functional.cross_entropy(rows, targets, label_smoothing=smoothing)
 
     def score(

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,13 @@ from slimgate.core.models.architecture import Architecture, renew_head, select_o
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.labels import Vocabulary, check_distinct, class_names
+from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Predictor
 from slimgate.core.tasks import teacher_checks
 from slimgate.core.tasks.choice import Choice
-
-_TRAINING_HINT = "set train_teacher.enabled=true to train the model on these classes"
+from slimgate.core.tasks.heads import check_training_is_meant, with_labels
 
 
 class Classification(Choice):
@@ -37,13 +36,12 @@ class Classification(Choice):
     def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary: ...
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        named = {int(output): label for output, label in config.get("id2label", {}).items()}
-        labels = [named[output] for output in sorted(named)]
-        # The library's way to train one logit through a sigmoid is to call it multi-label.
-        if (problem := config.get("problem_type")) == "regression" or ("multi" in str(problem) and len(labels) != 1):
-            raise InputError(f"{repository} is for {problem}, and slimgate's classifiers choose one class.")
-        args = listing.args | ({"num_labels": len(labels)} if labels else {})
-        return replace(listing, args=args, labels=None if all(x.startswith("LABEL_") for x in labels) else labels)
+        if problem := hugging_face.problem(config):
+            raise InputError(
+                f"{repository} is for {problem}, and a classifier chooses one class. "
+                f"Its model.task is {self.variants[problem]}."
+            )
+        return with_labels(listing, config)
 
     def load_teacher(
         self,
@@ -55,7 +53,7 @@ class Classification(Choice):
         seed: int,
     ) -> tuple[Bundle, bool]:
         """With a head that fits the data."""
-        (model, architecture, preprocessing), pretrained = self.build(source, size, seed), source.weights is not None
+        (model, architecture, preprocessing), pretrained = self.build(source, size, seed), source.is_trained
         heads = [model.get_submodule(name) for name in architecture.heads]
         given = source.labels
         if architecture.has_one_logit and pretrained and not source.headless:
@@ -77,7 +75,7 @@ class Classification(Choice):
         needs_new_head = len(matched) < len(classes)
         if needs_new_head:
             if train is not True:
-                _check_training_is_meant(source, classes, matched, len(labels), train)
+                check_training_is_meant(source, classes, matched, len(labels), train)
             log.info("The model does not know these %d classes, so it gets a new head.", len(classes))
             for head in heads:
                 renew_head(head, len(classes), seed)
@@ -111,7 +109,7 @@ class Classification(Choice):
         if source.architecture.library == "transformers" and len(classes) < 2:
             raise InputError(
                 f"{source.origin.id} has one output, which may be a score, as a reranker's or a regressor's is. "
-                "For a reranker, set model.task=reranking. "
+                "For those, set model.task to reranking, text-regression or image-regression. "
                 "If it is a classifier's logit, name both classes in model.labels, the positive one last."
             )
         known = self.vocabulary(source.labels, 1, True).match(classes)
@@ -156,18 +154,3 @@ def accuracy_gain(extra_hits: np.ndarray) -> tuple[float, float]:
 
     won, decided = (extra_hits > 0).sum(), (extra_hits != 0).sum()
     return 100 * float(extra_hits.mean()), float(stats.binom.sf(won - 1, decided, 0.5))
-
-
-def _check_training_is_meant(
-    source: TeacherSource, classes: list[str], matched: dict[str, int], outputs: int, train: bool | str
-) -> None:
-    """Training replaces the head, so it does not start on what looks like a slip in the names."""
-    unknown = [name for name in classes if name not in matched]
-    listed = ", ".join(unknown[:5]) + (f" and {len(unknown) - 5} more" if len(unknown) > 5 else "")
-    if source.weights is not None and not source.headless and source.labels is None and outputs == len(classes):
-        raise InputError(
-            f"The checkpoint does not name its {outputs} outputs, and the order of the classes is no safe guess. "
-            f"List them in model.labels, or {_TRAINING_HINT}."
-        )
-    if train is False or 2 * len(matched) > len(classes):
-        raise InputError(f"No single output of the model is named {listed}. Rename them, or {_TRAINING_HINT}.")

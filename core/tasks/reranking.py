@@ -9,23 +9,23 @@ import torch
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Reader
+from slimgate.core.data.batch import Reader, Row
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.ranked_files import list_reranked
-from slimgate.core.data.ranked_reader import RankedReader, Truth
+from slimgate.core.data.row_readers import RerankedReader, by_sample
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
-from slimgate.core.tasks.ranking import Measure, Ranking
-from slimgate.core.tasks.text import Encoder, with_tokenizer
+from slimgate.core.tasks.measured import Measure, Measured, signs
+from slimgate.core.tasks.text import TEXT_KEYS, TrainedOnTexts, with_tokenizer
 
 _CURVATURE = 0.25  # Of the KL between two sigmoids, where it is greatest.
 
 
-class Reranking(Ranking):
+class Reranking(Measured, TrainedOnTexts):
     """A row is (0, score), as that of any lone logit."""
 
-    auto_class, wrapper, heads = "AutoModelForSequenceClassification", Encoder, 1
+    keys = (*TEXT_KEYS, "data.pair_column", "data.label_column")
     fewest, counted = "three queries", "queries with passages that differ in their relevance"
     feature_weight = 2.0
 
@@ -42,30 +42,32 @@ class Reranking(Ranking):
         return list_reranked(path, columns)
 
     def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
-        return RankedReader(split, device, spec.preprocessing, prompts=None)
+        return RerankedReader(split, device, spec.preprocessing)
 
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         """The KL itself would ignore the order among passages that are all unlikely."""
         return _CURVATURE / 2 * (student.float() - teacher.float())[:, -1].square().mean()
 
     def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        return _CURVATURE**0.5 * torch.empty_like(rows).bernoulli_(generator=generator).mul_(2).sub_(1)
+        return _CURVATURE**0.5 * signs(rows, generator)
 
-    def measures(self, rows: np.ndarray, truth: Truth) -> list[Measure]:
+    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
         from sklearn.metrics import average_precision_score, ndcg_score  # Every run imports every task.
 
-        if np.isnan(truth.scores).all():
+        if not all(row.sample.scores for row in truth):
             return []
+        rows, known = np.stack(kept), np.array([row.sample.scores[0] for row in truth])
         # Any order is as good as another where all passages are relevant, or none.
-        queries = [(truth.scores[x], rows[x, -1]) for x in truth.groups() if 0 < (truth.scores[x] > 0).mean() < 1]
+        queries = [(known[x], rows[x, -1]) for x in by_sample(truth) if 0 < (known[x] > 0).mean() < 1]
         return [
             Measure("MAP", np.array([average_precision_score(grades > 0, scores) for grades, scores in queries])),
             Measure("nDCG@10", np.array([ndcg_score([grades], [scores], k=10) for grades, scores in queries])),
         ]
 
-    def likeness(self, rows: np.ndarray, teacher: np.ndarray, truth: Truth) -> Measure:
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
         from scipy.stats import spearmanr
 
-        pairs = [(rows[x, -1], teacher[x, -1]) for x in truth.groups() if np.ptp(teacher[x, -1])]
+        given, wanted = np.stack(kept)[:, -1], np.stack(teacher)[:, -1]
+        pairs = [(given[x], wanted[x]) for x in by_sample(truth) if np.ptp(wanted[x])]
         correlations = [spearmanr(ours, theirs).statistic if np.ptp(ours) else 0.0 for ours, theirs in pairs]
         return Measure("rank correlation", np.array(correlations))

@@ -8,21 +8,30 @@ import torch
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.data.batch import Inputs
-from slimgate.core.data.tokens import Tokenization
+from slimgate.core.base.hashing import hash_parts
+from slimgate.core.config.recipe import Augmentation
+from slimgate.core.data.batch import Inputs, Reader
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.sources import Contents
+from slimgate.core.data.text_files import list_text_splits
+from slimgate.core.data.tokens import TextReader, Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.attention import attention_bias
+from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.effort import USUAL_LENGTH, check_size
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.hugging_face import in_backbone
 from slimgate.core.models.libraries.processors import read_tokenizer
 from slimgate.core.models.source import TeacherSource
+from slimgate.core.models.task import Task
 from slimgate.core.models.weights import load_weights
 from slimgate.core.structure.describe import find_family
 from slimgate.core.structure.layers import Wrapper, weighted_layers
 
 TEXT_KEYS = ("data.text_column", "workload.sequence_length")
+BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
 class Encoder(Wrapper):
@@ -39,13 +48,59 @@ class Encoder(Wrapper):
         return output.logits
 
 
-def with_bias(copy: Encoder) -> Encoder:
-    copy.biased = True
-    return copy
+class OnTexts(Task):
+    """Of an encoder."""
+
+    auto_class = "AutoModelForSequenceClassification"
+    wrapper: type[Wrapper] = Encoder
+    heads = 1  # The last layers, whose outputs the model's callers get.
+    usual_length, least_length = USUAL_LENGTH, 4
+
+    def build(self, source: TeacherSource, size: int | None, seed: int) -> tuple[nn.Module, Architecture, Any]:
+        longest = Tokenization.model_validate(source.preprocessing)
+        length = size or min(self.usual_length, longest.sequence_length)
+        if length < (least := self.least_length + max(longest.prompt_lengths, default=0)):
+            raise InputError(f"workload.sequence_length is {length}, and this model needs at least {least} tokens.")
+        return build_text_teacher(source, length, seed, self.heads)
+
+    def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
+        return list_text_splits(path, columns, classifying=True)
+
+    def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
+        return TextReader(split, None, device, spec.preprocessing)
+
+    def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
+        model.biased = has_heads
+        return super().traced(model, inputs, has_heads)
+
+    def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
+        varying = {name: dict(enumerate(("batch", "length")[: x.ndim])) for name, x in inputs.tensors.items()}
+        return varying | {self.output: {0: "batch"}}
 
 
-def text_axes(inputs: Inputs, output: str) -> dict[str, dict[int, str]]:
-    return {name: {0: "batch", 1: "length"} for name in inputs.tensors} | {output: {0: "batch"}}
+class TrainedOnTexts(OnTexts):
+    """Its teacher is taken as it is, and labels only judge."""
+
+    def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
+        return {sample: hash_parts([sample.role, *sample.texts]) for sample in samples}
+
+    def load_teacher(
+        self,
+        source: TeacherSource,
+        classes: list[str],
+        size: int | None,
+        keep_all_classes: bool,
+        train: bool | str,
+        seed: int,
+    ) -> tuple[Bundle, bool]:
+        if train is True:
+            raise InputError(f"train_teacher.enabled is not for {source.architecture.task}: give a trained model.")
+        model, architecture, tokenization = self.build(source, size, seed)
+        return Bundle(model.eval(), ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])), False
+
+
+def is_backbone(config: dict[str, Any]) -> bool:
+    return hugging_face.saved_as(config).endswith(BACKBONES)
 
 
 def with_tokenizer(listing: Listing, repository: str | Path) -> Listing:

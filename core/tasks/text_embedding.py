@@ -1,6 +1,5 @@
-"""One vector for each text, pooled and normalised as sentence-transformers does."""
+"""One vector for each text, prompted, pooled and normalised as sentence-transformers does."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,25 +9,49 @@ import torch
 from torch.nn import functional
 
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Reader
+from slimgate.core.data.batch import Reader, Row
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
-from slimgate.core.data.ranked_files import list_embedded
-from slimgate.core.data.ranked_reader import RankedReader, Truth
+from slimgate.core.data.ranked_files import INDEXED, list_embedded
+from slimgate.core.data.row_readers import ROLES, EmbeddedReader
+from slimgate.core.data.text_files import line_samples
+from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.sentence_transformers import read_embedder
-from slimgate.core.tasks.ranking import Measure, Ranking
-from slimgate.core.tasks.text import Encoder, with_tokenizer
+from slimgate.core.tasks.embedding import Embedding
+from slimgate.core.tasks.measured import Measure
+from slimgate.core.tasks.text import TEXT_KEYS, Encoder, TrainedOnTexts, with_tokenizer
 
-_NEIGHBOURS = 10
-_MOST_ASKING = 2000  # Texts whose neighbours are compared.
-_QUERIES_AT_ONCE = 64
+_VARIED_TEXTS = Path(__file__).with_name("varied_texts.txt")
 
 
 class Embedder(Encoder):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         model.pooler = None  # BERT's own, which sentence-transformers never reads.
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None, prompt: Any = None
+    ) -> torch.Tensor:
+        if not (prompts := self.model.config.embedding.get("prompt_ids")):
+            return super().forward(input_ids, attention_mask, token_type_ids)
+        if token_type_ids is not None and token_type_ids.ndim == 1:  # By position, for a model with no types.
+            token_type_ids, prompt = None, token_type_ids
+        prompt = torch.zeros_like(input_ids[:, 0]) if prompt is None else prompt
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        longest = max(map(len, prompts))
+        own = input_ids.new_tensor([ids + [0] * (longest - len(ids)) for ids in prompts])[prompt]
+        count = input_ids.new_tensor([[len(ids)] for ids in prompts])[prompt]
+        # All prompts take the room of the longest, and each text then closes up to its own.
+        places = torch.ones_like(torch.cat([own, input_ids], 1)).cumsum(1) - 1
+        sources, last = torch.where(places <= count, places, places + longest - count), places[:, -1:]
+
+        def inserted(tokens: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+            joined = torch.cat([tokens[:, :1], part, tokens[:, 1:]], 1).gather(1, torch.minimum(sources, last))
+            return (joined * (sources <= last))[:, : self.model.config.embedding["most_tokens"]]
+
+        types = None if token_type_ids is None else inserted(token_type_ids, 0 * own)
+        return super().forward(inserted(input_ids, own), inserted(mask, 0 * own + 1), types)
 
     def finish(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
         states, settings = output.last_hidden_state, self.model.config.embedding
@@ -43,78 +66,52 @@ class Embedder(Encoder):
         return functional.normalize(pooled, dim=1) if settings["normalize"] else pooled
 
 
-class TextEmbedding(Ranking):
-    auto_class, wrapper, heads, output = "AutoModel", Embedder, 0, "embeddings"
+class TextEmbedding(Embedding, TrainedOnTexts):
+    keys = (*TEXT_KEYS, "data.pair_column", "data.label_column")
+    auto_class, wrapper, heads = "AutoModel", Embedder, 0
     fewest, counted = "ten texts", "texts, or pairs whose scores differ"
-    feature_weight = 1.0
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         settings, longest = read_embedder(repository)
-        listing = with_tokenizer(replace(listing, args=listing.args | {"embedding": settings}), repository)
-        length = min(filter(None, [listing.preprocessing["sequence_length"], longest]))
-        return replace(listing, preprocessing=listing.preprocessing | {"sequence_length": length})
+        listing = with_tokenizer(listing, repository)
+        found = listing.preprocessing
+        found = found | {"sequence_length": min(filter(None, [found["sequence_length"], longest]))}
+        if settings["prompts"]:
+            tokenizer = Tokenization.model_validate(found).open_tokenizer(truncate=False)
+            prompts = [settings["prompts"].get(role, "").rstrip() for role in ROLES]
+            ids = [tokenizer.encode(prompt, add_special_tokens=False).ids for prompt in prompts]
+            settings |= {"prompt_ids": ids, "most_tokens": found["sequence_length"]}
+            found |= {"prompt_lengths": list(map(len, ids))}
+        return replace(listing, args=listing.args | {"embedding": settings}, preprocessing=found)
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_embedded(path, columns)
 
     def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
-        return RankedReader(split, device, spec.preprocessing, spec.architecture.args["embedding"]["prompts"])
+        return EmbeddedReader(split, device, spec.preprocessing, spec.architecture.args["embedding"]["prompts"])
 
-    def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
-        """For unit vectors, one less their cosine. It holds the student in the teacher's own space."""
-        student, teacher = student.float(), teacher.float()
-        return ((student - teacher).square().sum(1) / teacher.square().sum(1).clamp_min(1e-12)).mean() / 2
+    def other_splits(self) -> dict[str, Split]:
+        return {"varied text": Split(root=str(_VARIED_TEXTS), samples=line_samples(_VARIED_TEXTS), digest="")}
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        signs = torch.empty_like(rows).bernoulli_(generator=generator).mul_(2).sub_(1)
-        return signs / rows.detach().norm(dim=1, keepdim=True).clamp_min(1e-6)
+    def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Row]) -> list[Measure]:
+        """The first text of a pair counts as the query."""
+        from sklearn.metrics import ndcg_score  # Every run imports every task.
 
-    def measures(self, rows: np.ndarray, truth: Truth) -> list[Measure]:
-        return list(_across(rows, rows, truth))
-
-    def beside_teacher(self, rows: np.ndarray, teacher: np.ndarray, truth: Truth) -> list[Measure]:
-        """What is left if the index that the teacher has built stays."""
-        found = next(_across(rows, teacher, truth), None) or _overlap(rows, teacher, teacher)
-        return [replace(found, name=f"{found.name} on the teacher's index")]
-
-    def likeness(self, rows: np.ndarray, teacher: np.ndarray, truth: Truth) -> Measure:
-        return _overlap(rows, rows, teacher)
-
-
-def _across(asking: np.ndarray, indexed: np.ndarray, truth: Truth) -> Iterator[Measure]:
-    """Queries, and the first text of each pair, come from `asking`."""
-    from sklearn.metrics import ndcg_score  # Every run imports every task.
-    from sklearn.preprocessing import normalize
-
-    asking, indexed = normalize(asking), normalize(indexed)
-    if truth.is_indexed.any():
-        documents, queries = indexed[truth.is_indexed], np.flatnonzero(~truth.is_indexed)
-        gains = [ndcg_score([truth.grades(x)], [documents @ asking[x]], k=10) for x in queries.tolist()]
-        yield Measure("nDCG@10", np.array(gains))
-    elif not np.isnan(truth.scores).all():
-        cosines = (asking[::2] * indexed[1::2]).sum(1)
-        yield Measure("Spearman", np.column_stack([cosines, truth.scores[::2]]), _spearman)
+        if documents := [n for n, row in enumerate(truth) if row.sample.role == INDEXED]:
+            place, index, gains = {truth[n].sample.name: x for x, n in enumerate(documents)}, indexed[documents], []
+            for vector, (_, _, query, _) in zip(asking, truth, strict=True):
+                if query.relevant:
+                    grades = np.zeros(len(documents))
+                    grades[[place[name] for name in query.relevant]] = query.scores
+                    gains.append(ndcg_score([grades], [(index @ vector).numpy()], k=10))
+            return [Measure("nDCG@10", np.array(gains))]
+        if not all(row.sample.scores for row in truth):
+            return []
+        cosines, scores = (asking[::2] * indexed[1::2]).sum(1).numpy(), [row.sample.scores[0] for row in truth[::2]]
+        return [Measure("Spearman", np.column_stack([cosines, scores]), _spearman)]
 
 
 def _spearman(pairs: np.ndarray) -> float:
     from scipy.stats import spearmanr
 
     return spearmanr(*pairs.T).statistic if np.ptp(pairs, 0).all() else 0.0
-
-
-def _overlap(asking: np.ndarray, indexed: np.ndarray, teacher: np.ndarray) -> Measure:
-    """The share of each text's nearest neighbours by the teacher that are still found."""
-    from sklearn.preprocessing import normalize
-
-    # Copies of a text are equally near, and which of them is found says nothing.
-    distinct = np.sort(np.unique(teacher.round(4), axis=0, return_index=True)[1])
-    units = [torch.from_numpy(normalize(x[distinct])) for x in (asking, indexed, teacher)]
-    count, shares = min(_NEIGHBOURS, len(distinct) // 4), []
-    chosen = torch.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_ASKING)).round().long()
-    for some in chosen.split(_QUERIES_AT_ONCE) if count else ():
-        ours, theirs = (
-            (queries[some] @ documents.T).scatter(1, some[:, None], -2).topk(count).indices
-            for queries, documents in (units[:2], (units[2], units[2]))
-        )
-        shares += (ours[:, :, None] == theirs[:, None]).any(2).double().mean(1).tolist()
-    return Measure("neighbour overlap", np.array(shares))

@@ -4,6 +4,7 @@ import torch
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
+from slimgate.core.base.imports import hash_source
 from slimgate.core.base.mirror import fresh_path
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Recipe
@@ -52,7 +53,7 @@ def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[
             tokenizer_ids(teacher, patching, masked, cpu)
             tokenizer = own_module.build(masked.tokenizer, {})
             parts["masked"] += [
-                own_module.hash_source(masked.tokenizer, tokenizer),
+                hash_source(masked.tokenizer, *tokenizer.modules()),
                 hash_tensors(tokenizer.state_dict()),
             ]
     plain, sparsity, of_masked = (Digest(sha256=hash_parts(hashes)) for hashes in parts.values())

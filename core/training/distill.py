@@ -64,7 +64,7 @@ class Distillation(Objective):
         task = feed.task
         self._temperature = self._first_temperature = or_auto(config.temperature, task.temperature)
         self._feature_weight = or_auto(config.features, task.feature_weight)
-        self._label_weight = or_auto(config.label_loss, 1.0 if task.labels_itself or feed.data.classes else 0.0)
+        self._label_weight = or_auto(config.label_loss, float(task.learns_labels(feed.data)))
         self._rate = _TRANSFORMER_RATE if teacher.structure.has_heads else _RELATIVE_RATE
         self._judge = Judge(teacher, feed)
         # For each of the student's taps, the teacher's.

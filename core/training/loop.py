@@ -30,7 +30,7 @@ from slimgate.core.training.schedule import learning_rate_factor
 
 _LOG_EVERY = 10
 _TIMED_STEPS = 3
-_USUAL_STEPS: dict[type[LoopConfig], int] = {SearchConfig: 60, FinetuneConfig: 700}
+USUAL_STEPS: dict[type[LoopConfig], int] = {SearchConfig: 60, FinetuneConfig: 700}
 
 
 class Objective(ABC):
@@ -69,9 +69,9 @@ def count_steps(config: LoopConfig, feed: Feed, batch_size: int | None = None) -
     if config.steps != "auto":
         steps = config.steps
     elif isinstance(config, FinetuneConfig):
-        steps = effort.covering_steps(_USUAL_STEPS[FinetuneConfig], feed.size, together)
+        steps = effort.covering_steps(USUAL_STEPS[FinetuneConfig], feed.size, together)
     else:
-        steps = effort.steps(_USUAL_STEPS[type(config)])
+        steps = effort.steps(USUAL_STEPS[type(config)])
     return steps if config.epochs is None else min(steps, math.ceil(config.epochs * feed.size / together))
 
 

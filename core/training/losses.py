@@ -1,5 +1,7 @@
 """Distillation losses. Each is a mean over samples or predictions, so that accumulation equals a large batch."""
 
+from typing import Any
+
 import torch
 from torch.nn import functional
 
@@ -16,7 +18,7 @@ def logit_losses(
     temperature: float,
     mse_weight: float,
     label_weight: float = 0.0,
-    targets: torch.Tensor | None = None,
+    targets: Any = None,
 ) -> dict[str, torch.Tensor]:
     def terms(actual: torch.Tensor, part: slice) -> dict[str, torch.Tensor]:
         expected = teacher.compute(part)

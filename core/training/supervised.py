@@ -1,6 +1,5 @@
 """Teach the teacher the user's classes."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +7,12 @@ import torch
 from torch import nn
 
 from slimgate.core.base.journal import Journal
-from slimgate.core.config.recipe import TeacherTrainingConfig
+from slimgate.core.config.recipe import FinetuneConfig, TeacherTrainingConfig
 from slimgate.core.data.batch import Batch
-from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import predict
-from slimgate.core.models.task import Task
-from slimgate.core.training.loop import Objective, train
+from slimgate.core.training.loop import USUAL_STEPS, Objective, train
 from slimgate.core.training.schedule import weight_groups
 
 _RELATIVE_RATE = 3e-3
@@ -24,16 +22,19 @@ _FRESH_RATE = 2e-3  # For random weights, whose size says nothing about how far 
 class _Supervised(Objective):
     name = "train_teacher"
 
-    def __init__(self, model: nn.Module, task: Task, config: TeacherTrainingConfig, fresh: Iterable[str]) -> None:
+    def __init__(self, model: nn.Module, spec: ModelSpec, config: TeacherTrainingConfig, pretrained: bool) -> None:
         self.module = model.train()
-        self._task, self._config = task, config
-        self._fresh = {parameter for name in fresh for parameter in model.get_submodule(name).parameters()}
+        self._task, self._config = spec.task, config
+        # For each fresh tensor, the unit that it works in. A regressor's head has that of its labels.
+        self._units = {} if pretrained else dict.fromkeys(model.parameters(), 1.0)
+        for head in map(model.get_submodule, spec.architecture.heads):
+            self._units |= dict.fromkeys(head.parameters(), min(spec.spread, default=1.0))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         groups = weight_groups(self.module, self._config, _RELATIVE_RATE)
         for group in groups:
-            if self._config.learning_rate == "auto" and group["params"][0] in self._fresh:
-                group["lr"] = _FRESH_RATE
+            if self._config.learning_rate == "auto" and (unit := self._units.get(group["params"][0])):
+                group.update(lr=_FRESH_RATE * unit, weight_decay=group["weight_decay"] / unit)
         return groups
 
     def losses(self, batch: Batch) -> dict[str, torch.Tensor]:
@@ -47,7 +48,10 @@ class _Supervised(Objective):
 def train_teacher(
     teacher: Bundle, feed: Feed, config: TeacherTrainingConfig, pretrained: bool, checkpoint: Path | None = None
 ) -> tuple[Bundle, Journal]:
-    fresh = list(teacher.spec.architecture.heads) if pretrained else [""]
-    objective = _Supervised(teacher.working_copy(feed.device), feed.task, config, fresh)
+    effort = feed.effort
+    if feed.task.cpu_share < 1 and feed.device.type == "cpu" and "steps" not in config.changed():
+        affordable = effort.steps(USUAL_STEPS[FinetuneConfig]) * effort.batch_size // effort.batch_size_of(config)
+        config = config.model_copy(update={"steps": max(1, min(config.steps, affordable))})
+    objective = _Supervised(teacher.working_copy(feed.device), teacher.spec, config, pretrained)
     journal = train(objective, feed, config, checkpoint)
     return teacher.with_model(objective.module), journal

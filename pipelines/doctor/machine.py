@@ -17,10 +17,12 @@ from slimgate.steps.faults import explain_outage, tracking_address
 _LEAST_FREE_BYTES = 2 * 10**9
 # In a process of its own, because the runtime writes why a provider failed straight to the terminal.
 _PROVIDER_TRIAL = """
-import sys, numpy, onnx, onnxruntime
+import importlib.util, sys, numpy, onnx, onnxruntime
 graph = '<ir_version: 9, opset_import: ["": 20]> trial (float[1,1,4,4] x) => (float[1,1,1,1] y) {y = Conv(x, x)}'
 if "CUDAExecutionProvider" in sys.argv:
     onnxruntime.preload_dlls()
+if "TensorrtExecutionProvider" in sys.argv and importlib.util.find_spec("tensorrt_libs"):
+    import tensorrt_libs
 session = onnxruntime.InferenceSession(onnx.parser.parse_model(graph).SerializeToString(), providers=sys.argv[1:])
 session.run(None, {"x": numpy.ones((1, 1, 4, 4), "float32")})
 sys.exit(session.get_providers()[0] != sys.argv[1])

@@ -16,6 +16,7 @@ from mlflow.types import Schema, TensorSpec
 from slimgate.core.config.recipe import PromotionConfig, Recipe, Workload
 from slimgate.core.config.settings import validate
 from slimgate.core.data.batch import MASK
+from slimgate.core.data.signature import Signature
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.reports.output import save_report
 from slimgate.core.reports.report import Report
@@ -41,7 +42,9 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         str(folder),
         mlflow_model=identity,
         signature=ModelSignature(_schema(model.graph.input), _schema(model.graph.output)),
-        input_example={tensor.name: _example(tensor) for tensor in model.graph.input},
+        input_example=shipped.example(1).arrays()
+        if isinstance(spec.preprocessing, Signature)
+        else {tensor.name: _example(tensor) for tensor in model.graph.input},
         # Listed here because MLflow would start a process to guess them.
         pip_requirements=_requirements(workload),
         code_paths=[slimgate_cuda_loader.__file__] if cuda else None,

@@ -106,6 +106,21 @@ def test_the_file_pools_a_padded_batch_as_each_text_is_pooled_alone(tmp_path, ki
     np.testing.assert_allclose(outputs["embeddings"], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "distilbert"])
+def test_the_file_puts_each_texts_prompt_before_it(tmp_path, kind):
+    prompts = {"query": "this is the ", "passage": "but "}
+    encoder = save_embedder(tmp_path, kind, normalize=False, general={"prompts": prompts})
+    teacher, tokenizer = teacher_of(tmp_path, EMBEDDING), AutoTokenizer.from_pretrained(tmp_path)
+    check_supported(teacher)
+    texts = ["a very witty film", "dull", "poor plot"]
+    whole = [tokenizer.encode(x + text) for x, text in zip(["", *prompts.values()], texts, strict=True)]
+    expected = torch.stack([encoder(torch.tensor([ids])).last_hidden_state[0].mean(0).detach() for ids in whole])
+    inputs = teacher.spec.preprocessing.pad(list(map(tokenizer.encode, texts)), prompts=[0, 1, 2])
+    assert inputs.mask.sum(1).tolist() == list(map(len, whole))
+    outputs = run_session(open_session(export_onnx(teacher).onnx, "cpu", 1), inputs.arrays())
+    np.testing.assert_allclose(outputs["embeddings"], expected, atol=1e-4)
+
+
 def test_a_module_or_a_pooling_that_cannot_be_followed_is_refused(models, tmp_path):
     save_embedder(tmp_path, pooling="weightedmean_tokens")
     with pytest.raises(InputError, match=r"pools by .*weightedmean"):
@@ -126,6 +141,7 @@ def test_a_module_or_a_pooling_that_cannot_be_followed_is_refused(models, tmp_pa
         (EMBEDDING, write_reviews, {}, "text-classification"),
         (EMBEDDING, write_reviews, {"model.task": EMBEDDING}, EMBEDDING),
         (RERANKING, write_passages, {}, RERANKING),
+        (RERANKING, write_pairs, {}, "text-regression"),
         (RERANKING, write_reviews, {}, "text-classification"),
         (
             RERANKING,
@@ -206,7 +222,7 @@ def test_a_beir_folder_is_searched_whole_with_prompts_and_its_test_queries_are_n
     train, holdout, reporting = index_data(DataConfig(path=str(write_beir(tmp_path))), EMBEDDING)
     assert {x.name for x in train.samples + holdout.samples if x.role == "query"} == {"query q2"}
     reader = open_reader(reporting, teacher_of(models / EMBEDDING, EMBEDDING).spec, CPU)
-    assert [reader.split.samples[index].texts for index in (0, 12)] == [("the a dull film",), ("very dull",)]
+    assert reader.collate([0, 12]).inputs.tensors["prompt"].tolist() == [2, 1]
 
     queries = np.zeros((2, 12))
     queries[0, [2, 1, 0]], queries[1, 3] = (3, 2, 1), 1
@@ -254,9 +270,10 @@ def test_the_whole_job_reports_the_metric_that_the_bundle_scores(models, tmp_pat
     assert report["metric"] == metric
     assert report["drop"] == pytest.approx(report["teacher"]["score"] - report["student"]["score"], abs=1e-5)
     assert report["stages"]["fine-tune"]["kl"] < report["stages"]["cut"]["kl"]
-    assert f"<th>{metric}</th><td>{report['teacher']['score']:.1f}</td>" in (tmp_path / "out/report.html").read_text()
+    assert f"<th>{metric}</th><td>{report['teacher']['score']:.1f}" in (tmp_path / "out/report.html").read_text()
     assert evaluate_stored(tmp_path / "out", {"data.path": str(data)}).score == pytest.approx(
         report["student"]["score"]
     )
+    assert ("varied text: cosine to the teacher" in report["student"]["other_scores"]) == (task == EMBEDDING)
     ids = torch.tensor([[0, 11, 7, 2]])
     assert torch.equal(load(tmp_path / "out")(ids), result.model(ids))

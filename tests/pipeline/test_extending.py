@@ -29,13 +29,13 @@ STAGES.insert([stage.name for stage in STAGES].index("export_onnx"), row)
 def test_a_toy_task_runtime_and_stage_run_and_contest(tmp_path):
     project, toys = Project(tmp_path, "vit"), str(Path(__file__).parents[1] / "toys")
     project.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [toys, os.environ.get("PYTHONPATH")]))
-    settings = {"model.task": "image-embedding", "workload.runtime": "unoptimized", "promotion.max_drop": 99}
+    settings = {"model.task": "toy-embedding", "workload.runtime": "unoptimized", "promotion.max_drop": 99}
     program = patched(f"sys.path.append({toys!r}){ONE_MORE_ROW}")
     report = project.run(program, seed=7, **settings)
 
     session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx", providers=["CPUExecutionProvider"])
     assert session.run(["embeddings"], {"images": torch.zeros(2, 3, 32, 32).numpy()})[0].shape == (2, 1000)
-    assert json.loads((tmp_path / "out" / "manifest.json").read_text())["architecture"]["task"] == "image-embedding"
+    assert json.loads((tmp_path / "out" / "manifest.json").read_text())["architecture"]["task"] == "toy-embedding"
     assert (report["student"]["accuracy"], report["promotion"]["decision"]) == (None, "promoted")
     assert 0.8 < report["agreement"] < 1
     assert report["student"]["parameters"] < report["teacher"]["parameters"]

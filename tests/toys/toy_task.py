@@ -12,7 +12,7 @@ from slimgate.core.models.task import Task
 from slimgate.core.tasks.image_classification import ImageClassification
 
 
-class ImageEmbedding(Task):
+class ToyEmbedding(Task):
     keys, output = ("workload.image_size",), "embeddings"
 
     def list_splits(self, path, columns):

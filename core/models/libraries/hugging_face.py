@@ -14,6 +14,14 @@ from slimgate.core.models.libraries.hub import Listing
 _NOT_ARCHITECTURE = frozenset(
     {"attn_implementation", "auto_map", "dtype", "id2label", "label2id", "model_type", "torch_dtype"}
 )
+AS_A_MODULE = "As a module of your own, on a dataset of tensors, it may work: see docs/modules.md."
+_NEAREST = {
+    "Detection": f"{AS_A_MODULE} examples/detection.py does so for DETR.",
+    "Segmentation": f"{AS_A_MODULE} examples/segmentation.py is one such.",
+    "MultipleChoice": "The nearest task is reranking, which scores a question with each of its choices.",
+    "ConditionalGeneration": "text-generation is for decoders. Its encoder may work as a module (docs/modules.md).",
+    "CLIP": "Each of its towers may work as a module of your own: see docs/modules.md.",
+}
 
 
 def build(name: str, args: dict[str, Any], task: str) -> nn.Module:
@@ -21,14 +29,22 @@ def build(name: str, args: dict[str, Any], task: str) -> nn.Module:
     return TASKS[task].wrapper(_with_linear_layers(model))
 
 
-def list_saved(repository: str | Path, config: dict[str, Any], task: str | None) -> Listing:
-    name = config["model_type"]
-    task = task or next((x for x in TASKS.names() if TASKS[x].recognises(name, saved_as(config))), None)
+def list_saved(repository: str | Path, config: dict[str, Any], task: str | None, pretrained: bool) -> Listing:
+    name, kind = config["model_type"], saved_as(config)
     if task is None:
-        raise InputError(
-            f"This is a {saved_as(config)} of the type {name}. slimgate's tasks are {', '.join(TASKS.names())}."
-        )
+        if (found := next((x for x in TASKS.names() if TASKS[x].recognises(name, kind)), None)) is None:
+            nearest = next((advice for part, advice in _NEAREST.items() if part in kind), AS_A_MODULE)
+            raise InputError(f"slimgate has no task for a {kind} of the type {name}. {nearest}")
+        is_backbone = pretrained and kind.endswith("Model") and "architectures" in config
+        task = TASKS[found].variants.get("backbone" if is_backbone else problem(config), found)
     return TASKS[task].describe_saved(Listing(name, _architecture(config), task=task), repository, config)
+
+
+def problem(config: dict[str, Any]) -> str:
+    """The library's way to train one logit through a sigmoid is to call it multi-label, but that chooses a class."""
+    if config.get("problem_type") == "multi_label_classification":
+        return "" if len(config.get("id2label", "")) == 1 else "multi-label"
+    return "regression" if config.get("problem_type") == "regression" else ""
 
 
 def saved_as(config: dict[str, Any]) -> str:

@@ -42,9 +42,10 @@ def list_named(name: str, pretrained: bool) -> Listing:
 
 def list_saved(config: dict[str, Any], weights: Path | None) -> Listing:
     settings = config.get("pretrained_cfg", config)
+    is_backbone = weights and config.get("num_classes", settings.get("num_classes")) == 0
     return Listing(
         config["architecture"],
-        config.get("model_args", {}),
+        config.get("model_args", {}) | ({"num_classes": 0} if is_backbone else {}),
         {key: settings[key] for key in _PREPROCESSING_KEYS if key in settings},
         config.get("label_names") or settings.get("label_names"),
         weights,

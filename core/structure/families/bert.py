@@ -10,6 +10,7 @@ from slimgate.core.structure.sites import Structure, spans
 
 # What reads the stream at its end, in BERT, DistilBERT and RoBERTa.
 _READERS = (".pooler.dense", "model.pre_classifier", "model.classifier.dense")
+_TOKEN_HEADS = ("model.classifier", "model.qa_outputs")
 
 
 def describe_bert(wrapper: Any) -> Structure:
@@ -26,7 +27,8 @@ def _with_stream(wrapper: Any, layers: Layers) -> Structure:
     tables, norms = (
         [name for name, x in modules.items() if isinstance(x, kind)] for kind in (nn.Embedding, nn.LayerNorm)
     )
-    if not (readers := [name for name in modules if name.endswith(_READERS)]):
+    readers = [name for name in modules if name.endswith(_READERS)] or [x for x in _TOKEN_HEADS if x in modules]
+    if not readers:
         return layers.with_whole_stream()
     stream = layers.stream("stream", spans(tables), spans(readers), spans(norms), layers.taps())
     return Structure((*layers.sites(), stream), layers.taps(), "dynamic")

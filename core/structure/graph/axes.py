@@ -4,12 +4,13 @@ import math
 
 from slimgate.core.structure.graph.recorder import Node
 
-COPIES = frozenset({"clone", "contiguous", "dropout", "dropout2d", "float", "to"})
+COPIES = frozenset({"clone", "contiguous", "dropout", "dropout1d", "dropout2d", "float", "to"})
 ZERO_AT_ZERO = frozenset(
     {"celu", "elu", "gelu", "hardswish", "hardtanh", "leaky_relu", "mish", "neg", "relu", "relu6", "silu", "tanh"}
 )
 ACTIVATIONS = ZERO_AT_ZERO | {"abs", "exp", "hardsigmoid", "selu", "sigmoid", "softplus", "sqrt", "square"}
 _SPATIAL = frozenset({"adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "interpolate", "max_pool2d"})
+_TEMPORAL = frozenset({"adaptive_avg_pool1d", "adaptive_max_pool1d", "avg_pool1d", "max_pool1d"})
 _REDUCTIONS = frozenset({"amax", "mean", "sum"})
 _RESHAPES = frozenset({"flatten", "reshape", "squeeze", "unsqueeze", "view"})
 
@@ -21,6 +22,8 @@ def follow_axis(node: Node, axis: int) -> int | None:
         return axis
     if node.op in _SPATIAL:
         return axis if (rank, axis) == (4, 1) else None
+    if node.op in _TEMPORAL:
+        return axis if (rank, axis) == (3, 1) else None
     if node.op == "pad":
         return None if any(node.argument(1, "pad")[2 * (rank - 1 - axis) :][:2]) else axis
     if node.op in _REDUCTIONS:

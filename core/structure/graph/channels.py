@@ -99,7 +99,7 @@ class Channels:
 
     def _give_up(self, node: Node) -> None:
         if node.op == "input":
-            self._lost[node] = "tied to the input image"
+            self._lost[node] = "tied to the input"
             return
         reason = f"{node.op} in {node.scope[-1] or 'forward'}" if node.scope else node.op
         flows = [self.flows[source] for source in node.inputs if source in self.flows]

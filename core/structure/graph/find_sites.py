@@ -8,21 +8,23 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.structure.adapter import Adapter
 from slimgate.core.structure.graph.axes import ACTIVATIONS, COPIES, ZERO_AT_ZERO
 from slimgate.core.structure.graph.channels import Channels, Flow, Group, per_channel_parameter
-from slimgate.core.structure.graph.recorder import BATCH, Call, Graph, Node, trace
-from slimgate.core.structure.layers import is_grouped, takes_channels_last
+from slimgate.core.structure.graph.recorder import BATCH, Call, Graph, Node, Shape, trace
+from slimgate.core.structure.layers import SignalConv, is_grouped, takes_channels_last
 from slimgate.core.structure.sites import Branch, Site, Structure
 
 _TAPS = 4
 _LOGITS = "the logits"
 
 
-def describe_traced(model: nn.Module, shape: tuple[int, ...]) -> Structure:
+def describe_traced(model: nn.Module, shape: Shape) -> Structure:
     graph = trace(model, shape)
     channels = Channels(model, graph)
-    if (logits := graph.calls[-1].output) in channels.flows:
-        for group in channels.flows[logits].groups:
+    joined = [x for node in graph.nodes if node.scope == ("",) for x in node.inputs if isinstance(model, Adapter)]
+    for flow in (channels.flows[node] for node in (graph.calls[-1].output, *joined) if node in channels.flows):
+        for group in flow.groups:
             group.pinned = _LOGITS
     branches, folds = find_branches(model, graph, channels), _find_folds(model, graph)
     taps = _choose_taps(model, graph, channels, branches, {conv for conv, _ in folds})
@@ -42,9 +44,12 @@ def find_heads(model: nn.Module, shape: tuple[int, ...]) -> list[str]:
     graph = trace(model, shape)
     channels, logits = Channels(model, graph), graph.calls[-1].output
     if getattr(model, "num_classes", None) == 0:
-        raise InputError("The model has no classifier, so it gives features and no logits. Set its num_classes.")
+        raise InputError("The model has no classifier. Set its num_classes, or model.task=image-embedding.")
     if logits is None or len(logits.shape) != 2:
-        raise InputError("The model must return one tensor of logits, of the shape (batch, classes).")
+        raise InputError(
+            "The model must return one tensor of logits, of the shape (batch, classes). "
+            "With other outputs, give it a dataset of tensors, as docs/modules.md shows."
+        )
     if logits not in channels.flows:
         raise InputError(f"The logits must come from a linear layer or a convolution, not {channels.why_lost(logits)}.")
     step = logits
@@ -198,4 +203,6 @@ def _branch(model: nn.Module, graph: Graph, channels: Channels, call: Call, node
 def is_seen_right(module: nn.Module, node: Node, axis: int) -> bool:
     """Whether a hook on `module` finds the channels of `node` where they are."""
     rank = len(node.shape)
-    return axis == (1 if rank == 4 and not takes_channels_last(module) else rank - 1)
+    return axis == (
+        1 if isinstance(module, SignalConv) or (rank == 4 and not takes_channels_last(module)) else rank - 1
+    )

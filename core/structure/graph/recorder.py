@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm.layers.grn
 import torch
@@ -12,11 +12,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torchvision.models import convnext
 
+from slimgate.core.structure.layers import SignalConv
+
 BATCH = 3
 
 # Layers that are recorded whole. A subclass may compute anything, so it is looked into instead.
 _LEAVES: dict[type[nn.Module], str] = {
     nn.Conv2d: "Conv2d",
+    SignalConv: "Conv2d",
     timm.layers.Conv2dSame: "Conv2d",
     nn.Linear: "Linear",
     timm.layers.Linear: "Linear",
@@ -27,6 +30,28 @@ _LEAVES: dict[type[nn.Module], str] = {
     timm.layers.grn.GlobalResponseNorm: "GlobalResponseNorm",
 }
 _QUERIES = frozenset({"dim", "get", "is_contiguous", "is_floating_point", "len", "ndimension", "size", "stride"})
+
+
+class Slot(NamedTuple):
+    """One input of a module, for one sample."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, sample: torch.Tensor) -> "Slot":
+        return cls(tuple(sample.shape), str(sample.dtype).removeprefix("torch."))
+
+    def example(self, batch_size: int) -> torch.Tensor:
+        """Values that nearly any model takes: floats between 0 and 1, and else ones."""
+        ones = torch.ones(batch_size, *self.shape, dtype=getattr(torch, self.dtype))
+        return ones.uniform_(generator=torch.Generator().manual_seed(0)) if ones.is_floating_point() else ones
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+
+Shape = tuple[Any, ...]  # The sizes of an image or a text, or a `Slot` for each input.
 
 
 @dataclass(eq=False)
@@ -70,16 +95,18 @@ class Graph:
         return {call.module for call in self.calls if call.module in seen or seen.add(call.module)}  # type: ignore[func-returns-value]
 
 
-def trace(model: nn.Module, shape: tuple[int, ...]) -> Graph:
-    recorder, images = _Recorder(model), torch.zeros(BATCH, *shape)
-    recorder.record("input", images)
+def trace(model: nn.Module, shape: Shape) -> Graph:
+    recorder = _Recorder(model)
+    inputs = [slot.example(BATCH) for slot in shape] if isinstance(shape[0], Slot) else [torch.zeros(BATCH, *shape)]
+    for tensor in inputs:
+        recorder.record("input", tensor)
     with ExitStack() as hooks, torch.no_grad():
         for name, module in model.named_modules():
             enter, leave = functools.partial(recorder.enter, name), functools.partial(recorder.leave, name)
             hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(leave))
         with recorder:
-            model(images)
+            model(*inputs)
     return Graph(recorder.nodes, recorder.calls)
 
 

@@ -1,0 +1,132 @@
+"""Extractive question answering: the span of a context that answers a question."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from slimgate.core.base.errors import InputError, needs_extra
+from slimgate.core.config.recipe import Augmentation
+from slimgate.core.data.batch import Inputs, Reader, Row
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.question_files import NO_ANSWER, list_questions
+from slimgate.core.data.row_readers import by_sample
+from slimgate.core.data.windows import NOWHERE, OverlapReader, Question, cut_context
+from slimgate.core.models.libraries import hugging_face
+from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.tasks.choice import Choice
+from slimgate.core.tasks.measured import Measure, Measured
+from slimgate.core.tasks.text import TEXT_KEYS, Encoder, TrainedOnTexts, with_tokenizer
+
+_LONGEST_ANSWER = 30  # In tokens.
+_OUTPUTS = ("start_logits", "end_logits")
+
+
+class Answerer(Encoder):
+    joins = True  # Its callers and its file get the two apart.
+
+    def finish(self, output: Any, mask: torch.Tensor) -> Any:
+        pair = output.start_logits, output.end_logits
+        return torch.cat(pair, 1) if self.joins else pair
+
+
+class _Span(NamedTuple):
+    """The best of a window."""
+
+    score: float
+    text: str
+    abstaining: float  # The score of the first token, which says that there is no answer.
+
+
+class Answering(Measured, Choice, TrainedOnTexts):
+    keys = (*TEXT_KEYS, "data.pair_column", "data.label_column", *(x for x in Choice.keys if "temperature" in x))
+    auto_class, wrapper, usual_length, least_length = "AutoModelForQuestionAnswering", Answerer, 384, 16
+    fewest, counted = "ten questions", "questions"
+
+    def recognises(self, model_type: str, saved_as: str) -> bool:
+        return saved_as.endswith("ForQuestionAnswering")
+
+    def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        if not self.recognises(listing.name, hugging_face.saved_as(config)):
+            raise InputError(f"{repository} has not been trained to answer questions. Give a model that has.")
+        return with_tokenizer(listing, repository)
+
+    def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
+        return list_questions(path, columns)
+
+    def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
+        kind = partial(Question, width=spec.preprocessing.sequence_length)
+        return OverlapReader(split, device, spec.preprocessing, cut_context, kind)
+
+    def for_callers(self, model: Any) -> nn.Module:
+        (model := copy.copy(model)).joins = False
+        return model
+
+    def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
+        model.joins = False
+        return super().traced(model, inputs, has_heads)
+
+    def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
+        return {name: {0: "batch", 1: "length"} for name in (*inputs.tensors, *_OUTPUTS)}
+
+    def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+        return 2 * super().divergence(_halves(student), _halves(teacher), temperature)
+
+    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        return super().direction(_halves(rows), temperature, generator).reshape(rows.shape)
+
+    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[_Span]:
+        return [_best_span(logits, row) for logits, row in zip(rows.numpy(), truth, strict=True)]
+
+    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
+        right = [truth[places[0]].sample.truth for places in by_sample(truth)]
+        return _compare(_answers(kept, truth), right) if all(right) else []
+
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
+        found, _ = _compare(_answers(kept, truth), [(text,) for text in _answers(teacher, truth)])
+        return replace(found, name="F1 against the teacher")
+
+    def chance(self, truth: list[Row]) -> float:
+        return 0
+
+
+def _halves(rows: torch.Tensor) -> torch.Tensor:
+    return rows.reshape(2 * len(rows), -1)
+
+
+def _best_span(logits: np.ndarray, row: Row) -> _Span:
+    starts, ends = logits.reshape(2, -1)
+    inside, abstaining = np.flatnonzero(row.detail[:, 0] != NOWHERE), float(starts[0] + ends[0])
+    if not len(inside):
+        return _Span(-np.inf, NO_ANSWER, abstaining)
+    lengths = inside[None] - inside[:, None]
+    scores = np.where((lengths >= 0) & (lengths < _LONGEST_ANSWER), starts[inside, None] + ends[inside], -np.inf)
+    first, last = inside[list(np.unravel_index(scores.argmax(), scores.shape))]
+    return _Span(float(scores.max()), row.sample.texts[1][row.detail[first, 0] : row.detail[last, 1]], abstaining)
+
+
+def _answers(kept: list[_Span], truth: list[Row]) -> list[str]:
+    """Only where the data has questions with no answer may a model give none."""
+    may_abstain, answers = any(row.sample.truth == (NO_ANSWER,) for row in truth), []
+    for spans in ([kept[place] for place in places] for places in by_sample(truth)):
+        best = max(spans, key=lambda span: span.score)
+        answers.append(NO_ANSWER if may_abstain and min(x.abstaining for x in spans) > best.score else best.text)
+    return answers
+
+
+def _compare(given: list[str], right: list[tuple[str, ...]]) -> list[Measure]:
+    with needs_extra("transformers"):
+        from torchmetrics.functional.text import squad
+
+    found = [
+        squad({"id": "", "prediction_text": text}, {"id": "", "answers": {"text": list(answers)}})
+        for text, answers in zip(given, right, strict=True)
+    ]
+    names = {"F1": "f1", "exact match": "exact_match"}
+    return [Measure(name, np.array([float(x[key]) for x in found]), factor=1) for name, key in names.items()]

@@ -1,0 +1,280 @@
+"""A module of the user's own, on samples that their own code gives. A row is all outputs of a sample, flattened."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from slimgate.core.base.errors import InputError, first_line
+from slimgate.core.base.imports import names_code, resolve
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import Augmentation, DataConfig
+from slimgate.core.data.batch import Inputs, Reader, Row
+from slimgate.core.data.classes import ModelLabels
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.dataset import Sample, Split, TrainingData
+from slimgate.core.data.own_data import ItemReader, list_items, read_batch, read_items
+from slimgate.core.data.signature import Signature, name_inputs
+from slimgate.core.data.sources import Contents
+from slimgate.core.models.bundle import Bundle, ModelSpec
+from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.models.scores import AGREEMENT
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.models.weights import load_weights
+from slimgate.core.structure.adapter import Adapter, leaves, mapped
+from slimgate.core.structure.graph.recorder import Slot
+from slimgate.core.tasks import own
+from slimgate.core.tasks.choice import kl_by_row
+from slimgate.core.tasks.measured import EXPLAINED, Measure, Measured, measure_spread, signs
+
+_TRIED = 16  # Samples, which show the outputs' shapes and spread.
+_NUDGE = 0.1  # Of an output's spread.
+
+
+class _Kept(NamedTuple):
+    prediction: Any
+    likeness: float
+
+
+class AnyModule(Measured):
+    keys = ("data.args", "finetune.label_loss")
+    fewest, counted = "ten", "samples"
+    feature_weight = 2.0
+
+    @cached_property
+    def _own(self) -> own.Task:
+        """Imported only to train or to score, so that a bundle opens without it."""
+        path = self.own_task
+        found = resolve(path) if path else own.Task
+        task = found() if isinstance(found, type) and issubclass(found, own.Task) else found
+        if not isinstance(task, own.Task):
+            raise InputError(f"model.task is {path}, which is no subclass of slimgate.core.Task.")
+        return task
+
+    @property
+    def _signature(self) -> Signature:
+        assert isinstance(self.spec.preprocessing, Signature)
+        return self.spec.preprocessing
+
+    def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        raise InputError(
+            f"To compress {repository} on a dataset of tensors, load it yourself: give `compress` the module, "
+            "or name a function that returns it in model.id. See docs/modules.md."
+        )
+
+    def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
+        raise InputError(f"A module of your own reads no files such as {path}. Name a dataset, as in data:Samples.")
+
+    def list_source(self, config: DataConfig, labels: ModelLabels) -> tuple[str, list[list[Sample]]]:
+        if not names_code(config.path):
+            return super().list_source(config, labels)
+        splits, self._contents = list_items(config)
+        return config.path, splits
+
+    def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
+        return {sample: self._contents[sample] for sample in samples}
+
+    def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
+        return ItemReader(split, device, spec.preprocessing)
+
+    def load_teacher(self, *_: Any, **__: Any) -> tuple[Bundle, bool]:
+        raise InputError("Only its data shows what this module takes, so it needs a run.")
+
+    def teacher_for(
+        self, source: TeacherSource, data: TrainingData, size: int | None, keep_all_classes: bool, train: bool | str
+    ) -> tuple[Bundle, bool]:
+        if train is True:
+            raise InputError("train_teacher.enabled is not for a module of your own: give a trained one.")
+        model = source.architecture.build()
+        if source.weights:
+            load_weights(model, source.architecture, [], Path(source.weights))
+        names, by_name = name_inputs(model, read_items(data.train, [0])[0])
+        architecture = source.architecture.model_copy(update={"keywords": names if by_name else []})
+        adapter, count = Adapter(model, names if by_name else []).eval(), len(data.train.samples)
+        batch = read_batch(data.train, names, sorted({*np.linspace(0, count - 1, _TRIED).astype(int).tolist()}))
+        slots = {name: Slot.of(x[0]) for name, x in batch.inputs.tensors.items()}
+        with _blaming(f"The model does not run on {', '.join(f'{x} of {slots[x]}' for x in slots)}"), torch.no_grad():
+            result = adapter.call(*batch.inputs)
+        outputs = _name_outputs(result, names, len(batch))
+        in_order = iter(outputs)
+        signature = Signature(
+            inputs=slots,
+            outputs={name: tuple(x.shape[1:]) for name, x in outputs.items()},
+            nesting=mapped(result, lambda _: next(in_order)),
+            classifies=_are_classes([row.detail for row in batch.targets], list(outputs.values())),
+        )
+        spread = list(map(measure_spread, outputs.values()))
+        spec = ModelSpec(architecture=architecture, preprocessing=signature, labels=[], spread=spread)
+        task = spec.task
+        assert isinstance(task, AnyModule)
+        task._try_own_code(torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1), batch.targets)
+        return Bundle(adapter, spec), False
+
+    def _try_own_code(self, rows: torch.Tensor, truth: list[Row]) -> None:
+        """Its faults show now, and not after the search."""
+        has_targets = truth[0].detail is not None
+        if not has_targets and own.defines(self._own, "loss"):
+            raise InputError("The loss needs targets, and the training samples have none.")
+        if has_targets and not self._can_score:
+            log.warning("The samples have targets, but there is no metric to score them with.")
+        with _blaming("The divergence fails"):
+            self.direction(rows, 1.0, torch.Generator())
+        if own.defines(self._own, "loss"):
+            with _blaming("The loss fails"):
+                self.label_loss(rows.clone().requires_grad_(), truth).backward()
+        with _blaming("The metric fails"):
+            self.quality([(rows, truth)], [])
+
+    @property
+    def _can_score(self) -> bool:
+        return own.defines(self._own, "score") or self._signature.classifies
+
+    def has_truth(self, split: Split) -> bool:
+        return self._can_score and read_batch(split, list(self._signature.inputs), [0]).targets[0].detail is not None
+
+    def learns_labels(self, data: TrainingData) -> bool:
+        return own.defines(self._own, "loss")
+
+    def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+        student, teacher = student.float(), teacher.float()
+        if own.defines(self._own, "divergence"):
+            return self._own.divergence(self._nested(student), self._nested(teacher))
+        if self._signature.classifies:
+            return kl_by_row(self._logits(student), self._logits(teacher)).mean()
+        return self._errors(student, teacher).mean() / 2
+
+    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        """For each output, the gradient after a small random step, scaled to the Hessian's trace.
+
+        This is exact for a squared error. Other divergences have their stiffest directions overrated.
+        """
+        rows, found = rows.detach().float(), []
+        parts = [part.reshape(len(rows), -1) for part in self._apart(rows).values()]
+        for place, (part, spread) in enumerate(zip(parts, self.spec.spread, strict=True)):
+            with torch.enable_grad():
+                moves = signs(part, generator).requires_grad_()
+                moved = torch.cat([*parts[:place], part + _NUDGE * spread * moves, *parts[place + 1 :]], 1)
+                rise = self.divergence(moved, rows, 1.0) - self.divergence(rows, rows, 1.0)
+                (gradient,) = torch.autograd.grad(rise, moves)
+            size = (2 * len(rows) * rise.detach().abs()).sqrt() / (_NUDGE * spread)
+            found.append(size * gradient / gradient.norm().clamp_min(1e-30))
+        return torch.cat(found, 1)
+
+    def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
+        joined = self._own.collate([row.detail for row in targets])
+        on_device = mapped(joined, lambda x: x.to(rows.device) if isinstance(x, torch.Tensor) else x)
+        return self._own.loss(self._nested(rows), on_device)
+
+    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[_Kept]:
+        if self._signature.classifies:
+            choices = self._logits(rows).argmax(-1)
+            likeness = (choices == self._logits(teacher).argmax(-1)).reshape(len(rows), -1).double().mean(1)
+        else:
+            likeness = 1 - self._errors(rows, teacher)
+        if own.defines(self._own, "score"):
+            decoded = self._own.decode(self._nested(rows))
+        else:
+            decoded = choices if self._signature.classifies else None
+        return [_Kept(mapped(decoded, lambda x, n=n: x[n]), share) for n, share in enumerate(likeness.tolist())]
+
+    def measures(self, kept: list[_Kept], truth: list[Row]) -> list[Measure]:
+        if not self._can_score or truth[0].detail is None:
+            return []
+        if not own.defines(self._own, "score"):
+            targets = [torch.as_tensor(row.detail).cpu() for row in truth]
+            known = [(x >= 0) & (x < self._logits_shape[0]) for x in targets]  # Others mark what is to be ignored.
+            counts = [
+                (int((x.prediction == y).sum()), int(z.sum())) for x, y, z in zip(kept, targets, known, strict=True)
+            ]
+            return [Measure.of_counts("accuracy", counts)]
+
+        def score(numbers: np.ndarray) -> float:
+            stacks = iter(default_collate([[x for _, x in leaves(kept[n].prediction)] for n in numbers]))
+            predictions = mapped(kept[0].prediction, lambda _: next(stacks))
+            return float(self._own.score(predictions, self._own.collate([truth[n].detail for n in numbers])))
+
+        return [Measure(self._own.metric, np.arange(len(kept)), score, factor=1)]
+
+    def likeness(self, kept: list[_Kept], teacher: list[_Kept], truth: list[Row]) -> Measure:
+        return Measure(AGREEMENT if self._signature.classifies else EXPLAINED, np.array([x.likeness for x in kept]))
+
+    def for_callers(self, model: Any) -> nn.Module:
+        (model := copy.deepcopy(model)).restore_convolutions()
+        return model.model
+
+    def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
+        model.restore_convolutions()
+        model.joins = False
+        return model, inputs
+
+    def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
+        return {name: {0: "batch"} for name in (*inputs.tensors, *self._signature.outputs)}
+
+    def _apart(self, rows: torch.Tensor) -> dict[str, torch.Tensor]:
+        shapes = self._signature.outputs
+        parts = rows.split([math.prod(shape) for shape in shapes.values()], 1)
+        return {name: part.reshape(len(rows), *shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+
+    def _nested(self, rows: torch.Tensor) -> Any:
+        return mapped(self._signature.nesting, self._apart(rows).__getitem__)
+
+    @property
+    def _logits_shape(self) -> tuple[int, ...]:
+        return next(iter(self._signature.outputs.values()))
+
+    def _logits(self, rows: torch.Tensor) -> torch.Tensor:
+        """With the classes last."""
+        return rows.reshape(len(rows), *self._logits_shape).movedim(1, -1)
+
+    def _errors(self, rows: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        """Each sample's squared error over the teacher's variance. All outputs count alike, whatever their size."""
+        parts = zip(self._apart(rows - teacher).values(), self.spec.spread, strict=True)
+        return torch.stack([(x / spread).square().reshape(len(x), -1).mean(1) for x, spread in parts]).mean(0)
+
+
+def _name_outputs(result: Any, inputs: list[str], samples: int) -> dict[str, torch.Tensor]:
+    outputs = {}
+    for path, part in leaves(result):
+        name = "_".join(map(str, path))
+        name = name if name[:1].isalpha() and name not in inputs else f"output_{name}".rstrip("_")
+        if not (isinstance(part, torch.Tensor) and part.is_floating_point() and part.shape[:1] == (samples,)):
+            found = f"{part.dtype} of {tuple(part.shape)}" if isinstance(part, torch.Tensor) else type(part).__name__
+            raise InputError(
+                f"For {samples} samples, the model's {name} is a {found}. Each output must be a tensor of floats "
+                "with one row for each sample: wrap the model so that it stops before any choice or loss."
+            )
+        if not part.isfinite().all():
+            raise InputError(f"The model's {name} holds a NaN or an infinity.")
+        outputs[name] = part
+    if not outputs:
+        raise InputError("The model returns nothing.")
+    return outputs
+
+
+def _are_classes(targets: list[Any], outputs: list[torch.Tensor]) -> bool:
+    """As PyTorch's cross-entropy takes them, for outputs that have not passed a softmax."""
+    if outputs[1:] or outputs[0].ndim < 2 or outputs[0].shape[1] < 2:
+        return False
+    if not all(isinstance(x, int | np.integer | np.ndarray | torch.Tensor) for x in targets):
+        return False
+    tensors, logits = [torch.as_tensor(x) for x in targets], outputs[0]
+    are_chances = logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-3
+    return not are_chances and all(not x.is_floating_point() and x.shape == logits.shape[2:] for x in tensors)
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # The user's code may raise anything.
+        raise InputError(f"{what}: {type(error).__name__}: {first_line(error)}") from error

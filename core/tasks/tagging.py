@@ -1,0 +1,130 @@
+"""A tag for each word: named entities, or parts of speech."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from slimgate.core.base.errors import needs_extra
+from slimgate.core.config.recipe import Augmentation
+from slimgate.core.data.batch import Inputs, Reader, Row
+from slimgate.core.data.columns import Columns
+from slimgate.core.data.dataset import Sample, Split, TrainingData
+from slimgate.core.data.row_readers import by_sample
+from slimgate.core.data.tagged_files import ENTITY_TAG, list_tagged
+from slimgate.core.data.windows import NOWHERE, OverlapReader, Words, cut_sentence
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.tasks.choice import Choice
+from slimgate.core.tasks.heads import output_of, with_head_for, with_labels
+from slimgate.core.tasks.measured import Measure, Measured
+from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, is_backbone, with_tokenizer
+
+# Most tokens are plainly no entity. This puts their mean KL on the scale that a classifier's has.
+_TOKENS_IN_A_DECISION = 10
+_AS_BIOES = {"L": "E", "U": "S"}
+
+
+class Tagging(Measured, Choice, OnTexts):
+    keys = (*Choice.keys, *TEXT_KEYS, "data.label_column", "model.labels")
+    auto_class = "AutoModelForTokenClassification"
+    fewest, counted = "ten sentences", "sentences with an entity"
+    cpu_share = 0.5  # A sentence teaches at each of its tokens.
+
+    def recognises(self, model_type: str, saved_as: str) -> bool:
+        return saved_as.endswith("ForTokenClassification")
+
+    def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        return replace(with_tokenizer(with_labels(listing, config), repository), headless=is_backbone(config))
+
+    def classes(self, data: TrainingData) -> list[str]:
+        return sorted({tag for sample in data.train.samples for tag in sample.truth})
+
+    def learns_labels(self, data: TrainingData) -> bool:
+        return data.train.has_truth
+
+    def load_teacher(
+        self,
+        source: TeacherSource,
+        classes: list[str],
+        size: int | None,
+        keep_all_classes: bool,
+        train: bool | str,
+        seed: int,
+    ) -> tuple[Bundle, bool]:
+        return with_head_for(self.build(source, size, seed), source, classes, train, seed)
+
+    def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
+        return list_tagged(path, columns)
+
+    def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
+        return OverlapReader(split, device, spec.preprocessing, cut_sentence, Words)
+
+    def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
+        return super().axes(inputs) | {self.output: {0: "batch", 1: "length"}}
+
+    def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+        return _TOKENS_IN_A_DECISION * super().divergence(student, teacher, temperature)
+
+    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        return _TOKENS_IN_A_DECISION**0.5 * super().direction(rows, temperature, generator)
+
+    def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
+        labels = tuple(self.spec.labels)
+        found = [
+            output_of(labels, row.sample.truth[word]) if word != NOWHERE and row.sample.truth else None
+            for row in targets
+            for word in row.detail.tolist()
+        ]
+        outputs = torch.tensor([NOWHERE if output is None else output for output in found], device=rows.device)
+        total = functional.cross_entropy(
+            rows, outputs, ignore_index=NOWHERE, reduction="sum", label_smoothing=smoothing
+        )
+        return _TOKENS_IN_A_DECISION * total / len(rows)
+
+    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[np.ndarray]:
+        return [choices.numpy() for choices in rows.argmax(1).split([len(row.detail) for row in truth])]
+
+    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
+        samples, labels = [truth[places[0]].sample for places in by_sample(truth)], tuple(self.spec.labels)
+        if not all(sample.truth for sample in samples):
+            return []
+        right = [[x if (n := output_of(labels, x)) is None else labels[n] for x in y.truth] for y in samples]
+        return [self._compare(self._tags(kept, truth), right)]
+
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
+        found = self._compare(self._tags(kept, truth), self._tags(teacher, truth))
+        return replace(found, name=f"{found.name} against the teacher")
+
+    def chance(self, truth: list[Row]) -> float | None:
+        return 0 if any(tag != "O" for row in truth for tag in row.sample.truth) else None
+
+    def _tags(self, kept: list[np.ndarray], truth: list[Row]) -> list[list[str]]:
+        """Of each sentence. A word that has no token, as an invisible one, is outside all entities."""
+        sentences = []
+        for places in by_sample(truth):
+            sentences.append(tags := ["O"] * len(truth[places[0]].sample.texts))
+            for place in places:
+                for word, output in zip(truth[place].detail.tolist(), kept[place].tolist(), strict=True):
+                    if word != NOWHERE:
+                        tags[word] = self.spec.labels[output]
+        return sentences
+
+    def _compare(self, given: list[list[str]], right: list[list[str]]) -> Measure:
+        pairs = list(zip(given, right, strict=True))
+        if not all(map(ENTITY_TAG.fullmatch, self.spec.labels)):
+            return Measure.of_counts("tag accuracy", [(sum(map(str.__eq__, x, y)), len(x)) for x, y in pairs])
+        entities = [(_entities(x), _entities(y)) for x, y in pairs]
+        return Measure.of_counts("entity F1", [(2 * len(x & y), len(x) + len(y)) for x, y in entities])
+
+
+def _entities(tags: list[str]) -> set[tuple[str, int, int]]:
+    """As the CoNLL script finds them."""
+    with needs_extra("transformers"):
+        from seqeval.metrics.sequence_labeling import get_entities
+
+    return set(get_entities([_AS_BIOES.get(tag[:1], tag[:1]) + tag[1:] for tag in tags]))
