@@ -64,13 +64,23 @@ IMAGENET_RUNS = {
     "1k-budget": Run("ResNet-18, 2×, fp32, in 8 min", RESNET18, "imagenet1k", 2, "fp32", _BUDGETED),
 }
 _EMBEDDER, _RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-RANKED_RUNS = {
+_ANSWERER, _TAGGER = "distilbert/distilbert-base-cased-distilled-squad", "dslim/bert-base-NER"
+ABSTRACT_LENGTH = {"workload.sequence_length": 256}
+TASK_RUNS = {
     "embedder-2x": Run("MiniLM on stsb, 2×, fp32", _EMBEDDER, "stsb", 2, "fp32"),
     "embedder-4x": Run("MiniLM on stsb, 4×, auto", _EMBEDDER, "stsb", 4, "auto"),
     "reranker-2x": Run("MiniLM on trecqa, 2×, fp32", _RERANKER, "trecqa", 2, "fp32"),
     "reranker-4x": Run("MiniLM on trecqa, 4×, auto", _RERANKER, "trecqa", 4, "auto"),
+    "embedder-wikitext": Run("MiniLM on stsb and wikitext2, 2×, fp32", _EMBEDDER, "stsb", 2, "fp32"),
+    "embedder-scifact": Run("MiniLM on scifact, 2×, fp32", _EMBEDDER, "scifact", 2, "fp32", ABSTRACT_LENGTH),
+    "answerer-2x": Run("DistilBERT on squad, 2×, fp32", _ANSWERER, "squad", 2, "fp32"),
+    "answerer-4x": Run("DistilBERT on squad, 4×, auto", _ANSWERER, "squad", 4, "auto"),
+    "tagger-2x": Run("BERT on wnut17, 2×, fp32", _TAGGER, "wnut17", 2, "fp32"),
+    "tagger-4x": Run("BERT on wnut17, 4×, auto", _TAGGER, "wnut17", 4, "auto"),
+    "dinov2": Run("DINOv2-small on imagewoof, 1.5×, fp32", "facebook/dinov2-small", "imagewoof", 1.5, "fp32"),
+    "detr": Run("DETR on coco, 1.3×, auto", "detection:Detector", "coco", 1.3, "auto"),
 }
-RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | RANKED_RUNS
+RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | TASK_RUNS
 # Those that are set beside Torch-Pruning and the shortcuts.
 CONTESTED = ("1k-resnet18-2x", "1k-resnet18-4x", "1k-resnet50-2x", "1k-vit", "resnet18-2x")
 
@@ -82,7 +92,7 @@ class Setting:
         self.recipe = make_recipe({}, RUNS[run].keys(data) | (settings or {}))
         source, self.data, self.reporting = stages.fingerprint(self.recipe)
         self.teacher, _ = stages.load_teacher(
-            source, self.data, self.reporting, self.recipe.workload.input_size, False, False
+            source, self.data, self.reporting, self.recipe.workload.input_size, False, "auto"
         )
         self.feed = Feed(self.data, self.teacher)
 

@@ -43,7 +43,7 @@ class _Distillation(Objective):
             layer.training = isinstance(layer, torch.nn.BatchNorm2d)
         self._teacher = folded_copy(setting.teacher, setting.feed.device)
         self._config, self._task = config, student.spec.task
-        self._label_weight = float(self._task.labels_itself or bool(setting.data.classes))
+        self._label_weight = float(self._task.learns_labels(setting.data))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return weight_groups(self.module, self._config, _RELATIVE_RATE)

@@ -8,7 +8,7 @@ from benchmarks.page import Cells, Lines, number
 
 RESNETS, TRANSFORMERS, ZOO, LOAD = "ResNets", "Transformers", "The timm zoo", "Verdicts under load"
 IMAGENET = "ImageNet"
-RANKED = "Embedders and rerankers"
+TASKS = "Other tasks"
 
 
 def record(row: str, lines: Lines) -> None:

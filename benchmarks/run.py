@@ -17,22 +17,22 @@ from benchmarks import (
     load,
     magnitude,
     peer,
-    ranked,
     shortcuts,
     sizes,
+    tasks,
     toolbox,
     whole_runs,
     zoo,
 )
-from benchmarks.common import CONTESTED, RANKED_RUNS, RUNS, TRANSFORMER_RUNS
+from benchmarks.common import CONTESTED, RUNS, TASK_RUNS, TRANSFORMER_RUNS
 from benchmarks.results import record
 
 # Each takes the data folder, and gives `Lines`. What stands before a slash names a group.
 ROWS = {
-    **{name: partial(whole_runs.whole_run, name) for name in RUNS if name not in RANKED_RUNS},
-    **{name: partial(ranked.whole_run, name) for name in RANKED_RUNS},
-    **{f"rivals/{name}": partial(ranked.run_rivals, name) for name in ("embedder-2x", "reranker-2x")},
-    "scifact/embedder-2x": partial(ranked.search_scifact, "embedder-2x"),
+    **{name: partial(whole_runs.whole_run, name) for name in RUNS if name not in TASK_RUNS},
+    **{name: partial(tasks.whole_run, name) for name in TASK_RUNS},
+    **{f"rivals/{name}": partial(tasks.run_rivals, name) for name in TASK_RUNS if name.endswith("-2x")},
+    **{f"scifact/{name}": partial(tasks.search_scifact, name) for name in ("embedder-2x", "embedder-wikitext")},
     **{f"peer/{name}": partial(peer.run_peer, name) for name in CONTESTED},
     **{f"shortcut/{name}": partial(shortcuts.feed_smaller, name) for name in CONTESTED},
     **{f"{name}-magnitude": partial(magnitude.prune_by_magnitude, name) for name in TRANSFORMER_RUNS},

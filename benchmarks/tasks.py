@@ -1,40 +1,57 @@
-"""Embedders and rerankers, each beside what a user would do instead."""
+"""Embedders, rerankers, taggers, answerers and a detector, each beside what a user would do instead."""
 
+import os
+import shutil
 from pathlib import Path
 
-from benchmarks.common import RUNS, WORK, Setting
+from benchmarks.common import ABSTRACT_LENGTH, RUNS, WORK, Setting
 from benchmarks.page import Lines
 from benchmarks.plain_distillation import distil_for
-from benchmarks.results import RANKED, to_match
+from benchmarks.results import TASKS, to_match
 from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed
 from slimgate.core.runtimes.export import export_baseline, export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 
 _PAIRS = 60
-_ABSTRACT_TOKENS = 256
+_EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def whole_run(name: str, data: Path) -> Lines:
-    run = RUNS[name]
-    _, seconds, _, report = run_slimgate(new_folder(name), run.keys(data))
+    run, folder = RUNS[name], new_folder(name)
+    keys = run.keys(data)
+    if name == "embedder-wikitext":
+        keys["data.path"] = str(shutil.copytree(data / run.data, folder / "data"))
+        shutil.copyfile(data / "wikitext2/train.txt", folder / "data/train.txt")
+    elif name == "detr":
+        keys |= {
+            "model.task": "detection:Detection",
+            "data.path": "detection:coco",
+            "data.args.root": str(data / "coco"),
+        }
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_EXAMPLES), os.environ.get("PYTHONPATH")]))
+    _, seconds, _, report = run_slimgate(folder, keys)
     if not report:
         raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     line = {"run": run.title, "metric": report["metric"]}
     line |= {role: f"{report[role]['score']:.1f}" for role in ("teacher", "student")}
     line |= {"speed-up": f"{report['speedup']:.2f}×", "precision": report["precision"]}
     line |= {"distillation": f"{report['step_seconds']['kd_finetune'] / 60:.1f} min", "time": f"{seconds / 60:.1f} min"}
-    yield RANKED, line
+    yield TASKS, line
 
 
 def run_rivals(name: str, data: Path) -> Lines:
     """ONNX Runtime's dynamic int8; every other layer dropped, with the run's distillation time; and both."""
-    (ours, seconds, remark), setting = to_match(RANKED, name, "distillation"), Setting(data, name)
-    teacher, workload = setting.teacher, setting.recipe.workload
+    (ours, seconds, remark), setting = to_match(TASKS, name, "distillation"), Setting(data, name)
+    # The run's own, which may have been given a new head.
+    (stored,) = (WORK / name).glob(".slimgate/**/train_teacher/teacher/**/manifest.json")
+    setting.teacher = teacher = Bundle.open(stored.parent)
+    setting.feed, workload = Feed(setting.data, teacher), setting.recipe.workload
     blocks = [site.name for site in teacher.structure.sites if site.kind == "block"]
     halved = teacher.pruned({block: [] for number, block in enumerate(blocks) if number // 2 % 2})
     halved, spent = distil_for(setting, halved, seconds)
@@ -49,17 +66,15 @@ def run_rivals(name: str, data: Path) -> Lines:
         line = {"run": f"{ours['run'].partition(',')[0]}, {title}", "metric": scores.student.metric}
         line |= {"teacher": f"{scores.teacher.score:.1f}", "student": f"{scores.student.score:.1f}"}
         line |= {"speed-up": f"{speedup:.2f}×", "precision": precision}
-        yield RANKED, line | ({"distillation": f"{spent / 60:.1f} min{remark}"} if model is halved else {})
+        yield TASKS, line | ({"distillation": f"{spent / 60:.1f} min{remark}"} if model is halved else {})
 
 
 def search_scifact(name: str, data: Path) -> Lines:
     """With the student that the row `name` has left, on abstracts that are longer than any text it was trained on."""
-    teacher = Setting(data, name, {"workload.sequence_length": _ABSTRACT_TOKENS}).teacher
+    teacher = Setting(data, name, ABSTRACT_LENGTH).teacher
     split = index_for_scoring(DataConfig(path=str(data / "scifact")), teacher.spec.task)
     scores = evaluate(teacher, Bundle.open(WORK / name / "out"), split, "cpu")
-    metric, line = (
-        scores.student.metric,
-        {"run": f"{RUNS[name].title}, on scifact", "teacher": f"{scores.teacher.score:.1f}"},
-    )
-    for title, points in {metric: scores.student.score, **(scores.student.other_scores or {})}.items():
-        yield RANKED, line | {"metric": title, "student": f"{points:.1f}"}
+    teachers, students = scores.teacher.named_scores, scores.student.named_scores
+    for metric in (name for name in students if name.startswith("nDCG")):
+        line = {"run": f"{RUNS[name].title}, on scifact", "metric": metric}
+        yield TASKS, line | {"teacher": f"{teachers[metric]:.1f}", "student": f"{students[metric]:.1f}"}
