@@ -18,7 +18,7 @@ class Table(nn.Module):
 
     def forward(self, numbers, kind, unused=None):
         state = self.body(torch.cat([numbers, self.kinds(kind)], 1))
-        return {"price": 1000 * self.price(state)[:, 0], "more": (self.more(state), None)}
+        return {"price": 1000 * self.price(state).squeeze(), "more": (self.more(state), None)}
 
 
 class Signal(nn.Module):

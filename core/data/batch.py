@@ -177,6 +177,10 @@ class Reader(ABC):
     def spread(self, most: int | None) -> list[int]:
         return np.linspace(0, len(self) - 1, min(len(self), most or len(self))).round().astype(int).tolist()
 
+    def dealt(self, indices: list[int], parts: int) -> list[list[int]]:
+        """Into parts that each hold whole samples, and are spread as these are."""
+        return [indices[part::parts] for part in range(parts)]
+
     def grouped(self, indices: list[int]) -> list[list[int]]:
         indices, size = self.arranged(indices), self.scored_together
         return [indices[start : start + size] for start in range(0, len(indices), size)]

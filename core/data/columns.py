@@ -18,6 +18,10 @@ from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import Table
 
 _TRUTH = {"true": 1.0, "false": 0.0}
+# NumPy puts no commas between items, and `array(..., dtype=...)` around an inner list.
+_PRINTED = re.compile(
+    r"""array(?=\()|,\s*dtype=[^)]*|(?P<item>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+)(?P<gap>\s+(?=['"\w.+-]))?"""
+)
 
 
 @dataclass
@@ -95,16 +99,21 @@ def cell(row: dict[str, Any], column: str, where: str) -> str:
 
 def listed(row: dict[str, Any], column: str, where: str) -> list[str] | None:
     """The entries of a cell that holds a list."""
-    value = literal(row.get(column))
+    if isinstance(value := literal(row.get(column)), list) and ... in value:
+        raise InputError(f"{where}: the list in {column} was shortened when it was saved. Save it as JSONL.")
     return [cell({column: entry}, column, where) for entry in value] if isinstance(value, list) else None
 
 
 def literal(value: Any) -> Any:
-    """In a CSV file, a list or a dict stands as Python or JSON prints it."""
+    """In a CSV file, a list or a dict stands as Python, JSON or NumPy prints it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return ast.literal_eval(value.strip())
+            return ast.literal_eval(_PRINTED.sub(_as_python, value.strip()))
     return value
+
+
+def _as_python(found: re.Match[str]) -> str:
+    return found["item"] + "," * bool(found["gap"]) if found["item"] else ""
 
 
 def number(written: str) -> float | None:

@@ -133,10 +133,11 @@ def _made(path: str, args: str) -> dict[str, Any]:
 def _indexable(data: Any) -> Any:
     if isinstance(data, DataLoader):
         items = _indexable(data.dataset)
-        items = Subset(items, sorted(data.sampler.indices)) if hasattr(data.sampler, "indices") else items
-        return (
-            items if data.collate_fn is default_collate or not data.batch_sampler else _Collated(items, data.collate_fn)
-        )
+        sampler = getattr(data.batch_sampler, "sampler", data.sampler)
+        if isinstance(chosen := getattr(sampler, "indices", sampler), Sequence | np.ndarray | torch.Tensor):
+            items = Subset(items, sorted(map(int, chosen)))
+        is_plain = data.collate_fn is default_collate or data.batch_sampler is None
+        return items if is_plain else _Collated(items, data.collate_fn)
     if isinstance(data, IterableDataset):
         return list(data)
     if isinstance(data, tuple | Mapping):

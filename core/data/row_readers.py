@@ -30,6 +30,10 @@ class RowReader(TextReader):
         chosen = np.linspace(0, samples - 1, count).round().astype(int)
         return [row for sample in chosen for row in range(*self._starts[sample : sample + 2])]
 
+    def dealt(self, indices: list[int], parts: int) -> list[list[int]]:
+        samples = [list(rows) for _, rows in itertools.groupby(indices, lambda index: self.row(index).group)]
+        return [list(itertools.chain(*samples[part::parts])) for part in range(parts)]
+
     def row(self, index: int) -> Row:
         return Row(index, int(np.searchsorted(self._starts, index, "right")), self.split.samples[index])
 

@@ -50,6 +50,10 @@ class Layout(ABC):
         """Of those that can be read."""
         return {sample: hash_parts(sample.texts) for sample in samples}
 
+    def drawn_by(self, sample: Sample) -> tuple[str, ...]:
+        """Samples that share this are set aside together, but for one group at the edge."""
+        return sample.texts or (sample.name,)
+
     def most_scored(self, config: DataConfig) -> int | None:
         return None
 
@@ -59,9 +63,9 @@ def index_data(config: DataConfig, layout: Layout, labels: ModelLabels = None) -
     root, (train, *rest), contents = _read_splits(config, layout, labels)
     if unseen := sorted(map(str, {x.label for split in rest for x in split} - {x.label for x in train})):
         raise InputError(f"The train split of {root} has no samples of: {', '.join(unseen[:10])}.")
-    train, reporting = (train, rest.pop()) if rest else _set_aside(train, _REPORTING_SHARE, contents)
+    train, reporting = (train, rest.pop()) if rest else _set_aside(train, _REPORTING_SHARE, contents, layout)
     share = min(config.holdout, MOST_HELD_OUT / len(train))
-    train, holdout = (train, rest.pop()) if rest else _set_aside(train, share, contents)
+    train, holdout = (train, rest.pop()) if rest else _set_aside(train, share, contents, layout)
     if not holdout or not reporting:
         raise InputError(f"{root} has too few samples to set some aside; give at least {layout.fewest}.")
     if absent := sorted(map(str, {sample.label for sample in train} - {sample.label for sample in reporting})):
@@ -125,9 +129,11 @@ def _unseen(scored: list[Sample], used: list[Sample], contents: Contents) -> lis
     return [sample for sample in scored if contents[sample] not in names]
 
 
-def _set_aside(samples: list[Sample], share: float, contents: Contents) -> tuple[list[Sample], list[Sample]]:
+def _set_aside(
+    samples: list[Sample], share: float, contents: Contents, layout: Layout
+) -> tuple[list[Sample], list[Sample]]:
     """A stratified split by the hash of each text or file name, so that new samples move few of the old ones."""
-    drawn, by_label = sorted(samples, key=lambda x: hash_parts(x.texts or [x.name])), defaultdict(list)
+    drawn, by_label = sorted(samples, key=lambda x: hash_parts(layout.drawn_by(x))), defaultdict(list)
     for sample in drawn:
         by_label[sample.label].append(sample)
     aside = {x for group in by_label.values() for x in group[: min(max(1, round(share * len(group))), len(group) - 1)]}

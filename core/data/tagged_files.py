@@ -30,7 +30,8 @@ def _read(path: Path, columns: Columns) -> Iterator[Sample]:
     if (suffix := path.suffix.lower()) in (*_CONLL_SUFFIXES, *_EITHER_SUFFIXES):
         lines = [(n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), start=1)]
         tagged = [bool(ENTITY_TAG.fullmatch(line.split()[-1])) for _, line in lines if line]
-        if suffix in _CONLL_SUFFIXES or 2 * sum(tagged) > len(tagged):
+        has_header = suffix == ".tsv" and find_columns(lines[0][1].split("\t"), _USUAL_WORDS)
+        if suffix in _CONLL_SUFFIXES or (2 * sum(tagged) > len(tagged) and not has_header):
             refuse_named_columns(path, columns)
             return _conll(path, lines)
         if suffix == ".txt":

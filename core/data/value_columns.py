@@ -51,16 +51,15 @@ class LabelSets(_Values):
 
     def _listed(self, path: Path, table: Table, label: str) -> list[list[str]]:
         lists = [listed(row, label, f"{path}, {place}") for place, row in table.items()]
-        if any(x is not None for x in lists):
-            sets = [x or [] for x in lists]
-            # A row of zeros and ones for each output. Numbers of outputs never repeat.
-            if len({len(x) for x in sets}) == 1 and all(number(y) in (0, 1) for x in sets for y in x) and sets[0][1:]:
-                return [[str(place) for place, flag in enumerate(x) if number(flag)] for x in sets]
-            return [[name.strip() for name in x] for x in sets]
-        texts = [cell(row, label, f"{path}, {place}").strip() for place, row in table.items()]
-        if any(map(_SEPARATOR.search, texts)):
-            return [[name.strip() for name in _SEPARATOR.split(text)] for text in texts]
-        return [[text] if text in (self.labels or ()) else text.split() for text in texts]
+        if all(x is None for x in lists):
+            texts = [cell(row, label, f"{path}, {place}").strip() for place, row in table.items()]
+            separate = _SEPARATOR.split if any(map(_SEPARATOR.search, texts)) else str.split
+            lists = [[text] if text in (self.labels or ()) else separate(text) for text in texts]
+        sets = [[name.strip() for name in x or []] for x in lists]
+        is_square = len({len(x) for x in sets}) == 1 and len(sets[0]) > 1
+        if is_square and all(number(flag) in (0, 1) for x in sets for flag in x):  # A flag for each output.
+            return [[str(place) for place, flag in enumerate(x) if number(flag)] for x in sets]
+        return sets
 
 
 class Numbers(_Values):

@@ -56,7 +56,7 @@ class Feed:
         reader = open_reader(self.data.holdout, self._spec, self.device)
         chosen = reader.spread(most)
         turns = max(1, len(chosen) // max(most // self.effort.plenty, _LEAST_HELD_OUT))
-        return reader, [reader.grouped(chosen[turn::turns]) for turn in range(turns)]
+        return reader, [reader.grouped(part) for part in reader.dealt(chosen, turns)]
 
     def batch(self, purpose: str, number: int, size: int, most: int | None = None) -> Batch:
         """Batch `number` of an endless, augmented stream that is shuffled anew in each epoch, or its first `most`."""

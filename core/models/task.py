@@ -40,6 +40,7 @@ class Task(Layout, ABC):
     output = "logits"
     phases: tuple[str, ...] = ()  # Values of `workload.phase` that the report shows side by side.
     temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
+    has_own_space = False  # Whether its outputs mean something only beside those of the same teacher.
     cpu_share = 1.0  # Of the usual samples and steps.
     # `task_of` sets these.
     spec: "ModelSpec"

@@ -26,8 +26,9 @@ def load_weights(
         select_outputs(model.get_submodule(head), [0] * len(state[f"{head}.weight"]))
     # Older checkpoints store buffers that the model now computes.
     unused = dict(model.named_buffers()).keys() - model.state_dict().keys()
-    if architecture.args.get("num_classes") == 0:  # The classifier stays behind.
-        unused |= state.keys() - model.state_dict().keys()
+    if architecture.library == "timm" and architecture.args.get("num_classes") == 0:
+        named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
+        unused |= {key for key in state if key.rpartition(".")[0] in ([named] if isinstance(named, str) else named)}
     try:
         model.load_state_dict({key: tensor for key, tensor in state.items() if key not in unused})
     except RuntimeError as error:

@@ -208,8 +208,10 @@ class Planner:
             plan = plan_for(aim)
             measured = 1 / self._prober(base)(plan, 2 * _FEW_PAIRS).speedup
             cost = cost.scaled(measured / cost(base.structure.fractions(plan)))
+        # With every gate wide open there would be no loss, and so no gradient.
+        start = min(HEADROOM * aim, (aim + _whole(cost)) / 2)
         return Trial(
-            GatedStudent(base, initial_logits(damage, cost, HEADROOM * aim, limits), cost),
+            GatedStudent(base, initial_logits(damage, cost, start, limits), cost),
             mix.view,
             lambda: refit_layers(self._teacher, base.pruned(plan_for(aim)), self._feed, self._refit, base),
             self._distance,

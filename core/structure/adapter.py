@@ -10,22 +10,25 @@ from slimgate.core.structure.layers import SignalConv, replace_module
 
 
 class Adapter(nn.Module):
-    joins = True  # The file gives the outputs apart.
+    apart: list[tuple[int, ...]] | None = None  # The shape of each output, for the file, which does not join them.
 
     def __init__(self, model: nn.Module, keywords: list[str]) -> None:
         """Without `keywords`, the inputs are passed by position."""
         super().__init__()
         self.model, self.keywords = model.float(), keywords
         for name, layer in list(self.named_modules()):
-            if type(layer) is nn.Conv1d:
+            if type(layer) is nn.Conv1d and not (layer._forward_pre_hooks or layer._forward_hooks):
                 replace_module(self, name, SignalConv.of(layer))
 
     def call(self, *tensors: torch.Tensor) -> Any:
         return self.model(**dict(zip(self.keywords, tensors, strict=True))) if self.keywords else self.model(*tensors)
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        parts = tuple(part for _, part in leaves(self.call(*tensors)))
-        return torch.cat([part.reshape(len(part), -1) for part in parts], 1) if self.joins else parts
+        parts = [part for _, part in leaves(self.call(*tensors))]
+        # A model that ends in `squeeze()` gives a batch of one no axis.
+        if self.apart:
+            return tuple(part.reshape(-1, *shape) for part, shape in zip(parts, self.apart, strict=True))
+        return torch.cat([part.reshape(len(tensors[0]), -1) for part in parts], 1)
 
     def restore_convolutions(self) -> None:
         for name, layer in list(self.named_modules()):

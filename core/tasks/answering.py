@@ -48,6 +48,7 @@ class Answering(Measured, Choice, TrainedOnTexts):
     keys = (*TEXT_KEYS, "data.pair_column", "data.label_column", *(x for x in Choice.keys if "temperature" in x))
     auto_class, wrapper, usual_length, least_length = "AutoModelForQuestionAnswering", Answerer, 384, 16
     fewest, counted = "ten questions", "questions"
+    cpu_share = 0.65  # Timing and scoring so long an input take much of a run.
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         return saved_as.endswith("ForQuestionAnswering")
@@ -59,6 +60,9 @@ class Answering(Measured, Choice, TrainedOnTexts):
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_questions(path, columns)
+
+    def drawn_by(self, sample: Sample) -> tuple[str, ...]:
+        return sample.texts[1:]
 
     def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
         kind = partial(Question, width=spec.preprocessing.sequence_length)

@@ -36,6 +36,7 @@ from slimgate.core.tasks.choice import kl_by_row
 from slimgate.core.tasks.measured import EXPLAINED, Measure, Measured, measure_spread, signs
 
 _TRIED = 16  # Samples, which show the outputs' shapes and spread.
+_TOLERANCE = 1e-4
 _NUDGE = 0.1  # Of an output's spread.
 
 
@@ -98,11 +99,12 @@ class AnyModule(Measured):
             load_weights(model, source.architecture, [], Path(source.weights))
         names, by_name = name_inputs(model, read_items(data.train, [0])[0])
         architecture = source.architecture.model_copy(update={"keywords": names if by_name else []})
-        adapter, count = Adapter(model, names if by_name else []).eval(), len(data.train.samples)
+        count = len(data.train.samples)
         batch = read_batch(data.train, names, sorted({*np.linspace(0, count - 1, _TRIED).astype(int).tolist()}))
         slots = {name: Slot.of(x[0]) for name, x in batch.inputs.tensors.items()}
         with _blaming(f"The model does not run on {', '.join(f'{x} of {slots[x]}' for x in slots)}"), torch.no_grad():
-            result = adapter.call(*batch.inputs)
+            given = batch.inputs.changed(torch.clone)
+            result = model.float()(**given.tensors) if by_name else model.float()(*given)
         outputs = _name_outputs(result, names, len(batch))
         in_order = iter(outputs)
         signature = Signature(
@@ -113,9 +115,11 @@ class AnyModule(Measured):
         )
         spread = list(map(measure_spread, outputs.values()))
         spec = ModelSpec(architecture=architecture, preprocessing=signature, labels=[], spread=spread)
-        task = spec.task
+        rows = torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1)
+        adapter, task = Adapter(model, names if by_name else []).eval(), spec.task
+        _check_unchanged(adapter, batch.inputs, rows)
         assert isinstance(task, AnyModule)
-        task._try_own_code(torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1), batch.targets)
+        task._try_own_code(rows, batch.targets)
         return Bundle(adapter, spec), False
 
     def _try_own_code(self, rows: torch.Tensor, truth: list[Row]) -> None:
@@ -146,7 +150,8 @@ class AnyModule(Measured):
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         student, teacher = student.float(), teacher.float()
         if own.defines(self._own, "divergence"):
-            return self._own.divergence(self._nested(student), self._nested(teacher))
+            with torch.autocast(student.device.type, enabled=False):
+                return self._own.divergence(self._nested(student), self._nested(teacher))
         if self._signature.classifies:
             return kl_by_row(self._logits(student), self._logits(teacher)).mean()
         return self._errors(student, teacher).mean() / 2
@@ -169,9 +174,17 @@ class AnyModule(Measured):
         return torch.cat(found, 1)
 
     def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
-        joined = self._own.collate([row.detail for row in targets])
-        on_device = mapped(joined, lambda x: x.to(rows.device) if isinstance(x, torch.Tensor) else x)
-        return self._own.loss(self._nested(rows), on_device)
+        loss = self._own.loss
+        if isinstance(loss, nn.Module):  # It may hold weights for the classes.
+            loss = copy.deepcopy(loss).to(rows.device)
+        with torch.autocast(rows.device.type, enabled=False):
+            return loss(self._nested(rows), self._targets(targets, rows.device))
+
+    def _targets(self, truth: list[Row], device: torch.device | str) -> Any:
+        def placed(x: Any) -> Any:
+            return x.to(device, torch.float32 if x.is_floating_point() else None) if torch.is_tensor(x) else x
+
+        return mapped(self._own.collate([row.detail for row in truth]), placed)
 
     def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[_Kept]:
         if self._signature.classifies:
@@ -199,7 +212,7 @@ class AnyModule(Measured):
         def score(numbers: np.ndarray) -> float:
             stacks = iter(default_collate([[x for _, x in leaves(kept[n].prediction)] for n in numbers]))
             predictions = mapped(kept[0].prediction, lambda _: next(stacks))
-            return float(self._own.score(predictions, self._own.collate([truth[n].detail for n in numbers])))
+            return float(self._own.score(predictions, self._targets([truth[n] for n in numbers], "cpu")))
 
         return [Measure(self._own.metric, np.arange(len(kept)), score, factor=1)]
 
@@ -212,7 +225,7 @@ class AnyModule(Measured):
 
     def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
         model.restore_convolutions()
-        model.joins = False
+        model.apart = list(self._signature.outputs.values())
         return model, inputs
 
     def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
@@ -257,6 +270,18 @@ def _name_outputs(result: Any, inputs: list[str], samples: int) -> dict[str, tor
     if not outputs:
         raise InputError("The model returns nothing.")
     return outputs
+
+
+@torch.no_grad()
+def _check_unchanged(adapter: Adapter, inputs: Inputs, expected: torch.Tensor) -> None:
+    cause = (
+        "A second call of the model gives other outputs. It may draw random numbers, keep a state, "
+        "or read a Conv1d's weight, kernel_size or padding in its forward, which slimgate cannot follow"
+    )
+    with _blaming(cause):
+        error = (adapter(*inputs) - expected).abs().max()
+    if not error <= _TOLERANCE * expected.abs().max():
+        raise InputError(f"{cause}.")
 
 
 def _are_classes(targets: list[Any], outputs: list[torch.Tensor]) -> bool:

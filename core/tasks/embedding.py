@@ -16,7 +16,7 @@ _QUERIES_AT_ONCE = 64
 
 
 class Embedding(Measured):
-    output, feature_weight = "embeddings", 1.0
+    output, feature_weight, has_own_space = "embeddings", 1.0, True
 
     def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Row]) -> list[Measure]:
         """Against the labels, with unit vectors of one model for the queries and of another for what they search."""

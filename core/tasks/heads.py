@@ -38,8 +38,13 @@ def with_head_for(
 ) -> tuple[Bundle, bool]:
     """Keeps a head whole if it knows all these classes. Also says whether the model must be trained."""
     model, architecture, preprocessing = built
+    has_head, names = source.is_trained and not source.headless, tuple(source.origin.labels or ())
+    names_own_head = has_head and len(names) in architecture.heads.values()
+    # The recipe may name the outputs of a new head, for data that has only their numbers.
+    if classes and not names_own_head and len(_vocabulary(names).match(classes)) == len(classes):
+        source, classes, has_head = source.model_copy(update={"labels": None, "headless": True}), [*names], False
     labels = own_labels(source, architecture)
-    matched = _vocabulary(tuple(labels)).match(classes) if source.is_trained and not source.headless else {}
+    matched = _vocabulary(tuple(labels)).match(classes) if has_head else {}
     if train is True and not classes:
         raise InputError("train_teacher.enabled needs labels, but the data has none.")
     if is_new := len(matched) < len(classes):

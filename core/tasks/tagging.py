@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from slimgate.core.base.errors import needs_extra
+from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import Inputs, Reader, Row
 from slimgate.core.data.columns import Columns
@@ -33,7 +34,7 @@ class Tagging(Measured, Choice, OnTexts):
     keys = (*Choice.keys, *TEXT_KEYS, "data.label_column", "model.labels")
     auto_class = "AutoModelForTokenClassification"
     fewest, counted = "ten sentences", "sentences with an entity"
-    cpu_share = 0.5  # A sentence teaches at each of its tokens.
+    cpu_share = 0.35  # A sentence teaches at each of its tokens.
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         return saved_as.endswith("ForTokenClassification")
@@ -56,7 +57,10 @@ class Tagging(Measured, Choice, OnTexts):
         train: bool | str,
         seed: int,
     ) -> tuple[Bundle, bool]:
-        return with_head_for(self.build(source, size, seed), source, classes, train, seed)
+        teacher, untaught = with_head_for(self.build(source, size, seed), source, classes, train, seed)
+        if all(map(str.isdecimal, teacher.spec.labels)):
+            log.warning("The tags are only numbers, so no entities are scored. List their names in model.labels.")
+        return teacher, untaught
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_tagged(path, columns)

@@ -51,6 +51,8 @@ class TextClassification(OnTexts, Classification):
             return None if has_classes(table, config.label_column) else "text-embedding"
         if query_columns(names := header(table)) and not config.text_column:
             return "reranking"
+        if has_classes(table, config.label_column):
+            return None
         scored = find_columns(names, [config.label_column] if config.label_column else Numbers.usual)
         return "text-regression" if scored and has_fractions(table, scored[0]) else None
 

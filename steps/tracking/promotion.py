@@ -121,11 +121,11 @@ class _Candidate:
         try:
             with downloaded(rival) as theirs:
                 check_comparable(rival, theirs, self.folder)
-                if (
-                    judged_by_teacher(self.teacher.spec, self.reporting)
-                    and rival.tags.get(tags.TEACHER) != self.version.tags[tags.TEACHER]
-                ):
-                    raise Incomparable("had another teacher, and there are no labels to decide between the two")
+                if rival.tags.get(tags.TEACHER) != self.version.tags[tags.TEACHER]:
+                    if self.teacher.spec.task.has_own_space:
+                        raise Incomparable("had another teacher, so an index of its vectors would have to be rebuilt")
+                    if judged_by_teacher(self.teacher.spec, self.reporting):
+                        raise Incomparable("had another teacher, and there are no labels to decide between the two")
                 models = self._open(theirs, workload), self._open(self.folder, workload)
         except (BrokenVersion, InputError) as error:
             raise Incomparable(f"cannot be opened ({str(error).rstrip('.')})") from error

@@ -59,6 +59,8 @@ def test_each_way_to_save_questions_gives_the_same_samples(tmp_path):
     write_jsonl(tmp_path / "lines.json", rows)
     write_table(tmp_path / "pandas.csv", list(rows[0]), [x.values() for x in rows])
     write_table(tmp_path / "own.csv", ["Question", "context", "answer"], [[*[*x.values()][:2], "witty"] for x in rows])
+    printed = {"text": np.array(["witty"], object), "answer_start": np.array([3], np.int32)}
+    write_table(tmp_path / "numpy.csv", list(rows[0]), [(x | {"answers": printed}).values() for x in rows])
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "hub.parquet")
     expected = read(write_jsonl(tmp_path / "rows.jsonl", rows))
     assert {x for split in expected for x in split} == {((x["question"], x["context"]), ("witty",)) for x in rows}
@@ -77,6 +79,12 @@ def test_a_bad_file_names_its_fault(tmp_path, content, message):
     (tmp_path / "a.json").write_text(json.dumps(content))
     with pytest.raises(InputError, match=message):
         read(tmp_path / "a.json")
+
+
+def test_a_single_file_is_split_by_context(tmp_path):
+    rows = [x | {"question": word} for x in questions(50) for word in FILLERS[:4]]
+    train, _, reporting = ({texts[1] for texts, _ in x} for x in read(write_jsonl(tmp_path / "rows.jsonl", rows)))
+    assert (len(reporting), train & reporting) == (10, set())
 
 
 def pointing(first, last, abstaining=0.0):

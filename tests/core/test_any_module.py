@@ -8,7 +8,14 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from slimgate.core import InputError, compress, load
 from slimgate.core.base.imports import lend
@@ -61,6 +68,9 @@ def test_each_way_to_give_samples_gives_the_same_inputs_and_targets(opened):
         "subset": DataLoader(longer, sampler=SubsetRandomSampler(range(30))),
         "collated": DataLoader(range(30), batch_size=4, collate_fn=lambda indices: dataset[indices]),
         "stream": Stream(),
+        "listed": DataLoader(longer, sampler=range(30)),
+        "batched": DataLoader(longer, batch_sampler=BatchSampler(SubsetRandomSampler(range(30)), 4, False)),
+        "collated stream": DataLoader(Stream(), collate_fn=lambda items: default_collate(items)),
     }
     for name, data in ways.items():
         teacher, _, _, reporting = opened(table(), data)
@@ -80,6 +90,7 @@ def test_gates_slices_the_file_and_the_module_that_is_given_back_agree(opened, b
     assert surgery_error(teacher, plan) < 1e-5
     pruned, inputs = teacher.pruned(plan), teacher.example(5)
     check_parity(exported := export_onnx(pruned), inputs)
+    check_parity(exported, inputs[:1])
     assert {len(x.dims) for x in exported.onnx.graph().graph.initializer} <= {1, 2, 3}
     assert [type(x) for x in pruned.for_callers().modules()] == [type(x) for x in model.modules()]
     given_back = torch.cat([x.reshape(5, -1) for _, x in leaves(pruned.for_callers()(*inputs))], 1)
@@ -114,6 +125,11 @@ class Choosing(Signal):
         return super().forward(signal).argmax(1)
 
 
+class Causal(Signal):
+    def forward(self, signal):
+        return super().forward(nn.functional.pad(signal, (self.stem[0].kernel_size[0] - 1, 0)))
+
+
 @pytest.mark.parametrize(
     ("model", "data", "options", "message"),
     [
@@ -124,6 +140,7 @@ class Choosing(Signal):
         (Signal, lambda: signals()[0][:, :1], {}, r"does not run on signal of float32 \(1, 40\)"),
         (Signal, lambda: (signals()[0], torch.ones(3)), {}, "one row for each sample"),
         (Signal, lambda: iter(signals()), {}, "The data is a tuple_iterator"),
+        (Causal, signals, {}, "read a Conv1d's weight, kernel_size"),
         (Choosing, signals, {}, "the model's output is a torch.int64"),
         (Signal, signals, {"metric": lambda outputs, _: outputs["logits"]}, "The metric fails"),
         (Signal, signals, {"loss": lambda *_: torch.ones(())}, "The loss fails"),

@@ -71,6 +71,13 @@ def test_a_classifier_of_timm_leaves_its_head_behind(tmp_path, images, kind, set
     assert teacher.structure.has_heads == (kind == "vit")
 
 
+def test_the_checkpoint_of_a_deeper_model_is_refused(tmp_path, images):
+    save_file(timm.create_model("resnet18", num_classes=3).state_dict(), path := tmp_path / "model.safetensors")
+    settings = {"model.architecture": "resnet18", "model.args.layers": [1, 1, 1, 1], "model.task": "image-embedding"}
+    with pytest.raises(InputError, match="does not fit resnet18: Unexpected"):
+        open_run(path, images, **settings)
+
+
 def test_the_vote_is_that_of_scikit_learn_with_each_image_left_out(tmp_path, images):
     save_backbone(tmp_path, "resnet")
     teacher, _, _, reporting = open_run(tmp_path, images)

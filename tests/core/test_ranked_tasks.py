@@ -189,6 +189,14 @@ def test_a_bad_table_names_its_fault(tmp_path, task, header, rows, message):
         index_data(DataConfig(path=str(path)), task)
 
 
+def test_the_part_of_the_held_out_data_that_a_cpu_scores_has_whole_pairs(models):
+    samples = [Sample(str(n), None, ("a", "film"), (n,)) for n in range(7)]
+    reader = open_reader(
+        Split(root="", samples=samples, digest=""), teacher_of(models / EMBEDDING, EMBEDDING).spec, CPU
+    )
+    assert reader.dealt(reader.spread(None), 3) == [[0, 1, 6, 7, 12, 13], [2, 3, 8, 9], [4, 5, 10, 11]]
+
+
 def test_map_and_ndcg_are_those_worked_by_hand(models):
     samples = [
         Sample("1", None, ("it", "a very long film", "b", "c"), (0, 2, 1)),

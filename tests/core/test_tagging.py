@@ -68,6 +68,8 @@ def test_each_way_to_save_tags_gives_the_same_sentences(tmp_path):
         (tmp_path / name).write_bytes(text.encode())
     write_jsonl(tmp_path / "rows.jsonl", [{"tokens": words, "ner_tags": tags} for words, tags in rows])
     write_table(tmp_path / "pandas.csv", ["tokens", "tags"], rows)
+    write_table(tmp_path / "numpy.csv", ["tokens", "tags"], [map(np.array, row) for row in rows])
+    (tmp_path / "rows.tsv").write_text("tokens\ttags\n" + "".join("\t".join(map(" ".join, x)) + "\n" for x in rows))
     numbered = {"tokens": [x for x, _ in rows], "ner_tags": [list(map(TAGS.index, x)) for _, x in rows]}
     schema = {"huggingface": json.dumps({"info": {"features": {"ner_tags": {"feature": {"names": TAGS}}}}})}
     pyarrow.parquet.write_table(pyarrow.table(numbered, metadata=schema), tmp_path / "hub.parquet")
@@ -125,6 +127,18 @@ def test_other_tags_get_a_new_head_and_a_teacher_that_does_not_know_its_own_is_r
     assert (untaught, teacher.spec.labels) == (True, sorted(TAGS))
     with pytest.raises(InputError, match="near chance on this data: its entity F1"):
         compress(save_tagger(tmp_path / "same", TAGS[::-1]), data, speedup=2, settings={"data.holdout": 0.3})
+
+
+def test_the_recipe_names_the_tags_of_a_new_head_where_the_data_has_numbers(tmp_path):
+    rows = [{"tokens": words, "ner_tags": list(map(TAGS.index, tags))} for words, tags in sentences(30)]
+    model, path = save_tagger(tmp_path / "model", ["O", "B-PER", "I-PER"]), write_jsonl(tmp_path / "rows.jsonl", rows)
+    teacher, untaught, _, reporting = open_run(model, path, **{"model.labels": TAGS})
+    assert (teacher.spec.labels, untaught) == (TAGS, True)
+
+    def right(batch):
+        return torch.eye(5)[[int(row.sample.truth[word]) for row in batch.truth for word in row.detail]]
+
+    assert score_rows(teacher.spec, reporting, right).student.named_scores == {"entity F1": 100}
 
 
 @pytest.mark.slow

@@ -48,12 +48,21 @@ def test_the_task_follows_from_the_problem_type(teachers):
     assert found == [("text-multi-label", NAMES, False), ("text-regression", NAMES, False)]
 
 
+def test_a_lone_logit_with_classes_stays_a_classifier_beside_a_column_of_scores(tmp_path):
+    rows = [[text, flags[0], 0.5] for text, flags in texts(30)]
+    path = write_table(tmp_path / "data.csv", ["text", "label", "score"], rows)
+    assert open_run(save_model(tmp_path, None, ["LABEL_0"]), path)[0].spec.architecture.task == "text-classification"
+
+
 def test_each_way_to_save_several_labels_gives_the_same_flags(teachers, tmp_path):
     rows, spec = list(texts(30)), teachers[MULTI][0].spec
     for name, spell in {
         "semicolons": lambda x: "; ".join(named(x)),
         "spaces": lambda x: " ".join(named(x)),
         "pandas": named,
+        "numpy": lambda x: np.array(named(x)),
+        "numpy-flags": np.array,
+        "bare-flags": lambda x: ",".join(map(str, x)),
         "numbers": lambda x: ",".join(map(str, np.flatnonzero(x))),
     }.items():
         write_table(tmp_path / f"{name}.csv", ["text", "labels"], [[text, spell(flags)] for text, flags in rows])

@@ -215,6 +215,13 @@ def test_without_labels_a_new_teacher_cannot_judge_its_own_student(model, images
     assert decide(model.name, number, reader(1), make_data(images / "red").train).decision == "incomparable"
 
 
+def test_vectors_of_another_teacher_do_not_replace_the_champions_even_with_labels(model, monkeypatch):
+    monkeypatch.setattr(type(reader(1).spec.task), "has_own_space", True)
+    model.run(reader(1))
+    outcome = model.run(reader(3), teacher_sha256="second")
+    assert (outcome.decision, "would have to be rebuilt" in outcome.reason) == ("incomparable", True)
+
+
 def test_promote_keeps_the_limit_of_the_versions_own_recipe(model):
     submit(model.name, reader(3), settings={"promotion.max_drop": 0.5}, drop=1.0)
     assert "promotion.max_drop is 0.5" in model.cli("promote", 1)[1]
