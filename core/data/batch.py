@@ -97,8 +97,8 @@ class Batch:
         return self.labels[self.labels != NO_TARGET]
 
     def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        labels = None if self.labels is None else change(self.labels)
-        return replace(self, inputs=self.inputs.changed(change), labels=labels)
+        inputs = self.inputs.changed(change)
+        return replace(self, inputs=inputs, labels=None if self.labels is None else change(self.labels))
 
     def pin_memory(self) -> "Batch":
         """PyTorch's loader calls this, in a thread of its own."""

@@ -62,7 +62,6 @@ class Judge:
 
     def __init__(self, teacher: Bundle, feed: Feed) -> None:
         self._feed, self._labels = feed, teacher.spec.labels
-        self._has_head = bool(teacher.spec.architecture.heads)  # Which can take up a factor.
         self._expected = held_out_logits(teacher, feed)
 
     def __call__(self, model: nn.Module) -> Evaluation:
@@ -80,7 +79,8 @@ class Judge:
 
         def predictor(inputs: Inputs) -> torch.Tensor:
             rows, wanted = infer(model, inputs, self._feed).compute(), next(expected).compute()
-            for scale in totals if inputs.mask is None and self._has_head else [1.0]:
+            # Only a head, whose outputs have labels, can take up a factor.
+            for scale in totals if inputs.mask is None and self._labels else [1.0]:
                 totals[scale] += float(task.divergence(scale * rows, wanted, 1.0)) * len(rows)
             counts.append(len(rows))
             return rows

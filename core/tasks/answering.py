@@ -22,7 +22,7 @@ from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.measured import Measure, Measured
-from slimgate.core.tasks.text import TEXT_KEYS, Encoder, TrainedOnTexts, with_tokenizer
+from slimgate.core.tasks.text import TEXT_KEYS, Encoder, TrainedOnTexts, as_encoder
 
 _LONGEST_ANSWER = 30  # In tokens.
 _OUTPUTS = ("start_logits", "end_logits")
@@ -56,7 +56,7 @@ class Answering(Measured, Choice, TrainedOnTexts):
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         if not self.recognises(listing.name, hugging_face.saved_as(config)):
             raise InputError(f"{repository} has not been trained to answer questions. Give a model that has.")
-        return with_tokenizer(listing, repository)
+        return as_encoder(listing, repository, config)
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_questions(path, columns)

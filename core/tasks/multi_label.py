@@ -1,7 +1,6 @@
 """Any number of labels for each text or image, each by a logit of its own."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.heads import output_of, with_head_for, with_labels
 from slimgate.core.tasks.images import IMAGE_KEYS, OnImages, with_processor
 from slimgate.core.tasks.measured import Measure, Measured, signs
-from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, is_backbone, with_tokenizer
+from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, as_encoder
 
 _KEYS = (*Choice.keys, "data.label_column", "model.labels")
 
@@ -98,7 +97,7 @@ class TextMultiLabel(_MultiLabel, OnTexts):
     keys = (*_KEYS, *TEXT_KEYS, "data.pair_column")
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        return replace(with_tokenizer(with_labels(listing, config), repository), headless=is_backbone(config))
+        return as_encoder(with_labels(listing, config), repository, config)
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return check_truths(path, super().list_splits(path, columns), "labels")

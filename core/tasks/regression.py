@@ -1,7 +1,6 @@
 """One number, or several, for each text or image."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from slimgate.core.models.source import TeacherSource
 from slimgate.core.tasks.heads import own_labels, renewed, with_labels
 from slimgate.core.tasks.images import IMAGE_KEYS, OnImages, with_processor
 from slimgate.core.tasks.measured import EXPLAINED, Measure, Measured, measure_spread, signs
-from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, is_backbone, with_tokenizer
+from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, as_encoder
 
 _KEYS = ("data.label_column", "model.labels", "finetune.label_loss")
 _TRIED = 64  # Samples, which show the spread of the outputs where there are no labels.
@@ -128,7 +127,7 @@ class TextRegression(_Regression, OnTexts):
     keys = (*_KEYS, *TEXT_KEYS, "data.pair_column")
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        return replace(with_tokenizer(with_labels(listing, config), repository), headless=is_backbone(config))
+        return as_encoder(with_labels(listing, config), repository, config)
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return _checked(path, super().list_splits(path, columns))

@@ -23,7 +23,7 @@ from slimgate.core.models.source import TeacherSource
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.heads import output_of, with_head_for, with_labels
 from slimgate.core.tasks.measured import Measure, Measured
-from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, is_backbone, with_tokenizer
+from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, as_encoder
 
 # Most tokens are plainly no entity. This puts their mean KL on the scale that a classifier's has.
 _TOKENS_IN_A_DECISION = 10
@@ -40,7 +40,7 @@ class Tagging(Measured, Choice, OnTexts):
         return saved_as.endswith("ForTokenClassification")
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        return replace(with_tokenizer(with_labels(listing, config), repository), headless=is_backbone(config))
+        return as_encoder(with_labels(listing, config), repository, config)
 
     def classes(self, data: TrainingData) -> list[str]:
         return sorted({tag for sample in data.train.samples for tag in sample.truth})

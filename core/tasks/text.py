@@ -99,8 +99,12 @@ class TrainedOnTexts(OnTexts):
         return Bundle(model.eval(), ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])), False
 
 
-def is_backbone(config: dict[str, Any]) -> bool:
-    return hugging_face.saved_as(config).endswith(BACKBONES)
+def as_encoder(listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+    """For a task that can give a bare one a head."""
+    kind = hugging_face.saved_as(config)
+    if hugging_face.has_head(listing.name, "CAUSAL_LM") and not hugging_face.has_head(listing.name, "MASKED_LM"):
+        raise InputError(f"{repository} is a decoder, a {kind}; for {listing.task} slimgate takes only encoders.")
+    return replace(with_tokenizer(listing, repository), headless=kind.endswith(BACKBONES))
 
 
 def with_tokenizer(listing: Listing, repository: str | Path) -> Listing:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from slimgate.core.base.errors import InputError
 from slimgate.core.base.mirror import fresh_path
 from slimgate.core.config.recipe import Augmentation, DataConfig
 from slimgate.core.data.batch import Reader
@@ -22,7 +21,7 @@ from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.sentence_transformers import is_embedder
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.tasks.classification import Classification
-from slimgate.core.tasks.text import BACKBONES, TEXT_KEYS, OnTexts, is_backbone, with_tokenizer
+from slimgate.core.tasks.text import BACKBONES, TEXT_KEYS, OnTexts, as_encoder
 
 
 class TextClassification(OnTexts, Classification):
@@ -35,11 +34,8 @@ class TextClassification(OnTexts, Classification):
         return fits and hugging_face.has_head(model_type, "SEQUENCE_CLASSIFICATION")
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        if hugging_face.has_head(listing.name, "CAUSAL_LM") and not hugging_face.has_head(listing.name, "MASKED_LM"):
-            raise InputError(f"{repository} is a decoder with a classification head; slimgate takes only encoders.")
-        listing = with_tokenizer(super().describe_saved(listing, repository, config), repository)
-        headless = is_backbone(config)
-        return replace(listing, headless=headless, embeds=headless and is_embedder(repository))
+        listing = as_encoder(super().describe_saved(listing, repository, config), repository, config)
+        return replace(listing, embeds=listing.headless and is_embedder(repository))
 
     def better_for(self, source: TeacherSource, config: DataConfig) -> str | None:
         """The files of an embedder, a reranker or a regressor also suit a classifier, so the data has a say."""

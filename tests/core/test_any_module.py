@@ -142,7 +142,7 @@ class Causal(Signal):
         (Signal, lambda: iter(signals()), {}, "The data is a tuple_iterator"),
         (Causal, signals, {}, "read a Conv1d's weight, kernel_size"),
         (Choosing, signals, {}, "the model's output is a torch.int64"),
-        (Signal, signals, {"metric": lambda outputs, _: outputs["logits"]}, "The metric fails"),
+        (Signal, signals, {"metric": lambda outputs, _: outputs.logits}, "The metric fails"),
         (Signal, signals, {"loss": lambda *_: torch.ones(())}, "The loss fails"),
         (Signal, lambda: signals()[0], {"loss": nn.CrossEntropyLoss()}, "The loss needs targets"),
         (Signal, signals, {"settings": {"finetune.label_loss": 2}}, "needs a loss"),

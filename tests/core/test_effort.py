@@ -122,7 +122,7 @@ def test_effort_and_ranks_scale_a_gpus_amounts(on_gpu, monkeypatch):
 
 
 def test_the_epochs_are_those_of_the_batch_that_memory_gb_chose(on_gpu, feed, monkeypatch):
-    monkeypatch.setitem(loop._USUAL_STEPS, FinetuneConfig, 1)
+    monkeypatch.setitem(loop.USUAL_STEPS, FinetuneConfig, 1)
     monkeypatch.setattr(loop._Trainer, "fit_batch_size", lambda self, cap: feed.size)
     feed.effort, config = on_gpu(RESNET18), FinetuneConfig(memory_gb=1)
     assert loop.train(Probe(config), feed, config).summary["steps"] == 10

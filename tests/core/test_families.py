@@ -177,7 +177,7 @@ def test_other_libraries_slice_refit_export_and_reload(architecture, expected, i
 
 def test_another_head_on_a_known_backbone_needs_no_family():
     config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=2, num_attention_heads=2)
-    heads = (transformers.BertForSequenceClassification, transformers.BertForTokenClassification)
+    heads = (transformers.BertForSequenceClassification, transformers.BertForMaskedLM)
     known, new = (describe(Wrapper(head(config)), (16,)) for head in heads)
     assert new.sites == known.sites[:-1]
     assert (known.sites[-1].name, list(new.left_whole)) == ("stream", ["stream"])  # Its reader is not known.

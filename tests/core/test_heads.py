@@ -200,10 +200,10 @@ def test_a_text_model_with_one_output_needs_a_sign_that_it_classifies(tmp_path, 
 @pytest.mark.parametrize(
     ("problem", "outputs"), [("regression", 1), ("regression", 2), ("multi_label_classification", 2)]
 )
-def test_scores_and_several_labels_are_refused(tmp_path, problem, outputs):
+def test_scores_and_several_labels_are_not_taken_for_classes(tmp_path, problem, outputs):
     save_text_model(tmp_path, "bert", id2label=dict(enumerate("ab"[:outputs])), problem_type=problem)
-    with pytest.raises(InputError, match=problem):
-        load_model(tmp_path, ["a", "b"], labels=["a", "b"])
+    with pytest.raises(InputError, match=f"Its model.task is text-{problem[:5]}"):
+        load_model(tmp_path, ["a", "b"], labels=["a", "b"], task="text-classification")
 
 
 @pytest.mark.parametrize(
@@ -215,8 +215,9 @@ def test_outputs_that_are_no_logits_are_refused(tmp_path, ending, one):
 
 
 def test_features_are_not_taken_for_logits():
+    settings = {"pretrained": False, "args": {"num_classes": 0}, "task": "image-classification"}
     with pytest.raises(InputError, match="no classifier"):
-        load_model("mobilenetv3_small_050", [], pretrained=False, args={"num_classes": 0}, image_size=32)
+        load_model("mobilenetv3_small_050", [], image_size=32, **settings)
 
 
 @pytest.mark.parametrize("labels", [None, ["ham", "spam"], ["-1", "1"]])

@@ -81,11 +81,11 @@ def test_a_hugging_face_imagenet_model_knows_wordnet_ids(tmp_path):
 def test_a_backbone_another_task_and_a_wrong_size_are_refused(tmp_path):
     save_hugging_face(tmp_path, "vit", ["a", "b"], transformers.AutoModel)
     with pytest.raises(InputError, match="holds no classifier"):
-        load_model(tmp_path, [])
+        load_model(tmp_path, [], task="image-classification")
     with pytest.raises(InputError, match=r"does not run on images of the shape \(3, 48, 48\)"):
         load_model(tmp_path, [], image_size=48)
-    (tmp_path / "config.json").write_text('{"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}')
-    with pytest.raises(InputError, match="BertForQuestionAnswering of the type bert"):
+    (tmp_path / "config.json").write_text('{"model_type": "bert", "architectures": ["BertForMultipleChoice"]}')
+    with pytest.raises(InputError, match="BertForMultipleChoice of the type bert"):
         load_model(tmp_path, [])
 
 
