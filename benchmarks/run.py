@@ -27,11 +27,12 @@ from benchmarks import (
 from benchmarks.common import CONTESTED, RUNS, TASK_RUNS, TRANSFORMER_RUNS
 from benchmarks.results import record
 
+_RIVALLED = ("embedder-2x", "reranker-2x", "answerer-4x", "tagger-4x")
 # Each takes the data folder, and gives `Lines`. What stands before a slash names a group.
 ROWS = {
     **{name: partial(whole_runs.whole_run, name) for name in RUNS if name not in TASK_RUNS},
     **{name: partial(tasks.whole_run, name) for name in TASK_RUNS},
-    **{f"rivals/{name}": partial(tasks.run_rivals, name) for name in TASK_RUNS if name.endswith("-2x")},
+    **{f"rivals/{name}": partial(tasks.run_rivals, name) for name in _RIVALLED},
     **{f"scifact/{name}": partial(tasks.search_scifact, name) for name in ("embedder-2x", "embedder-wikitext")},
     **{f"peer/{name}": partial(peer.run_peer, name) for name in CONTESTED},
     **{f"shortcut/{name}": partial(shortcuts.feed_smaller, name) for name in CONTESTED},

@@ -117,6 +117,7 @@ class Effort:
     share: float  # Of the usual amounts.
     length: float = USUAL_LENGTH  # The mean number of tokens in a sample.
     factor: float = 1.0  # The recipe's `effort`.
+    stretch: float = 1.0  # How many times the usual steps are affordable in fine-tuning.
     plenty: ClassVar[int] = 1  # How many times a CPU's samples it takes,
     space: ClassVar[int] = 1  # and how many times the fixed amounts of memory.
 
@@ -126,7 +127,9 @@ class Effort:
         if device == "cuda":
             return GpuEffort.of(teacher, length or USUAL_LENGTH, factor)
         macs = _macs(teacher) * (length / teacher.spec.preprocessing.shape[0] if length else 1)
-        return cls(teacher.spec.task.cpu_share * min(1.0, _TRAINED_MACS / macs), length or USUAL_LENGTH, factor)
+        task, affordable = teacher.spec.task, _TRAINED_MACS / macs
+        stretch = max(1.0, min(task.most_stretch, affordable))
+        return cls(task.cpu_share * min(1.0, affordable), length or USUAL_LENGTH, factor, stretch)
 
     @classmethod
     def of_timing(cls, teacher: Bundle, workload: Workload) -> "Effort":
@@ -151,8 +154,8 @@ class Effort:
         return math.ceil(self.factor * self.share * usual * _USUAL_BATCH / self.batch_size)
 
     def covering_steps(self, usual: int, samples: int, batch_size: int) -> int:
-        """For a loop that gains from seeing all of its `samples`, which a CPU cannot afford."""
-        return self.steps(usual)
+        """For a loop that gains from seeing all of its `samples`, which a CPU can seldom afford."""
+        return self.steps(max(usual, int(min(self.stretch * usual, _EPOCHS * samples / _USUAL_BATCH))))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,6 +42,7 @@ class Task(Layout, ABC):
     temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
     has_own_space = False  # Whether its outputs mean something only beside those of the same teacher.
     cpu_share = 1.0  # Of the usual samples and steps.
+    most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.
     # `task_of` sets these.
     spec: "ModelSpec"
     own_task: str | None

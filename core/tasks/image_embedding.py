@@ -45,6 +45,7 @@ class ImageEmbedding(Embedding, OnImages):
     keys = IMAGE_KEYS
     auto_class, wrapper = "AutoModel", ImageEmbedder
     fewest, counted = "ten images", "images"
+    cpu_share = 0.3  # An image teaches with each value of its vector, and the refit leaves little to learn.
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         if not hugging_face.has_head(listing.name, "IMAGE_CLASSIFICATION") or "text_config" in config:

@@ -70,6 +70,7 @@ class TextEmbedding(Embedding, TrainedOnTexts):
     keys = (*TEXT_KEYS, "data.pair_column", "data.label_column")
     auto_class, wrapper, heads = "AutoModel", Embedder, 0
     fewest, counted = "ten texts", "texts, or pairs whose scores differ"
+    most_stretch = 4.0  # A whole vector takes longer to match than a class does.
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         settings, longest = read_embedder(repository)

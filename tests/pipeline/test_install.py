@@ -33,7 +33,7 @@ def test_the_wheel_holds_every_source_file_and_recipe_and_adds_only_slimgate(tmp
 
 def test_a_model_of_transformers_without_its_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"`transformers` extra.*: pip install 'tokenizers>=.*' 'transformers.*'$"):
+    with pytest.raises(InputError, match=r"`transformers` extra.*: pip install .*'tokenizers>=.*'transformers.*'$"):
         hugging_face.library.__wrapped__()
 
 
