@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from slimgate.core.base.errors import Fault, InputError
-from slimgate.core.base.hashing import hash_file, hash_parts
+from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.mirror import cache_folder
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.source import CHECKPOINT_SUFFIXES, TeacherSource, locate_teacher
@@ -24,9 +24,7 @@ def locate(config: ModelConfig) -> TeacherSource:
 
 def find_again(source: TeacherSource) -> TeacherSource:
     """The step that found the weights may have run on a machine that shares no disk with this one."""
-    if not source.weights or (
-        Path(source.weights).is_file() and hash_file(Path(source.weights)) == source.weights_sha256
-    ):
+    if source.is_at_hand:
         return source
     again = locate(source.origin)
     if again.digest != source.digest:

@@ -51,14 +51,13 @@ MIDDLES = {
     "shared_scale": lambda net, x: x * net.gamma.view(-1, 1, 1) + net.gamma.sum(),
     "twice": lambda net, x: net.first(x),
     "multiplier": lambda net, x: net.multiplier(x)[:, :16],
-    "counted": lambda _, x: x / x.shape[1],
     "fourier": lambda _, x: torch.fft.fft2(x).abs(),
 }
 ENDINGS = {"softmax": lambda y: y.softmax(1), "sigmoid": torch.sigmoid, "dict": lambda y: {"logits": y}}
 
 
 def unprunable():
-    return nn.Sequential(nn.Conv2d(3, 8, 32), nn.GroupNorm(2, 8), nn.Flatten(), nn.Linear(8, 3))
+    return nn.Sequential(nn.Conv2d(3, 8, 32), nn.Softmax(1), nn.Flatten(), nn.Linear(8, 3))
 
 
 class Wrapped(nn.Module):

@@ -51,6 +51,7 @@ class DataConfig(Section):
     text_column: str | None = None
     pair_column: str | None = None
     label_column: str | None = None
+    max_rows: PositiveInt = 100_000
     report_windows: PositiveInt | None = 256
     workers: NonNegativeInt | Auto = "auto"
     args: dict[str, JsonValue] = {}

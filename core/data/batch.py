@@ -60,7 +60,8 @@ class Inputs:
 
     def real(self, activation: torch.Tensor) -> torch.Tensor:
         """An activation without its padding: that of tokens becomes (token, channel)."""
-        return activation[self.mask] if self.mask is not None and activation.ndim == 3 else activation
+        mask = self.mask
+        return activation[mask] if mask is not None and activation.shape[:-1] == mask.shape else activation
 
     def predicting(self, activation: torch.Tensor) -> torch.Tensor:
         """One row for each prediction: of a sample's class, or of each token that follows another."""
@@ -123,6 +124,7 @@ class Order(NamedTuple):
 
 class Reader(ABC):
     scored_together = 32
+    in_any_order = True  # Whether scoring may arrange the samples.
     sample_bytes = 0  # Of what `read` gives, in a reader whose `read` can run in a worker.
 
     def __init__(self, split: Split, labels: list[str] | None, device: torch.device) -> None:
@@ -182,7 +184,7 @@ class Reader(ABC):
         return [indices[part::parts] for part in range(parts)]
 
     def grouped(self, indices: list[int]) -> list[list[int]]:
-        indices, size = self.arranged(indices), self.scored_together
+        indices, size = self.arranged(indices) if self.in_any_order else indices, self.scored_together
         return [indices[start : start + size] for start in range(0, len(indices), size)]
 
     def batches(self, most: int | None = None, device: str | None = None) -> "Batches":

@@ -1,11 +1,13 @@
 """Find a table's text and label columns, and read them."""
 
 import ast
+import functools
 import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,23 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.classes import ModelLabels, fold, name_classes
-from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PAIRS, USUAL_TEXTS, find_columns
+from slimgate.core.data.column_names import (
+    USUAL_LABELS,
+    USUAL_NUMBERS,
+    USUAL_PAIRS,
+    USUAL_SCORES,
+    USUAL_SETS,
+    USUAL_TEXTS,
+    find_columns,
+    query_columns,
+)
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.tables import Table
+from slimgate.core.data.lines import kind_of, read_lines
+from slimgate.core.data.tables import Table, table_rows
+from slimgate.core.data.thinning import thinned
 
+_LONGEST_SPARED = 64  # A spared column may still hold flags.
+_COUNTED = (".csv", ".parquet", ".xlsx")  # Other files have a row in each line.
 _TRUTH = {"true": 1.0, "false": 0.0}
 # NumPy puts no commas between items, and `array(..., dtype=...)` around an inner list.
 _PRINTED = re.compile(
@@ -32,6 +47,57 @@ class Columns:
     labels: ModelLabels
     _label: str | None = None
     _texts: list[str] = field(default_factory=list)
+    _most_rows: dict[Path, int] = field(default_factory=dict)
+
+    def shared_out(self, splits: list[list[Path]]) -> list[list[Path]]:
+        """The files of a split that has too many rows share them by their sizes."""
+        for files in (files for files in splits if files[1:] and self._are_too_many(files)):
+            sizes = {path: path.stat().st_size + 1 for path in files}
+            for path, size in sizes.items():
+                self._most_rows[path] = math.ceil(self.config.max_rows * size / sum(sizes.values()))
+        return splits
+
+    def _are_too_many(self, files: list[Path]) -> bool:
+        rows = (
+            table_rows(x, spare=lambda names: names[1:]) if kind_of(x) in _COUNTED else read_lines(x, quiet=True)
+            for x in files
+        )
+        return any(islice(chain.from_iterable(rows), self.config.max_rows, None))
+
+    def most_rows(self, path: Path) -> int:
+        return self._most_rows.get(path, self.config.max_rows)
+
+    def read(self, path: Path, labels: ModelLabels = None, plain_texts: bool = True) -> Table:
+        """Of a table of `plain_texts`, it is known beforehand which columns nothing will read."""
+        spare = functools.cache(self._spared if plain_texts else lambda _: ())
+        rows = table_rows(path, labels, spare)
+        if not (first := next(rows, None)):
+            raise InputError(f"{path} holds no rows.")
+        named = [self.config.label_column] if self.config.label_column else USUAL_LABELS
+        label, query = find_columns(first[1], named)[:1], query_columns(first[1])[:1]
+
+        def lighten(entry: tuple[str, dict[str, Any]]) -> int:
+            row = entry[1]
+            row.update({column: None for column in spare(tuple(row)) if len(str(row[column])) > _LONGEST_SPARED})
+            return sum(len(str(value)) for value in row.values())
+
+        class_of = (lambda entry: str(entry[1].get(label[0]))[:_LONGEST_SPARED]) if label and not query else None
+        group_of = (lambda entry: str(entry[1].get(query[0])).strip()) if query else None
+        return dict(thinned(path, chain([first], rows), self.most_rows(path), lighten, class_of, group_of))
+
+    def _spared(self, columns: tuple[str, ...]) -> list[str]:
+        config = self.config
+        usual = [*query_columns(columns), *USUAL_TEXTS, *chain(*USUAL_PAIRS)]
+        others = [
+            x
+            for x in columns
+            if x not in find_columns(columns, filter(None, (config.pair_column, config.label_column)))
+        ]
+        if not (texts := find_columns(others, [config.text_column] if config.text_column else usual)):
+            return []
+        judging = (*USUAL_LABELS, *USUAL_SCORES, *USUAL_SETS, *USUAL_NUMBERS, *(self.labels or ()))
+        read = find_columns(columns, filter(None, (config.pair_column, config.label_column, *judging, *self._texts)))
+        return [column for column in columns if column not in (*texts, *read)]
 
     def label(self, path: Path, table: Table, usual: tuple[str, ...] = USUAL_LABELS) -> str | None:
         if self._label:

@@ -24,25 +24,26 @@ from slimgate.core.data.image_files import locate_image
 MOST_PIXELS = 150_000_000
 _TOGETHER = 256
 _THREADS = 4
+_TRIED_FOR_DEPTH = 500
 _SETTLED_NANOSECONDS = 2 * 10**9  # A file that was just written may change again within one tick of its clock.
 
 Outcome = tuple[str | None, str | None]  # The hash of an image, or the reason why it cannot be read.
 
 
-def open_image(root: str, name: str) -> Image.Image:
+def open_image(root: str, name: str, bit_depth: int = 16) -> Image.Image:
     try:
-        return decode(read_digit(name) if root == DIGITS else Path(locate_image(root, name)).read_bytes())
+        return decode(read_digit(name) if root == DIGITS else Path(locate_image(root, name)).read_bytes(), bit_depth)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {name} of {root}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def decode(content: bytes) -> Image.Image:
+def decode(content: bytes, bit_depth: int = 16) -> Image.Image:
     """Raises a ValueError that gives the cause."""
     try:
         image = Image.open(io.BytesIO(content))
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        return _eight_bits(ImageOps.exif_transpose(image), image.format)
+        return _eight_bits(ImageOps.exif_transpose(image), image.format, bit_depth)
     except Image.DecompressionBombError:
         raise ValueError(f"it has over {MOST_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -51,10 +52,27 @@ def decode(content: bytes) -> Image.Image:
         raise ValueError(str(error)) from error
 
 
-def _eight_bits(image: Image.Image, form: str | None) -> Image.Image:
+def _has_16_bits(image: Image.Image, form: str | None) -> bool:
+    return image.mode.startswith("I;16") or (image.mode == "I" and form in ("PNG", "PPM"))
+
+
+def find_bit_depth(root: str, samples: list[Sample]) -> int:
+    """Cameras and scanners put 10, 12 or 14 bits into 16. One dark image says nothing, so the brightest decides."""
+    names = [x.name for x in samples if not x.name.lower().endswith((".jpg", ".jpeg"))] if root != DIGITS else []
+    peaks = []
+    for name in names[:: len(names) // _TRIED_FOR_DEPTH + 1]:
+        with warnings.catch_warnings(action="ignore"), Image.open(locate_image(root, name)) as image:
+            peaks += [int(np.asarray(image).max())] if _has_16_bits(image, image.format) else []
+    depth = next((bits for bits in (8, 10, 12, 14) if peaks and max(peaks) < 2**bits), 16)
+    if depth < 16:
+        log.warning("The 16-bit images reach only %d, so they are read as %d-bit data.", max(peaks), depth)
+    return depth
+
+
+def _eight_bits(image: Image.Image, form: str | None, bit_depth: int) -> Image.Image:
     # Pillow's own conversion clips at 255 and would turn the picture white.
-    if image.mode.startswith("I;16") or (image.mode == "I" and form in ("PNG", "PPM")):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if _has_16_bits(image, form):
+        return Image.fromarray((np.asarray(image) >> bit_depth - 8).clip(max=255).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit pixels have no known range")
     if image.has_transparency_data:

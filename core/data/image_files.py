@@ -14,6 +14,7 @@ from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.image_listings import INSIDE, LIST_SUFFIXES, lists_images, read_listing
 from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible, split_folders
+from slimgate.core.data.tables import RARER_SUFFIXES
 
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
 
@@ -29,7 +30,7 @@ def locate_image(root: str, name: str) -> str:
 
 def list_image_splits(root: Path, columns: Columns) -> list[list[Sample]]:
     if root.is_file():
-        if not (is_archive(root) or root.suffix.lower() in LIST_SUFFIXES):
+        if not (is_archive(root) or root.name.lower().endswith(LIST_SUFFIXES + RARER_SUFFIXES)):
             raise InputError(f"{root} is no folder of images, no table of their paths, and no tar or Parquet file.")
         return [read_listing(root.parent, root, columns)]
     found = _walk(root)

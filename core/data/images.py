@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import Field
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
@@ -20,6 +21,7 @@ from slimgate.core.data.decoded import DecodedImages
 from slimgate.core.data.decoding import open_image
 
 _WIDEST_CROP = 4 / 3
+_LONGEST_STRIP = 16  # In its short sides.
 _DECODED_BYTES = 384 * 2**20
 
 
@@ -35,6 +37,7 @@ class Preprocessing(Record):
     interpolation: str
     mean: list[float]
     std: list[float]
+    bit_depth: int = Field(default=16, exclude_if=lambda bits: bits == 16)  # The bits that 16-bit files really use.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -42,12 +45,11 @@ class Preprocessing(Record):
 
     def resize(self, image: Image.Image) -> torch.Tensor:
         side = math.floor(self.image_size / self.crop_pct)
-        resized = transforms.resize(
-            image.convert("L" if len(self.mean) == 1 else "RGB"),
-            [side, side] if self.crop_mode == "squash" else [side],
-            InterpolationMode(self.interpolation),
-        )
-        return transforms.pil_to_tensor(resized)
+        image, method = image.convert("L" if len(self.mean) == 1 else "RGB"), InterpolationMode(self.interpolation)
+        if self.crop_mode == "center" and max(image.size) > _LONGEST_STRIP * min(image.size):
+            return transforms.pil_to_tensor(_middle_of_strip(image, side, Image.Resampling[method.name]))
+        size = [side, side] if self.crop_mode == "squash" else [side]
+        return transforms.pil_to_tensor(transforms.resize(image, size, method))
 
     def center_crop(self, pixels: torch.Tensor) -> torch.Tensor:
         return transforms.center_crop(pixels, [self.image_size, self.image_size])
@@ -71,6 +73,16 @@ class Preprocessing(Record):
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:
         """Random pixels. Images are never ragged."""
         return Inputs({IMAGES: torch.randn(batch_size, *self.shape, generator=torch.Generator().manual_seed(0))})
+
+
+def _middle_of_strip(image: Image.Image, side: int, method: Image.Resampling) -> Image.Image:
+    """The middle of what a whole resize gives, which for an image of one row would take gigabytes."""
+    length, whole = max(image.size), int(side * max(image.size) / min(image.size))
+    margin = (whole - _LONGEST_STRIP * side) // 4 * 2  # Even, so that the centre crop rounds the same way.
+    start, stop, kept = margin * length / whole, (whole - margin) * length / whole, whole - 2 * margin
+    if image.width > image.height:
+        return image.resize((kept, side), method, (start, 0, stop, image.height))
+    return image.resize((side, kept), method, (0, start, image.width, stop))
 
 
 @functools.lru_cache(maxsize=8)
@@ -113,7 +125,8 @@ class ImageReader(Reader):
     def _pixels(self, index: int) -> torch.Tensor:
         if self._decoded and (pixels := self._decoded.get(index)) is not None:
             return pixels
-        pixels = self._preprocessing.resize(open_image(self.split.root, self.split.samples[index].name))
+        image = open_image(self.split.root, self.split.samples[index].name, self._preprocessing.bit_depth)
+        pixels = self._preprocessing.resize(image)
         if self._decoded:
             self._decoded.offer(index, pixels)
         return pixels

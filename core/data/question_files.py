@@ -9,14 +9,15 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.data.column_names import USUAL_PASSAGES, USUAL_QUERIES, find_columns
 from slimgate.core.data.columns import Columns, cell, header, literal
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.tables import TABLE_SUFFIXES, Table, read_table, read_text
+from slimgate.core.data.lines import kind_of, read_text
+from slimgate.core.data.tables import TABLE_SUFFIXES, Table, is_json_lines
 from slimgate.core.data.text_files import check_truths, files_by_split
 
 NO_ANSWER = ""
 
 
 def list_questions(root: Path, columns: Columns) -> list[list[Sample]]:
-    groups = files_by_split(root, (".json", *TABLE_SUFFIXES))
+    groups = columns.shared_out(files_by_split(root, (".json", *TABLE_SUFFIXES)))
     splits = [[sample for path in files for sample in _read(path, columns)] for files in groups]
     # Among answered questions an empty list says that the context has no answer. Alone, it is no label.
     splits = [x if any(any(y.truth) for y in x) else [y._replace(truth=()) for y in x] for x in splits]
@@ -24,7 +25,8 @@ def list_questions(root: Path, columns: Columns) -> list[list[Sample]]:
 
 
 def _read(path: Path, columns: Columns) -> Iterator[Sample]:
-    if not (table := _json_table(path) if path.suffix.lower() == ".json" else read_table(path)):
+    is_nested = kind_of(path) == ".json" and not is_json_lines(path)
+    if not (table := _json_table(path) if is_nested else columns.read(path, plain_texts=False)):
         raise InputError(f"{path} holds no questions.")
     names = header(table)
     asked = [columns.named("text_column", path, names), *find_columns(names, USUAL_QUERIES[::-1])]
@@ -45,12 +47,9 @@ def _json_table(path: Path) -> Table:
     text = read_text(path)
     try:
         content = json.loads(text)
-    except ValueError:
-        return read_table(path)  # The datasets library writes JSON Lines under this suffix.
-    try:
         entries = content.get("data", [content]) if isinstance(content, dict) else content
         rows = [row for entry in entries for row in _flattened(entry)]
-    except (AttributeError, KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is neither in SQuAD's layout nor a list of questions ({error!r}).") from error
     return {f"question {number}": row for number, row in enumerate(rows, start=1)}
 

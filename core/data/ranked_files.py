@@ -2,38 +2,43 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
-from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PASSAGES, USUAL_QUERIES, USUAL_SCORES, find_columns
+from slimgate.core.data.column_names import USUAL_LABELS, USUAL_SCORES, find_columns, query_columns
 from slimgate.core.data.columns import Columns, cell, header, number
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.tables import Table, read_table
+from slimgate.core.data.lines import kind_of
+from slimgate.core.data.tables import Table, read_table, table_rows
 from slimgate.core.data.text_files import files_by_split, line_samples, refuse_named_columns
+from slimgate.core.data.thinning import thinned
 
 QUERY, DOCUMENT = "query", "document"
 INDEXED = "indexed"  # A document that is searched for the report. The student may have been trained on its text.
 _CORPUS = "corpus.jsonl"
+_LOOKED_AT, _KEPT = 200_000, 2000  # Rows, for the choice of the task.
 
 
 def list_embedded(root: Path, columns: Columns) -> list[list[Sample]]:
     if (root / _CORPUS).is_file():
         return _beir(root)
-    return _checked(root, [[x for path in files for x in _embedded(path, columns)] for files in files_by_split(root)])
+    splits = columns.shared_out(files_by_split(root))
+    return _checked(root, [[x for path in files for x in _embedded(path, columns)] for files in splits])
 
 
 def list_reranked(root: Path, columns: Columns) -> list[list[Sample]]:
     """A sample is a query with all its passages, so that no query lies in two splits."""
-    return _checked(root, [list(_by_query(files, columns)) for files in files_by_split(root)])
+    return _checked(root, [list(_by_query(files, columns)) for files in columns.shared_out(files_by_split(root))])
 
 
 def first_table(root: Path) -> Table:
-    """Empty for a BEIR folder or plain text."""
-    if (root / _CORPUS).is_file() or (path := files_by_split(root)[0][0]).suffix.lower() == ".txt":
+    """Some of its rows. Empty for a BEIR folder or plain text."""
+    if (root / _CORPUS).is_file() or kind_of(path := files_by_split(root)[0][0]) == ".txt":
         return {}
-    return read_table(path)
+    return dict(thinned(None, islice(table_rows(path), _LOOKED_AT), _KEPT, lambda row: len(str(row))))
 
 
 def has_classes(table: Table, label_column: str | None) -> bool:
@@ -44,12 +49,6 @@ def has_classes(table: Table, label_column: str | None) -> bool:
 def has_fractions(table: Table, column: str) -> bool:
     """Such numbers are scores, and no classes."""
     return not all((number(str(row.get(column))) or 0.0).is_integer() for row in table.values())
-
-
-def query_columns(names: list[str]) -> list[str]:
-    """Of the query and the passage, or none."""
-    found = [column for usual in (USUAL_QUERIES, USUAL_PASSAGES) for column in find_columns(names, usual)[:1]]
-    return found if len(found) == 2 else []
 
 
 def _checked(root: Path, splits: list[list[Sample]]) -> list[list[Sample]]:
@@ -64,16 +63,16 @@ def _checked(root: Path, splits: list[list[Sample]]) -> list[list[Sample]]:
 
 
 def _embedded(path: Path, columns: Columns) -> list[Sample]:
-    if path.suffix.lower() == ".txt":
+    if kind_of(path) == ".txt":
         refuse_named_columns(path, columns)
-        return line_samples(path)
+        return line_samples(path, columns.most_rows(path))
     return [Sample(name, None, texts, score) for name, texts, score in _rows(path, columns, paired=False)]
 
 
 def _by_query(files: list[Path], columns: Columns) -> Iterator[Sample]:
     rows = defaultdict(list)
     for path in files:
-        if path.suffix.lower() == ".txt":
+        if kind_of(path) == ".txt":
             raise InputError(f"A reranker needs a table of queries and passages, and {path} is plain text.")
         for name, (query, passage), score in _rows(path, columns, paired=True):
             if score and score[0] < 0:
@@ -88,9 +87,7 @@ def _by_query(files: list[Path], columns: Columns) -> Iterator[Sample]:
 
 def _rows(path: Path, columns: Columns, paired: bool) -> Iterator[tuple[str, tuple[str, ...], tuple[float, ...]]]:
     """Each row's name, its texts, and its score if it has one."""
-    if not (table := read_table(path)):
-        raise InputError(f"{path} holds no rows.")
-    names, config = header(table), columns.config
+    names, config = header(table := columns.read(path)), columns.config
     scored = columns.score(path, names, (*USUAL_SCORES, "label", "labels"))
     named = config.text_column or config.pair_column
     chosen = (not named and query_columns(names)) or columns.texts(path, names, scored, pairs=True)

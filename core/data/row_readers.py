@@ -62,7 +62,7 @@ class EmbeddedReader(RowReader):
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         samples = [self.split.samples[index] for index in indices]
-        ids = [self._tokenizer.encode(*sample.texts).ids for sample in samples]
+        ids = [self.encode(index).ids for index in indices]
         return self.answered(self._tokenization.pad(ids, prompts=list(map(_prompt, samples))).to(self.device), indices)
 
 

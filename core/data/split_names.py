@@ -17,7 +17,7 @@ def split_folders(root: Path, folders: list[str]) -> list[str]:
     """How the names of each split's files begin. Without splits, there is one with no prefix."""
     named = {_SHORT.get(name.lower(), name.lower()): name for name in folders}
     exact = bool(named) and named.keys() <= {*SPLIT_NAMES}
-    if "train" not in named and len(folders) > 1 and all(map(_split_of, folders)) and not exact:
+    if "train" not in named and len(folders) > 1 and all(map(split_of, folders)) and not exact:
         raise InputError(
             f"The folders {' and '.join(sorted(folders)[:3])} of {root} look like splits, and not like classes. "
             "Name them train and test, or give the table of their labels as the data."
@@ -32,7 +32,7 @@ def group_by_split(root: Path, files: list[Path]) -> list[list[Path]]:
     named = defaultdict(list)
     for path in files:
         relative = path.relative_to(root).as_posix()
-        named[_split_of(relative) or relative].append(path)
+        named[split_of(relative) or relative].append(path)
     return [files] if named.keys().isdisjoint(SPLIT_NAMES) else [named[name] for name in _choose(root, named)]
 
 
@@ -45,7 +45,7 @@ def is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
 
-def _split_of(name: str) -> str | None:
+def split_of(name: str) -> str | None:
     return next((_SHORT.get(word, word) for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_NAMES), None)
 
 

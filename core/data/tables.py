@@ -1,118 +1,107 @@
-"""Read the rows of CSV, TSV, JSON Lines and Parquet files."""
+"""Read the rows of CSV, TSV, Excel, JSON and Parquet files, one at a time."""
 
-import csv
-import io
 import json
-import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
-
-from bs4 import UnicodeDammit
+from typing import Any
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.data.classes import ModelLabels, goes_by_number
-from slimgate.core.data.column_names import KNOWN_COLUMNS, simplify
+from slimgate.core.data.lines import kind_of, read_lines
+from slimgate.core.data.sheets import Rows, csv_rows, excel_rows, tsv_rows
 
-Table = dict[str, dict[str, Any]]  # Each row's values by column, under its place in the file, such as "line 3".
+Table = dict[str, dict[str, Any]]  # Each row's values by column, under its place in the file.
+Spare = Callable[[tuple[str, ...]], Collection[str]]  # Of these columns, those whose long values nothing reads.
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-_TITLE_LINES = 10
-_ENCODINGS = ("utf-8", "windows-1252", "utf-16le", "utf-16be")
+RARER_SUFFIXES = (".xlsx", ".json", ".csv.gz", ".tsv.gz", ".json.gz", ".jsonl.gz", ".ndjson.gz")
+_LARGEST_JSON = 2**25  # In characters. It has to be parsed whole.
+_SHEETS = {".csv": csv_rows, ".tsv": tsv_rows, ".xlsx": excel_rows}
 
 
 def read_table(path: Path, labels: ModelLabels = None) -> Table:
-    if (suffix := path.suffix.lower()) == ".parquet":
-        return {f"row {number}": row for number, row in enumerate(parquet_rows(path, labels), start=1)}
-    text = read_text(path)
-    if suffix == ".csv":
-        return _parse(path, text, _delimiter(text), csv.QUOTE_MINIMAL)
-    if suffix == ".tsv":
-        # In most TSV files quotes are plain characters, and two stray ones must not swallow the rows between them.
-        readings = []
-        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
-            with suppress(InputError):
-                readings.append(_parse(path, text, "\t", quoting))
-        return max(readings, key=len) if readings else _parse(path, text, "\t", csv.QUOTE_NONE)
-    lines = enumerate(text.split("\n"), start=1)
-    return {f"line {number}": _json_object(line, f"{path}, line {number}") for number, line in lines if line.strip()}
+    return dict(table_rows(path, labels))
 
 
-def read_text(path: Path) -> str:
-    try:
-        decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS[:2])
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    text, encoding = decoded.unicode_markup or "", decoded.original_encoding
-    if text and ("\0" in text or encoding not in _ENCODINGS or decoded.contains_replacement_characters):
-        fault = "holds NUL bytes, as UTF-16 without its mark does" if "\0" in text else "is damaged or not UTF-8"
-        raise InputError(f"{path} {fault}. Save it as UTF-8 text.")
-    if encoding == "windows-1252":
-        line = next((line for line in text.splitlines() if not line.isascii()), "")
-        log.warning("%s is not sound UTF-8, and is read as Windows-1252, which gives: %.60s", path.name, line)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def table_rows(path: Path, labels: ModelLabels = None, spare: Spare = lambda _: ()) -> Rows:
+    if (kind := kind_of(path)) == ".parquet":
+        return ((f"row {number}", row) for number, row in enumerate(parquet_rows(path, labels, spare), start=1))
+    if kind in _SHEETS:
+        return _SHEETS[kind](path)
+    if kind == ".json" and not is_json_lines(path):
+        return ((f"row {number}", row) for number, row in enumerate(_json_rows(path), start=1))
+    lines = enumerate(read_lines(path), start=1)
+    return ((f"line {number}", _json_object(line, path, number)) for number, line in lines if line.strip())
 
 
-def _delimiter(text: str) -> str:
-    """That of the header, with its words blanked: texts and names are full of punctuation that misleads a sniffer."""
-    from clevercsv import Detector  # Only CSV files should wait for this import.
-
-    lines = text.lstrip().split("\n", _TITLE_LINES)[:_TITLE_LINES]
-    header = next((line for line in lines if _is_header(re.split('[,;\t"]', line))), lines[0])
-    dialect = Detector().detect(re.sub('("[^"]*"|[^,;\t])+', "a", header), [",", ";", "\t"], method="consistency")
-    return (dialect and dialect.delimiter) or ","
-
-
-def _parse(path: Path, text: str, delimiter: str, quoting: Literal[0, 3]) -> Table:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**24)))
-    try:
-        rows = [(f"line {reader.line_num}", cells) for cells in reader if any(map(str.strip, cells))]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
-    start = next((n for n, (_, cells) in enumerate(rows[:_TITLE_LINES]) if _is_header(cells)), 0)
-    # Only a title has one cell, and only a known name tells a header from a text with a comma in it.
-    if start and all(sum(map(bool, map(str.strip, cells))) == 1 for _, cells in rows[:start]):
-        log.info("The header of %s is in %s, and what stands above is taken for a title.", path.name, rows[start][0])
-        rows = rows[start:]
-    (place, header), *rows = rows or [("", [])]
-    if repeated := [name for name, count in Counter(map(simplify, header)).items() if name and count > 1]:
-        raise InputError(f"{path}, {place}: the column {repeated[0]} is named twice.")
-    for place, cells in rows:
-        if len(cells) != len(header):
-            raise InputError(f"{path}, {place}: {len(cells)} values stand under {len(header)} column names.")
-    return {place: dict(zip(header, cells, strict=True)) for place, cells in rows}
-
-
-def _is_header(cells: list[str]) -> bool:
-    return len(cells) > 1 and not KNOWN_COLUMNS.isdisjoint(map(simplify, cells))
-
-
-def _json_object(line: str, where: str) -> dict[str, Any]:
+def _json_object(line: str, path: Path, number: int) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(row := json.loads(line), dict):
             return row
-    raise InputError(f"{where}: this is not one JSON object.")
+    raise InputError(f"{path}, line {number}: this is not one JSON object.")
 
 
-def parquet_rows(path: Path, labels: ModelLabels = None) -> Iterator[dict[str, Any]]:
+def is_json_lines(path: Path) -> bool:
+    """The datasets library writes those under the suffix .json."""
+    opening = [line.strip() for line in islice(filter(str.strip, read_lines(path, quiet=True)), 2)]
+    return len(opening) == 2 and opening[0].startswith("{") and opening[0].endswith("}")
+
+
+def _json_rows(path: Path) -> list[dict[str, Any]]:
+    """A list of rows, alone or under a key, or one of the layouts of pandas."""
+    lines, size = [], 0
+    for line in read_lines(path):
+        lines.append(line)
+        if (size := size + len(line)) >= _LARGEST_JSON:
+            raise InputError(f"{path} is one JSON value of over {_LARGEST_JSON >> 20} MB. Save it as JSON Lines.")
+    try:
+        content = json.loads("".join(lines))
+        if isinstance(content, dict) and "columns" in content and "data" in content:
+            content = [dict(zip(content["columns"], values, strict=True)) for values in content["data"]]
+        elif isinstance(content, dict):
+            content = _rows_of(content)
+    except (RecursionError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read {path} as a table: {error}.") from error
+    if not (isinstance(content, list) and all(isinstance(row, dict) for row in content)):
+        raise InputError(f"{path} must hold a list of objects, one for each row.")
+    return content
+
+
+def _rows_of(content: dict[str, Any]) -> list[Any]:
+    if len(lists := [x for x in content.values() if isinstance(x, list) and x and isinstance(x[0], dict)]) == 1:
+        return lists[0]
+    if lists:
+        raise ValueError(f"it holds several lists of rows, among {list(content)[:5]}; save one in each file")
+    if not all(isinstance(inner, list | dict) for inner in content.values()):
+        return [content]
+    if all(key.isdecimal() and isinstance(inner, dict) for key, inner in content.items()):
+        return list(content.values())
+    columns = {name: x if isinstance(x, dict) else dict(enumerate(x)) for name, x in content.items()}
+    places = dict.fromkeys(place for values in columns.values() for place in values)
+    return [{name: values.get(place) for name, values in columns.items()} for place in places]
+
+
+def parquet_rows(path: Path, labels: ModelLabels = None, spare: Spare = lambda _: ()) -> Iterator[dict[str, Any]]:
     """Hugging Face stores a class as a number, with the names in the schema, and -1 for none."""
     import pyarrow.parquet  # Only Parquet files should wait for this import.
 
     try:
-        file = pyarrow.parquet.ParquetFile(path)
-        info = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        schema = file.schema_arrow
+        unread = {x for x in spare(tuple(schema.names)) if not pyarrow.types.is_primitive(schema.field(x).type)}
+        info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         features = {column: x for column, x in (info.get("features") or {}).items() if isinstance(x, dict)}
         names = {column: x["names"] for column, x in features.items() if "names" in x}
         in_lists = {column: x["feature"]["names"] for column, x in features.items() if "names" in x.get("feature", ())}
         for column in [column for column in names if goes_by_number(names[column], labels)]:
             log.warning("In %s, %s are taken for the model's outputs in that order.", path.name, names[column][:5])
             names[column] = range(len(names[column]))
-        for row in (row for batch in file.iter_batches(64) for row in batch.to_pylist()):
+        blank, read = dict.fromkeys(schema.names), [x for x in schema.names if x not in unread] if unread else None
+        for row in (blank | row for batch in file.iter_batches(64, columns=read) for row in batch.to_pylist()):
             row |= {x: [in_lists[x][n] for n in row[x]] for x in in_lists if row.get(x) and min(row[x]) >= 0}
             yield row | {x: None if row[x] in (None, -1) else names[x][row[x]] for x in names if x in row}
-    except (IndexError, OSError, TypeError, ValueError, pyarrow.ArrowException) as error:
+    except (IndexError, KeyError, OSError, TypeError, ValueError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {error}") from error

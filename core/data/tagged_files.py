@@ -11,7 +11,8 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.data.column_names import find_columns
 from slimgate.core.data.columns import Columns, cell, header, listed
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.tables import TABLE_SUFFIXES, read_table, read_text
+from slimgate.core.data.lines import kind_of, read_text
+from slimgate.core.data.tables import TABLE_SUFFIXES
 from slimgate.core.data.text_files import check_truths, files_by_split, refuse_named_columns
 
 ENTITY_TAG = re.compile(r"O|[BIESLU]-.+")
@@ -22,12 +23,12 @@ _NO_WORD = re.compile(r"-DOCSTART-|# +\w[\w ]* = ")
 
 
 def list_tagged(root: Path, columns: Columns) -> list[list[Sample]]:
-    groups = files_by_split(root, (*_CONLL_SUFFIXES, *TABLE_SUFFIXES, ".txt"))
+    groups = columns.shared_out(files_by_split(root, (*_CONLL_SUFFIXES, *TABLE_SUFFIXES, ".txt")))
     return check_truths(root, [[x for path in files for x in _read(path, columns)] for files in groups], "tags")
 
 
 def _read(path: Path, columns: Columns) -> Iterator[Sample]:
-    if (suffix := path.suffix.lower()) in (*_CONLL_SUFFIXES, *_EITHER_SUFFIXES):
+    if (suffix := kind_of(path)) in (*_CONLL_SUFFIXES, *_EITHER_SUFFIXES):
         lines = [(n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), start=1)]
         tagged = [bool(ENTITY_TAG.fullmatch(line.split()[-1])) for _, line in lines if line]
         has_header = suffix == ".tsv" and find_columns(lines[0][1].split("\t"), _USUAL_WORDS)
@@ -56,9 +57,7 @@ def _conll(path: Path, lines: list[tuple[int, str]]) -> Iterator[Sample]:
 
 
 def _table(path: Path, columns: Columns) -> Iterator[Sample]:
-    if not (table := read_table(path)):
-        raise InputError(f"{path} holds no rows.")
-    names = header(table)
+    names = header(table := columns.read(path, plain_texts=False))
     tagged = columns.score(path, names, _USUAL_TAGS)
     usual = [] if columns.config.text_column else find_columns(names, _USUAL_WORDS)
     text, *_ = usual or columns.texts(path, names, tagged, pairs=False)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,8 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
 _RUN, _RUNS_IN_A_POOL = 32, 16
 _MEASURED_TEXTS = 2000
+_MOST_CHARACTERS, _SPARE_TOKENS = 100, 8  # For a token, on average.
+_PIECE = re.compile(r".{1,65000}\S{0,500}", re.DOTALL)  # So much running text is tokenised at once.
 _SCORED_TOKENS = 512  # Each has a logit for the whole vocabulary.
 
 
@@ -49,6 +52,7 @@ class Tokenization(Record):
     token_types: bool
     files: dict[str, str] = {}  # In a bundle these stand beside the manifest, not in it.
     prompt_lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
+    padded: bool = Field(default=False, exclude_if=lambda padded: not padded)  # To the full length, with no mask.
 
     @property
     def longest_text(self) -> int:
@@ -64,6 +68,8 @@ class Tokenization(Record):
 
         tokenizer = Tokenizer.from_str(self.files[TOKENIZER])
         tokenizer.no_padding()
+        if self.padded:
+            tokenizer.enable_padding(pad_id=self.pad_id, length=self.sequence_length)
         if truncate:
             tokenizer.enable_truncation(self.longest_text)
         else:
@@ -99,8 +105,26 @@ class TextReader(Reader):
         super().__init__(split, labels, device)
         self._tokenization, self._tokenizer = tokenization, tokenization.open_tokenizer(truncate=True)
 
+    def _shortened(self, texts: tuple[str, ...]) -> list[str]:
+        """With the same tokens after the cut. The tokenizer would build every window, and for a pair every two."""
+        longest = self._tokenization.sequence_length
+        starts = [text[: _MOST_CHARACTERS * longest] for text in texts]
+        if len(starts) == 1 or max(map(len, starts)) <= 2 * longest:
+            return starts
+        offsets = [self._uncut.encode(text, add_special_tokens=False).offsets for text in starts]
+        # Of a pair that is cut evenly, the longer one gets the odd token.
+        ends = [longest + _SPARE_TOKENS * (1 + (len(x) > min(map(len, offsets)))) for x in offsets]
+        return [text[: x[end][0]] if len(x) > end else text for text, x, end in zip(starts, offsets, ends, strict=True)]
+
+    @functools.cached_property
+    def _uncut(self) -> Any:
+        return self._tokenization.open_tokenizer(truncate=False)
+
+    def encode(self, index: int) -> Any:
+        return self._tokenizer.encode(*self._shortened(self.split.samples[index].texts))
+
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
-        encoded = [self._tokenizer.encode(*self.split.samples[index].texts) for index in indices]
+        encoded = list(map(self.encode, indices))
         inputs = self._tokenization.pad([text.ids for text in encoded], [text.type_ids for text in encoded])
         return self.answered(inputs.to(self.device), indices)
 
@@ -131,8 +155,8 @@ class TextReader(Reader):
 
     @functools.cached_property
     def _lengths(self) -> list[int]:
-        whole = self._tokenization.open_tokenizer(truncate=False)
-        return [len(whole.encode(*self.split.samples[index].texts)) for index in self.spread(_MEASURED_TEXTS)]
+        texts = (self.split.samples[index].texts for index in self.spread(_MEASURED_TEXTS))
+        return [len(self._uncut.encode(*self._shortened(x))) for x in texts]
 
 
 class WindowReader(Reader):
@@ -176,5 +200,6 @@ class WindowReader(Reader):
 @cached(LRUCache(3), key=lambda split, tokenization: (split.digest, tokenization.files[TOKENIZER]))
 def _tokenize(split: Split, tokenization: Tokenization) -> np.ndarray:
     tokenizer = tokenization.open_tokenizer(truncate=False)
-    encoded = (tokenizer.encode(sample.texts[0], add_special_tokens=False) for sample in split.samples)
+    pieces = (piece for sample in split.samples for piece in _PIECE.findall(sample.texts[0]) or [""])
+    encoded = (tokenizer.encode(piece, add_special_tokens=False) for piece in pieces)
     return np.concatenate([np.array(text.ids, np.int32) for text in encoded])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
-from slimgate.core.data.column_names import USUAL_LABELS, USUAL_SCORES, find_columns
+from slimgate.core.data.column_names import USUAL_LABELS, USUAL_NUMBERS, USUAL_SCORES, USUAL_SETS, find_columns
 from slimgate.core.data.columns import Columns, cell, header, listed, number
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import Table
@@ -30,7 +30,7 @@ class _Values(Columns):
 
 @dataclass
 class LabelSets(_Values):
-    usual = ("labels", "tags", *USUAL_LABELS)
+    usual = (*USUAL_SETS, *USUAL_LABELS)
     _flags: list[str] = field(default_factory=list)
 
     def judged(
@@ -63,7 +63,7 @@ class LabelSets(_Values):
 
 
 class Numbers(_Values):
-    usual = (*USUAL_SCORES, "label", "labels", "target", "value", "rating")
+    usual = (*USUAL_SCORES, *USUAL_NUMBERS)
 
     def judged(
         self, samples: list[Sample], path: Path, table: Table, label: str | None, unread: Collection[str]

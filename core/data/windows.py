@@ -10,6 +10,7 @@ import torch
 from cachetools import LRUCache, cached
 from torch.nn import functional
 
+from slimgate.core.base.errors import InputError
 from slimgate.core.data.batch import Batch, Inputs, Row
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.row_readers import RowReader
@@ -18,6 +19,7 @@ from slimgate.core.data.tokens import TOKENIZER, Tokenization
 NOWHERE = -1
 IMPOSSIBLE = -1e4  # A logit, within the range of fp16.
 _MOST_SHARED, _LONGEST_QUESTION = 128, 64
+_LONGEST_SAMPLE = 100_000
 
 
 class Window(NamedTuple):
@@ -120,5 +122,7 @@ def _window(encoded: Any, places: np.ndarray, detail: np.ndarray) -> Window:
 # Every stage reads the splits anew, and in one process they share this pass.
 @cached(LRUCache(3), key=lambda samples, x, cut: (samples, x.files[TOKENIZER], x.sequence_length, cut))
 def _cut_all(samples: tuple[Sample, ...], tokenization: Tokenization, cut: Cutter) -> list[list[Window]]:
+    if endless := next((x for x in samples if sum(map(len, x.texts)) > _LONGEST_SAMPLE), None):
+        raise InputError(f"{endless.name} has over {_LONGEST_SAMPLE:,} characters. Split it into several samples.")
     tokenizer = tokenization.open_tokenizer(truncate=False)
     return [list(cut(tokenizer, sample, tokenization.sequence_length)) for sample in samples]

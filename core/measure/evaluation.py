@@ -7,7 +7,7 @@ from torch import nn
 
 from slimgate.core.base.hardware import yield_gpu_memory
 from slimgate.core.base.progress import track
-from slimgate.core.data.batch import Inputs
+from slimgate.core.data.batch import Inputs, Reader
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle, Stored
 from slimgate.core.models.feed import Feed, open_reader
@@ -22,16 +22,18 @@ _SCALES = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.4)
 
 
 def evaluate(
-    teacher: Bundle, shipped: Bundle, reporting: Split, device: str, runtime: str = "onnxruntime"
+    teacher: Bundle, shipped: Bundle, reporting: Split, device: str, runtime: str = "onnxruntime", batch_size: int = 1
 ) -> Evaluation:
     """Score what ships, beside the teacher at fp32, in the runtime that will serve it."""
     expected, actual = (
-        open_predictor(model, runtime, device) for model in (export_baseline(teacher, runtime), shipped)
+        open_predictor(model, runtime, device, batch_size) for model in (export_baseline(teacher, runtime), shipped)
     )
 
     def score(split: Split) -> Evaluation:
         reader = open_reader(split, teacher.spec, torch.device("cpu"))
-        if device == "cpu":
+        if depends_on_batch(shipped) and batch_size > 1:
+            read_as_served(reader, batch_size)
+        elif device == "cpu":
             reader.scored_together = min(reader.scored_together, _CPU_BATCH)
         with reader.batches(split.most_scored, device) as batches:
             rows = ((actual(x.inputs), expected(x.inputs), x.targets) for x in track(batches, "scoring"))
@@ -43,7 +45,19 @@ def evaluate(
     return evaluation
 
 
-def open_predictor(exported: Bundle | Stored, runtime: str, device: str) -> Predictor:
+def depends_on_batch(exported: Bundle | Stored) -> bool:
+    """Dynamic int8 scales each activation by the whole batch, padding included."""
+    nodes = exported.onnx.graph().graph.node if exported.onnx and exported.precision == "int8" else ()
+    return any("DynamicQuantize" in node.op_type for node in nodes)
+
+
+def read_as_served(reader: Reader, batch_size: int) -> None:
+    """Requests come in no order of length, so they have more padding than the batches that are fastest to score."""
+    reader.scored_together, reader.in_any_order = batch_size, False
+
+
+def open_predictor(exported: Bundle | Stored, runtime: str, device: str, batch_size: int = 1) -> Predictor:
+    """A file whose answers depend on the batch gets each sample alone if that is how it is served."""
     assert exported.onnx is not None
     yield_gpu_memory()
     predict = find_runtime(runtime).predictor(exported, device, torch.get_num_threads())
@@ -51,8 +65,7 @@ def open_predictor(exported: Bundle | Stored, runtime: str, device: str) -> Pred
     def run(inputs: Inputs) -> torch.Tensor:
         return inputs.predicting(torch.from_numpy(predict(inputs.arrays())))
 
-    # Dynamic int8 scales by the whole batch, which would make a sample's result depend on its neighbours.
-    if exported.precision == "int8" and any("DynamicQuantize" in x.op_type for x in exported.onnx.graph().graph.node):
+    if batch_size == 1 and depends_on_batch(exported):
         return lambda inputs: torch.cat([run(sample) for sample in inputs.each()])
     return run
 

@@ -18,14 +18,25 @@ from slimgate.core.structure.layers import as_rows, channel_axis, on_inputs
 
 _POSITIONS = 64  # For each image. Neighbouring positions say nearly the same about covariance.
 _DAMPING = 1e-2
+_WIDEST_VECTOR = 2048
+
+
+def is_wide(activation: torch.Tensor) -> bool:
+    """Such as a flattened map. A sample gives it one row, so its covariance is both costly and poorly known."""
+    return activation.ndim == 2 and activation.shape[1] > _WIDEST_VECTOR
 
 
 class Moments:
     """The running mean and second moment of the channels of an activation."""
 
     def __init__(self) -> None:
+        self.independent = False  # Whether the channels count as uncorrelated, and each matrix is only its diagonal.
         self._rows = self._seen = 0
         self._sum = self._products = torch.zeros(())
+
+    def watch(self, activation: torch.Tensor, inputs: Inputs) -> None:
+        self.independent = is_wide(activation)
+        self.add(inputs.real(activation))
 
     def add(self, activation: torch.Tensor) -> None:
         rows = as_rows(activation.detach())
@@ -35,11 +46,11 @@ class Moments:
         self._rows += len(rows)
         self._sum = self._sum + rows.sum(0)
         with torch.autocast(rows.device.type, enabled=False):
-            self._products = self._products + rows.T @ rows
+            self._products = self._products + (rows.square().sum(0) if self.independent else rows.T @ rows)
 
     def part(self, channels: slice) -> "Moments":
         part = copy.copy(self)
-        part._sum, part._products = self._sum[channels], self._products[channels, channels]
+        part._sum, part._products = self._sum[channels], self._products[(channels,) * self._products.ndim]
         return part
 
     def mean(self) -> torch.Tensor:
@@ -54,6 +65,8 @@ class Moments:
 
     def covariance(self) -> torch.Tensor:
         second, mean = self.second(), self.mean().double()
+        if self.independent:
+            return (second - mean.square()).clamp_min(0)
         covariance = second - torch.outer(mean, mean)
         # The second term covers the rounding of the sums, which matters for constant channels.
         damping = _DAMPING * covariance.diag().clamp_min(0) + 1e-4 * second.diag().mean() + 1e-12
@@ -66,7 +79,7 @@ def measure_inputs(
 ) -> dict[str, Moments]:
     """Layers that never run, such as auxiliary heads, are left out, and so is a language model's head."""
     moments: dict[str, Moments] = defaultdict(Moments)
-    with on_inputs(model, layers, lambda name, x: moments[name].add(inputs.real(x))):
+    with on_inputs(model, layers, lambda name, x: moments[name].watch(x, inputs)):
         for inputs in batches:
             with autocast(mixed_precision, inputs.device):
                 predict(model, inputs)
@@ -75,14 +88,16 @@ def measure_inputs(
 
 @dataclass(frozen=True)
 class Innovations:
-    """Innovation `i` belongs to channel `i`."""
+    """Innovation `i` belongs to channel `i`. Independent channels need no matrices."""
 
     mean: torch.Tensor
-    analyse: torch.Tensor
-    synthesise: torch.Tensor
+    analyse: torch.Tensor | None = None
+    synthesise: torch.Tensor | None = None
 
     @classmethod
     def of(cls, moments: Moments, order: torch.Tensor) -> "Innovations":
+        if moments.independent:
+            return cls(moments.mean())
         factor = torch.linalg.cholesky(moments.covariance()[order][:, order])
         inverse = torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=False)
         rank = order.argsort()
@@ -90,16 +105,19 @@ class Innovations:
 
     def effects(self, inputs: torch.Tensor, gradients: torch.Tensor) -> torch.Tensor:
         """The first-order change of the loss without each innovation, as (sample, channel)."""
-        return (self._split(as_rows(inputs)) * (as_rows(gradients) @ self.synthesise.T)).float().sum(1)
+        slopes = as_rows(gradients) if self.synthesise is None else as_rows(gradients) @ self.synthesise.T
+        return (self._split(as_rows(inputs)) * slopes).float().sum(1)
 
     def gate(self, inputs: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         """`inputs` without the innovations of closed (sample, channel) gates."""
         axis = channel_axis(inputs)
         rows = as_rows(inputs)
         # A fully open gate loses nothing and has no gradient. Finding those would stall a GPU.
-        closing = (gates < 1).any(0) if gates.is_cpu else slice(None)
-        lost = (self._split(rows, closing) * (1 - gates[:, None, closing]).to(rows)) @ self.synthesise[closing]
+        closing = (gates < 1).any(0) if gates.is_cpu and self.synthesise is not None else slice(None)
+        lost = self._split(rows, closing) * (1 - gates[:, None, closing]).to(rows)
+        lost = lost if self.synthesise is None else lost @ self.synthesise[closing]
         return inputs - lost.reshape(inputs.movedim(axis, -1).shape).movedim(-1, axis)
 
     def _split(self, rows: torch.Tensor, channels: torch.Tensor | slice = slice(None)) -> torch.Tensor:
-        return (rows - self.mean.to(rows)) @ self.analyse[:, channels]
+        centred = rows - self.mean.to(rows)
+        return centred if self.analyse is None else centred @ self.analyse[:, channels]

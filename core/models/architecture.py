@@ -12,10 +12,11 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.record import Record
 from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
-from slimgate.core.models.libraries.hub import USUAL_TASK
+from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, USUAL_TASK
 from slimgate.core.structure.adapter import Adapter
 from slimgate.core.structure.describe import describe
-from slimgate.core.structure.graph.recorder import Shape
+from slimgate.core.structure.graph.recorder import Shape, Slot, as_slots
+from slimgate.core.structure.plain import make_plain, wake
 from slimgate.core.structure.sites import Structure
 
 Library = Literal["timm", "torchvision", "transformers", "python"]
@@ -36,12 +37,22 @@ class Architecture(Record):
     # Of a module on the user's own samples: the names by which it is called, if any, and their `Task`.
     keywords: list[str] | None = Field(default=None, exclude_if=lambda keywords: keywords is None)
     own_task: str | None = Field(default=None, exclude_if=lambda path: path is None)
+    # The inputs on which it is rewritten into plain layers. Without them, its weights are named as its code has them.
+    plain_on: tuple[Slot, ...] = Field(default=(), exclude_if=lambda slots: not slots)
 
     @property
     def has_one_logit(self) -> bool:
         return 1 in self.heads.values()
 
     def build(self, seed: int = 0) -> nn.Module:
+        model = self.finished(self.as_written(seed))
+        for name, outputs in self.heads.items():
+            if len(model.get_parameter(f"{name}.weight")) != outputs:
+                renew_head(model.get_submodule(name), outputs, seed)
+        return model
+
+    def as_written(self, seed: int) -> nn.Module:
+        """The model that the user's checkpoints fit."""
         builder = _BUILDERS.get(self.library) or functools.partial(hugging_face.build, task=self.task)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -51,11 +62,27 @@ class Architecture(Record):
                 raise
             except (AssertionError, TypeError, ValueError) as error:
                 raise InputError(f"{self.name} cannot be built with {self.args}: {error}") from error
-        for name, outputs in self.heads.items():
-            if len(model.get_parameter(f"{name}.weight")) != outputs:
-                renew_head(model.get_submodule(name), outputs, seed)
-        model = model if self.keywords is None else Adapter(model, self.keywords)
-        return model.eval().requires_grad_(True)
+        model = (model if self.keywords is None else Adapter(model, self.keywords)).eval()
+        if self.plain_on:
+            wake(model, self.plain_on, seed)
+        for parameter in model.parameters():
+            parameter.requires_grad = True  # A lazy one refuses the method.
+        return model
+
+    def finished(self, written: nn.Module) -> nn.Module:
+        if self.plain_on:
+            make_plain(written, self.plain_on, self._gives_logits)
+        return written
+
+    def made_plain(self, written: nn.Module, shape: Shape, seed: int) -> "Architecture":
+        """Rewrites the model. The result builds it so."""
+        slots = as_slots(shape)
+        changed = wake(written, slots, seed) | make_plain(written, slots, self._gives_logits)
+        return self.model_copy(update={"plain_on": slots}) if changed else self
+
+    @property
+    def _gives_logits(self) -> bool:
+        return self.keywords is None and self.task != IMAGE_EMBEDDING
 
     def blueprint(self) -> nn.Module:
         """A model that all callers share, and so must copy. Random weights take longer to draw than to copy."""

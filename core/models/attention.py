@@ -75,8 +75,13 @@ def attention_bias(visible: torch.Tensor) -> torch.Tensor:
 def _timm_forward(layer: Any, x: torch.Tensor, attn_mask: Any = None, is_causal: bool = False) -> torch.Tensor:
     if attn_mask is not None or is_causal:
         return Attention.forward(layer, x, attn_mask, is_causal)
-    query, key, value = layer.qkv(x).split(layer.attn_dim, 2)
-    return layer.proj(MultiHeadAttention.apply(query, key, value, None, layer.num_heads, layer.scale))
+    query, key, value = layer.qkv(x).split(width := _inputs_of(layer.proj), 2)
+    return layer.proj(MultiHeadAttention.apply(query, key, value, None, width // layer.head_dim, layer.scale))
+
+
+def _inputs_of(layer: nn.Module) -> int:
+    """It may be factored."""
+    return next(x for x in layer.modules() if isinstance(x, nn.Linear)).in_features
 
 
 class MultiHeadAttention(torch.autograd.Function):

@@ -64,6 +64,13 @@ class ModelSpec(Record):
     form: Form = Form()
     # Of outputs that may be in any unit: how far each varies among the training samples.
     spread: list[float] = Field(default=[], exclude_if=lambda spread: not spread)
+    # Sites that a trial cut has shown to be unsafe, each with the reason.
+    whole: dict[str, str] = Field(default={}, exclude_if=lambda whole: not whole)
+
+    @property
+    def structure(self) -> Structure:
+        """In the teacher's form."""
+        return self.architecture.structure(self.preprocessing.shape).leaving(self.whole)
 
     @property
     def task(self) -> Task:
@@ -131,7 +138,7 @@ class Bundle:
     @property
     def structure(self) -> Structure:
         """The sites of the unpruned architecture in this form, to which the plan refers."""
-        return formed_structure(self.spec.architecture.structure(self.spec.preprocessing.shape), self.spec.form)
+        return formed_structure(self.spec.structure, self.spec.form)
 
     @property
     def digest(self) -> str:
@@ -212,7 +219,7 @@ class Bundle:
         stored = Stored.open(folder)
         spec = stored.spec
         try:
-            structure = spec.architecture.structure(spec.preprocessing.shape)
+            structure = spec.structure
         except InputError:
             raise
         except Exception as error:  # A model's own code may raise anything.

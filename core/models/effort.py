@@ -61,8 +61,8 @@ def count_work(teacher: Bundle) -> dict[str, Amounts]:
         if site.kind == "heads":
             windows, positions, _ = dict(calls)[site.consumers[0].layer]
             scaled_by = (site.name, site.block) if site.block else (site.name,)
-            work["macs"][scaled_by] += 2 * windows * positions**2 * site.width
-            work["scores"][scaled_by] += windows * positions**2 * site.size
+            work["macs"][scaled_by] += 2 * windows * positions**2 * site.width * site.density
+            work["scores"][scaled_by] += windows * positions**2 * site.size * site.density
     if (patches := structure.patches) and (form := teacher.spec.form).tokens:
         counts = [(form.image_size // patches.size if form.image_size else patches.side) ** 2, *form.tokens.values()]
         # A merge takes the cosines of all tokens, and adds those that go to those that stay.
@@ -99,7 +99,7 @@ def _shares(spans: list[tuple[Site, Span]], channels: int) -> Amounts:
     """How a layer's channels divide among sites. Those of no site are listed under none."""
     counts: dict[tuple[str, ...], int] = defaultdict(int)
     for site, span in spans:
-        counts[site.name,] += site.size * (span.unit or site.unit)
+        counts[site.name,] += site.size * site.unit_in(span)
     counts[()] = channels - sum(counts.values())
     return {sites: count / channels for sites, count in counts.items() if count}
 

@@ -3,8 +3,9 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 from torch import nn
 
 from slimgate.core.base.errors import InputError
@@ -15,11 +16,15 @@ from slimgate.core.base.plugins import MODULE, plugin_sources
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.architecture import Architecture, Library
-from slimgate.core.models.libraries import hugging_face, timm_zoo, torchvision_zoo
-from slimgate.core.models.libraries.hub import WEIGHT_FILES, Listing, fetch, read_json
+from slimgate.core.models.libraries import hugging_face, lora, timm_zoo, torchvision_zoo
+from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, Listing, fetch, fetch_weights, read_json, weight_files
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
-_EMBEDDING = "image-embedding"
+_PROCESSORS = ("tokenizer_config.json", "preprocessor_config.json")
+_EXPORTED = (
+    "is an exported graph, which cannot be trained. Give the PyTorch model that it was made of: "
+    "its Hub id, its saved folder, or a checkpoint with model.architecture."
+)
 
 
 class TeacherSource(Record):
@@ -28,6 +33,7 @@ class TeacherSource(Record):
     preprocessing: dict[str, JsonValue]
     labels: list[str] | None
     weights: str | None  # None for random weights, and for those that the module brings along.
+    adapter: str | None = Field(default=None, exclude_if=lambda adapter: adapter is None)
     weights_sha256: str | None
     headless: bool
     embeds: bool = False
@@ -39,7 +45,20 @@ class TeacherSource(Record):
 
     @property
     def digest(self) -> str:
-        return hash_parts([self.model_dump_json(exclude={"origin", "weights", "embeds"})])
+        return hash_parts([self.model_dump_json(exclude={"origin", "weights", "adapter", "embeds"})])
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether this machine has the very files."""
+        try:
+            return not self.weights or _hash_weights(self.weights, self.adapter) == self.weights_sha256
+        except (InputError, OSError):
+            return False
+
+
+def _hash_weights(weights: str | Path, adapter: str | Path | None) -> str:
+    files = [*weight_files(Path(weights)), *([Path(adapter), Path(adapter).with_name(lora.CONFIG)] if adapter else [])]
+    return hash_parts(map(hash_file, files)) if files[1:] else hash_file(files[0])
 
 
 def locate_teacher(config: ModelConfig) -> TeacherSource:
@@ -47,12 +66,12 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
     named = MODULE if own_task else config.task
     library, listing = _look_up(config.model_copy(update={"task": named}))
     task, args = named or listing.task, listing.args | config.args
-    if library == "timm" and (task == _EMBEDDING or (not named and args.get("num_classes") == 0)):
-        task, args = _EMBEDDING, args | {"num_classes": 0}
+    if library == "timm" and (task == IMAGE_EMBEDDING or (not named and args.get("num_classes") == 0)):
+        task, args = IMAGE_EMBEDDING, args | {"num_classes": 0}
     architecture = Architecture(library=library, task=task, name=listing.name, args=args, own_task=own_task)
     given = config.model_dump(include={"mean", "std", "crop_pct"}, exclude_none=True)
     weights = listing.weights if config.pretrained else None
-    own_code, weights_sha256 = "", hash_file(weights) if weights else None
+    own_code, weights_sha256 = "", _hash_weights(weights, listing.adapter) if weights else None
     if library == "python":
         own_code = hash_source(listing.name, *(model := architecture.build()).modules())
         if config.pretrained and not weights:
@@ -65,6 +84,7 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
         preprocessing=json.loads(json.dumps(listing.preprocessing | given)),
         labels=config.labels or listing.labels,
         weights=str(weights.absolute()) if weights else None,
+        adapter=str(listing.adapter.absolute()) if weights and listing.adapter else None,
         weights_sha256=weights_sha256,
         headless=listing.headless,
         embeds=listing.embeds,
@@ -73,8 +93,11 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
 
 
 def _hash_own_weights(architecture: Architecture, model: nn.Module) -> str:
-    digest = hash_tensors(model.float().state_dict())
-    if not is_lent(architecture.name) and digest != hash_tensors(architecture.build(seed=1).float().state_dict()):
+    is_blank = any(map(nn.parameter.is_lazy, model.parameters()))
+    digest = "" if is_blank else hash_tensors(model.float().state_dict())
+    if is_blank or not (
+        is_lent(architecture.name) or digest == hash_tensors(architecture.build(seed=1).float().state_dict())
+    ):
         raise InputError(
             f"{architecture.name} has no weights, or some that are random. Give the checkpoint as the model, "
             f"with --set model.architecture={architecture.name}, or set model.pretrained=false to train it."
@@ -86,6 +109,8 @@ def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
     if config.id.startswith("models:/"):
         raise InputError(f"{config.id} is in MLflow's registry, which only `slimgate run` and its pipeline read.")
     path = fresh_path(config.id)
+    if config.id.lower().endswith((".onnx", ".ort")):
+        raise InputError(f"{config.id} {_EXPORTED}")
     if path.is_file():
         if not config.architecture:
             raise InputError(f"Name the architecture of {path}, as in --set model.architecture=resnet18.")
@@ -110,12 +135,37 @@ def _named(name: str, pretrained: bool) -> tuple[Library, Listing]:
 
 
 def _saved(repository: str | Path, model: ModelConfig) -> tuple[Library, Listing]:
-    pretrained = model.pretrained
-    path = fetch(repository, "config.json")
+    pretrained, base, adapter = model.pretrained, repository, None
+    if (
+        isinstance(repository, Path)
+        and pretrained
+        and not _holds_weights(repository)
+        and any(repository.rglob("*.onnx"))
+    ):
+        raise InputError(f"{next(repository.rglob('*.onnx'))} {_EXPORTED}")
+    if config := _own_config(repository):
+        if "architecture" in config:
+            return "timm", timm_zoo.list_saved(config, fetch_weights(repository) if pretrained else None)
+    else:
+        adapter, base, config = lora.open_adapter(repository)
+        try:
+            fetch(repository, *_PROCESSORS)
+        except InputError:
+            repository = base
+    listing = hugging_face.list_saved(repository, config, model.task, pretrained)
+    return "transformers", replace(listing, weights=fetch_weights(base) if pretrained else None, adapter=adapter)
+
+
+def _holds_weights(folder: Path) -> bool:
+    return any(path.name.endswith(CHECKPOINT_SUFFIXES) for path in folder.iterdir())
+
+
+def _own_config(repository: str | Path) -> dict[str, Any] | None:
+    """None for an adapter. A folder may hold one beside its base."""
+    names = ("config.json", lora.CONFIG)
+    if (path := fetch(repository, *(reversed(names) if isinstance(repository, Path) else names))).name == lora.CONFIG:
+        return None
     config = read_json(path)
     if "architecture" not in config and "model_type" not in config:
         raise InputError(f"{path} is neither timm's configuration nor that of transformers.")
-    if "architecture" in config:
-        return "timm", timm_zoo.list_saved(config, fetch(repository, *WEIGHT_FILES) if pretrained else None)
-    listing = hugging_face.list_saved(repository, config, model.task, pretrained)
-    return "transformers", replace(listing, weights=fetch(repository, *WEIGHT_FILES) if pretrained else None)
+    return config

@@ -1,28 +1,29 @@
-"""Load a checkpoint into a model. Nothing but tensors is unpickled."""
+"""Load a teacher's weights into its model."""
 
 import pickle
+from collections import Counter
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
-from timm.models import load_state_dict
 from torch import nn
 
-from slimgate.core.base.errors import InputError
+from slimgate.core.base.errors import InputError, first_line
+from slimgate.core.base.progress import log
 from slimgate.core.models.architecture import Architecture, select_outputs
+from slimgate.core.models.checkpoints import State, read_checkpoint
 from slimgate.core.models.libraries import hugging_face, torchvision_zoo
+from slimgate.core.models.source import TeacherSource
 
 
-def load_weights(
-    model: nn.Module, architecture: Architecture, heads: list[str], path: Path, headless: bool = False
-) -> None:
+def load_weights(model: nn.Module, architecture: Architecture, heads: list[str], source: TeacherSource) -> None:
     """The heads take as many outputs as the checkpoint has."""
-    state, misfit = _read(architecture, path), f"{path} does not fit {architecture.name}"
-    if headless:
+    path = Path(str(source.weights))
+    state, misfit = _read(model, source, path), f"{path} does not fit {architecture.name}"
+    if source.headless:
         state = hugging_face.head_state(model) | state
     for head in heads:
         if f"{head}.weight" not in state:
-            raise InputError(f"{misfit}: it holds no classifier named {head}.")
+            raise InputError(f"{misfit}: it holds no classifier named {head}. It has {_some(state)}.")
         select_outputs(model.get_submodule(head), [0] * len(state[f"{head}.weight"]))
     # Older checkpoints store buffers that the model now computes.
     unused = dict(model.named_buffers()).keys() - model.state_dict().keys()
@@ -35,15 +36,36 @@ def load_weights(
         raise InputError(f"{misfit}: {str(error).splitlines()[1].strip()[:200]}") from error
 
 
-def _read(architecture: Architecture, path: Path) -> dict[str, torch.Tensor]:
-    try:
-        if architecture.library == "transformers":
-            return hugging_face.read_weights(path, architecture.task)
-        state = load_state_dict(str(path), weights_only=True)
-    except (AttributeError, EOFError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-        if architecture.library == "transformers":
-            raise InputError(f"transformers cannot load {path}: {str(error).splitlines()[0]}") from error
-        raise InputError(f"{path} is not a safetensors file or a checkpoint of tensors alone.") from error
+def _some(state: State) -> str:
+    return ", ".join(list(state)[-3:]) + (f" and {len(state) - 3} more" if len(state) > 3 else "")
+
+
+def _read(model: nn.Module, source: TeacherSource, path: Path) -> State:
+    architecture, adapter = source.architecture, Path(source.adapter) if source.adapter else None
+    if architecture.library == "transformers":
+        try:
+            return hugging_face.read_weights(path, adapter, architecture.name, architecture.args, architecture.task)
+        except (AttributeError, EOFError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+            raise InputError(f"transformers cannot load {path}: {first_line(error)}") from error
+    state, names = read_checkpoint(path), set(model.state_dict())
+    if any(".lora_A" in key for key in state) and not any(".lora_A" in name for name in names):
+        raise InputError(f"{path} holds an unmerged LoRA adapter. Merge it, or give the folder that PEFT has saved.")
     if architecture.library == "torchvision":
-        return {torchvision_zoo.current_name(key): tensor for key, tensor in state.items()}
-    return state
+        state = {torchvision_zoo.current_name(key): tensor for key, tensor in state.items()}
+    return _unwrapped(state, names, path)
+
+
+def _unwrapped(state: State, names: set[str], path: Path) -> State:
+    """Lightning and DataParallel save a model as a part of another module, beside which a loss may have tensors."""
+    starts = ((key, at) for key in state for at in range(len(key)) if not at or key[at - 1] == ".")
+    fitting = Counter(key[:at] for key, at in starts if key[at:] in names)
+    best = [prefix for prefix, count in fitting.items() if count == max(fitting.values())]
+    if not best or "" in best or 2 * fitting[best[0]] < len(names):
+        return state
+    if best[1:]:
+        raise InputError(f"{path} holds this model several times: under {' and '.join(best)} Save the one to use.")
+    if beside := {key: tensor for key, tensor in state.items() if not key.startswith(best[0])}:
+        log.warning(
+            "The model is read from under %s in %s, and these are left out: %s.", best[0], path.name, _some(beside)
+        )
+    return {key.removeprefix(best[0]): tensor for key, tensor in state.items() if key.startswith(best[0])}

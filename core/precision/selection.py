@@ -150,7 +150,7 @@ def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inp
     for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
         layer = layers[name]
         # Training for int8 has learnt to bear the nearest values, and zeros must stay.
-        nearest = plan.static or is_grouped(layer) or name in bundle.spec.sparse
+        nearest = plan.static or is_grouped(layer) or name in bundle.spec.sparse or moments.independent
         weight = layer.weight
         rounded = round_weight(weight, plan.levels) if nearest else round_with_feedback(weight, moments, plan.levels)
         # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.

@@ -16,31 +16,68 @@ from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
 
 _TOLERANCE = 1e-4
+_CHECKED = PruningConfig(multiple=4)
 
 
-def check_supported(teacher: Bundle) -> None:
+def check_supported(teacher: Bundle) -> Bundle:
+    """The teacher without the sites whose cut its code cannot bear."""
     check_size(teacher.model)
     if wide_head(teacher.model):
         _check_head(teacher)
-    check_surgery(teacher, Limits(teacher.structure, PruningConfig(multiple=4)))
+    teacher = _sliceable(teacher)
     try:
-        check_parity(export_baseline(teacher), teacher.example(3, ragged=True))
+        check_parity(baseline := export_baseline(teacher), teacher.example(3, ragged=True))
+        if not wide_head(teacher.model):  # The file must take a batch of one, and a text of another length.
+            check_parity(baseline, teacher.example(1))
     except Exception as error:  # ONNX Runtime's errors have no other common base.
         raise InputError(f"This model cannot be exported to ONNX: {_first_line(error)}") from error
+    return teacher
+
+
+def _sliceable(teacher: Bundle) -> Bundle:
+    """A description is right or wrong as a whole. A traced site may bear some widths and not others."""
+    limits = Limits(teacher.structure, _CHECKED)
+    if teacher.structure.is_traced:
+        cuts = [{x: kept for x, kept in _cut_of_all(limits).items() if x not in limits.blocks}]
+        cuts += [{x: list(range(limits.sizes[x][-2])) for x in cuts[0]}] if teacher.structure.resizes else []
+        for cut in cuts:
+            whole = teacher.spec.whole
+            whole = whole | _unsafe_sites(teacher, {x: kept for x, kept in cut.items() if x not in whole})
+            teacher = Bundle(teacher.model, teacher.spec.model_copy(update={"whole": whole}))
+        if teacher.spec.whole and not (limits := Limits(teacher.structure, _CHECKED)).sites:
+            raise InputError(f"This model cannot be sliced: {next(iter(teacher.spec.whole.values()))}.")
+    check_surgery(teacher, limits)
+    return teacher
+
+
+def _unsafe_sites(teacher: Bundle, plan: Plan) -> dict[str, str]:
+    if not (fault := plan and _fault(teacher, plan)):
+        return {}
+    if len(names := list(plan)) == 1:
+        return {names[0]: f"after a cut, {fault}"}
+    first, second = ({name: plan[name] for name in half} for half in (names[::2], names[1::2]))
+    return _unsafe_sites(teacher, first) | _unsafe_sites(teacher, second)
 
 
 def check_surgery(teacher: Bundle, limits: Limits) -> None:
-    plan = limits.random_plan(np.random.default_rng(0), 0.6)
     for blocks_kept in ([0], []) if limits.blocks else ([0],):
-        try:
-            error = surgery_error(teacher, plan | dict.fromkeys(limits.blocks, blocks_kept))
-        except Exception as failure:  # The model's own code may raise anything.
-            raise InputError(f"This model cannot be sliced: {_first_line(failure)}") from failure
-        if not error <= _TOLERANCE:
-            raise InputError(
-                f"This model cannot be sliced: its output changes by {error:.2g}. "
-                "Its code may compute with the number of channels."
-            )
+        if fault := _fault(teacher, _cut_of_all(limits) | dict.fromkeys(limits.blocks, blocks_kept)):
+            raise InputError(f"This model cannot be sliced: {fault}.")
+
+
+def _cut_of_all(limits: Limits) -> Plan:
+    plan = limits.random_plan(np.random.default_rng(0), 0.6)
+    return {site.name: plan[site.name][: limits.sizes[site.name][-2]] for site in limits.sites}
+
+
+def _fault(teacher: Bundle, plan: Plan) -> str | None:
+    try:
+        error = surgery_error(teacher, plan)
+    except Exception as failure:  # The model's own code may raise anything.
+        return _first_line(failure)
+    if error <= _TOLERANCE:
+        return None
+    return f"its output changes by {error:.2g}, so its code may compute with the number of channels"
 
 
 def why_unfit(teacher: Bundle, form: Form) -> str | None:

@@ -128,11 +128,8 @@ def gated(
 
 
 def _gates_by_layer(structure: Structure, role: Role, gates: Mapping[str, torch.Tensor]) -> dict[str, _SpanGates]:
-    wide = {
-        site.name: gates[site.name].repeat_interleave(site.unit, 1) for site in structure.sites if site.name in gates
-    }
     layers = {
-        layer: {span: wide[site.name] for site, span in pairs if site.name in wide}
+        layer: {span: gates[x.name].repeat_interleave(x.unit_in(span), 1) for x, span in pairs if x.name in gates}
         for layer, pairs in structure.by_layer(role).items()
     }
     return {layer: found for layer, found in layers.items() if found}
@@ -164,10 +161,17 @@ def _spread(gate: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 def _normalise(norm: Any, x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
     """These norms mix channels, so closed ones must stay out of their statistics."""
     axis = channel_axis(x)
-    shares = gates / gates.sum(axis, keepdim=True).clamp_min(1e-6)
+
+    def total(values: torch.Tensor) -> torch.Tensor:
+        if not isinstance(norm, nn.GroupNorm):
+            return values.sum(axis, keepdim=True)
+        by_group = values.reshape(len(x), norm.num_groups, -1).mean(2)
+        return _spread(by_group.repeat_interleave(norm.num_channels // norm.num_groups, 1), x)
+
+    shares = gates / total(gates).clamp_min(1e-6)
 
     def mean(values: torch.Tensor) -> torch.Tensor:
-        return (values * shares).sum(axis, keepdim=True)
+        return total(values * shares)
 
     def affine(values: torch.Tensor) -> torch.Tensor:
         if norm.weight is not None:

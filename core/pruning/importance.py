@@ -80,16 +80,15 @@ class _Units:
 
     def observe(self, found: Signals) -> None:
         for name, (inputs, gradients) in self._moments.items():
-            inputs.add(found.batch.real(found.inputs[name]))
-            gradients.add(found.batch.real(found.input_gradients[name]))
+            inputs.watch(found.inputs[name], found.batch)
+            gradients.watch(found.input_gradients[name], found.batch)
 
     def decompose(self) -> None:
         for site in self._sites:
             extents = {span: site.extent(span) for span in site.consumers}
             parts = {span: [x.part(extents[span]) for x in self._moments[span.layer]] for span in site.consumers}
-            self.orders[site.name] = _order_units(site, [(inputs, slopes) for inputs, slopes in parts.values()])
-            channels = site.channels(self.orders[site.name])
-            self._bases |= {span: Innovations.of(inputs, channels) for span, (inputs, _) in parts.items()}
+            order = self.orders[site.name] = _order_units(site, [(inputs, slopes) for inputs, slopes in parts.values()])
+            self._bases |= {span: Innovations.of(x, site.channels(order, span.unit)) for span, (x, _) in parts.items()}
         self._moments.clear()
 
     def weigh(self, found: Signals) -> None:
@@ -98,30 +97,33 @@ class _Units:
             for span in site.consumers:
                 pair = (found.inputs[span.layer], found.input_gradients[span.layer])
                 by_channel = self._bases[span].effects(*(channel_range(x, site.extent(span)) for x in pair))
-                effects += by_channel.reshape(len(effects), -1, site.size, site.unit).sum((1, 3))
+                effects += by_channel.reshape(len(effects), -1, site.size, site.unit_in(span)).sum((1, 3))
             self.squares[site.name] = effects.square().sum(0) + self.squares.get(site.name, 0)
 
 
 def _order_units(site: Site, consumers: list[tuple[Moments, Moments]]) -> list[int]:
     """Units from most to least important, by backward elimination (Optimal Brain Surgeon)."""
+    alone = consumers[0][0].mean().new_zeros(site.size, dtype=torch.float64)
+    for inputs, gradients in (pair for pair in consumers if pair[0].independent):
+        alone += (inputs.covariance() * gradients.total()).reshape(site.size, -1).sum(1)
+    consumers = [pair for pair in consumers if not pair[0].independent]
     inverses = [torch.linalg.inv(inputs.covariance()) for inputs, _ in consumers]
     sensitivities = [gradients.total() for _, gradients in consumers]
+    units = [len(inverse) // site.size for inverse in inverses]
     alive = torch.arange(site.size)
     removed: list[int] = []
     while len(alive):
-        damage = torch.stack(
-            [
-                torch.linalg.solve(_blocks(inverse, site.unit), _blocks(sensitivity, site.unit))
-                for inverse, sensitivity in zip(inverses, sensitivities, strict=True)
-            ]
-        )
-        ranked = damage.diagonal(dim1=2, dim2=3).sum((0, 2)).argsort(stable=True).tolist()
+        damage = alone[alive]
+        for inverse, sensitivity, unit in zip(inverses, sensitivities, units, strict=True):
+            blocks = torch.linalg.solve(_blocks(inverse, unit), _blocks(sensitivity, unit))
+            damage = damage + blocks.diagonal(dim1=1, dim2=2).sum(1)
+        ranked = damage.argsort(stable=True).tolist()
         count = -(-site.size // _ELIMINATION_ROUNDS)
         going, staying = ranked[:count], ranked[count:]
         removed += alive[going].tolist()
         alive = alive[staying]
-        gone, kept = site.channels(going), site.channels(staying)
-        for index, (inverse, sensitivity) in enumerate(zip(inverses, sensitivities, strict=True)):
+        for index, (inverse, sensitivity, unit) in enumerate(zip(inverses, sensitivities, units, strict=True)):
+            gone, kept = site.channels(going, unit), site.channels(staying, unit)
             # The removed channels' work passes to the kept ones that predict them.
             transfer = torch.linalg.solve(inverse[gone][:, gone], inverse[gone][:, kept]).T
             inverses[index] = inverse[kept][:, kept] - transfer @ inverse[gone][:, kept]

@@ -1,15 +1,15 @@
 """Split layers into components, the most needed first, and estimate the damage of losing each."""
 
-from collections import Counter
+from collections import defaultdict
 
 import torch
 from torch import nn
 
-from slimgate.core.measure.innovations import Moments
+from slimgate.core.measure.innovations import Moments, is_wide
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.pruning.signals import Signals
 from slimgate.core.structure.factors import Basis, as_matrix, can_factor, matrix_rows
-from slimgate.core.structure.layers import on_outputs, tied_layers, weighted_layers
+from slimgate.core.structure.layers import on_inputs, tied_layers, weighted_layers
 
 _DAMPING = 1e-3
 _WIDEST = 8192  # Of a matrix. Its moments grow with the square.
@@ -17,17 +17,17 @@ _WIDEST = 8192  # Of a matrix. Its moments grow with the square.
 
 @torch.no_grad()
 def factorable_layers(teacher: Bundle, multiple: int) -> list[str]:
-    """Plain layers that read or write a site, run once, and have room for a lower rank."""
-    layers, structure, calls = weighted_layers(teacher.model), teacher.structure, Counter[str]()
-    with on_outputs(teacher.model, layers, lambda name, _: calls.update([name])):
-        teacher.model(*teacher.example(1))
+    """Plain layers that read or write a site, run once on the samples, and have room for a lower rank."""
+    layers, structure, calls = weighted_layers(teacher.model), teacher.structure, defaultdict(list)
+    with on_inputs(teacher.model, layers, lambda name, x: calls[name].append(len(x) % 2 == 0 and not is_wide(x))):
+        teacher.model(*teacher.example(2))
     known = {*structure.by_layer("consumers"), *structure.by_layer("producers")}
     known -= {*teacher.spec.architecture.heads, *tied_layers(teacher.model)}
     shapes = {name: as_matrix(layer).shape for name, layer in layers.items() if name in known and can_factor(layer)}
     return [
         name
         for name, shape in shapes.items()
-        if calls[name] == 1 and 3 * multiple <= min(shape) <= max(shape) <= _WIDEST
+        if calls[name] == [True] and 3 * multiple <= min(shape) <= max(shape) <= _WIDEST
     ]
 
 

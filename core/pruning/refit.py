@@ -14,6 +14,7 @@ from slimgate.core.config.recipe import RefitConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.evaluation import Judge
+from slimgate.core.measure.innovations import is_wide
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import autocast, predict
@@ -81,16 +82,30 @@ class _Regression:
     prior: torch.Tensor
     gram: torch.Tensor | None = None
     moment: torch.Tensor | None = None
+    rows: torch.Tensor | None = None  # Of a wide layer, in place of those: its inputs, beside what it should add.
 
     def solve(self, inputs: torch.Tensor, targets: torch.Tensor, ridge: float) -> torch.Tensor:
         """The weights, pulled towards the prior in the directions that the inputs say little about."""
         gram, moment = inputs.T @ inputs, inputs.T @ (targets - inputs @ self.prior.T)
         self.gram = gram if self.gram is None else gram.add_(self.gram, alpha=_MEMORY)
         self.moment = moment if self.moment is None else moment.add_(self.moment, alpha=_MEMORY)
-        power = self.gram.diag()
         system = self.gram.double()
-        system.diagonal().add_(ridge * (power + power.mean()) / 2 + 1e-12)
+        system.diagonal().add_(_penalty(self.gram.diag(), ridge))
         return self.prior + torch.cholesky_solve(self.moment.double(), torch.linalg.cholesky(system)).T.float()
+
+    def solve_by_rows(self, inputs: torch.Tensor, targets: torch.Tensor, ridge: float) -> torch.Tensor:
+        """The same weights, from one equation for each row, where those are fewer than the inputs."""
+        rows = torch.cat([inputs, targets - inputs @ self.prior.T], 1)
+        self.rows = rows if self.rows is None else torch.cat([_MEMORY**0.5 * self.rows, rows])
+        inputs, shortfall = self.rows.double().split([inputs.shape[1], targets.shape[1]], 1)
+        scaled = inputs / _penalty(inputs.square().sum(0), ridge)
+        system = scaled @ inputs.T
+        system.diagonal().add_(1)
+        return self.prior + torch.linalg.solve(system, shortfall).T.float() @ scaled.float()
+
+
+def _penalty(power: torch.Tensor, ridge: float) -> torch.Tensor:
+    return ridge * (power + power.mean()) / 2 + 1e-12
 
 
 class _Fitter:
@@ -127,7 +142,8 @@ class _Fitter:
             # A language model's first token is huge, and would decide the fit alone. The next norm shrinks its errors.
             trust = ((_OUTLIER * sizes.median() + 1e-12) / sizes).clamp_max(1)[:, None]
             rows = sampler.input_rows(layer, x)
-            weights = self._regressions[name].solve(trust * rows, trust * target, self._ridge)
+            solve = self._regressions[name].solve_by_rows if is_wide(x) else self._regressions[name].solve
+            weights = solve(trust * rows, trust * target, self._ridge)
             layer.weight.copy_(weights[:, : layer.weight[0].numel()].reshape(layer.weight.shape))
             if layer.bias is not None:
                 layer.bias.copy_(weights[:, -1])

@@ -133,7 +133,7 @@ class Search(Objective):
         moments = measure_inputs(self._teacher, layers, feed.inputs("innovations", samples), feed.mixed_precision)
         return {
             span: Innovations.of(
-                moments[span.layer].part(site.extent(span)), site.channels(self.gates.order(site.name))
+                moments[span.layer].part(site.extent(span)), site.channels(self.gates.order(site.name), span.unit)
             )
             for site in limits.sites
             for span in site.consumers

@@ -9,7 +9,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import PromotionConfig, Target, Workload
 from slimgate.core.config.section import Count
 from slimgate.core.data.dataset import Split
-from slimgate.core.measure.evaluation import open_predictor
+from slimgate.core.measure.evaluation import depends_on_batch, open_predictor, read_as_served
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.effort import Effort
@@ -91,12 +91,13 @@ def hold_contest(
     pairs: Count,
 ) -> Contest:
     timing = time_against(champion, challenger, workload, Effort.of_timing(teacher, workload).verdict_pairs(pairs))
-    old, new = (open_predictor(model, workload.runtime, workload.device) for model in (champion, challenger))
+    models, reader = (champion, challenger), open_reader(split, challenger.spec, torch.device("cpu"))
+    old, new = (open_predictor(model, workload.runtime, workload.device, workload.batch_size) for model in models)
+    if workload.batch_size > 1 and any(map(depends_on_batch, models)):
+        read_as_served(reader, workload.batch_size)
     judge = export_baseline(teacher, workload.runtime) if judged_by_teacher(teacher.spec, split) else None
     truth = open_predictor(judge, workload.runtime, workload.device) if judge else None
-    with open_reader(split, challenger.spec, torch.device("cpu")).batches(
-        split.most_scored, workload.device
-    ) as batches:
+    with reader.batches(split.most_scored, workload.device) as batches:
         measure, gain, p_value = teacher.spec.task.contest(old, new, truth, track(batches, "comparing"))
     return Contest(
         measure=measure, gain=gain, p_value=p_value, speedup=timing.speedup, speedup_interval=timing.speedup_interval()

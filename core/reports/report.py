@@ -11,6 +11,7 @@ from slimgate.core.base.journal import Journal, Shortcut
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
 from slimgate.core.measure.benchmark import Benchmark, Performance
+from slimgate.core.measure.evaluation import depends_on_batch
 from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.measure.throughput import Throughput
 from slimgate.core.models.bundle import Bundle, State, Transformation
@@ -21,6 +22,10 @@ from slimgate.core.runtimes.runtime import Execution
 from slimgate.core.structure.form import Form
 
 _SLOWER_MACHINE = 1.25
+_BATCHED = (
+    "In dynamic int8, an answer depends a little on the rest of its batch and on the padding. "
+    "The file was scored in batches of {}, as workload.batch_size says."
+)
 _HANDFUL = 30
 # Title, field, factor and format.
 _FIGURES = (
@@ -67,6 +72,7 @@ class Report(Record):
     drop_interval: tuple[float, float] | None = None
     blind_spot: str | None = None
     quality_warning: str | None = None
+    batch_warning: str | None = None
     samples: int
     stages: dict[str, dict[str, float]] = {}  # Figures on held-out data, after each stage that ran.
     history: list[Transformation] = []
@@ -198,6 +204,7 @@ def build_report(
         drop=evaluation.drop,
         drop_interval=evaluation.drop_interval,
         blind_spot=evaluation.blind_spot,
+        batch_warning=_BATCHED.format(benchmark.workload.batch_size) if depends_on_batch(shipped) else None,
         samples=evaluation.samples,
         stages=held_out_by_stage(journals),
         history=list_transformations(journals, cut_timing, benchmark),

@@ -6,7 +6,7 @@ from typing import Any
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import TASKS
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import SiteKind, Workload
+from slimgate.core.config.recipe import Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.latency_profile import profile_latency
 from slimgate.core.measure.timer import check_workload
@@ -21,7 +21,7 @@ _SECTIONS = ("model", "workload", "pruning", "profile")
 
 class SiteSummary(Record):
     name: str
-    kind: SiteKind
+    kind: str
     units: int
     fewest: int
     time_share: float  # Of the teacher's latency, by the cost model: what would go with all of the site's units.
@@ -43,7 +43,7 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
     source = locate_teacher(recipe.model)
     check_task(recipe, source.architecture.task)
     teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], recipe.workload.input_size, True, False, 0)
-    check_supported(teacher)
+    teacher = check_supported(teacher)
     profile = profile_latency(
         teacher, recipe.workload, PrecisionPlan.full(recipe.workload), recipe.profile, recipe.pruning
     )

@@ -93,7 +93,7 @@ def load_teacher(
     train: bool | str,
 ) -> tuple[Bundle, bool]:
     teacher, untaught = task_of(source.architecture).teacher_for(source, data, input_size, keep_all_classes, train)
-    check_supported(teacher)
+    teacher = check_supported(teacher.spec.task.fitted(teacher, data))
     for name, reason in list(teacher.structure.left_whole.items())[:_REASONS_SHOWN]:
         log.info("Left whole: %s (%s).", name, reason)
     if (more := len(teacher.structure.left_whole) - _REASONS_SHOWN) > 0:

@@ -95,7 +95,8 @@ STAGES = [
           {"shipped": "shipped_student"}, journal=EXPORT, nodes="serving"),
     # Before the verdict, so that nothing but a withheld timing is left to repeat.
     Stage(evaluate, "Evaluating the file that ships",
-          lambda r, made: (made.teacher, made.shipped, made.reporting, r.workload.device, r.workload.runtime),
+          lambda r, made: (made.teacher, made.shipped, made.reporting, r.workload.device, r.workload.runtime,
+                           r.workload.batch_size),
           {"evaluation": "evaluation"}, nodes="serving"),
     Stage(benchmark, "Benchmarking",
           lambda r, made: (made.teacher, made.shipped, made.precision, r.workload, r.benchmark.pairs),

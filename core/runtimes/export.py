@@ -3,7 +3,9 @@
 import copy
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -26,19 +28,21 @@ from slimgate.core.runtimes.tuning import USUAL, Tuning
 
 _OPSET = 20
 _TOLERANCE = 1e-3
+_ADAPTIVE = [getattr(functional, f"adaptive_{kind}_pool{axes}d") for kind in ("avg", "max") for axes in (1, 2)]
 
 
 def export_onnx(bundle: Bundle, tuning: Tuning = USUAL) -> Bundle:
     """The bundle with its fp32 ONNX file, with BatchNorm folded into the convolutions."""
     # A copy that shares the weights.
     model = copy.deepcopy(bundle.model, {id(parameter): parameter for parameter in bundle.model.parameters()})
-    model, inputs = bundle.spec.task.traced(model, bundle.example(2, ragged=True), bundle.structure.has_heads)
+    fuses = bundle.structure.has_heads and bundle.structure.fuses
+    model, inputs = bundle.spec.task.traced(model, bundle.example(2, ragged=True), fuses)
     (spell_out_attention if tuning.operators == "standard" else fuse_vision_attention)(model)
     if tuning.operators == "fused":
         fuse_decoder(model)
     axes, file = bundle.spec.task.axes(inputs), OnnxFile()
     fixed = _FixedSizes(only_batch_varies=all(list(varying) == [0] for varying in axes.values()))
-    with warnings.catch_warnings(), torch.no_grad(), fixed:
+    with warnings.catch_warnings(), torch.no_grad(), fixed, patch("builtins.len", _traced_len):
         warnings.simplefilter("ignore")
         # Probes must time the very graph that ships, and a run makes dozens of them. The tracing
         # exporter takes a fraction of a second where the dynamo one takes five to ten.
@@ -55,6 +59,11 @@ def export_onnx(bundle: Bundle, tuning: Tuning = USUAL) -> Bundle:
     return Bundle(bundle.model, bundle.spec, file.tidied() if tuning == USUAL else _tuned(file, tuning))
 
 
+def _traced_len(sized: Any, usual: Callable[[Any], int] = len) -> int:
+    """Python's own gives a plain number, by which `view(len(x), -1)` would fix the batch size."""
+    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else usual(sized)
+
+
 class _FixedSizes(TorchFunctionMode):
     """Traces as constants what would be arithmetic on shapes.
 
@@ -67,6 +76,8 @@ class _FixedSizes(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function in _ADAPTIVE and self._only_batch_varies and not kwargs.get("return_indices"):
+            return _pool(function, *args, **kwargs)
         if function is functional.scaled_dot_product_attention and args and kwargs.get("scale") is None:
             kwargs = kwargs | {"scale": int(args[0].shape[-1]) ** -0.5}
         elif function is functional.pad and self._only_batch_varies:
@@ -76,6 +87,20 @@ class _FixedSizes(TorchFunctionMode):
             scales = [int(new) / int(old) for new, old in zip(kwargs["size"], args[0].shape[2:], strict=True)]
             kwargs = kwargs | {"size": None, "scale_factor": np.nextafter(np.array(scales, "f"), np.inf).tolist()}
         return function(*args, **kwargs)
+
+
+def _pool(function: Any, x: torch.Tensor, output_size: Any, **_: Any) -> torch.Tensor:
+    """ONNX has only windows of one size, which adaptive pooling has only where the sizes divide."""
+    given = [int(size) for size in x.shape[-(1 if "1d" in function.__name__ else 2) :]]
+    asked = output_size if isinstance(output_size, list | tuple) else [output_size] * len(given)
+    wanted = [old if new is None else int(new) for new, old in zip(asked, given, strict=True)]
+    if not any(old % new for old, new in zip(given, wanted, strict=True)):
+        return function(x, wanted)
+    reduce = torch.mean if "avg" in function.__name__ else torch.amax
+    for axis, (old, new) in enumerate(zip(given, wanted, strict=True), x.ndim - len(given)):
+        bounds = [(n * old // new, -(-(n + 1) * old // new)) for n in range(new)]
+        x = torch.cat([reduce(x.narrow(axis, start, stop - start), axis, True) for start, stop in bounds], axis)
+    return x
 
 
 def _is_plain_resize(settings: dict[str, Any]) -> bool:

@@ -16,6 +16,9 @@ class Adapter(nn.Module):
         """Without `keywords`, the inputs are passed by position."""
         super().__init__()
         self.model, self.keywords = model.float(), keywords
+        self.adapt_convolutions()
+
+    def adapt_convolutions(self) -> None:
         for name, layer in list(self.named_modules()):
             if type(layer) is nn.Conv1d and not (layer._forward_pre_hooks or layer._forward_hooks):
                 replace_module(self, name, SignalConv.of(layer))

@@ -9,14 +9,15 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import FAMILIES, load_plugin
 from slimgate.core.structure.adapter import Adapter
-from slimgate.core.structure.families.bert import describe_bert, describe_distilbert
+from slimgate.core.structure.families.bert import describe_bert, describe_deberta, describe_distilbert, describe_mpnet
 from slimgate.core.structure.families.decoders import gpt2_sublayers, llama_sublayers
+from slimgate.core.structure.families.encoders import describe_modernbert, describe_tower
 from slimgate.core.structure.families.sublayers import Layers, Sublayer
 from slimgate.core.structure.families.swin import describe_swin
 from slimgate.core.structure.families.vit import describe_dinov2, describe_hugging_face_vit, describe_timm_vit
 from slimgate.core.structure.graph.find_sites import describe_traced
 from slimgate.core.structure.graph.recorder import Shape
-from slimgate.core.structure.layers import Wrapper
+from slimgate.core.structure.layers import Wrapper, wide_head
 from slimgate.core.structure.sites import Structure
 
 # Gives None for a variant that it does not cover.
@@ -37,6 +38,16 @@ _FAMILIES: dict[str, Family] = {
     "transformers.BertModel": describe_bert,
     "transformers.RobertaModel": describe_bert,
     "transformers.XLMRobertaModel": describe_bert,
+    "transformers.CamembertModel": describe_bert,
+    "transformers.ElectraModel": describe_bert,
+    "transformers.MPNetModel": describe_mpnet,
+    "transformers.DebertaV2Model": describe_deberta,
+    "transformers.ModernBertModel": describe_modernbert,
+    **{
+        f"transformers.{name}{tower}Model": describe_tower
+        for name in ("CLIP", "Siglip")
+        for tower in ("Text", "Vision")
+    },
     "transformers.DistilBertModel": describe_distilbert,
     "transformers.GPT2Model": _by_sublayers(gpt2_sublayers),
     "transformers.LlamaModel": _by_sublayers(llama_sublayers),
@@ -45,12 +56,12 @@ _FAMILIES: dict[str, Family] = {
 
 def describe(model: nn.Module, shape: Shape) -> Structure:
     """The sites of an unpruned model that takes inputs of this shape."""
-    family = find_family(model, shape)
+    family = find_family(model)
     return (family(model) if family else None) or describe_traced(model, shape)
 
 
-def find_family(model: nn.Module, shape: Shape) -> Family | None:
-    """None leaves it to the graph, which does not serve for text."""
+def find_family(model: nn.Module) -> Family | None:
+    """None leaves it to the graph, which does not serve for a language model and its cache."""
     if isinstance(model, Adapter):
         return None
     names = [f"{type(model).__module__}.{type(model).__qualname__}"]
@@ -61,11 +72,10 @@ def find_family(model: nn.Module, shape: Shape) -> Family | None:
             return _FAMILIES[name]
         for plugin in metadata.entry_points(group=FAMILIES, name=name):
             return _by_sublayers(load_plugin(plugin))
-    if len(shape) < 3:
+    if wide_head(model):
         raise InputError(
             f"slimgate has no description of the attention and the MLP of {names[0]}. "
-            "It knows BERT, DistilBERT, RoBERTa, GPT-2 and Llama; docs/families.md shows how to add one. "
-            "As a module of your own (docs/modules.md), its MLPs can be pruned without."
+            "Of language models it knows GPT-2 and Llama; docs/families.md shows how to add one."
         )
     return None
 

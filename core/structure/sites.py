@@ -1,13 +1,14 @@
 """What can be pruned. A model family fills in these types; everything else derives from them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 
 from slimgate.core.config.recipe import SiteKind
+from slimgate.core.structure.resizing import Resize
 from slimgate.core.structure.tokens import BlockParts
 
 # The kept units of each site, ascending. A site that is not listed keeps all of its units.
@@ -21,7 +22,7 @@ class Span:
 
     layer: str
     start: int = 0
-    unit: int | None = None  # For a producer that has another number of channels in a unit than the site.
+    unit: int | None = None  # For a layer that has another number of channels in a unit than the site.
 
 
 def spans(layers: Iterable[str]) -> tuple[Span, ...]:
@@ -61,6 +62,7 @@ class Site:
     counts: tuple[str, ...] = ()  # Integer attributes of modules that shrink in proportion.
     block: str | None = None  # The block site that takes this site with it.
     branch: Branch | None = None  # For a block site, whose one unit is the branch.
+    density: float = 1.0  # Of an attention: its arithmetic beside that in which every token sees every other.
 
     @property
     def width(self) -> int:
@@ -70,8 +72,11 @@ class Site:
         unit = unit or self.unit
         return (torch.tensor(units, dtype=torch.long)[:, None] * unit + torch.arange(unit)).flatten()
 
+    def unit_in(self, span: Span) -> int:
+        return span.unit or self.unit
+
     def extent(self, span: Span) -> slice:
-        return slice(span.start, span.start + self.size * (span.unit or self.unit))
+        return slice(span.start, span.start + self.size * self.unit_in(span))
 
     def kept(self, plan: Plan) -> list[int]:
         return plan.get(self.name, list(range(self.size)))
@@ -101,6 +106,9 @@ class Structure:
     any_layout: bool = True  # Whether the model also runs in the faster, channels-last memory format.
     patches: Patches | None = None
     fixed: tuple[str, ...] = ()  # Sites that the form needs whole.
+    is_traced: bool = False
+    resizes: tuple[Resize, ...] = ()
+    fuses: bool = True  # Whether its attention is the plain one, which the runtime has as one operator.
 
     def __getitem__(self, name: str) -> Site:
         return next(site for site in self.sites if site.name == name)
@@ -108,6 +116,11 @@ class Structure:
     @property
     def has_heads(self) -> bool:
         return any(site.kind == "heads" for site in self.sites)
+
+    def leaving(self, whole: Mapping[str, str]) -> "Structure":
+        """Without these sites, each of which has its reason."""
+        sites = tuple(site for site in self.sites if site.name not in whole)
+        return replace(self, sites=sites, left_whole={**whole, **self.left_whole}) if whole else self
 
     def keep_all(self) -> Plan:
         return {site.name: list(range(site.size)) for site in self.sites}

@@ -1,6 +1,7 @@
 """Make a model physically smaller, with one slicing rule for each type of layer."""
 
 import copy
+from collections import Counter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
 from slimgate.core.structure.layers import replace_module
+from slimgate.core.structure.resizing import resize_calls
 from slimgate.core.structure.sites import Branch, Plan, Structure, without
 
 
@@ -30,7 +32,7 @@ def apply_plan(model: nn.Module, structure: Structure, plan: Plan) -> nn.Module:
     for name, removed in (structure.removed(plan, "producers") | structure.removed(plan, "norms")).items():
         owner, attribute = _locate(pruned, name)
         producer = getattr(owner, attribute)
-        if isinstance(producer, nn.Parameter):
+        if isinstance(producer, torch.Tensor):
             channel_dim = max(dim for dim, size in enumerate(producer.shape) if size > 1)
             _remove(owner, [attribute], channel_dim, removed)
         else:
@@ -41,6 +43,8 @@ def apply_plan(model: nn.Module, structure: Structure, plan: Plan) -> nn.Module:
         for name in site.counts:
             owner, attribute = _locate(pruned, name)
             setattr(owner, attribute, getattr(owner, attribute) * len(site.kept(plan)) // site.size)
+    lost = Counter({site.name: site.size - len(site.kept(plan)) for site in structure.sites})
+    resize_calls(pruned, structure.resizes, lost, any(lost[x.name] for x in structure.sites if x.kind == "stream"))
     for site in structure.sites:
         if site.branch is not None and not site.kept(plan):
             _drop_branch(pruned, site.branch)
@@ -60,17 +64,26 @@ def _remove_outputs(layer: nn.Module, removed: torch.Tensor) -> None:
     if isinstance(layer, nn.Linear):
         layer.out_features -= len(removed)
     elif isinstance(layer, nn.Conv2d):
+        if layer.groups > 1:  # A group that goes takes its inputs with it.
+            layer.groups = _groups_left(layer.groups, layer.out_channels, removed)
+            layer.in_channels = layer.groups * layer.weight.shape[1]
         layer.out_channels -= len(removed)
-        if layer.groups > 1:  # Whole groups go, and take their inputs with them.
-            layer.in_channels = layer.out_channels
-            layer.groups = layer.out_channels // layer.weight.shape[1]
-    elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+    elif isinstance(layer, nn.GroupNorm):
+        layer.num_groups = _groups_left(layer.num_groups, layer.num_channels, removed)
+        layer.num_channels -= len(removed)
+    elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.InstanceNorm1d | nn.InstanceNorm2d):
         layer.num_features -= len(removed)
+    elif isinstance(layer, nn.PReLU):
+        layer.num_parameters -= len(removed)
     elif isinstance(layer, nn.LayerNorm):
         layer.normalized_shape = (layer.normalized_shape[0] - len(removed),)
     elif not isinstance(layer, LayerScale | GlobalResponseNorm):
         raise TypeError(f"No rule slices the outputs of {layer}.")
     _remove(layer, ["weight", "bias", "running_mean", "running_var", "gamma"], 0, removed)
+
+
+def _groups_left(groups: int, channels: int, removed: torch.Tensor) -> int:
+    return len(without(torch.arange(channels) // (channels // groups), 0, removed).unique())
 
 
 def _remove_inputs(layer: nn.Module, removed: torch.Tensor) -> None:

@@ -31,6 +31,7 @@ from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.weights import load_weights
 from slimgate.core.structure.adapter import Adapter, leaves, mapped
 from slimgate.core.structure.graph.recorder import Slot
+from slimgate.core.structure.plain import is_lazy
 from slimgate.core.tasks import own
 from slimgate.core.tasks.choice import kl_by_row
 from slimgate.core.tasks.measured import EXPLAINED, Measure, Measured, measure_spread, signs
@@ -38,6 +39,10 @@ from slimgate.core.tasks.measured import EXPLAINED, Measure, Measured, measure_s
 _TRIED = 16  # Samples, which show the outputs' shapes and spread.
 _TOLERANCE = 1e-4
 _NUDGE = 0.1  # Of an output's spread.
+_CHANGES = (
+    "A second call of the model gives other outputs. It may draw random numbers, keep a state, "
+    "or read a Conv1d's weight, kernel_size or padding in its forward, which slimgate cannot follow"
+)
 
 
 class _Kept(NamedTuple):
@@ -94,15 +99,15 @@ class AnyModule(Measured):
     ) -> tuple[Bundle, bool]:
         if train is True:
             raise InputError("train_teacher.enabled is not for a module of your own: give a trained one.")
-        model = source.architecture.build()
+        was_lazy = is_lazy(model := source.architecture.build())
         if source.weights:
-            load_weights(model, source.architecture, [], Path(source.weights))
+            load_weights(model, source.architecture, [], source)
         names, by_name = name_inputs(model, read_items(data.train, [0])[0])
         architecture = source.architecture.model_copy(update={"keywords": names if by_name else []})
         count = len(data.train.samples)
         batch = read_batch(data.train, names, sorted({*np.linspace(0, count - 1, _TRIED).astype(int).tolist()}))
         slots = {name: Slot.of(x[0]) for name, x in batch.inputs.tensors.items()}
-        with _blaming(f"The model does not run on {', '.join(f'{x} of {slots[x]}' for x in slots)}"), torch.no_grad():
+        with _blaming(f"The model does not run on {', '.join(f'{x} of {slots[x]}' for x in slots)}"), _unfused():
             given = batch.inputs.changed(torch.clone)
             result = model.float()(**given.tensors) if by_name else model.float()(*given)
         outputs = _name_outputs(result, names, len(batch))
@@ -114,9 +119,13 @@ class AnyModule(Measured):
             classifies=_are_classes([row.detail for row in batch.targets], list(outputs.values())),
         )
         spread = list(map(measure_spread, outputs.values()))
+        adapter = Adapter(model, names if by_name else []).eval()
+        with _blaming(_CHANGES):
+            architecture = architecture.made_plain(adapter, signature.shape, data.seed)
+        if was_lazy and not architecture.plain_on:
+            architecture = architecture.model_copy(update={"plain_on": signature.shape})
         spec = ModelSpec(architecture=architecture, preprocessing=signature, labels=[], spread=spread)
-        rows = torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1)
-        adapter, task = Adapter(model, names if by_name else []).eval(), spec.task
+        rows, task = torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1), spec.task
         _check_unchanged(adapter, batch.inputs, rows)
         assert isinstance(task, AnyModule)
         task._try_own_code(rows, batch.targets)
@@ -274,14 +283,10 @@ def _name_outputs(result: Any, inputs: list[str], samples: int) -> dict[str, tor
 
 @torch.no_grad()
 def _check_unchanged(adapter: Adapter, inputs: Inputs, expected: torch.Tensor) -> None:
-    cause = (
-        "A second call of the model gives other outputs. It may draw random numbers, keep a state, "
-        "or read a Conv1d's weight, kernel_size or padding in its forward, which slimgate cannot follow"
-    )
-    with _blaming(cause):
+    with _blaming(_CHANGES):
         error = (adapter(*inputs) - expected).abs().max()
     if not error <= _TOLERANCE * expected.abs().max():
-        raise InputError(f"{cause}.")
+        raise InputError(f"{_CHANGES}.")
 
 
 def _are_classes(targets: list[Any], outputs: list[torch.Tensor]) -> bool:
@@ -293,6 +298,18 @@ def _are_classes(targets: list[Any], outputs: list[torch.Tensor]) -> bool:
     tensors, logits = [torch.as_tensor(x) for x in targets], outputs[0]
     are_chances = logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-3
     return not are_chances and all(not x.is_floating_point() and x.shape == logits.shape[2:] for x in tensors)
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """The fused path of PyTorch's encoder gives zeros for padded tokens, and its other paths do not."""
+    usual = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(usual)
 
 
 @contextmanager

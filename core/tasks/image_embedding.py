@@ -33,7 +33,7 @@ class ImageEmbedder(Wrapper):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         output = self.model(pixel_values=images, return_dict=True)
-        pooled = output.get("pooler_output")
+        pooled = output.get("image_embeds", output.get("pooler_output"))
         return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
 
 
@@ -48,7 +48,8 @@ class ImageEmbedding(Embedding, OnImages):
     cpu_share = 0.3  # An image teaches with each value of its vector, and the refit leaves little to learn.
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        if not hugging_face.has_head(listing.name, "IMAGE_CLASSIFICATION") or "text_config" in config:
+        is_backbone = hugging_face.has_head(listing.name, "IMAGE_CLASSIFICATION") and "text_config" not in config
+        if not (is_backbone or hugging_face.tower_task(listing.name) == listing.task):
             raise InputError(f"{repository} is no plain backbone for images. {hugging_face.AS_A_MODULE}")
         return with_processor(listing, repository)
 

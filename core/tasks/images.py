@@ -13,12 +13,13 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import Reader
 from slimgate.core.data.columns import Columns
-from slimgate.core.data.dataset import Sample, Split
-from slimgate.core.data.decoding import hash_images
+from slimgate.core.data.dataset import Sample, Split, TrainingData
+from slimgate.core.data.decoding import find_bit_depth, hash_images
 from slimgate.core.data.image_files import list_image_splits
 from slimgate.core.data.images import ImageReader, Preprocessing
 from slimgate.core.data.sources import Contents
 from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing, fetch
 from slimgate.core.models.libraries.processors import read_image_processor
@@ -53,13 +54,17 @@ class OnImages(Task):
         resizable = isinstance(model, VisionTransformer) and isinstance(model.patch_embed, PatchEmbed)
         shape = (_preprocessing(source, model, None) if resizable else preprocessing).shape
         try:
+            architecture = architecture.made_plain(model, shape, seed)
             heads = self.find_heads(model, shape)
         except InputError:
             raise
         except Exception as error:  # The model's own code may raise anything.
             raise InputError(f"{architecture.name} does not run on images of the shape {shape}: {error}") from error
         if source.weights is not None:
-            load_weights(model, architecture, heads, Path(source.weights))
+            model = architecture.as_written(seed) if architecture.plain_on else model
+            plain_heads = [name for name in heads if f"{name}.weight" in model.state_dict()]
+            load_weights(model, architecture, plain_heads, source)
+            model = architecture.finished(model)
         args = dict(architecture.args)
         if isinstance(model, VisionTransformer) and shape != preprocessing.shape:
             check_patches(preprocessing.image_size, model.patch_embed.patch_size[0])
@@ -67,6 +72,11 @@ class OnImages(Task):
             args["img_size"] = preprocessing.image_size
         outputs = {name: len(model.get_parameter(f"{name}.weight")) for name in heads}
         return model, architecture.model_copy(update={"args": args, "heads": outputs}), preprocessing
+
+    def fitted(self, teacher: Bundle, data: TrainingData) -> Bundle:
+        bits = find_bit_depth(data.train.root, data.train.samples)
+        preprocessing = teacher.spec.preprocessing.model_copy(update={"bit_depth": bits})
+        return Bundle(teacher.model, teacher.spec.model_copy(update={"preprocessing": preprocessing}))
 
     def find_heads(self, model: nn.Module, shape: tuple[int, ...]) -> list[str]:
         return find_heads(model, shape)

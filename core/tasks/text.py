@@ -9,6 +9,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_parts
+from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import Inputs, Reader
 from slimgate.core.data.columns import Columns
@@ -30,7 +31,7 @@ from slimgate.core.models.weights import load_weights
 from slimgate.core.structure.describe import find_family
 from slimgate.core.structure.layers import Wrapper, weighted_layers
 
-TEXT_KEYS = ("data.text_column", "workload.sequence_length")
+TEXT_KEYS = ("data.text_column", "data.max_rows", "workload.sequence_length")
 BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
@@ -38,6 +39,8 @@ class Encoder(Wrapper):
     biased = False  # Whether it computes the fused attention's bias itself, once for all layers.
 
     def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
+        if self.is_decoder:
+            return self._score_last(input_ids, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
         seen, types = attention_mask, {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         if self.biased:
             seen = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
@@ -46,6 +49,22 @@ class Encoder(Wrapper):
 
     def finish(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
         return output.logits
+
+    @property
+    def is_decoder(self) -> bool:
+        return hasattr(self.model, "score")
+
+    def _score_last(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """The library finds the last token by the padding's id, which many decoders lack or share with their end."""
+        given = {"input_ids": ids, "attention_mask": mask, "position_ids": token_positions(mask)}
+        states = self.model.base_model(**given, use_cache=False, return_dict=True).last_hidden_state
+        is_last = (mask.cumsum(1) == mask.sum(1, keepdim=True)) * mask
+        return self.model.score((states * is_last[..., None].to(states.dtype)).sum(1))
+
+
+def token_positions(mask: torch.Tensor) -> torch.Tensor:
+    """Padding takes no position, so it may stand on either side."""
+    return (mask.cumsum(1) - 1) * mask
 
 
 class OnTexts(Task):
@@ -70,8 +89,8 @@ class OnTexts(Task):
         return TextReader(split, None, device, spec.preprocessing)
 
     def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
-        model.biased = has_heads
-        return super().traced(model, inputs, has_heads)
+        model.biased = has_heads and not model.is_decoder
+        return super().traced(model, inputs, model.biased)
 
     def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
         varying = {name: dict(enumerate(("batch", "length")[: x.ndim])) for name, x in inputs.tensors.items()}
@@ -102,9 +121,12 @@ class TrainedOnTexts(OnTexts):
 def as_encoder(listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
     """For a task that can give a bare one a head."""
     kind = hugging_face.saved_as(config)
-    if hugging_face.has_head(listing.name, "CAUSAL_LM") and not hugging_face.has_head(listing.name, "MASKED_LM"):
+    is_decoder = hugging_face.has_head(listing.name, "CAUSAL_LM") and not hugging_face.has_head(
+        listing.name, "MASKED_LM"
+    )
+    if is_decoder and TASKS[listing.task].auto_class != OnTexts.auto_class:
         raise InputError(f"{repository} is a decoder, a {kind}; for {listing.task} slimgate takes only encoders.")
-    return replace(with_tokenizer(listing, repository), headless=kind.endswith(BACKBONES))
+    return replace(with_tokenizer(listing, repository), headless=kind.endswith((*BACKBONES, "ForCausalLM")))
 
 
 def with_tokenizer(listing: Listing, repository: str | Path) -> Listing:
@@ -113,7 +135,7 @@ def with_tokenizer(listing: Listing, repository: str | Path) -> Listing:
     listing = replace(listing, preprocessing=read_tokenizer(hugging_face.library(), repository, config))
     with torch.device("meta"):
         outline = Architecture(library="transformers", task=listing.task, name=listing.name, args=listing.args).build()
-    find_family(outline, (listing.preprocessing["sequence_length"],))
+    find_family(outline)
     check_size(outline)
     return listing
 
@@ -130,7 +152,7 @@ def build_text_teacher(
     own_layers = [name for name in weighted_layers(model) if not in_backbone(model, name)]
     names = own_layers[len(own_layers) - heads :]
     if source.weights is not None:
-        load_weights(model, architecture, names, Path(source.weights), source.headless)
+        load_weights(model, architecture, names, source)
     try:
         with torch.no_grad():
             model(*tokenization.example(1))

@@ -9,10 +9,10 @@ import torch
 from slimgate.core.base.mirror import fresh_path
 from slimgate.core.config.recipe import Augmentation, DataConfig
 from slimgate.core.data.batch import Reader
-from slimgate.core.data.column_names import find_columns
+from slimgate.core.data.column_names import find_columns, query_columns
 from slimgate.core.data.columns import header
 from slimgate.core.data.dataset import Split
-from slimgate.core.data.ranked_files import first_table, has_classes, has_fractions, query_columns
+from slimgate.core.data.ranked_files import first_table, has_classes, has_fractions
 from slimgate.core.data.tokens import TextReader
 from slimgate.core.data.value_columns import Numbers
 from slimgate.core.models.labels import Vocabulary

@@ -14,8 +14,10 @@ from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.ranked_files import INDEXED, list_embedded
 from slimgate.core.data.row_readers import ROLES, EmbeddedReader
+from slimgate.core.data.sources import MOST_HELD_OUT
 from slimgate.core.data.text_files import line_samples
 from slimgate.core.data.tokens import Tokenization
+from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.sentence_transformers import read_embedder
 from slimgate.core.tasks.embedding import Embedding
@@ -23,6 +25,7 @@ from slimgate.core.tasks.measured import Measure
 from slimgate.core.tasks.text import TEXT_KEYS, Encoder, TrainedOnTexts, with_tokenizer
 
 _VARIED_TEXTS = Path(__file__).with_name("varied_texts.txt")
+_OF_A_TOWER: dict[str, Any] = {"pooling": "own", "normalize": False, "prompts": {}}
 
 
 class Embedder(Encoder):
@@ -55,6 +58,8 @@ class Embedder(Encoder):
 
     def finish(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
         states, settings = output.last_hidden_state, self.model.config.embedding
+        if settings["pooling"] == "own":
+            return output.get("text_embeds", output.get("pooler_output"))
         weights = mask[..., None].to(states.dtype)
         if settings["pooling"] == "cls":
             pooled = states[:, 0]
@@ -73,15 +78,17 @@ class TextEmbedding(Embedding, TrainedOnTexts):
     most_stretch = 4.0  # A whole vector takes longer to match than a class does.
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        settings, longest = read_embedder(repository)
+        is_tower = hugging_face.tower_task(listing.name) == listing.task
+        settings, longest = (_OF_A_TOWER, None) if is_tower else read_embedder(repository)
         listing = with_tokenizer(listing, repository)
-        found = listing.preprocessing
+        # SigLIP reads its vector from the last place of a text that is padded to the full length.
+        found = listing.preprocessing | ({"padded": True} if listing.name == "siglip_text_model" else {})
         found = found | {"sequence_length": min(filter(None, [found["sequence_length"], longest]))}
         if settings["prompts"]:
             tokenizer = Tokenization.model_validate(found).open_tokenizer(truncate=False)
             prompts = [settings["prompts"].get(role, "").rstrip() for role in ROLES]
             ids = [tokenizer.encode(prompt, add_special_tokens=False).ids for prompt in prompts]
-            settings |= {"prompt_ids": ids, "most_tokens": found["sequence_length"]}
+            settings = settings | {"prompt_ids": ids, "most_tokens": found["sequence_length"]}
             found |= {"prompt_lengths": list(map(len, ids))}
         return replace(listing, args=listing.args | {"embedding": settings}, preprocessing=found)
 
@@ -92,7 +99,9 @@ class TextEmbedding(Embedding, TrainedOnTexts):
         return EmbeddedReader(split, device, spec.preprocessing, spec.architecture.args["embedding"]["prompts"])
 
     def other_splits(self) -> dict[str, Split]:
-        return {"varied text": Split(root=str(_VARIED_TEXTS), samples=line_samples(_VARIED_TEXTS), digest="")}
+        return {
+            "varied text": Split(root=str(_VARIED_TEXTS), samples=line_samples(_VARIED_TEXTS, MOST_HELD_OUT), digest="")
+        }
 
     def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Row]) -> list[Measure]:
         """The first text of a pair counts as the query."""

@@ -27,7 +27,7 @@ from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Arrays, Predictor
 from slimgate.core.structure.layers import Wrapper
 from slimgate.core.tasks.choice import Choice
-from slimgate.core.tasks.text import TEXT_KEYS, build_text_teacher, with_tokenizer
+from slimgate.core.tasks.text import TEXT_KEYS, build_text_teacher, token_positions, with_tokenizer
 
 # Keys and values by layer, each as (batch, head, token, channel).
 _Cache = dict[int, tuple[torch.Tensor, torch.Tensor]]
@@ -204,8 +204,3 @@ def cached_attention(
     grouped = (query * scaling).reshape(query.shape[0], groups, heads // groups, -1, size)
     weights = (grouped @ key.transpose(2, 3)[:, :, None] + bias[:, :, None]).softmax(-1)
     return (weights @ value[:, :, None]).reshape(query.shape[0], heads, -1, size).transpose(1, 2), None
-
-
-def token_positions(mask: torch.Tensor) -> torch.Tensor:
-    """Padding takes no position, so it may stand on either side."""
-    return (mask.cumsum(1) - 1) * mask

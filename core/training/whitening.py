@@ -43,7 +43,9 @@ def whiten(model: nn.Module, batches: Iterable[Inputs], mixed_precision: str) ->
     trained = {name: layer for name, layer in weighted_layers(model).items() if layer.weight.requires_grad}
     layers = {name: layer for name, layer in trained.items() if not (is_grouped(layer) or name in tied)}
     for name, moments in measure_inputs(model, layers, batches, mixed_precision).items():
-        parametrize.register_parametrization(layers[name], "weight", _Whitened(layers[name].weight, moments.second()))
+        if not moments.independent:
+            whitened = _Whitened(layers[name].weight, moments.second())
+            parametrize.register_parametrization(layers[name], "weight", whitened)
 
 
 def plain_state(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -77,11 +77,18 @@ def test_the_macs_of_a_plan_are_those_of_the_sliced_model(kind):
     assert count_macs(count_work(teacher), teacher.structure.fractions(pruned.spec.plan)) == sum(macs)
 
 
-@pytest.mark.parametrize("middle", ["nothing", "swish", "scale", "spatial_attention", "crop", "channels_last"])
+@pytest.mark.parametrize(
+    "middle", ["nothing", "swish", "scale", "spatial_attention", "crop", "channels_last", "group_norm", "fixed_view"]
+)
 def test_channels_pass_through_allowed_operations(middle):
     teacher = own(middle)
     assert list(kinds(teacher)) == ["stem.0", "first", "second", "head.0"]
     check_parity(export_onnx(assert_slices(teacher)), teacher.example(3))
+
+
+@pytest.mark.parametrize("middle", ["shuffle", "chunk", "multiplier"])
+def test_channels_that_change_places_are_sliced_right(middle):
+    check_parity(export_onnx(assert_slices(teacher := own(middle))), teacher.example(3))
 
 
 def test_a_concatenation_keeps_its_offsets_beside_fixed_channels():
@@ -94,17 +101,12 @@ def test_a_concatenation_keeps_its_offsets_beside_fixed_channels():
     ("middle", "reason"),
     [
         ("softmax", "softmax in forward"),
-        ("group_norm", "group_norm in norm"),
-        ("shuffle", "view in forward"),
-        ("fixed_view", "view in forward"),
         ("mean", "mean in forward"),
         ("swap", "second works along another axis"),
-        ("chunk", "chunk in forward"),
         ("assignment", "setitem in forward"),
         ("constant", "arange in forward"),
         ("shared_scale", "parameter in forward"),
         ("twice", "first runs more than once"),
-        ("multiplier", "the groups of multiplier"),
     ],
 )
 def test_channels_that_touch_an_unknown_operation_stay_whole_with_the_reason(middle, reason):
@@ -115,10 +117,9 @@ def test_channels_that_touch_an_unknown_operation_stay_whole_with_the_reason(mid
     assert_slices(teacher)
 
 
-@pytest.mark.parametrize(("middle", "cause"), [("counted", "number of channels"), ("fourier", "ONNX.*fft")])
-def test_a_model_that_cannot_be_sliced_or_exported_is_refused(middle, cause):
-    with pytest.raises(InputError, match=cause):
-        check_supported(own(middle))
+def test_a_model_that_cannot_be_exported_is_refused():
+    with pytest.raises(InputError, match=r"ONNX.*fft"):
+        check_supported(own("fourier"))
 
 
 def test_layers_with_two_names_fold_and_tied_ones_stay_whole(tmp_path):
@@ -137,7 +138,7 @@ def test_a_model_that_would_crash_in_channels_last_keeps_the_usual_layout():
 
 
 def test_a_model_with_nothing_to_prune_is_refused_with_the_operation():
-    with pytest.raises(InputError, match="In the way: group_norm in 1"):
+    with pytest.raises(InputError, match="In the way: softmax in 1"):
         Architecture(library="python", name="tests.nets:unprunable").structure((3, 32, 32))
 
 
@@ -147,12 +148,11 @@ def test_a_model_must_return_logits(ending, cause):
         find_heads(Net(ending=ending).eval(), (3, 32, 32))
 
 
-def test_a_transformer_of_no_known_family_keeps_its_attention_and_loses_mlp_units():
+def test_a_transformer_of_no_known_family_loses_heads_and_mlp_units():
     teacher = make_teacher("vit", global_pool="map")
-    assert "blocks.0.attn.qkv" in teacher.structure.left_whole
-    assert "blocks.0.mlp.fc1" in kinds(teacher)
+    assert (kinds(teacher)["blocks.0.attn.qkv.part0"], kinds(teacher)["blocks.0.mlp.fc1"]) == ("heads", "channels")
     assert teacher.structure.int8 == "dynamic"
-    assert_slices(teacher)
+    check_parity(export_onnx(assert_slices(teacher)), teacher.example(3))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto
@@ -166,7 +167,10 @@ def test_int8_for_tensorrt_is_explicit_symmetric_and_close(kind, images, librari
         assert [writers[writers[x].input[0]].op_type for x in node.input[:2]] == ["QuantizeLinear"] * 2
     assert Tuning.of(file.onnx) == STANDARD
     assert {node.domain for node in graph.node} == {""}
-    assert 1e-4 < error_of(file, open_session(file.onnx, "cpu", 1), feed.batch("check", 0, 8).inputs) < 0.1
+    # Unfused, as the integer kernels of a CPU without VNNI overflow on a GPU's eight full bits.
+    (options := onnxruntime.SessionOptions()).add_session_config_entry("session.disable_quant_qdq", "1")
+    session = onnxruntime.InferenceSession(file.onnx.path, options, providers=["CPUExecutionProvider"])
+    assert 1e-4 < error_of(file, session, feed.batch("check", 0, 8).inputs) < 0.1
     # The plain CUDA provider scores it.
     (placed,) = hollow_cuda.place(libraries, [(str(shutil.copy(file.onnx.path, tmp_path)), {})])
     assert not [name for name in placed["operators"] if "Memcpy" in name]

@@ -209,8 +209,8 @@ def test_a_setting_for_another_task_is_refused(tmp_path, kind, key, value):
         stages.fingerprint(load_recipe(None, usual | {"target.speedup": 2, key: value}))
 
 
-def test_a_decoder_with_a_classification_head_is_refused_before_its_weights_are_read(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2ForSequenceClassification"]}')
+def test_a_decoder_that_tags_is_refused_before_its_weights_are_read(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2ForTokenClassification"]}')
     with pytest.raises(InputError, match="only encoders"):
         locate_teacher(ModelConfig(id=str(tmp_path)))
 

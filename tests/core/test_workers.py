@@ -57,10 +57,10 @@ def decoders(monkeypatch, tmp_path):
     """For each image that was decoded since the last call, the process that did it."""
     notes, open_image = tmp_path / "decoders", image_module.open_image
 
-    def noted(root, name):
+    def noted(*args):
         with notes.open("a") as file:
             print(os.getpid(), file=file)
-        return open_image(root, name)
+        return open_image(*args)
 
     def collect():
         found = [int(line) for line in notes.read_text().split()]

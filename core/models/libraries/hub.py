@@ -18,7 +18,9 @@ from slimgate.core.base.downloads import download_failure
 from slimgate.core.base.errors import Fault, InputError
 
 USUAL_TASK = "image-classification"  # Of the libraries whose models do not say.
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+IMAGE_EMBEDDING = "image-embedding"
+_INDEX = ".index.json"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", f"model.safetensors{_INDEX}", f"pytorch_model.bin{_INDEX}")
 _MISTAKES = FileMetadataError, HFValidationError, OfflineModeIsEnabled  # The first: HF_ENDPOINT is no Hub.
 
 
@@ -32,6 +34,7 @@ class Listing:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     labels: list[str] | None = None
     weights: Path | None = None
+    adapter: Path | None = None  # The weights of one that is merged into those.
     task: str = USUAL_TASK
     headless: bool = False  # A text encoder that has not been taught any classes.
     embeds: bool = False  # One that sentence-transformers has saved.
@@ -46,6 +49,23 @@ def fetch(repository: str | Path, *alternatives: str) -> Path:
     if found is None:
         raise InputError(f"{repository} holds no {' or '.join(alternatives)}.")
     return found
+
+
+def fetch_weights(repository: str | Path) -> Path:
+    """The one file, or the index with its shards beside it."""
+    for shard in weight_files(path := fetch(repository, *WEIGHT_FILES)):
+        if shard != path:
+            fetch(repository, shard.name)
+    return path
+
+
+def weight_files(path: Path) -> list[Path]:
+    if not path.name.endswith(_INDEX):
+        return [path]
+    shards = read_json(path).get("weight_map")
+    if not (isinstance(shards, dict) and shards and all(x and Path(str(x)).name == x for x in shards.values())):
+        raise InputError(f"{path} must have a weight_map that names files of its own folder.")
+    return [path.with_name(name) for name in sorted(set(shards.values()))]
 
 
 def _download(repository: str, alternatives: tuple[str, ...]) -> Path | None:

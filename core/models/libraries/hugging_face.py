@@ -1,6 +1,7 @@
 """Models of Hugging Face's transformers library. A repository's own code is never run."""
 
 import functools
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.plugins import TASKS
-from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.models.libraries import lora
+from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, Listing
+from slimgate.core.structure.families.bert import number_mpnet_heads
 
 _NOT_ARCHITECTURE = frozenset(
     {"attn_implementation", "auto_map", "dtype", "id2label", "label2id", "model_type", "torch_dtype"}
@@ -20,18 +23,49 @@ _NEAREST = {
     "Segmentation": f"{AS_A_MODULE} examples/segmentation.py is one such.",
     "MultipleChoice": "The nearest task is reranking, which scores a question with each of its choices.",
     "ConditionalGeneration": "text-generation is for decoders. Its encoder may work as a module (docs/modules.md).",
-    "CLIP": "Each of its towers may work as a module of your own: see docs/modules.md.",
 }
+_TOWERS = {  # Their classes, which the library's `AutoModel` does not all know.
+    "clip_text_model": "CLIPTextModel",
+    "clip_vision_model": "CLIPVisionModel",
+    "siglip_text_model": "SiglipTextModel",
+    "siglip_vision_model": "SiglipVisionModel",
+}
+_SIDES = {"text-embedding": "text", IMAGE_EMBEDDING: "vision"}
 
 
 def build(name: str, args: dict[str, Any], task: str) -> nn.Module:
-    model = getattr(library(), TASKS[task].auto_class).from_config(configuration(name, args), trust_remote_code=False)
-    return TASKS[task].wrapper(_with_linear_layers(model))
+    kind, config = _class_of(name, args, task), configuration(name, args)
+    model = kind._from_config(config) if name in _TOWERS else kind.from_config(config, trust_remote_code=False)
+    return TASKS[task].wrapper(_sliceable(model))
+
+
+def _class_of(name: str, args: dict[str, Any], task: str) -> Any:
+    if name not in _TOWERS:
+        return getattr(library(), TASKS[task].auto_class)
+    return getattr(library(), _TOWERS[name] + "WithProjection" * saved_as(args).endswith("WithProjection"))
+
+
+def tower_task(model_type: str) -> str | None:
+    return next((task for task, side in _SIDES.items() if model_type in _TOWERS and f"_{side}_" in model_type), None)
+
+
+def _tower_of(repository: str | Path, config: dict[str, Any], task: str | None) -> dict[str, Any]:
+    """Of a model that has one for images and one for texts."""
+    if task not in _SIDES:
+        raise InputError(f"{repository} has two towers. Choose one with model.task: {' or '.join(_SIDES)}.")
+    name = f"{config['model_type']}_{_SIDES[task]}_model"
+    whole = configuration(config["model_type"], config)
+    tower = getattr(whole, f"{_SIDES[task]}_config").to_diff_dict() | {"model_type": name}
+    if config["model_type"] == "clip":
+        tower |= {"projection_dim": whole.projection_dim, "architectures": [f"{_TOWERS[name]}WithProjection"]}
+    return tower
 
 
 def list_saved(repository: str | Path, config: dict[str, Any], task: str | None, pretrained: bool) -> Listing:
+    if config["model_type"] in ("clip", "siglip") and saved_as(config).endswith("Model"):
+        config = _tower_of(repository, config, task)
     name, kind = config["model_type"], saved_as(config)
-    if task is None:
+    if (task := task or tower_task(name)) is None:
         if (found := next((x for x in TASKS.names() if TASKS[x].recognises(name, kind)), None)) is None:
             nearest = next((advice for part, advice in _NEAREST.items() if part in kind), AS_A_MODULE)
             raise InputError(f"slimgate has no task for a {kind} of the type {name}. {nearest}")
@@ -55,13 +89,19 @@ def has_head(model_type: str, kind: str) -> bool:
     return model_type in getattr(library().models.auto.modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES")
 
 
-def read_weights(weights: Path, task: str) -> dict[str, torch.Tensor]:
+def read_weights(
+    weights: Path, adapter: Path | None, name: str, args: dict[str, Any], task: str
+) -> dict[str, torch.Tensor]:
     """Through the library, which renames the tensors of older checkpoints."""
-    model, info = getattr(library(), TASKS[task].auto_class).from_pretrained(
-        weights.parent, dtype=torch.float32, local_files_only=True, trust_remote_code=False, output_loading_info=True
-    )
-    state = TASKS[task].wrapper(_with_linear_layers(model)).state_dict()
-    return {key: tensor for key, tensor in state.items() if key.removeprefix("model.") not in info["missing_keys"]}
+    options: dict[str, Any] = {"dtype": torch.float32, "local_files_only": True, "trust_remote_code": False}
+    if adapter or name in _TOWERS:  # The folder's own configuration is that of another model.
+        options |= {"config": configuration(name, args), "ignore_mismatched_sizes": bool(adapter)}
+    with lora.base_alone(weights.parent) if adapter else nullcontext(weights.parent) as folder:
+        model, info = _class_of(name, args, task).from_pretrained(folder, output_loading_info=True, **options)
+    model, brought = lora.merge(model, adapter) if adapter else (model, set())
+    lacking = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])} - brought
+    state = TASKS[task].wrapper(_sliceable(model)).state_dict()
+    return {key: tensor for key, tensor in state.items() if key.removeprefix("model.") not in lacking}
 
 
 def in_backbone(wrapper: Any, name: str) -> bool:
@@ -89,10 +129,11 @@ def _architecture(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE and not key.startswith("_")}
 
 
-def _with_linear_layers(model: nn.Module) -> nn.Module:
-    """GPT-2 stores its matrices transposed, in a layer of its own."""
+def _sliceable(model: nn.Module) -> nn.Module:
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, library().pytorch_utils.Conv1D):
+        if type(layer).__name__ == "MPNetSelfAttention":
+            number_mpnet_heads(layer)
+        elif isinstance(layer, library().pytorch_utils.Conv1D):  # GPT-2 stores its matrices transposed.
             linear = nn.Linear(layer.nx, layer.nf, device="meta")
             linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias
             model.set_submodule(name, linear)

@@ -61,7 +61,9 @@ def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[st
         with suppress(InputError):
             fetch(repository, *alternatives)
     try:
-        tokenizer = library.AutoTokenizer.from_pretrained(repository, trust_remote_code=False)
+        # SigLIP names a tokenizer that cannot be saved as one file, though its repositories hold that file.
+        kind = library.PreTrainedTokenizerFast if config.model_type == "siglip_text_model" else library.AutoTokenizer
+        tokenizer = kind.from_pretrained(repository, trust_remote_code=False)
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
             paths = [path for name in TOKENIZER_FILES if (path := Path(folder, name)).is_file()]

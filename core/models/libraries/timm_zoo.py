@@ -8,7 +8,7 @@ import timm
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.libraries.hub import WEIGHT_FILES, Listing, fetch
+from slimgate.core.models.libraries.hub import Listing, fetch_weights
 
 _PREPROCESSING_KEYS = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 # timm's factory takes these too, and would read files or the network for them.
@@ -35,7 +35,7 @@ def list_named(name: str, pretrained: bool) -> Listing:
         raise InputError(f"timm has no model named {name}." + (f" Did you mean {close[0]}?" if close else ""))
     if pretrained and not settings.hf_hub_id:
         raise InputError(f"timm has no pretrained weights for {name}; set model.pretrained=false to train it.")
-    weights = fetch(str(settings.hf_hub_id), *WEIGHT_FILES) if pretrained else None
+    weights = fetch_weights(str(settings.hf_hub_id)) if pretrained else None
     # The tag stays in the name, because some tags change the input size or the number of classes.
     return list_saved({"architecture": name, "pretrained_cfg": settings.to_dict()}, weights)
 

@@ -1,14 +1,16 @@
 """Text encoders of the BERT kind, which normalise after each sum."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
+import torch
 from torch import nn
 
 from slimgate.core.structure.families.sublayers import Layers, Sublayer
 from slimgate.core.structure.sites import Structure, spans
 
-# What reads the stream at its end, in BERT, DistilBERT and RoBERTa.
+# What reads the stream at its end, in these families.
 _READERS = (".pooler.dense", "model.pre_classifier", "model.classifier.dense")
 _TOKEN_HEADS = ("model.classifier", "model.qa_outputs")
 
@@ -21,12 +23,23 @@ def describe_distilbert(wrapper: Any) -> Structure:
     return _with_stream(wrapper, Layers(wrapper, list(distilbert_sublayers(wrapper.model))))
 
 
+def describe_mpnet(wrapper: Any) -> Structure:
+    return replace(_with_stream(wrapper, Layers(wrapper, list(_mpnet_sublayers(wrapper.model)))), fuses=False)
+
+
+def describe_deberta(wrapper: Any) -> Structure:
+    """Its projections also read the table of distances, so the stream stays whole."""
+    return replace(Layers(wrapper, list(_deberta_sublayers(wrapper.model))).with_whole_stream(), fuses=False)
+
+
 def _with_stream(wrapper: Any, layers: Layers) -> Structure:
-    """Every table writes to the stream, and every norm lies on it."""
-    modules = dict(wrapper.named_modules())
+    """Every table of its width writes to the stream, and every such norm lies on it. ELECTRA projects narrower ones."""
+    modules, width = dict(wrapper.named_modules()), wrapper.model.config.hidden_size
     tables, norms = (
-        [name for name, x in modules.items() if isinstance(x, kind)] for kind in (nn.Embedding, nn.LayerNorm)
+        [name for name, x in modules.items() if isinstance(x, kind) and x.weight.shape[-1] == width]
+        for kind in (nn.Embedding, nn.LayerNorm)
     )
+    tables += [name for name in modules if name.endswith(".embeddings_project")]
     readers = [name for name in modules if name.endswith(_READERS)] or [x for x in _TOKEN_HEADS if x in modules]
     if not readers:
         return layers.with_whole_stream()
@@ -35,12 +48,55 @@ def _with_stream(wrapper: Any, layers: Layers) -> Structure:
 
 
 def bert_sublayers(model: Any) -> Iterator[Sublayer]:
-    """RoBERTa has the same layers."""
+    """RoBERTa, CamemBERT and ELECTRA have the same layers."""
     for layer in model.base_model.encoder.layer:
         attention = layer.attention.self
         yield Sublayer(
             attention,
             [attention.query, attention.key, attention.value],
+            layer.attention.output.dense,
+            heads=attention.num_attention_heads,
+            counts=["num_attention_heads", "all_head_size"],
+            paired=True,
+        )
+        yield Sublayer(layer.intermediate, [layer.intermediate.dense], layer.output.dense)
+
+
+def _mpnet_sublayers(model: Any) -> Iterator[Sublayer]:
+    for layer in model.base_model.encoder.layer:
+        attention = layer.attention.attn
+        yield Sublayer(
+            attention,
+            [attention.q, attention.k, attention.v],
+            attention.o,
+            heads=attention.num_attention_heads,
+            counts=["num_attention_heads", "all_head_size"],
+            head_columns=["kept_heads"],
+            paired=True,
+        )
+        yield Sublayer(layer.intermediate, [layer.intermediate.dense], layer.output.dense)
+
+
+def number_mpnet_heads(attention: nn.Module) -> None:
+    """All layers share one position bias, of which each then takes the heads that it has left."""
+    attention.register_buffer("kept_heads", torch.arange(cast(int, attention.num_attention_heads)), persistent=False)
+    attention.register_forward_pre_hook(_own_bias)
+
+
+def _own_bias(attention: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    states, mask, bias = args
+    is_whole = len(attention.kept_heads) == int(bias.shape[1])
+    return states, mask, bias if is_whole else bias.index_select(1, attention.kept_heads)
+
+
+def _deberta_sublayers(model: Any) -> Iterator[Sublayer]:
+    for layer in model.base_model.encoder.layer:
+        attention = layer.attention.self
+        # The values come first, as the only projection that runs once.
+        names = "value_proj", "query_proj", "key_proj", "pos_query_proj", "pos_key_proj"
+        yield Sublayer(
+            attention,
+            [getattr(attention, name) for name in names if hasattr(attention, name)],
             layer.attention.output.dense,
             heads=attention.num_attention_heads,
             counts=["num_attention_heads", "all_head_size"],

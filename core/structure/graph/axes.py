@@ -1,6 +1,6 @@
 """The allow-list of operations that treat each channel alone, and where each leaves the channel axis."""
 
-import math
+from typing import Any
 
 from slimgate.core.structure.graph.recorder import Node
 
@@ -9,16 +9,27 @@ ZERO_AT_ZERO = frozenset(
     {"celu", "elu", "gelu", "hardswish", "hardtanh", "leaky_relu", "mish", "neg", "relu", "relu6", "silu", "tanh"}
 )
 ACTIVATIONS = ZERO_AT_ZERO | {"abs", "exp", "hardsigmoid", "selu", "sigmoid", "softplus", "sqrt", "square"}
+_FUNCTIONS = frozenset({"alpha_dropout", "clamp", "clamp_min", "cos", "erf", "log", "log1p", "rsqrt", "sin", "type"})
 _SPATIAL = frozenset({"adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "interpolate", "max_pool2d"})
 _TEMPORAL = frozenset({"adaptive_avg_pool1d", "adaptive_max_pool1d", "avg_pool1d", "max_pool1d"})
-_REDUCTIONS = frozenset({"amax", "mean", "sum"})
-_RESHAPES = frozenset({"flatten", "reshape", "squeeze", "unsqueeze", "view"})
+_REDUCTIONS = frozenset({"amax", "amin", "max", "mean", "min", "std", "sum", "var"})
+# These work along one axis or a few, which is this argument, with this default.
+_ALONG: dict[str, tuple[int, str, int | None]] = {
+    **dict.fromkeys(("cumsum", "log_softmax", "softmax"), (1, "dim", None)),
+    **dict.fromkeys(("chunk", "split", "tensor_split"), (2, "dim", 0)),
+    "flip": (1, "dims", None),
+    "narrow": (1, "dim", None),
+    "normalize": (2, "dim", 1),
+    "roll": (2, "dims", None),
+    "unbind": (1, "dim", 0),
+}
+_PICKS = _REDUCTIONS | {"getitem", *_ALONG}
 
 
 def follow_axis(node: Node, axis: int) -> int | None:
-    """The axis of `node` that holds the channels of its first argument, or None if it may mix or fix them."""
+    """The axis of `node` that holds the channels of its first argument, or None if it may mix or part them."""
     rank = len(node.args[0].shape)
-    if node.op in COPIES | ACTIVATIONS:
+    if node.op in COPIES | ACTIVATIONS | _FUNCTIONS:
         return axis
     if node.op in _SPATIAL:
         return axis if (rank, axis) == (4, 1) else None
@@ -26,47 +37,52 @@ def follow_axis(node: Node, axis: int) -> int | None:
         return axis if (rank, axis) == (3, 1) else None
     if node.op == "pad":
         return None if any(node.argument(1, "pad")[2 * (rank - 1 - axis) :][:2]) else axis
-    if node.op in _REDUCTIONS:
-        return _after_reduction(node, rank, axis)
+    if node.op in _PICKS - {"getitem"}:
+        if axis in (worked := worked_axes(node)):
+            return None
+        return axis if len(node.shape) == rank else axis - sum(dim < axis for dim in worked)
     if node.op == "permute":
-        return [dim % rank for dim in _sizes(node, "dims")].index(axis)
+        return [dim % rank for dim in spelled_sizes(node, "dims")].index(axis)
     if node.op == "transpose":
         first, second = (node.argument(1 + n, f"dim{n}") % rank for n in range(2))
         return {first: second, second: first}.get(axis, axis)
-    if node.op in _RESHAPES:
-        return _after_reshape(node, axis)
-    return _after_indexing(node, rank, axis) if node.op == "getitem" else None
-
-
-def _sizes(node: Node, keyword: str) -> tuple[int, ...]:
-    first = node.argument(1, keyword, ())
-    return first if isinstance(first, tuple) else node.args[1:]
-
-
-def _after_reduction(node: Node, rank: int, axis: int) -> int | None:
-    dims = node.argument(1, "dim")
-    reduced = {dim % rank for dim in ((dims,) if isinstance(dims, int) else dims or range(rank))}
-    if axis in reduced:
-        return None
-    return axis if len(node.shape) == rank else axis - sum(dim < axis for dim in reduced)
-
-
-def _after_reshape(node: Node, axis: int) -> int | None:
-    before, after = node.args[0].shape, node.shape
-    for moved, size in enumerate(after):
-        if size == before[axis] and math.prod(after[:moved]) == math.prod(before[:axis]):
-            # A number in the place of the channels may be written into the model's code.
-            fixed = node.op in ("reshape", "view") and _sizes(node, "shape")[moved : moved + 1] != (-1,)
-            return None if fixed else moved
+    if node.op == "getitem" and (found := indexed_by(node, axis)):
+        whole = range(node.args[0].shape[axis])
+        return found[1] if isinstance(found[2], slice) and whole[found[2]] == whole else None
     return None
 
 
-def _after_indexing(node: Node, rank: int, axis: int) -> int | None:
+def is_picked_apart(node: Node, axis: int) -> bool:
+    """Whether, after it has only been moved, that axis is indexed, split or reduced."""
+    for user in (user for user in node.users if user.args and user.args[0] is node):
+        moved = follow_axis(user, axis)
+        if moved is None and user.op in _PICKS:
+            return True
+        if moved is not None and user.op in COPIES | {"permute", "transpose"} and is_picked_apart(user, moved):
+            return True
+    return False
+
+
+def spelled_sizes(node: Node, keyword: str) -> tuple[int, ...]:
+    first = node.argument(1, keyword, node.kwargs.get("size", ()))
+    return first if isinstance(first, tuple) else node.args[1:]
+
+
+def worked_axes(node: Node) -> set[int]:
+    """All of them if the operation names none."""
+    rank, dims = len(node.args[0].shape), node.argument(*_ALONG.get(node.op, (1, "dim")))
+    dims = node.args[1:] if node.op == "flip" and isinstance(dims, int) and node.args[1:] else dims
+    named = (dims,) if type(dims) is int else dims if isinstance(dims, tuple) else ()
+    return {dim % rank for dim in named or range(rank)}
+
+
+def indexed_by(node: Node, axis: int) -> tuple[int, int, Any] | None:
+    """For a plain index: the place in it of what picks from that axis, where the axis ends up, and that item."""
     index = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
-    if not all(item is None or item is ... or isinstance(item, int | slice) for item in index):
+    if node.inputs[1:] or not all(item is None or item is ... or isinstance(item, int | slice) for item in index):
         return None
-    whole = [slice(None)] * (rank - sum(isinstance(item, int | slice) for item in index))
-    gap = index.index(...) if ... in index else len(index)
-    index[gap : gap + 1] = whole
-    place = [position for position, item in enumerate(index) if item is not None][axis]
-    return sum(not isinstance(item, int) for item in index[:place]) if index[place] == slice(None) else None
+    whole = len(node.args[0].shape) - sum(isinstance(item, int | slice) for item in index)
+    gap, items = index.index(...) if ... in index else len(index), list(enumerate(index))
+    items[gap : gap + 1] = [(gap, slice(None))] * whole
+    at = [position for position, (_, item) in enumerate(items) if item is not None][axis]
+    return items[at][0], sum(not isinstance(item, int) for _, item in items[:at]), items[at][1]

@@ -1,19 +1,22 @@
-"""Any model, described from its traced graph. This covers CNNs, and the MLPs of transformers of no known family."""
+"""Any model, described from its traced graph. This covers CNNs, and transformers of no known family."""
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Literal
 
 from timm.layers import BatchNormAct2d
 from torch import nn
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.config.recipe import SiteKind
 from slimgate.core.structure.adapter import Adapter
 from slimgate.core.structure.graph.axes import ACTIVATIONS, COPIES, ZERO_AT_ZERO
-from slimgate.core.structure.graph.channels import Channels, Flow, Group, per_channel_parameter
+from slimgate.core.structure.graph.channels import Channels, per_channel_parameter
+from slimgate.core.structure.graph.groups import Flow, Group
 from slimgate.core.structure.graph.recorder import BATCH, Call, Graph, Node, Shape, trace
-from slimgate.core.structure.layers import SignalConv, is_grouped, takes_channels_last
-from slimgate.core.structure.sites import Branch, Site, Structure
+from slimgate.core.structure.layers import SignalConv, is_grouped, takes_channels_last, weighted_layers
+from slimgate.core.structure.sites import Branch, Role, Site, Span, Structure
 
 _TAPS = 4
 _LOGITS = "the logits"
@@ -23,26 +26,39 @@ def describe_traced(model: nn.Module, shape: Shape) -> Structure:
     graph = trace(model, shape)
     channels = Channels(model, graph)
     joined = [x for node in graph.nodes if node.scope == ("",) for x in node.inputs if isinstance(model, Adapter)]
-    for flow in (channels.flows[node] for node in (graph.calls[-1].output, *joined) if node in channels.flows):
+    for flow in (channels.flows[node] for node in (_logits(graph), *joined) if node in channels.flows):
         for group in flow.groups:
             group.pinned = _LOGITS
     branches, folds = find_branches(model, graph, channels), _find_folds(model, graph)
     taps = _choose_taps(model, graph, channels, branches, {conv for conv, _ in folds})
 
-    groups = [group for group in channels.groups if group.width > group.unit and group.pinned != _LOGITS]
-    sites = [_site(group, branches) for group in groups if not group.pinned and group.spans("consumers")]
+    groups = [group for group in channels.groups if group.size > 1 and group.pinned != _LOGITS]
+    free = {group: group.name for group in groups if not group.pinned and group.layers("consumers")}
+    sites = [_site(group, branches, graph) for group in free]
     sites += [Site(name, "block", 1, branch=branch) for name, branch in branches.items()]
     left_whole = {group.name: group.pinned for group in groups if group.pinned}
     if not sites:
         causes = list(dict.fromkeys([*left_whole.values(), *_unknown_layers(graph)]))[:3]
         raise InputError(f"No part of this model can be pruned. In the way: {'; '.join(causes) or 'a single layer'}.")
-    return Structure(tuple(sites), taps, _int8_mode(model, graph), folds, left_whole, not _views_feature_maps(graph))
+    int8, any_layout, resizes = (
+        _int8_mode(model, graph),
+        not _views_feature_maps(graph),
+        channels.reshapes.resizes(free),
+    )
+    found = Structure(tuple(sites), taps, int8, folds, left_whole, any_layout)
+    return replace(found, is_traced=True, resizes=tuple(resizes), fuses=False)
+
+
+def _logits(graph: Graph) -> Node | None:
+    """Log-probabilities are logits too, and the layer that writes them stands before that step."""
+    output = graph.calls[-1].output
+    return output.args[0] if output and output.op == "log_softmax" and len(output.shape) == 2 else output
 
 
 def find_heads(model: nn.Module, shape: tuple[int, ...]) -> list[str]:
     """The layers that write the logits."""
     graph = trace(model, shape)
-    channels, logits = Channels(model, graph), graph.calls[-1].output
+    channels, logits = Channels(model, graph), _logits(graph)
     if getattr(model, "num_classes", None) == 0:
         raise InputError("The model has no classifier. Set its num_classes, or model.task=image-embedding.")
     if logits is None or len(logits.shape) != 2:
@@ -59,29 +75,33 @@ def find_heads(model: nn.Module, shape: tuple[int, ...]) -> list[str]:
             raise InputError(f"The model must return logits, but it ends in a {step.op}. Give it without that.")
         step = next(source for source in step.inputs if source in channels.flows)
     group, *others = channels.flows[logits].groups
-    heads = [span.layer for span in group.spans("producers")]
-    layers = dict(model.named_modules())
-    if others or group.spans("norms") or not all(isinstance(layers.get(name), nn.Conv2d | nn.Linear) for name in heads):
+    heads, layers = [member.layer for member in group.layers("producers")], weighted_layers(model)
+    are_whole = all(name in layers and len(layers[name].weight) == logits.shape[1] for name in heads)
+    if others or group.layers("norms") or not (heads and are_whole):
         raise InputError(
-            f"The logits must come straight from a linear layer or a convolution, not through {heads[-1]}."
+            f"The logits must come straight from a linear layer or a convolution, not through {[step.op, *heads][-1]}."
         )
     return heads
 
 
-def _site(group: Group, branches: dict[str, Branch]) -> Site:
-    layers = [span.layer for role, span in group.members if role != "taps"]
+def _site(group: Group, branches: dict[str, Branch], graph: Graph) -> Site:
+    layers = [member.layer for member in group.members if member.role != "taps"]
     block = next((name for name, branch in branches.items() if all(map(branch.holds, layers))), None)
-    return Site(
-        group.name,
-        "stream" if group.summed else "channels",
-        group.width // group.unit,
-        group.unit,
-        producers=group.spans("producers"),
-        consumers=group.spans("consumers"),
-        norms=group.spans("norms"),
-        taps=group.spans("taps"),
-        block=block,
-    )
+    reader = group.layers("consumers")[0]
+    unit = (reader if group.attention_macs else group.members[0]).length // group.size
+
+    def spans(role: Role) -> tuple[Span, ...]:
+        units = [(member, member.length // group.size) for member in group.layers(role)]
+        return tuple(Span(member.layer, member.start, None if own == unit else own) for member, own in units)
+
+    kind: SiteKind = "heads" if group.attention_macs else "stream" if group.summed else "channels"
+    roles = spans("producers"), spans("consumers"), spans("norms"), spans("taps")
+    site = Site(group.name, kind, group.size, unit, *roles, block=block)
+    if not group.attention_macs:
+        return site
+    read = next(node for node in graph.nodes if node.name == reader.layer and node.op in ("Conv2d", "Linear"))
+    positions = math.prod(read.shape[1:]) // read.shape[1 if read.op == "Conv2d" else -1]
+    return replace(site, density=group.attention_macs / (2 * positions**2 * site.width))
 
 
 def _find_folds(model: nn.Module, graph: Graph) -> tuple[tuple[str, str], ...]:
@@ -108,6 +128,7 @@ def _choose_taps(
         positions = math.prod(node.shape[1:]) // node.shape[flow.axis]
         droppable = any(name.startswith(f"{block}.") for block in branches)
         outermost = positions not in best or name.count(".") <= best[positions][0].count(".")
+        droppable |= any(group.attention_macs for group in flow.groups)
         if positions > 1 and outermost and not droppable and is_seen_right(model.get_submodule(name), node, flow.axis):
             best[positions] = name, flow
     chosen = [best[positions] for positions in sorted(best, reverse=True)[-_TAPS:]]
@@ -192,7 +213,7 @@ def _branch(model: nn.Module, graph: Graph, channels: Channels, call: Call, node
         and not is_grouped(model.get_submodule(last.name))
         and stream is not None
         and written is not None
-        and list(stream.groups) == list(written.groups)
+        and stream.groups == written.groups
         and is_seen_right(model.get_submodule(call.module), call.input, stream.axis)
     )
     if not steerable:

@@ -12,9 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torchvision.models import convnext
 
+from slimgate.core.structure.adapter import leaves
 from slimgate.core.structure.layers import SignalConv
+from slimgate.core.structure.resizing import RESIZABLE, Place, Places, op_name
 
 BATCH = 3
+_TOKENS = 12  # Of a traced text.
 
 # Layers that are recorded whole. A subclass may compute anything, so it is looked into instead.
 _LEAVES: dict[type[nn.Module], str] = {
@@ -65,6 +68,8 @@ class Node:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     users: list["Node"] = field(default_factory=list, repr=False)
+    outputs: list["Node"] = field(default_factory=list, repr=False)  # Of its operation, with itself among them.
+    place: Place | None = None  # Of an operation that may spell out sizes.
 
     @property
     def inputs(self) -> list["Node"]:
@@ -87,6 +92,7 @@ class Call:
 class Graph:
     nodes: list[Node]
     calls: list[Call]  # In the order in which they end, so the model's own comes last.
+    outputs: dict[tuple[Any, ...], Node]  # Each under the keys that lead to it.
 
     @functools.cached_property
     def repeated(self) -> set[str]:
@@ -95,9 +101,16 @@ class Graph:
         return {call.module for call in self.calls if call.module in seen or seen.add(call.module)}  # type: ignore[func-returns-value]
 
 
+def as_slots(shape: Shape) -> tuple[Slot, ...]:
+    if isinstance(shape[0], Slot):
+        return shape
+    # A text is its ids and its mask.
+    return (Slot(shape, "float32"),) if shape[1:] else (Slot((min(_TOKENS, shape[0]),), "int64"),) * 2
+
+
 def trace(model: nn.Module, shape: Shape) -> Graph:
     recorder = _Recorder(model)
-    inputs = [slot.example(BATCH) for slot in shape] if isinstance(shape[0], Slot) else [torch.zeros(BATCH, *shape)]
+    inputs = [slot.example(BATCH) for slot in as_slots(shape)]
     for tensor in inputs:
         recorder.record("input", tensor)
     with ExitStack() as hooks, torch.no_grad():
@@ -106,8 +119,9 @@ def trace(model: nn.Module, shape: Shape) -> Graph:
             hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(leave))
         with recorder:
-            model(*inputs)
-    return Graph(recorder.nodes, recorder.calls)
+            result = model(*inputs)
+    outputs = {path: recorder.as_nodes(x) for path, x in leaves(result) if isinstance(x, torch.Tensor)}
+    return Graph(recorder.nodes, recorder.calls, outputs)
 
 
 class _Recorder(TorchFunctionMode):
@@ -118,7 +132,7 @@ class _Recorder(TorchFunctionMode):
         self._names = {id(tensor): name for name, tensor in [*model.named_buffers(), *model.named_parameters()]}
         # The tensors are held, so that no id is used twice.
         self._latest: dict[int, tuple[torch.Tensor, Node]] = {}
-        self._running: list[tuple[str, Node | None]] = []
+        self._running: list[tuple[str, Node | None, Places]] = []
         self._leaf: str | None = None
 
     def __torch_function__(
@@ -126,20 +140,21 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         if self._leaf is not None:
             return function(*args, **kwargs or {})
-        op = function.__name__.strip("_")
-        node_args, node_kwargs = self._as_nodes(args), self._as_nodes(kwargs or {})
+        op = op_name(function)
+        node_args, node_kwargs = self.as_nodes(args), self.as_nodes(kwargs or {})
         result = function(*args, **kwargs or {})
         outputs = list(_find(torch.Tensor, result))
         if outputs or op not in _QUERIES:
             # An operation that returns no tensor, such as an assignment, still touches its inputs.
+            place, nodes = self._running[-1][2].of(op) if op in RESIZABLE and self._running else None, list[Node]()
             for output in outputs or [torch.empty(0)]:
-                self.record(op, output, args=node_args, kwargs=node_kwargs)
+                nodes.append(self.record(op, output, args=node_args, kwargs=node_kwargs, outputs=nodes, place=place))
         return result
 
     def enter(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._leaf is None:
             single = len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor)
-            self._running.append((name, self._as_nodes(args[0]) if single else None))
+            self._running.append((name, self.as_nodes(args[0]) if single else None, Places(module)))
             if single and type(module) in _LEAVES:
                 self._leaf = name
 
@@ -151,25 +166,25 @@ class _Recorder(TorchFunctionMode):
             self.record(_LEAVES[type(module)], output, name=name, args=(source,))
             self._leaf = None
         self._running.pop()
-        self.calls.append(Call(name, source, self._as_nodes(output) if isinstance(output, torch.Tensor) else None))
+        self.calls.append(Call(name, source, self.as_nodes(output) if isinstance(output, torch.Tensor) else None))
 
     def record(self, op: str, tensor: torch.Tensor, **details: Any) -> Node:
-        node = Node(op, tuple(tensor.shape), scope=tuple(name for name, _ in self._running), **details)
+        node = Node(op, tuple(tensor.shape), scope=tuple(name for name, *_ in self._running), **details)
         for source in node.inputs:
             source.users.append(node)
         self.nodes.append(node)
         self._latest[id(tensor)] = tensor, node
         return node
 
-    def _as_nodes(self, value: Any) -> Any:
+    def as_nodes(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if id(value) in self._latest:
                 return self._latest[id(value)][1]
             kind = "parameter" if isinstance(value, nn.Parameter) else "constant"
             return self.record(kind, value, name=self._names.get(id(value), ""))
         if isinstance(value, list | tuple):
-            return tuple(map(self._as_nodes, value))
-        return {key: self._as_nodes(item) for key, item in value.items()} if isinstance(value, dict) else value
+            return tuple(map(self.as_nodes, value))
+        return {key: self.as_nodes(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _find(kind: type, value: Any) -> Iterator[Any]:
