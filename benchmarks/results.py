@@ -1,12 +1,11 @@
 """Put a row's lines on the page, and renew the summaries and the plot that follow from them."""
 
-import timm
 from matplotlib.figure import Figure
 
 from benchmarks import page
 from benchmarks.page import Cells, Lines, number
 
-RESNETS, TRANSFORMERS, ZOO, LOAD = "ResNets", "Transformers", "The timm zoo", "Verdicts under load"
+RESNETS, TRANSFORMERS, ZOO, LOAD = "ResNets", "Transformers", "The zoo", "Verdicts under load"
 IMAGENET = "ImageNet"
 TASKS = "Other tasks"
 
@@ -35,11 +34,11 @@ def to_match(title: str, row: str, column: str) -> tuple[Cells, float, str]:
 
 
 def _zoo_summary(lines: list[Cells]) -> str:
-    families = {timm.model_entrypoint(line["model"]).__module__ for line in lines}
+    halved = sum(number(line.get("MACs that can go") or "0") >= 50 for line in lines)
     count = [line["outcome"] for line in lines].count
     return (
-        f"{len(lines)} models of {len(families)} families: {count('shrinks')} shrink correctly, "
-        f"{count('refused')} are refused and {count('**wrong**')} are wrong."
+        f"{len(lines)} models: {count('shrinks')} shrink correctly, {count('refused')} are refused and "
+        f"{count('**wrong**')} are wrong. {halved} can shed half their work."
     )
 
 

@@ -16,6 +16,7 @@ from benchmarks import (
     latency_checks,
     load,
     magnitude,
+    oversized,
     peer,
     shortcuts,
     sizes,
@@ -54,6 +55,8 @@ ROWS = {
     "toolbox-vit/beside": toolbox.compare_masking_beside,
     **{f"fp16/{length}": partial(half_precision.compare_half, length) for length in (128, 2048)},
     "sizes": sizes.measure_sizes,
+    "oversized/rows": oversized.measure_rows,
+    "oversized/inputs": oversized.measure_inputs,
     "feed": feed.measure_feed,
     **{f"zoo/{model}": partial(zoo.shrink, model) for model in zoo.MODELS},
 }

@@ -1,4 +1,4 @@
-"""One model of each of many timm families, with random weights: it shrinks correctly, or it is refused."""
+"""One model of many families of timm and torchvision, with random weights: it shrinks correctly, or it is refused."""
 
 import multiprocessing
 import tempfile
@@ -25,6 +25,11 @@ from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.structure.limits import Limits
 
+_OF_TORCHVISION = (
+    *("alexnet", "convnext_tiny", "densenet121", "efficientnet_b0", "efficientnet_v2_s", "googlenet", "inception_v3"),
+    *("maxvit_t", "mnasnet0_5", "mobilenet_v2", "mobilenet_v3_small", "regnet_y_400mf", "resnet18"),
+    *("shufflenet_v2_x0_5", "squeezenet1_1", "swin_t", "swin_v2_t", "vgg11", "vit_b_32"),
+)
 MODELS = [
     *("resnext50_32x4d", "seresnet50", "regnety_008", "mobilenetv2_100"),
     *("mobilenetv3_large_100", "efficientnet_b0", "convnext_atto", "convnextv2_atto"),
@@ -39,6 +44,7 @@ MODELS = [
     *("repghostnet_050", "repvit_m0_9", "res2net50_48w_2s", "resnest14d"),
     *("resnetv2_18", "rexnet_100", "selecsls42", "skresnet18"),
     *("starnet_s050", "tiny_vit_5m_224", "visformer_tiny", "xcit_nano_12_p16_224"),
+    *(f"torchvision:{name}" for name in _OF_TORCHVISION),
 ]
 _TOLERANCE = 1e-4
 _REMARK = "left whole, or the refusal"
@@ -47,9 +53,9 @@ _REMARK = "left whole, or the refusal"
 def shrink(name: str, _data: Path) -> Lines:
     """A worker prunes and saves. This process, which has not built the model, loads it again."""
     with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        line, error = pool.submit(_prune, name, Path(root, name)).result()
+        line, error = pool.submit(_prune, name, Path(root)).result()
         if error is not None:
-            error = np.max([error, *_reload_errors(Path(root, name))])
+            error = np.max([error, *_reload_errors(Path(root))])
             line |= {"outcome": "shrinks" if error <= _TOLERANCE else "**wrong**", "largest error": f"{error:.0e}"}
     yield ZOO, {"model": name} | line
 
@@ -60,7 +66,7 @@ def _prune(name: str, folder: Path) -> tuple[Cells, float | None]:
         source = locate_teacher(ModelConfig(id=name, pretrained=False))
         teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], None, True, False, 0)
         _randomise(teacher)
-        check_supported(teacher)
+        teacher = check_supported(teacher)
     except InputError as error:
         return {"outcome": "refused", _REMARK: str(error)}, None
     structure, work = teacher.structure, count_work(teacher)
