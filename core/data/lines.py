@@ -46,7 +46,7 @@ def _codec(path: Path, file: Any, quiet: bool) -> str:
     """By the first stretch that is not plain ASCII. It ends with its line, so that no character is cut."""
     blocks = (x if b"\0" in x else x + file.readline(_BLOCK) for x in iter(partial(file.read, _BLOCK), b""))
     decoded = UnicodeDammit(
-        next((x for x in blocks if not x.isascii() or b"\0" in x), b""), user_encodings=[*_CODECS][:2]
+        next((x for x in blocks if not x.isascii() or b"\0" in x), b" "), user_encodings=[*_CODECS][:2]
     )
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     if text and ("\0" in text or encoding not in _CODECS or decoded.contains_replacement_characters):

@@ -52,6 +52,10 @@ def test_a_title_may_have_commas(title, tmp_path):
     assert read(tmp_path / "a.csv", f"{title}\ntext;label\nfine;1\n") == [(("fine",), "1")]
 
 
+def test_plain_ascii_brings_no_warning(tmp_path, caplog):
+    assert (read(tmp_path / "a.csv", "text,label\nfine,1\n"), caplog.text) == ([(("fine",), "1")], "")
+
+
 def test_a_row_that_holds_a_known_name_is_no_header(tmp_path):
     assert read(tmp_path / "a.csv", "text,label\nfine,review\nx,y\n") == [(("fine",), "review"), (("x",), "y")]
     assert read(tmp_path / "a.csv", "text,kind,format\nhi,review,text\n") == [(("hi",), None)]

@@ -66,7 +66,7 @@ def test_a_classifier_keeps_its_logits_and_loses_heads(name, tmp_path, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["deberta-v2", "deberta-v2 as v3", "modernbert", "mpnet", "qwen2"])
+@pytest.mark.parametrize("name", ["deberta-v2", "deberta-v2 as v3", "modernbert", "mpnet", "mistral"])
 def test_a_whole_run_in_int8(name, tmp_path, monkeypatch):
     save_classifier(tmp_path / "model", name, monkeypatch)
     monkeypatch.setattr("slimgate.core.precision.selection._LEAST_GAIN", 0)
