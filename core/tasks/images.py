@@ -34,6 +34,7 @@ IMAGE_KEYS = (
     *("augment.min_crop", "augment.flip", "finetune.batchnorm", "data.label_column"),
 )
 _PLAIN_RESIZE: dict[str, Any] = {"crop_pct": 1.0, "crop_mode": "center", "interpolation": "bilinear"}
+_FOR_RANDOM_WEIGHTS = {"mean": [0.5] * 3, "std": [0.5] * 3}  # Which have learnt no other scale.
 
 
 class ImageClassifier(Wrapper):
@@ -102,7 +103,8 @@ def check_patches(size: int, patch: int) -> None:
 
 
 def _preprocessing(source: TeacherSource, model: Any, image_size: int | None) -> Preprocessing:
-    settings: Any = _PLAIN_RESIZE | getattr(model, "pretrained_cfg", {}) | source.preprocessing
+    usual = _PLAIN_RESIZE if source.is_trained else _PLAIN_RESIZE | _FOR_RANDOM_WEIGHTS
+    settings: Any = usual | getattr(model, "pretrained_cfg", {}) | source.preprocessing
     own_size = getattr(getattr(model, "patch_embed", None), "img_size", None) or settings.get("input_size")
     size = image_size or (own_size[-1] if isinstance(own_size, list | tuple) else own_size)
     needed = {"model.mean": settings.get("mean"), "model.std": settings.get("std"), "workload.image_size": size}

@@ -114,6 +114,11 @@ def test_an_own_module_needs_its_preprocessing_and_is_imported_only_by_name(tmp_
     assert same_weights(core.load(tmp_path / "bundle", architecture="tests.nets:Net"), original)
 
 
+def test_an_untrained_module_needs_no_mean():
+    teacher, _ = load_model("tests.nets:Net", [], pretrained=False, image_size=32)
+    assert teacher.spec.preprocessing.normalise(torch.tensor([[[0, 255]]] * 3)).tolist() == [[[-1, 1]]] * 3
+
+
 @pytest.mark.parametrize(
     ("name", "pretrained", "cause"),
     [
