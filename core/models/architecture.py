@@ -62,6 +62,7 @@ class Architecture(Record):
                 raise
             except (AssertionError, TypeError, ValueError) as error:
                 raise InputError(f"{self.name} cannot be built with {self.args}: {error}") from error
+        torchvision_zoo.drop_version_checks(model)
         model = (model if self.keywords is None else Adapter(model, self.keywords)).eval()
         if self.plain_on:
             wake(model, self.plain_on, seed)

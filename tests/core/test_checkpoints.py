@@ -9,10 +9,11 @@ import numpy as np
 import peft
 import pytest
 import torch
+import torchvision
 import transformers
 from safetensors.torch import save_file
 
-from slimgate.core import InputError
+from slimgate.core import InputError, load
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.source import locate_teacher
 from tests.support import ARCHITECTURES, COLOURS, load_model, make_teacher, same_weights
@@ -58,6 +59,13 @@ SAVED = {
 def test_each_habit_gives_the_same_weights(habit, teacher, tmp_path):
     torch.save(SAVED[habit](teacher.model.state_dict()), tmp_path / "last.ckpt")
     assert same_weights(load_model(tmp_path / "last.ckpt", list(COLOURS), **RESNET)[0].model, teacher.model)
+
+
+def test_a_model_that_asks_for_its_version_loads_from_safetensors(tmp_path):
+    save_file((model := torchvision.models.mnasnet0_5()).state_dict(), path := tmp_path / "net.safetensors")
+    teacher, _ = load_model(path, [], architecture="torchvision:mnasnet0_5", image_size=32)
+    teacher.save(tmp_path / "bundle")
+    assert same_weights(load(tmp_path / "bundle"), model)
 
 
 def test_what_a_checkpoint_would_call_is_not_called(teacher, tmp_path):

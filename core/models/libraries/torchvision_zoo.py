@@ -4,6 +4,7 @@ import difflib
 import re
 from http.client import HTTPException
 from pathlib import Path
+from types import MethodType
 from typing import Any
 from urllib.parse import urlparse
 
@@ -45,6 +46,13 @@ def list_named(name: str, pretrained: bool) -> Listing:
 def current_name(key: str) -> str:
     """The published DenseNets have `norm.1` where the model has `norm1`."""
     return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2.", key)
+
+
+def drop_version_checks(model: nn.Module) -> None:
+    """MNASNet refuses weights that come without PyTorch's own metadata, as those of safetensors do."""
+    for layer in model.modules():
+        if isinstance(layer, torchvision.models.MNASNet):
+            layer._load_from_state_dict = MethodType(nn.Module._load_from_state_dict, layer)
 
 
 def _checked(name: str) -> str:
