@@ -65,7 +65,7 @@ def test_a_row_that_holds_a_known_name_is_no_header(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.xlsx", "text,label\n", "Cannot read"),
-        ("a.csv.gz", gzip.compress(b"text,label\n" + b"fine,1\n" * 99)[:-9], "Cannot read"),
+        ("a.csv.gz", gzip.compress(b"text,label\n" + b"fine,1\n" * 99, mtime=0)[:-9], "Cannot read"),
         ("a.json", '[{"text": "a"}', "Cannot read"),
         ("a.json", "[1, 2]", "list of objects"),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several lists"),
