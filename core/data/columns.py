@@ -88,16 +88,13 @@ class Columns:
     def _spared(self, columns: tuple[str, ...]) -> list[str]:
         config = self.config
         usual = [*query_columns(columns), *USUAL_TEXTS, *chain(*USUAL_PAIRS)]
-        others = [
-            x
-            for x in columns
-            if x not in find_columns(columns, filter(None, (config.pair_column, config.label_column)))
-        ]
+        named = find_columns(columns, filter(None, (config.pair_column, config.label_column)))
+        others = [column for column in columns if column not in named]
         if not (texts := find_columns(others, [config.text_column] if config.text_column else usual)):
             return []
         judging = (*USUAL_LABELS, *USUAL_SCORES, *USUAL_SETS, *USUAL_NUMBERS, *(self.labels or ()))
-        read = find_columns(columns, filter(None, (config.pair_column, config.label_column, *judging, *self._texts)))
-        return [column for column in columns if column not in (*texts, *read)]
+        read = find_columns(columns, filter(None, (*judging, *self._texts)))
+        return [column for column in others if column not in (*texts, *read)]
 
     def label(self, path: Path, table: Table, usual: tuple[str, ...] = USUAL_LABELS) -> str | None:
         if self._label:

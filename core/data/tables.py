@@ -22,8 +22,8 @@ _LARGEST_JSON = 2**25  # In characters. It has to be parsed whole.
 _SHEETS = {".csv": csv_rows, ".tsv": tsv_rows, ".xlsx": excel_rows}
 
 
-def read_table(path: Path, labels: ModelLabels = None) -> Table:
-    return dict(table_rows(path, labels))
+def read_table(path: Path) -> Table:
+    return dict(table_rows(path))
 
 
 def table_rows(path: Path, labels: ModelLabels = None, spare: Spare = lambda _: ()) -> Rows:

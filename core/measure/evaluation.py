@@ -31,10 +31,9 @@ def evaluate(
 
     def score(split: Split) -> Evaluation:
         reader = open_reader(split, teacher.spec, torch.device("cpu"))
-        if depends_on_batch(shipped) and batch_size > 1:
-            read_as_served(reader, batch_size)
-        elif device == "cpu":
+        if device == "cpu":
             reader.scored_together = min(reader.scored_together, _CPU_BATCH)
+        read_as_served(reader, batch_size, shipped)
         with reader.batches(split.most_scored, device) as batches:
             rows = ((actual(x.inputs), expected(x.inputs), x.targets) for x in track(batches, "scoring"))
             return teacher.spec.task.score(rows, teacher.spec.labels)
@@ -51,9 +50,10 @@ def depends_on_batch(exported: Bundle | Stored) -> bool:
     return any("DynamicQuantize" in node.op_type for node in nodes)
 
 
-def read_as_served(reader: Reader, batch_size: int) -> None:
-    """Requests come in no order of length, so they have more padding than the batches that are fastest to score."""
-    reader.scored_together, reader.in_any_order = batch_size, False
+def read_as_served(reader: Reader, batch_size: int, *models: Bundle | Stored) -> None:
+    """If that matters to one of the models. Requests come in no order of length, so they have more padding."""
+    if batch_size > 1 and any(map(depends_on_batch, models)):
+        reader.scored_together, reader.in_any_order = batch_size, False
 
 
 def open_predictor(exported: Bundle | Stored, runtime: str, device: str, batch_size: int = 1) -> Predictor:

@@ -9,7 +9,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import PromotionConfig, Target, Workload
 from slimgate.core.config.section import Count
 from slimgate.core.data.dataset import Split
-from slimgate.core.measure.evaluation import depends_on_batch, open_predictor, read_as_served
+from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.effort import Effort
@@ -93,8 +93,7 @@ def hold_contest(
     timing = time_against(champion, challenger, workload, Effort.of_timing(teacher, workload).verdict_pairs(pairs))
     models, reader = (champion, challenger), open_reader(split, challenger.spec, torch.device("cpu"))
     old, new = (open_predictor(model, workload.runtime, workload.device, workload.batch_size) for model in models)
-    if workload.batch_size > 1 and any(map(depends_on_batch, models)):
-        read_as_served(reader, workload.batch_size)
+    read_as_served(reader, workload.batch_size, *models)
     judge = export_baseline(teacher, workload.runtime) if judged_by_teacher(teacher.spec, split) else None
     truth = open_predictor(judge, workload.runtime, workload.device) if judge else None
     with reader.batches(split.most_scored, workload.device) as batches:

@@ -15,7 +15,7 @@ from slimgate.core.config.recipe import Recipe, Target
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.measure.benchmark import Benchmark, benchmark
-from slimgate.core.measure.evaluation import depends_on_batch, open_predictor, read_as_served
+from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.throughput import Throughput, sweep_batch_sizes
 from slimgate.core.measure.timer import check_workload
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
@@ -103,8 +103,7 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     reader = open_reader(split, spec, torch.device("cpu"))
     reader.check()
     predictor = open_predictor(stored, runtime, recipe.workload.device, recipe.workload.batch_size)
-    if depends_on_batch(stored) and recipe.workload.batch_size > 1:
-        read_as_served(reader, recipe.workload.batch_size)
+    read_as_served(reader, recipe.workload.batch_size, stored)
     with reader.batches(split.most_scored, recipe.workload.device) as batches:
         quality = spec.task.quality(((predictor(x.inputs), x.targets) for x in track(batches, "scoring")), spec.labels)
     return Scores(**dict(quality), samples=sum(map(len, batches.groups)))

@@ -1,6 +1,6 @@
 """Text encoders of the BERT kind, which normalise after each sum."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -47,34 +47,27 @@ def _with_stream(wrapper: Any, layers: Layers) -> Structure:
     return Structure((*layers.sites(), stream), layers.taps(), "dynamic")
 
 
+def _sublayers_of(
+    layer: Any, attention: Any, firsts: list[nn.Linear], last: nn.Linear, head_columns: Sequence[str] = ()
+) -> Iterator[Sublayer]:
+    """Of a layer that has BERT's MLP, and counts its heads as BERT does."""
+    heads, counts = attention.num_attention_heads, ["num_attention_heads", "all_head_size"]
+    yield Sublayer(attention, firsts, last, heads=heads, counts=counts, head_columns=head_columns, paired=True)
+    yield Sublayer(layer.intermediate, [layer.intermediate.dense], layer.output.dense)
+
+
 def bert_sublayers(model: Any) -> Iterator[Sublayer]:
     """RoBERTa, CamemBERT and ELECTRA have the same layers."""
     for layer in model.base_model.encoder.layer:
         attention = layer.attention.self
-        yield Sublayer(
-            attention,
-            [attention.query, attention.key, attention.value],
-            layer.attention.output.dense,
-            heads=attention.num_attention_heads,
-            counts=["num_attention_heads", "all_head_size"],
-            paired=True,
-        )
-        yield Sublayer(layer.intermediate, [layer.intermediate.dense], layer.output.dense)
+        firsts = [attention.query, attention.key, attention.value]
+        yield from _sublayers_of(layer, attention, firsts, layer.attention.output.dense)
 
 
 def _mpnet_sublayers(model: Any) -> Iterator[Sublayer]:
     for layer in model.base_model.encoder.layer:
         attention = layer.attention.attn
-        yield Sublayer(
-            attention,
-            [attention.q, attention.k, attention.v],
-            attention.o,
-            heads=attention.num_attention_heads,
-            counts=["num_attention_heads", "all_head_size"],
-            head_columns=["kept_heads"],
-            paired=True,
-        )
-        yield Sublayer(layer.intermediate, [layer.intermediate.dense], layer.output.dense)
+        yield from _sublayers_of(layer, attention, [attention.q, attention.k, attention.v], attention.o, ["kept_heads"])
 
 
 def number_mpnet_heads(attention: nn.Module) -> None:
@@ -94,15 +87,8 @@ def _deberta_sublayers(model: Any) -> Iterator[Sublayer]:
         attention = layer.attention.self
         # The values come first, as the only projection that runs once.
         names = "value_proj", "query_proj", "key_proj", "pos_query_proj", "pos_key_proj"
-        yield Sublayer(
-            attention,
-            [getattr(attention, name) for name in names if hasattr(attention, name)],
-            layer.attention.output.dense,
-            heads=attention.num_attention_heads,
-            counts=["num_attention_heads", "all_head_size"],
-            paired=True,
-        )
-        yield Sublayer(layer.intermediate, [layer.intermediate.dense], layer.output.dense)
+        firsts = [getattr(attention, name) for name in names if hasattr(attention, name)]
+        yield from _sublayers_of(layer, attention, firsts, layer.attention.output.dense)
 
 
 def distilbert_sublayers(model: Any) -> Iterator[Sublayer]:
