@@ -1,6 +1,5 @@
 """A second opinion on a speed-up, which shares no code with slimgate's exporter or timer."""
 
-import io
 import statistics
 import time
 
@@ -14,12 +13,12 @@ _SESSIONS, _ROUNDS, _BURST = 4, 10, 6
 
 def independent_speedup(teacher_id: str, student: bytes) -> float:
     """Of a timm model."""
-    teacher, sample = io.BytesIO(), _open(student)
+    sample = _open(student)
     inputs = _inputs_of(sample)
     classes = sample.run(None, inputs)[0].shape[1]
     model = timm.create_model(teacher_id.removeprefix("timm/"), pretrained=True, num_classes=classes).eval()
-    torch.onnx.export(model, (torch.from_numpy(inputs["images"]),), teacher, dynamo=False, input_names=["images"])
-    return compare(teacher.getvalue(), student)
+    teacher = torch.onnx.export(model, (torch.from_numpy(inputs["images"]),), input_names=["images"], verbose=False)
+    return compare(teacher.model_proto.SerializeToString(), student)
 
 
 def compare(teacher: bytes, student: bytes, sessions: int = _SESSIONS) -> float:

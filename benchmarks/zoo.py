@@ -21,7 +21,7 @@ from slimgate.core.models.inference import recalibrate_batchnorm
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.models.source import locate_teacher
 from slimgate.core.pruning.checks import check_supported, surgery_error
-from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.export import export_onnx, exporter_of
 from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.structure.limits import Limits
 
@@ -72,14 +72,16 @@ def _prune(name: str, folder: Path) -> tuple[Cells, float | None]:
     structure, work = teacher.structure, count_work(teacher)
     limits = Limits(structure, PruningConfig())
     plan = limits.random_plan(np.random.default_rng(1), 0.6)
-    pruned, inputs = export_onnx(teacher.pruned(plan)), teacher.example(1)
+    pruned, inputs = export_onnx(teacher.pruned(plan), exporter="auto"), teacher.example(1)
     pruned.save(folder)
     with torch.no_grad():
         np.savez(folder / "example.npz", inputs=inputs.tensors[IMAGES], logits=pruned.model(*inputs))
     whole, smallest = (count_macs(work, structure.fractions(each)) for each in ({}, limits.smallest_plan()))
     reasons = list(structure.left_whole.values())
     remark = f"{len(reasons)}, such as for {reasons[0]}" if reasons else ""
-    return {"MACs that can go": f"{1 - smallest / whole:.0%}", _REMARK: remark}, surgery_error(teacher, plan)
+    exporter = "torch.export" if exporter_of(pruned.onnx) == "auto" else "TorchScript"
+    line = {"MACs that can go": f"{1 - smallest / whole:.0%}", "exporter": exporter, _REMARK: remark}
+    return line, surgery_error(teacher, plan)
 
 
 @torch.no_grad()

@@ -171,4 +171,5 @@ BRIEF = {
     "finetune.steps": 10,
     "quantize.samples": 16,
     "benchmark.pairs": 6,
+    "exporter": "torchscript",
 }

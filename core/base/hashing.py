@@ -12,6 +12,7 @@ _NUMERIC_LIBRARIES = (
     "onnx",
     "onnxruntime",
     "onnxruntime-gpu",
+    "onnxscript",
     "pillow",
     "timm",
     "tokenizers",

@@ -20,6 +20,7 @@ from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, S
 from slimgate.core.config.section import Auto, Count, Duration, Pairs, PartialShare, Section, Share
 
 Precision = Literal["fp32", "fp16", "int8"]
+Exporter = Literal["auto", "torchscript"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
 FormKind = Literal["resolution", "tokens", "rank"]
 FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
@@ -290,6 +291,7 @@ class Recipe(Section):
     promotion: PromotionConfig = PromotionConfig()
     form: FormConfig = FormConfig()
     time_budget: Duration | None = None
+    exporter: Exporter = "auto"
 
     @property
     def resolved_form(self) -> FormConfig:

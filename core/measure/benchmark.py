@@ -17,7 +17,7 @@ from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import BUSY_ABOVE, Comparison, export_for_timing, time_against, timed_inputs
 from slimgate.core.models.bundle import WEIGHTS, Bundle
 from slimgate.core.models.effort import Effort, count_macs, count_work
-from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.export import export_baseline, exporter_of
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution, find_runtime
 
@@ -61,9 +61,11 @@ def benchmark(
 ) -> Benchmark:
     """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
     pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
-    baseline, few = export_baseline(teacher, workload.runtime, precision.baseline), max(3, pairs // 4)
     shipped = student if student.onnx else export_for_timing(student, precision, workload.runtime)
     assert shipped.onnx is not None
+    # By the student's exporter, so that a speed-up is never that of the exporter.
+    baseline = export_baseline(teacher, workload.runtime, precision.baseline, exporter_of(shipped.onnx))
+    few = max(3, pairs // 4)
     if workload.tensorrt and any(node.domain for node in shipped.onnx.graph().graph.node):
         log.warning("This file was not made for TensorRT, which leaves its fused operators to the CUDA provider.")
     comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
@@ -72,7 +74,8 @@ def benchmark(
     precision_speedup = None
     if precision.name != "fp32":
         converted = export_for_timing(teacher, precision, workload.runtime)
-        precision_speedup = time_against(baseline, converted, workload, few).speedup
+        draft = export_baseline(teacher, workload.runtime, precision.baseline)
+        precision_speedup = time_against(draft, converted, workload, few).speedup
 
     runtime, example = find_runtime(workload.runtime), timed_inputs(teacher.spec, workload)
     execution = runtime.describe(shipped, workload, example)

@@ -84,10 +84,19 @@ def _inputs_of(layer: nn.Module) -> int:
     return next(x for x in layer.modules() if isinstance(x, nn.Linear)).in_features
 
 
+def runtime_operator(name: str, inputs: list[Any], **attributes: Any) -> torch.Tensor:
+    """For torch.export, which knows no `symbolic` method. The result is shaped like the first input."""
+    like = {"dtype": inputs[0].dtype, "shape": inputs[0].shape}
+    return torch.onnx.ops.symbolic(f"com.microsoft::{name}", inputs, attributes, version=1, **like)
+
+
 class MultiHeadAttention(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> torch.Tensor:
         """Keys and values may also come as in a cache, with an axis for the heads."""
+        if torch.compiler.is_exporting():
+            inputs = [query, key, value] + ([] if bias is None else [None, None, bias])
+            return runtime_operator("MultiHeadAttention", inputs, num_heads=heads, scale=scale)
         key, value = (x.transpose(1, 2).flatten(2) if x.ndim == 4 else x for x in (key, value))
         return attend(query, key, value, bias, heads, scale)
 

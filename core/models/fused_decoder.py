@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from slimgate.core.models.attention import MultiHeadAttention
+from slimgate.core.models.attention import MultiHeadAttention, runtime_operator
 
 RMS_NORM = "SimplifiedLayerNormalization"
 
@@ -56,6 +56,8 @@ def _attention_forward(
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        if torch.compiler.is_exporting():
+            return runtime_operator(RMS_NORM, [x, weight], axis=-1, epsilon=epsilon)
         return weight * x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
     @staticmethod
@@ -66,6 +68,8 @@ class _RmsNorm(torch.autograd.Function):
 class _Rotary(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, x: torch.Tensor, rows: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_exporting():
+            return runtime_operator("RotaryEmbedding", [x, rows, cos, sin])
         first, second = x.unflatten(2, (-1, 2, int(cos.shape[1]))).unbind(3)
         cos, sin = (functional.embedding(rows, table)[:, :, None] for table in (cos, sin))
         return torch.stack([first * cos - second * sin, second * cos + first * sin], 3).flatten(2)

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 ONNX, ONNX_DATA = "model.onnx", "model.onnx.data"
 PAST, PRESENT = "past_key_values", "present"  # How the names of a cache's inputs and outputs begin.
+OPSET = 20
 LARGEST_FILE = 2.1e9  # Protocol buffers end at 2 GiB, so larger weights lie beside the graph.
+_SMALL_TENSOR = 1024  # Shape inference must read those, so they stay in the graph.
 
 
 class OnnxFile:
@@ -28,9 +31,19 @@ class OnnxFile:
         width = onnx.helper.tensor_dtype_to_np_dtype
         file, size = cls(), sum(math.prod(x.dims) * width(x.data_type).itemsize for x in model.graph.initializer)
         for tensor in model.graph.initializer if size > LARGEST_FILE else ():
-            if len(tensor.raw_data) > 1024:  # Shape inference must read the small ones.
+            if len(tensor.raw_data) > _SMALL_TENSOR:
                 onnx.external_data_helper.set_external_data(tensor, ONNX_DATA)
         onnx.save(model, file.path)
+        return file
+
+    @classmethod
+    def written(cls, model: ir.Model) -> "OnnxFile":
+        """Large weights go to the disk one by one."""
+        file, size = cls(), sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
+        if size > LARGEST_FILE:
+            ir.save(model, file.path, external_data=ONNX_DATA, size_threshold_bytes=_SMALL_TENSOR)
+        else:
+            ir.save(ir.external_data.load_to_model(model), file.path)
         return file
 
     def tidied(self) -> "OnnxFile":

@@ -12,7 +12,7 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import Precision, QuantizeConfig, Target, Workload
+from slimgate.core.config.recipe import Exporter, Precision, QuantizeConfig, Target, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.evaluation import Judge
@@ -24,7 +24,7 @@ from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import folded_copy
 from slimgate.core.precision.rounding import grid_step, round_with_feedback
 from slimgate.core.precision.tune import tune, tuned_full
-from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
+from slimgate.core.runtimes.export import DRAFT, check_parity, export_baseline, export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.structure.layers import is_grouped, on_inputs, on_outputs, tied_layers, weighted_layers
@@ -37,13 +37,13 @@ _SENSITIVITY_BATCH = 4
 _LARGEST_ERROR = 1e6  # Stands for an overflow.
 
 
-def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> Bundle:
+def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig, exporter: Exporter = DRAFT) -> Bundle:
     """The bundle with the ONNX file that is to be served."""
     source, calibration = bundle, []
     if plan.name == "int8":
         calibration = calibration_inputs(feed, config)
         source = round_weights(bundle, plan, calibration, feed)
-    exported = export_onnx(source, plan.tuning)
+    exported = export_onnx(source, plan.tuning, exporter)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
     return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
 

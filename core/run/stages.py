@@ -15,6 +15,7 @@ from slimgate.core.base.plugins import MODULE, TASKS
 from slimgate.core.base.progress import log
 from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import (
+    Exporter,
     FinetuneConfig,
     ModelConfig,
     QuantizeConfig,
@@ -149,10 +150,16 @@ def kd_finetune(
 
 
 def export_onnx(
-    teacher: Bundle, model: Bundle, data: TrainingData, precision: PrecisionPlan, config: QuantizeConfig, device: str
+    teacher: Bundle,
+    model: Bundle,
+    data: TrainingData,
+    precision: PrecisionPlan,
+    config: QuantizeConfig,
+    device: str,
+    exporter: Exporter = "auto",
 ) -> tuple[Bundle, Journal]:
     feed = Feed(data, teacher)
-    shipped = ship(model, precision, feed, config)
+    shipped = ship(model, precision, feed, config, exporter)
     # In fp32, the parity check has shown that the file gives what the model does.
     scored = precision.name != "fp32" and Judge(teacher, feed).score_file(shipped, precision.runtime, device)
     return shipped, Journal(summary=scored.holdout_figures() if scored else {})

@@ -91,7 +91,8 @@ STAGES = [
           {"student": "qat_student"}, journal="qat", when=lambda r: r.qat.enabled, gpus=lambda r: r.finetune.gpus),
 
     Stage(stages.export_onnx, "Exporting to ONNX in {precision.name}",
-          lambda r, made: (made.teacher, made.student, made.data, made.precision, r.quantize, r.workload.device),
+          lambda r, made: (made.teacher, made.student, made.data, made.precision, r.quantize, r.workload.device,
+                           r.exporter),
           {"shipped": "shipped_student"}, journal=EXPORT, nodes="serving"),
     # Before the verdict, so that nothing but a withheld timing is left to repeat.
     Stage(evaluate, "Evaluating the file that ships",

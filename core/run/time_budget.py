@@ -24,7 +24,7 @@ _SEARCH_SHARE = 0.4  # Of the time that the effort can move. The rest is the fin
 _PASSES = 50  # What the stages up to the cut cost, in forward passes for each sample that ranks the units.
 _READS = 10  # And in images that they decode.
 _PLANS, _PAIRS = 30, 900  # What they export and time, at the usual effort.
-_LAST_EXPORTS = 6
+_LAST_EXPORTS = 20  # In drafts. Two files come from torch.export.
 _AROUND = 30  # Seconds for starting up, measuring memory and publishing.
 _UNKNOWN_SPEEDUP = 2
 

@@ -144,7 +144,7 @@ def _inline_shared_weights(model: onnx.ModelProto) -> None:
 
 
 def _scopes(bundle: Bundle, layers: list[str]) -> set[str]:
-    """What the exporter puts before the names of these layers' nodes, as in `/layer1/layer1.0/conv1`."""
+    """What stands before the names of these layers' nodes: `/layer1.0.conv1`, or traced, `/layer1/layer1.0/conv1`."""
     if not layers:
         return set()
     running: list[str] = []
@@ -164,7 +164,8 @@ def _scopes(bundle: Bundle, layers: list[str]) -> set[str]:
             hooks.enter_context(module.register_forward_hook(leave))
         bundle.model(*bundle.example(1, ragged=True))
     # Each running module gives the last word of its name, and the numbers after that.
-    return {"".join("/" + re.sub(r"^.*\.(?=\d*[^.\d])", "", name) for name in stack) for stack in stacks}
+    traced = {"".join("/" + re.sub(r"^.*\.(?=\d*[^.\d])", "", name) for name in stack) for stack in stacks}
+    return traced | {f"/{name}" for name in layers}
 
 
 @contextmanager

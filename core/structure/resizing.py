@@ -127,13 +127,18 @@ class KeptBatch(TorchFunctionMode):
 
     def __init__(self, _: nn.Module, args: tuple[Any, ...]) -> None:
         super().__init__()
-        self._samples = int(args[0].shape[0]) if args else 1
+        self._samples = _plain(args[0].shape[0]) if args else 1
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op_name(function) != "squeeze" or args[1:] or kwargs or isinstance(args[0], nn.Parameter):
             return function(*args, **kwargs or {})
         x: torch.Tensor = args[0]
-        for dim, size in reversed(list(enumerate(map(int, x.shape)))):
+        for dim, size in reversed(list(enumerate(map(_plain, x.shape)))):
             if size == 1 and (dim or self._samples > 1):
                 x = x.squeeze(dim)
         return x
+
+
+def _plain(size: Any) -> int:
+    """Asking for the value of a dynamic size would fix it. torch.export takes it for more than 1 anyway."""
+    return 2 if isinstance(size, torch.SymInt) else int(size)

@@ -104,7 +104,7 @@ class TextGeneration(Choice):
         return "perplexity", *perplexity_gain(np.array([nats_saved(x) for y in batches for x in y.split(len(y))]))
 
     def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
-        return _with_cache(model, Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, 1:]}))
+        return _with_cache(model, Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, 2:]}))
 
     def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
         past = [name for name in inputs.tensors if name.startswith(PAST)]

@@ -61,8 +61,8 @@ def test_the_effort_follows_the_budget_and_too_little_is_refused(teacher, images
         return plan_effort(teacher, data, data.holdout, Workload(), Target(speedup=2))
 
     assert [plan(60 * minutes).effort for minutes in (3, 8, 15, 60)] == [0.25, 0.5, 1, 2]
-    assert plan(600).clock.reserved == pytest.approx(30 + 6 + 1.5 * (20 + 240 * 0.02))
-    with pytest.raises(InputError, match=r"budget is 1 min, .* needs about 2\.2 without any training"):
+    assert plan(600).clock.reserved == pytest.approx(30 + 20 + 1.5 * (20 + 240 * 0.02))
+    with pytest.raises(InputError, match=r"budget is 1 min, .* needs about 2\.4 without any training"):
         plan(60)
 
 
