@@ -15,6 +15,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,kubeflow,transformers]'
+	@# Without its dependencies: the wheel onnxruntime would overwrite onnxruntime-gpu.
+	$(BIN)/pip install --quiet --no-compile --no-deps --constraint constraints.txt onnxruntime-genai
 	@# pip would compile on one core. Like pip, this passes over files that are written for another Python.
 	@$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@

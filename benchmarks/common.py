@@ -20,7 +20,7 @@ RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 IMAGE_SIZE = 160
 WORK = Path(__file__).parent / "work"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_VIT, _SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALL_IMAGES, _HALF_EFFORT = {"workload.image_size": IMAGE_SIZE}, {"effort": 0.5}
 _BUDGETED = {"time_budget": "8m"}
 
@@ -50,7 +50,7 @@ TRANSFORMER_RUNS = {
     "distilbert-2x": Run("DistilBERT, 2×, fp32", DISTILBERT, "sst2", 2, "fp32"),
     "distilbert-4x": Run("DistilBERT, 4×, auto", DISTILBERT, "sst2", 4, "auto"),
     "vit": Run("ViT-B, 1.5×, fp32, effort 0.5", _VIT, "imagewoof", 1.5, "fp32", _HALF_EFFORT),
-    "smollm": Run("SmolLM2, 1.25×, fp32, effort 0.5", _SMOLLM, "wikitext2", 1.25, "fp32", _HALF_EFFORT),
+    "smollm": Run("SmolLM2, 1.25×, fp32, effort 0.5", SMOLLM, "wikitext2", 1.25, "fp32", _HALF_EFFORT),
 }
 IMAGENET_RUNS = {
     "1k-resnet18-2x": Run("ResNet-18, 2×, fp32", RESNET18, "imagenet1k", 2, "fp32"),
@@ -80,7 +80,15 @@ TASK_RUNS = {
     "dinov2": Run("DINOv2-small on imagewoof, 1.5×, fp32", "facebook/dinov2-small", "imagewoof", 1.5, "fp32"),
     "detr": Run("DETR on coco, 1.3×, auto", "detection:Detector", "coco", 1.3, "auto"),
 }
-RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | TASK_RUNS
+_WINDOWS = {"data.report_windows": 64}
+_DECODING = _WINDOWS | {"workload.phase": "decode"}
+LANGUAGE_RUNS = {
+    "smollm-decode-2x": Run("SmolLM2, decoding at 2×", SMOLLM, "wikitext2", 2, "auto", _DECODING),
+    "smollm-w4": Run("SmolLM2, w4 alone", SMOLLM, "wikitext2", 1, "w4", _DECODING),
+    "smollm-decode-4x": Run("SmolLM2, decoding at 4×", SMOLLM, "wikitext2", 4, "auto", _DECODING),
+    "smollm-prefill": Run("SmolLM2, prefill at 1.5×", SMOLLM, "wikitext2", 1.5, "auto", _WINDOWS),
+}
+RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | TASK_RUNS | LANGUAGE_RUNS
 # Those that are set beside Torch-Pruning and the shortcuts.
 CONTESTED = ("1k-resnet18-2x", "1k-resnet18-4x", "1k-resnet50-2x", "1k-vit", "resnet18-2x")
 

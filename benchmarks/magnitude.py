@@ -10,7 +10,8 @@ from slimgate.core.config.recipe import ImportanceConfig, ProbeConfig, PruningCo
 from slimgate.core.measure.latency_profile import CostModel, Prober
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.effort import count_work
-from slimgate.core.precision.selection import choose_precision, ship
+from slimgate.core.precision.selection import choose_precision
+from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.solver import tighten
 from slimgate.core.runtimes.export import export_baseline

@@ -16,7 +16,7 @@ from slimgate.core.measure.timer import export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.inference import autocast, recalibrate_batchnorm
-from slimgate.core.precision.selection import ship
+from slimgate.core.precision.shipping import ship
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import has_batchnorm, weighted_layers

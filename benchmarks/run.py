@@ -13,6 +13,7 @@ from benchmarks import (
     ablation,
     feed,
     half_precision,
+    language,
     latency_checks,
     load,
     magnitude,
@@ -25,13 +26,16 @@ from benchmarks import (
     whole_runs,
     zoo,
 )
-from benchmarks.common import CONTESTED, RUNS, TASK_RUNS, TRANSFORMER_RUNS
+from benchmarks.common import CONTESTED, LANGUAGE_RUNS, RUNS, TASK_RUNS, TRANSFORMER_RUNS
 from benchmarks.results import record
 
 _RIVALLED = ("embedder-2x", "reranker-2x", "answerer-4x", "tagger-4x")
 # Each takes the data folder, and gives `Lines`. What stands before a slash names a group.
 ROWS = {
-    **{name: partial(whole_runs.whole_run, name) for name in RUNS if name not in TASK_RUNS},
+    **{name: partial(whole_runs.whole_run, name) for name in RUNS if name not in TASK_RUNS | LANGUAGE_RUNS},
+    **{name: partial(language.whole_run, name) for name in LANGUAGE_RUNS},
+    **{f"nbits/{bits}": partial(language.run_rival, bits) for bits in (32, 8, 4)},
+    "billion": language.run_billion,
     **{name: partial(tasks.whole_run, name) for name in TASK_RUNS},
     **{f"rivals/{name}": partial(tasks.run_rivals, name) for name in _RIVALLED},
     **{f"scifact/{name}": partial(tasks.search_scifact, name) for name in ("embedder-2x", "embedder-wikitext")},

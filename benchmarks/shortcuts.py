@@ -7,7 +7,7 @@ from benchmarks.independent import compare
 from benchmarks.page import Lines
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
-from slimgate.core.precision.selection import ship
+from slimgate.core.precision.shipping import ship
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.form import Form

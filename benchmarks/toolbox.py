@@ -17,7 +17,7 @@ from slimgate.core.measure.latency_profile import make_probe
 from slimgate.core.measure.throughput import sweep_batch_sizes
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.precision.selection import ship
+from slimgate.core.precision.shipping import ship
 from slimgate.core.run import cut_stages, option_stages, stages
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan

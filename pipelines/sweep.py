@@ -61,7 +61,7 @@ def run_sweep(variants: Sequence[Variant], workspace: Workspace, out: Path) -> l
 def _check_output(variants: Sequence[Variant], out: Path) -> None:
     check_writable(out)
     for variant in variants:
-        check_output(out / variant.folder)
+        check_output(out / variant.folder, variant.recipe.pruning.uniform)
     summary = out / SUMMARY
     ours = summary.is_file() and b'"slimgate_sweep"' in summary.read_bytes()
     if not ours and (taken := [name for name in (SUMMARY, PLOT) if (out / name).exists()]):

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # The tests download nothing.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", ZENML_ANALYTICS_OPT_IN="false", no_proxy="127.0.0.1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 _cache = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _cache.name
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):  # They must not touch a developer's own server.

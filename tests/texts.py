@@ -27,6 +27,20 @@ GENERATORS = {
     "llama": _LAYERS | {"num_key_value_heads": 3, "tie_word_embeddings": True},
 }
 FAMILIES = CLASSIFIERS | GENERATORS
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 3, "long_factor": [1.5, 3.0, 9.0], "rope_theta": 100.0}
+# What each has beyond Llama.
+DECODERS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 4, "tie_word_embeddings": False},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
+    "qwen3": {"head_dim": 16},
+    "gemma3_text": {"head_dim": 16, "sliding_window": 4, "sliding_window_pattern": 3, "query_pre_attn_scalar": 20},
+    "phi3": {
+        "rope_parameters": _LONG_ROPE | {"partial_rotary_factor": 0.75},
+        "original_max_position_embeddings": 12,
+        "max_position_embeddings": 64,
+    },
+}
 
 
 def save_text_model(folder, kind, factory=None, **args):

@@ -36,7 +36,9 @@ def hash_file(path: Path) -> str:
 
 def hash_tensors(tensors: dict[str, torch.Tensor]) -> str:
     return hash_parts(
-        hash_parts([name, str(tensor.shape), tensor.detach().cpu().contiguous().flatten().numpy().data])
+        hash_parts(
+            [name, str(tensor.shape), tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data]
+        )
         for name, tensor in sorted(tensors.items())
     )
 

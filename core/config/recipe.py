@@ -19,7 +19,8 @@ from slimgate.core.base.plugins import RUNTIMES
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
 from slimgate.core.config.section import Auto, Count, Duration, Pairs, PartialShare, Section, Share
 
-Precision = Literal["fp32", "fp16", "int8"]
+Precision = Literal["fp32", "fp16", "int8", "w8", "w4"]
+WEIGHTS_ONLY: tuple[Precision, ...] = ("w8", "w4")  # For language models.
 Exporter = Literal["auto", "torchscript"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
 FormKind = Literal["resolution", "tokens", "rank"]
@@ -67,6 +68,7 @@ class Target(Section):
     speedup: float | None = Field(default=None, ge=1)
     latency_ms: PositiveFloat | None = None
     max_drop: float | None = Field(default=None, ge=0, lt=100)
+    max_perplexity_rise: NonNegativeFloat | None = None  # In percent.
 
     @field_validator("speedup", "latency_ms", mode="before")
     @classmethod
@@ -78,6 +80,10 @@ class Target(Section):
     def limits_latency(self) -> bool:
         return self.speedup is not None or self.latency_ms is not None
 
+    def allows(self, drop: float, perplexity_rise: float) -> bool:
+        limits = (drop, self.max_drop), (perplexity_rise, self.max_perplexity_rise)
+        return all(limit is None or value <= limit for value, limit in limits)
+
     @property
     def latency(self) -> "Target":
         """The latency target alone, for stages that the quality limit does not change."""
@@ -87,7 +93,7 @@ class Target(Section):
     def _one_latency_target(self) -> Self:
         if self.speedup is not None and self.latency_ms is not None:
             raise ValueError("give speedup or latency_ms, not both")
-        if not self.limits_latency and self.max_drop is None:
+        if not self.limits_latency and self.max_drop is None and self.max_perplexity_rise is None:
             raise ValueError("give one of --speedup, --latency-ms and --max-drop")
         return self
 
@@ -102,6 +108,8 @@ class Workload(Section):
     phase: Literal["prefill", "decode"] = "prefill"
     tensorrt: bool = False
     cuda_graphs: bool = False
+    logits: Literal["all", "last"] = "all"
+    operators: Literal["auto", "standard"] = "auto"
 
     @field_validator("runtime")
     @classmethod
@@ -113,11 +121,14 @@ class Workload(Section):
     def _options_fit_the_runtime(self) -> Self:
         if (self.tensorrt or self.cuda_graphs) and (self.runtime, self.device) != ("onnxruntime", "cuda"):
             raise ValueError("tensorrt and cuda_graphs need the runtime onnxruntime and the device cuda")
+        if self.logits == "last" and RUNTIMES[self.runtime].runs_module:
+            raise ValueError(f"logits shapes the ONNX file, which the runtime {self.runtime} does not run")
         return self
 
     def __str__(self) -> str:
         size = f", {self.input_size} {'px' if self.image_size else 'tokens'}" if self.input_size else ""
         phase = ", decoding" if self.phase == "decode" else ""
+        phase += ", last logits" * (self.logits == "last") + ", standard operators" * (self.operators == "standard")
         device = self.device + ", TensorRT" * self.tensorrt + ", CUDA graphs" * self.cuda_graphs
         return f"{self.runtime}, {device}{size}{phase}, batch {self.batch_size}, threads {self.threads}"
 
@@ -130,6 +141,8 @@ class Workload(Section):
     def precisions(self) -> tuple[Precision, ...]:
         """The precisions that this runtime has kernels for on this device."""
         own = RUNTIMES[self.runtime].precisions(self.device)
+        if self.tensorrt or self.operators == "standard":
+            own = tuple(name for name in own if name not in WEIGHTS_ONLY)
         return (*own, "int8") if self.tensorrt else own
 
 
@@ -148,6 +161,7 @@ class PruningConfig(Section):
     multiple: PositiveInt = 16
     min_keep: Share = 0.1
     max_dropped_blocks: Share = 0.5
+    uniform: bool = False
 
 
 class FormConfig(Section):
@@ -239,6 +253,7 @@ class FinetuneConfig(LoopConfig):
     whiten: bool = True
     batchnorm: Literal["frozen", "recalibrate"] = "frozen"
     validate_every: PositiveInt = 250
+    shard: bool | Auto = "auto"
 
     def lasting(self, steps: int) -> "FinetuneConfig":
         """For a stage that borrows these settings."""
@@ -304,6 +319,7 @@ class Recipe(Section):
     @property
     def _needs_teacher_form(self) -> str | None:
         causes = {
+            "pruning.uniform": self.pruning.uniform,
             "importance.method magnitude": self.importance.method == "magnitude",
             "sparsity.zeros": self.sparsity.enabled,
             "masked.mode": self.masked.enabled,
@@ -346,6 +362,10 @@ class Recipe(Section):
                 )
         if self.form.kinds not in ("auto", []) and (key := self._needs_teacher_form):
             raise ValueError(f"{key} works on the teacher's own form, so form.kinds must be empty or auto")
+        if self.finetune.shard is True and (
+            self.finetune.gpus == 1 or self.finetune.memory_gb or self.sparsity.enabled
+        ):
+            raise ValueError("finetune.shard needs several finetune.gpus, and goes with neither memory_gb nor sparsity")
         if self.qat.enabled and self.precision != "int8":
             raise ValueError("qat trains for int8, so it needs the precision int8")
         if self.qat.enabled and self.workload.tensorrt:

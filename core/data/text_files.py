@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
+from slimgate.core.data.chats import chat_samples
 from slimgate.core.data.column_names import USUAL_LABELS, find_columns
 from slimgate.core.data.columns import Columns, cell, header
 from slimgate.core.data.dataset import Sample
@@ -63,7 +64,7 @@ def _read_split(root: Path, files: list[Path], columns: Columns, classifying: bo
 
 def _read_file(root: Path, path: Path, columns: Columns, classifying: bool) -> list[Sample]:
     if kind_of(path) != ".txt":
-        return table_samples(path, columns, classifying)
+        return table_samples(path, columns, classifying, chats=not classifying)
     refuse_named_columns(path, columns)
     if not classifying:
         return [Sample(path.name, None, (x,)) for x in thinned(path, _passages(path), columns.most_rows(path), len)]
@@ -94,8 +95,10 @@ def line_samples(path: Path, most: int) -> list[Sample]:
     return [Sample(f"{path.name}, line {number}", None, (line.removesuffix("\n"),)) for number, line in kept]
 
 
-def table_samples(path: Path, columns: Columns, classifying: bool) -> list[Sample]:
+def table_samples(path: Path, columns: Columns, classifying: bool, chats: bool = False) -> list[Sample]:
     names = header(table := columns.read(path, columns.labels if classifying else None))
+    if chats and (conversations := chat_samples(path, table, columns.config.text_column)):
+        return conversations
     usual = find_columns(names, [columns.config.label_column] if columns.config.label_column else USUAL_LABELS)
     label = columns.label(path, table) if classifying else next(iter(usual), None)
     chosen = columns.texts(path, names, label, pairs=classifying)

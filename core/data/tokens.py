@@ -19,6 +19,7 @@ from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
 from slimgate.core.data.batch import IDS, MASK, NO_TARGET, PROMPT, TYPES, Batch, Inputs, Reader
+from slimgate.core.data.chats import CHAT, open_template
 from slimgate.core.data.dataset import Split
 
 TOKENIZER = "tokenizer.json"
@@ -197,9 +198,11 @@ class WindowReader(Reader):
 
 
 # Every stage reads the splits anew, and in one process they share this pass.
-@cached(LRUCache(3), key=lambda split, tokenization: (split.digest, tokenization.files[TOKENIZER]))
+@cached(LRUCache(3), key=lambda split, tokenization: (split.digest, *tokenization.files.values()))
 def _tokenize(split: Split, tokenization: Tokenization) -> np.ndarray:
     tokenizer = tokenization.open_tokenizer(truncate=False)
-    pieces = (piece for sample in split.samples for piece in _PIECE.findall(sample.texts[0]) or [""])
+    template = functools.cache(lambda: open_template(tokenization.files))
+    texts = (template()(sample) if sample.role == CHAT else sample.texts[0] for sample in split.samples)
+    pieces = (piece for text in texts for piece in _PIECE.findall(text) or [""])
     encoded = (tokenizer.encode(piece, add_special_tokens=False) for piece in pieces)
     return np.concatenate([np.array(text.ids, np.int32) for text in encoded])

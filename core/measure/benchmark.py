@@ -17,7 +17,7 @@ from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import BUSY_ABOVE, Comparison, export_for_timing, time_against, timed_inputs
 from slimgate.core.models.bundle import WEIGHTS, Bundle
 from slimgate.core.models.effort import Effort, count_macs, count_work
-from slimgate.core.runtimes.export import export_baseline, exporter_of
+from slimgate.core.runtimes.export import DRAFT, export_baseline, exporter_of
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution, find_runtime
 
@@ -61,11 +61,14 @@ def benchmark(
 ) -> Benchmark:
     """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
     pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
-    shipped = student if student.onnx else export_for_timing(student, precision, workload.runtime)
-    assert shipped.onnx is not None
+    is_teacher = student.is_whole and not student.onnx and precision.name == "fp32"
+    shipped = student if student.onnx or is_teacher else export_for_timing(student, precision, workload.runtime)
     # By the student's exporter, so that a speed-up is never that of the exporter.
-    baseline = export_baseline(teacher, workload.runtime, precision.baseline, exporter_of(shipped.onnx))
-    few = max(3, pairs // 4)
+    baseline = export_baseline(
+        teacher, workload.runtime, precision.baseline, exporter_of(shipped.onnx) if shipped.onnx else DRAFT
+    )
+    shipped, few = baseline if is_teacher else shipped, max(3, pairs // 4)
+    assert shipped.onnx is not None
     if workload.tensorrt and any(node.domain for node in shipped.onnx.graph().graph.node):
         log.warning("This file was not made for TensorRT, which leaves its fused operators to the CUDA provider.")
     comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)

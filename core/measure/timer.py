@@ -151,9 +151,13 @@ def timed_inputs(spec: ModelSpec, workload: Workload) -> Arrays:
 def time_against(baseline: Bundle | Stored, candidate: Bundle | Stored, workload: Workload, pairs: int) -> Comparison:
     yield_gpu_memory()
     runtime, models = find_runtime(workload.runtime), (baseline, candidate)
-    return compare(
-        lambda: [runtime.runner(x, workload, timed_inputs(x.spec, workload)) for x in models], workload, pairs, Host()
-    )
+
+    def open_pair() -> list[Runner]:
+        if baseline is candidate:  # Two sessions of a large model might not fit.
+            return 2 * [runtime.runner(baseline, workload, timed_inputs(baseline.spec, workload))]
+        return [runtime.runner(x, workload, timed_inputs(x.spec, workload)) for x in models]
+
+    return compare(open_pair, workload, pairs, Host())
 
 
 def export_for_timing(bundle: Bundle, plan: PrecisionPlan, runtime: str = "onnxruntime") -> Bundle:

@@ -39,6 +39,7 @@ class Architecture(Record):
     own_task: str | None = Field(default=None, exclude_if=lambda path: path is None)
     # The inputs on which it is rewritten into plain layers. Without them, its weights are named as its code has them.
     plain_on: tuple[Slot, ...] = Field(default=(), exclude_if=lambda slots: not slots)
+    compact: bool = Field(default=False, exclude_if=lambda compact: not compact)  # Whether its matrices are in bf16.
 
     @property
     def has_one_logit(self) -> bool:
@@ -51,9 +52,20 @@ class Architecture(Record):
                 renew_head(model.get_submodule(name), outputs, seed)
         return model
 
+    def blank(self) -> nn.Module:
+        """Of a model of transformers. Its weights are not set, and take no memory until they are."""
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights():
+            model: Any = self.build()
+        model.model.tie_weights()
+        return model
+
     def as_written(self, seed: int) -> nn.Module:
         """The model that the user's checkpoints fit."""
-        builder = _BUILDERS.get(self.library) or functools.partial(hugging_face.build, task=self.task)
+        builder = _BUILDERS.get(self.library) or functools.partial(
+            hugging_face.build, task=self.task, compact=self.compact
+        )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             try:
@@ -109,7 +121,8 @@ def select_outputs(head: Any, outputs: list[int]) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _blueprint(architecture: str) -> nn.Module:
-    return Architecture.model_validate_json(architecture).build()
+    parsed = Architecture.model_validate_json(architecture)
+    return parsed.blank() if parsed.compact else parsed.build()
 
 
 @functools.lru_cache(maxsize=16)

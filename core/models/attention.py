@@ -12,7 +12,8 @@ from slimgate.core.models.libraries.hugging_face import library
 from slimgate.core.structure.layers import Wrapper
 from slimgate.core.structure.tokens import MergingBlock, attend
 
-_HIDDEN = -1e4  # Enough for a softmax, and within the range of fp16.
+HIDDEN = -1e4  # Enough for a softmax, and within the range of fp16.
+_OPERATOR = "com.microsoft::MultiHeadAttention"
 
 
 def fuse_vision_attention(model: nn.Module) -> None:
@@ -69,7 +70,7 @@ def spell_out_attention(model: nn.Module) -> None:
 
 
 def attention_bias(visible: torch.Tensor) -> torch.Tensor:
-    return (1 - visible.float()) * _HIDDEN
+    return (1 - visible.float()) * HIDDEN
 
 
 def _timm_forward(layer: Any, x: torch.Tensor, attn_mask: Any = None, is_causal: bool = False) -> torch.Tensor:
@@ -84,20 +85,13 @@ def _inputs_of(layer: nn.Module) -> int:
     return next(x for x in layer.modules() if isinstance(x, nn.Linear)).in_features
 
 
-def runtime_operator(name: str, inputs: list[Any], **attributes: Any) -> torch.Tensor:
-    """For torch.export, which knows no `symbolic` method. The result is shaped like the first input."""
-    like = {"dtype": inputs[0].dtype, "shape": inputs[0].shape}
-    return torch.onnx.ops.symbolic(f"com.microsoft::{name}", inputs, attributes, version=1, **like)
-
-
 class MultiHeadAttention(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float) -> torch.Tensor:
-        """Keys and values may also come as in a cache, with an axis for the heads."""
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting():  # Only the tracer calls `symbolic`.
             inputs = [query, key, value] + ([] if bias is None else [None, None, bias])
-            return runtime_operator("MultiHeadAttention", inputs, num_heads=heads, scale=scale)
-        key, value = (x.transpose(1, 2).flatten(2) if x.ndim == 4 else x for x in (key, value))
+            like = {"dtype": query.dtype, "shape": query.shape}
+            return torch.onnx.ops.symbolic(_OPERATOR, inputs, {"num_heads": heads, "scale": scale}, version=1, **like)
         return attend(query, key, value, bias, heads, scale)
 
     @staticmethod
@@ -106,5 +100,5 @@ class MultiHeadAttention(torch.autograd.Function):
         if bias is not None:
             absent = graph.op("prim::Constant").setType(torch._C.OptionalType.ofTensor())
             inputs += [absent, absent, bias]
-        fused = graph.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads, scale_f=scale)
+        fused = graph.op(_OPERATOR, *inputs, num_heads_i=heads, scale_f=scale)
         return fused.setType(query.type())

@@ -1,6 +1,5 @@
 """A model with all that is needed to rebuild it, in memory and on disk. See docs/bundle.md."""
 
-import copy
 import json
 import shutil
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 from pydantic import Field, ValidationError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 
 from slimgate.core.base.errors import InputError
@@ -23,8 +22,10 @@ from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.signature import Signature
 from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
 from slimgate.core.models.architecture import Architecture
+from slimgate.core.models.generation_files import GENAI_CONFIG, STOCK_FILES
 from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
 from slimgate.core.models.task import Task, task_of
+from slimgate.core.structure.compact import narrow, widened_copy
 from slimgate.core.structure.factors import Basis
 from slimgate.core.structure.form import Form, apply_form, formed_structure
 from slimgate.core.structure.layers import crashes_channels_last
@@ -33,6 +34,7 @@ from slimgate.core.structure.surgery import apply_plan
 
 FORMAT_VERSION = 2  # Version 1 has no form. A bundle in the teacher's form is still written as that.
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
+OPTIONAL_FILES = (ONNX, ONNX_DATA, *TOKENIZER_FILES, GENAI_CONFIG)
 
 
 class State(Record):
@@ -66,6 +68,8 @@ class ModelSpec(Record):
     spread: list[float] = Field(default=[], exclude_if=lambda spread: not spread)
     # Sites that a trial cut has shown to be unsafe, each with the reason.
     whole: dict[str, str] = Field(default={}, exclude_if=lambda whole: not whole)
+    # Whether its layers are alike, and its folder is also one that transformers loads.
+    stock: bool = Field(default=False, exclude_if=lambda stock: not stock)
 
     @property
     def structure(self) -> Structure:
@@ -97,7 +101,7 @@ class SmallInput(Record):
 
 class Manifest(ModelSpec):
     format_version: int
-    precision: Precision  # Of the ONNX file. The weights are always fp32.
+    precision: Precision  # Of the ONNX file. The weights are in fp32, or in bf16 if the architecture is compact.
     files: dict[str, str]
     history: list[Transformation] = []  # Measured, and so no part of a bundle's digest.
     small_input: SmallInput | None = None
@@ -114,7 +118,7 @@ class Stored:
     @classmethod
     def open(cls, folder: Path) -> "Stored":
         manifest = _read_manifest(folder / MANIFEST)
-        listed = [name for name in (ONNX, ONNX_DATA, *TOKENIZER_FILES) if name in manifest.files]
+        listed = [name for name in (*OPTIONAL_FILES, *STOCK_FILES) if name in manifest.files]
         for name in (WEIGHTS, *listed):
             if not (folder / name).is_file() or hash_file(folder / name) != manifest.files.get(name):
                 raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
@@ -161,11 +165,13 @@ class Bundle:
     def working_copy(self, device: torch.device) -> nn.Module:
         fast = self.structure.any_layout and not any(map(crashes_channels_last, self.model.modules()))
         layout = torch.channels_last if fast else torch.contiguous_format
-        return copy.deepcopy(self.model).to(device, memory_format=layout)  # type: ignore[call-overload]
+        return widened_copy(self.model).to(device, memory_format=layout)  # type: ignore[call-overload]
 
     def with_model(self, model: nn.Module) -> "Bundle":
         """Take over a working copy, once its stage is done with it."""
         model.zero_grad()
+        if self.spec.architecture.compact:
+            narrow(model)
         model.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         return Bundle(model.eval().requires_grad_(True), self.spec)
 
@@ -187,12 +193,14 @@ class Bundle:
 
     def save(self, folder: Path, history: Sequence[Transformation] = ()) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        # Copies, because safetensors refuses a tensor that the model holds under two names.
-        state = self.model.state_dict()
-        save_file({name: state[name].clone(memory_format=torch.contiguous_format) for name in state}, folder / WEIGHTS)
+        if self.spec.architecture.compact:
+            save_model(self.model, str(folder / WEIGHTS))
+        else:  # Copies, because safetensors refuses a tensor that the model holds under two names.
+            state = self.model.state_dict()
+            save_file({x: state[x].clone(memory_format=torch.contiguous_format) for x in state}, folder / WEIGHTS)
         for name, text in self.spec.preprocessing.files.items():
             (folder / name).write_bytes(text.encode())
-        exported = self.onnx.save(folder) if self.onnx else []
+        exported = self.onnx.save(folder) + self.spec.task.save_for_others(folder, self) if self.onnx else []
         manifest = Manifest(
             **dict(self.spec),
             format_version=FORMAT_VERSION if self.spec.form else 1,
@@ -203,7 +211,8 @@ class Bundle:
         )
         hidden: Any = {"preprocessing": {"files"}} | ({} if self.spec.form else {"form": True, "small_input": True})
         (folder / MANIFEST).write_text(manifest.model_dump_json(exclude=hidden), encoding="utf-8")
-        shutil.copymode(folder / MANIFEST, folder / WEIGHTS)  # safetensors lets only the owner read.
+        for name in (name for name in manifest.files if name.endswith(".safetensors")):
+            shutil.copymode(folder / MANIFEST, folder / name)  # safetensors lets only the owner read.
 
     def _small_input(self) -> SmallInput | None:
         form = self.spec.form
@@ -231,9 +240,10 @@ class Bundle:
                 "If a package added this model's family, install that."
             )
         try:
-            model = spec.architecture.blueprint()
+            compact = spec.architecture.compact  # A cut of such a model shares its weights.
+            model = spec.architecture.blank() if compact else spec.architecture.blueprint()
             model = apply_plan(apply_form(model, structure, spec.form, {}) if spec.form else model, formed, spec.plan)
-            model.load_state_dict(load_file(folder / WEIGHTS))
+            load_model(model, folder / WEIGHTS) if compact else model.load_state_dict(load_file(folder / WEIGHTS))
         except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
         return cls(model.eval(), spec, stored.onnx, stored.precision)

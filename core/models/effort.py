@@ -11,15 +11,14 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import ClassVar, TypeVar
 
-import psutil
 import torch
 from cachetools import LRUCache, cached
 from torch import nn
 
-from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import LoopConfig, Workload
 from slimgate.core.config.section import Auto, Count
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.memory_needs import TRAINING_BYTES
 from slimgate.core.structure.layers import as_rows, is_grouped, on_outputs, weighted_layers
 from slimgate.core.structure.sites import Site, Span
 
@@ -31,10 +30,8 @@ USUAL_LENGTH = 128  # A text of so many tokens counts as one image.
 _USUAL_BATCH, _LARGEST_BATCH = 16, 32
 # Up to these, a sample or a timed call gets the usual amounts.
 _TRAINED_MACS, _TIMED_MACS = 1.5e9, 4e9
-_COPIES, _ALWAYS_TRIED = 6, 2.1e9  # Teacher, student, their files and sessions. In bytes.
 
 _CARD_BYTES = 12e9  # Of a 16 GB card. The rest is for CUDA itself, workspaces and fragments.
-_WEIGHT_BYTES = 28  # Teacher, student, gradient, two moments, whitening's start and the best state.
 # For each value that a layer writes, in fp32. A pass for statistics also holds the gradients of them all.
 _TRAINING_BYTES, _PASS_BYTES = 12, 24
 _LARGEST_GPU_BATCH = 128
@@ -171,7 +168,7 @@ class GpuEffort(Effort):
     def of(cls, teacher: Bundle, length: float, factor: float) -> "GpuEffort":
         values, weights = _sizes(teacher)
         # A model whose state alone fills that card must be on a larger one.
-        room = max(_CARD_BYTES - _WEIGHT_BYTES * weights, _WEIGHT_BYTES * weights / 4)
+        room = max(_CARD_BYTES - TRAINING_BYTES * weights, TRAINING_BYTES * weights / 4)
         return cls(cls.plenty * min(1.0, USUAL_LENGTH / length), length, factor, values=values, room=room)
 
     @property
@@ -204,12 +201,3 @@ def _sizes(teacher: Bundle) -> tuple[float, float]:
 @cached(LRUCache(4), key=lambda teacher: teacher.spec.model_dump_json())
 def _macs(teacher: Bundle) -> int:
     return count_macs(count_work(teacher), teacher.structure.fractions({}))
-
-
-def check_size(model: nn.Module) -> None:
-    size, memory = 4 * sum(tensor.numel() for tensor in model.state_dict().values()), psutil.virtual_memory().total
-    if size > max(_ALWAYS_TRIED, memory / _COPIES):
-        raise InputError(
-            f"This model takes {size / 1e9:.1f} GB in fp32. A run holds it at least {_COPIES} times, "
-            f"and this machine has {memory / 1e9:.0f} GB."
-        )

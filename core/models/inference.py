@@ -17,6 +17,7 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Quality
+from slimgate.core.structure.compact import shared_copy
 from slimgate.core.structure.layers import replace_module, wide_head
 
 _LOGITS_AT_ONCE = 6 * 2**20
@@ -152,6 +153,8 @@ def rebase_batchnorm(model: nn.Module, batches: Iterable[Inputs]) -> None:
 
 def folded_copy(bundle: Bundle, device: torch.device) -> nn.Module:
     """A frozen copy for inference, with each BatchNorm folded into its convolution."""
+    if wide_head(bundle.model):  # It has nothing to fold, and is large.
+        return shared_copy(bundle.model).to(device).eval().requires_grad_(False)
     model = bundle.working_copy(device).eval()
     layers = dict(model.named_modules())
     for conv_name, norm_name in bundle.structure.folds:

@@ -56,6 +56,12 @@ class Evaluation(Record):
             return round(100 * (1 - self.agreement), 6)
         return round(100 * (self.teacher.accuracy - self.student.accuracy), 6)
 
+    @property
+    def perplexity_rise(self) -> float:
+        """In percent."""
+        before, after = self.teacher.perplexity, self.student.perplexity
+        return 100 * (after / before - 1) if before and after else 0.0
+
     def holdout_figures(self) -> dict[str, float]:
         return {"holdout_kl": self.kl, "holdout_agreement": self.agreement, **self.student.holdout_figures()}
 

@@ -68,7 +68,9 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
     task, args = named or listing.task, listing.args | config.args
     if library == "timm" and (task == IMAGE_EMBEDDING or (not named and args.get("num_classes") == 0)):
         task, args = IMAGE_EMBEDDING, args | {"num_classes": 0}
-    architecture = Architecture(library=library, task=task, name=listing.name, args=args, own_task=own_task)
+    architecture = Architecture(
+        library=library, task=task, name=listing.name, args=args, own_task=own_task, compact=listing.compact
+    )
     given = config.model_dump(include={"mean", "std", "crop_pct"}, exclude_none=True)
     weights = listing.weights if config.pretrained else None
     own_code, weights_sha256 = "", _hash_weights(weights, listing.adapter) if weights else None

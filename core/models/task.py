@@ -11,7 +11,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import TASKS
-from slimgate.core.config.recipe import Augmentation, DataConfig, Recipe, Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Augmentation, DataConfig, Recipe, Workload
 from slimgate.core.config.settings import flatten
 from slimgate.core.data.batch import Batch, Inputs, Reader
 from slimgate.core.data.dataset import Split, TrainingData
@@ -41,6 +41,7 @@ class Task(Layout, ABC):
     phases: tuple[str, ...] = ()  # Values of `workload.phase` that the report shows side by side.
     temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
     has_own_space = False  # Whether its outputs mean something only beside those of the same teacher.
+    pruning_price = 1.0  # How many times the usual damage it takes to double the speed by pruning.
     cpu_share = 1.0  # Of the usual samples and steps.
     most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.
     # `task_of` sets these.
@@ -137,6 +138,10 @@ class Task(Layout, ABC):
     ) -> tuple[str, float, float]:
         """The measure's name, what `new` gains in it, and the chance of that. `teacher` stands in for labels."""
 
+    def save_for_others(self, folder: Path, bundle: "Bundle") -> list[str]:
+        """Files with which other libraries run a bundle that has its ONNX file. Gives their names."""
+        return []
+
     def for_callers(self, model: Any) -> nn.Module:
         """The model as `load` gives it. This one must not change."""
         return model
@@ -175,6 +180,8 @@ def task_of(architecture: "Architecture", spec: "ModelSpec | None" = None) -> Ta
 def check_task(recipe: Recipe, name: str) -> None:
     """Refuse a setting that would do nothing for this kind of model."""
     keys = {other: TASKS[other].keys for other in TASKS.names()}
+    if recipe.precision in WEIGHTS_ONLY and not TASKS[name].phases:
+        raise InputError(f"The precision {recipe.precision} is for language models, and this model does {name}.")
     for key in flatten(recipe.model_dump(exclude_defaults=True)):
         key = ".".join(key.split(".")[:2])
         if (owners := [other for other in keys if key in keys[other]]) and name not in owners:

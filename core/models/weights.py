@@ -4,6 +4,7 @@ import pickle
 from collections import Counter
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from torch import nn
 
@@ -43,8 +44,11 @@ def _some(state: State) -> str:
 def _read(model: nn.Module, source: TeacherSource, path: Path) -> State:
     architecture, adapter = source.architecture, Path(source.adapter) if source.adapter else None
     if architecture.library == "transformers":
+        dtype = torch.bfloat16 if architecture.compact else torch.float32
         try:
-            return hugging_face.read_weights(path, adapter, architecture.name, architecture.args, architecture.task)
+            return hugging_face.read_weights(
+                path, adapter, architecture.name, architecture.args, architecture.task, dtype
+            )
         except (AttributeError, EOFError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
             raise InputError(f"transformers cannot load {path}: {first_line(error)}") from error
     state, names = read_checkpoint(path), set(model.state_dict())

@@ -1,55 +1,35 @@
-"""Choose the precision that ships by measuring its speed and its damage, and export in it."""
+"""Choose the precision that ships by measuring its speed and its damage."""
 
-import copy
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import Exporter, Precision, QuantizeConfig, Target, Workload
-from slimgate.core.data.batch import Inputs
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.measure.innovations import measure_inputs
-from slimgate.core.measure.timer import time_against
+from slimgate.core.measure.timer import export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort, work_by_layer
+from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import folded_copy
-from slimgate.core.precision.rounding import grid_step, round_with_feedback
+from slimgate.core.precision.bits import choose_bits
+from slimgate.core.precision.sensitivity import measure_sensitivity, rank_sensitivity
+from slimgate.core.precision.shipping import ship
 from slimgate.core.precision.tune import tune, tuned_full
-from slimgate.core.runtimes.export import DRAFT, check_parity, export_baseline, export_onnx
-from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
-from slimgate.core.structure.layers import is_grouped, on_inputs, on_outputs, tied_layers, weighted_layers
+from slimgate.core.structure.layers import weighted_layers, wide_head
 
 _LEAST_GAIN = 1.05  # Less could be noise.
 _CLEAR_MARGIN = 1.2
 _TIMED_PAIRS = 30
 _NEGLIGIBLE = 0.2  # Of a doubling. So little damage is not worth a search for sensitive layers.
-_SENSITIVITY_BATCH = 4
-_LARGEST_ERROR = 1e6  # Stands for an overflow.
-
-
-def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig, exporter: Exporter = DRAFT) -> Bundle:
-    """The bundle with the ONNX file that is to be served."""
-    source, calibration = bundle, []
-    if plan.name == "int8":
-        calibration = calibration_inputs(feed, config)
-        source = round_weights(bundle, plan, calibration, feed)
-    exported = export_onnx(source, plan.tuning, exporter)
-    check_parity(exported, feed.batch("parity", 0, 3).inputs)
-    return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
-
-
-def calibration_inputs(feed: Feed, config: QuantizeConfig) -> list[Inputs]:
-    return list(feed.inputs("calibration", feed.effort.count(config.samples, usual=128, least=16)))
+_UNBEATABLE = 0.02  # And so little is not worth trying another precision.
 
 
 def choose_precision(
@@ -62,65 +42,111 @@ def choose_precision(
     static: bool,
 ) -> PrecisionPlan:
     """The candidate whose speed is worth most after its damage, at the rate that pruning would charge for it."""
-    full, free = tuned_full(teacher, workload), wanted == "auto"
-    lower = [name for name in workload.precisions[1:] if free or name == wanted]
+    full, free, generates = tuned_full(teacher, workload), wanted == "auto", wide_head(teacher.model) is not None
+    lower = [x for x in workload.precisions[1:] if x == wanted or (free and (generates or x not in WEIGHTS_ONLY))]
     if not lower:
         return full
-
-    baseline, feed = export_baseline(teacher, workload.runtime, full.baseline), Feed(data, teacher)
+    baseline = export_baseline(teacher, workload.runtime, full.baseline)
     needed = _needed_speedup(baseline, target, workload) if free else math.inf
     if needed <= 1:
         log.info("The teacher meets the target as it is, so it stays in fp32.")
         return full
 
-    judge, pairs = Judge(teacher, feed), Effort.of_timing(teacher, workload).count("auto", _TIMED_PAIRS, least=8)
-    all_or_none = find_runtime(workload.runtime).runs_module  # A module is cast as a whole.
-    best, best_worth = full, 0.0 if free else -math.inf
-    tried: list[tuple[PrecisionPlan, Shortcut]] = []
-    for name in lower:
-        # A GPU's kernels bear all eight bits, whatever those of its host do.
-        first = full.model_copy(
-            update={"name": name, "static": static} | ({"levels": 127} if workload.tensorrt else {})
-        )
-        for plan in _candidates(teacher, tune(teacher, first, workload), feed):
-            candidate = ship(teacher, plan, feed, config)
-            speedup = time_against(baseline, candidate, workload, pairs).speedup
-            spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
-            try:
-                damage = judge.score_file(candidate, workload.runtime, workload.device)
-            except FloatingPointError:
-                log.info("%s%s overflows.", name, spared)
-                if all_or_none:
-                    break
-                continue
-            log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", name, spared, speedup, damage.kl)
-            tried.append((plan, damage.as_shortcut(f"{name} alone{spared}", speedup)))
-            if speedup < _LEAST_GAIN:
-                break
-            gain, loss = math.log2(min(speedup, needed)), damage.kl / config.kl_per_doubling
-            allowed = not free or target.max_drop is None or damage.drop <= target.max_drop
-            if allowed and gain - loss > best_worth:
-                best, best_worth = plan, gain - loss
-            # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
-            if gain <= best_worth or all_or_none or (allowed and loss < _NEGLIGIBLE):
-                break
-
-    if best == full:
-        if not free:
-            why = f"runs at {speedup:.2f}×, which is no gain" if tried else "overflows in this model"
-            raise InputError(f"{wanted} {why}. Use --precision fp32 or auto.")
-        log.info("That does not pay, so the model stays in fp32.")
-    shortcuts = [alone for plan, alone in tried if plan == best] or [alone for _, alone in tried]
-    return best.model_copy(update={"alone": next(iter(shortcuts), None)})
+    trials = _Trials(teacher, baseline, Feed(data, teacher), workload, config, target if free else None, needed)
+    for name in sorted(lower, key=lambda name: name != "w8"):  # That loses next to nothing, and may be enough.
+        if trials.best_worth < math.log2(needed) - _UNBEATABLE:
+            trials.try_precision(tune(teacher, _first_plan(full, name, workload, static, generates), workload))
+    if trials.best:
+        return trials.best
+    if not free:
+        why = f"runs at {trials.speedup:.2f}×, which is no gain" if trials.speedup else "overflows in this model"
+        decoding = ", or set workload.phase=decode" * (wanted in WEIGHTS_ONLY and workload.phase != "decode")
+        raise InputError(f"{wanted} {why}. Use --precision fp32 or auto{decoding}.")
+    log.info("That does not pay, so the model stays in fp32.")
+    return full.model_copy(update={"alone": trials.first})
 
 
-def _candidates(teacher: Bundle, plan: PrecisionPlan, feed: Feed) -> Iterator[PrecisionPlan]:
-    """Every layer rounded, and then the most sensitive 1, 2, 4… spared."""
-    yield plan
-    ranked, count = rank_sensitivity(teacher, plan.name, feed), 1
-    while count < len(ranked):
-        yield plan.model_copy(update={"float_layers": ranked[:count]})
-        count *= 2
+def _first_plan(
+    full: PrecisionPlan, name: Precision, workload: Workload, static: bool, generates: bool
+) -> PrecisionPlan:
+    changes = {
+        "name": name,
+        "static": static,
+        "half": name in WEIGHTS_ONLY and workload.device == "cuda",
+        "by_token": generates and name == "int8" and not (static or workload.tensorrt),
+    }
+    # A GPU's kernels bear all eight bits, whatever those of its host do.
+    return full.model_copy(update=changes | ({"levels": 127} if workload.tensorrt else {}))
+
+
+@dataclass
+class _Trials:
+    teacher: Bundle
+    baseline: Bundle
+    feed: Feed
+    workload: Workload
+    config: QuantizeConfig
+    target: Target | None  # None if the precision is given, and then fp32 is no rival.
+    needed: float
+
+    def __post_init__(self) -> None:
+        self.best: PrecisionPlan | None = None
+        self.best_worth = 0.0 if self.target else -math.inf
+        self.first: Shortcut | None = None
+        self.speedup = 0.0  # Of the last that did not overflow.
+        self._price = self.config.kl_per_doubling * self.feed.task.pruning_price
+        self._pairs = Effort.of_timing(self.teacher, self.workload).count("auto", _TIMED_PAIRS, least=8)
+
+    def try_precision(self, plan: PrecisionPlan) -> None:
+        if plan.packs:  # Rounding such a model well takes minutes, and a draft shows whether that can pay.
+            self.speedup = self._draft_speedup(plan)
+            if self.speedup < _LEAST_GAIN or self._gain(self.speedup) <= self.best_worth:
+                log.info("%s runs at %.2f×, which does not pay.", plan.name, self.speedup)
+                return
+        for candidate in self._candidates(plan):
+            # A module is cast as a whole.
+            if self._ends_the_search(candidate) or find_runtime(self.workload.runtime).runs_module:
+                return
+
+    def _candidates(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
+        """Every layer rounded, and then the most sensitive 1, 2, 4… spared."""
+        if plan.name == "w4":
+            sizes = {name: layer.weight.numel() for name, layer in weighted_layers(self.teacher.model).items()}
+            damage = measure_sensitivity(self.teacher, plan.name, self.feed)
+            plan = choose_bits(plan, damage, sizes, self._draft_speedup, _LEAST_GAIN * self.needed, self._price)
+        yield plan
+        ranked, count = [] if plan.name in WEIGHTS_ONLY else rank_sensitivity(self.teacher, plan.name, self.feed), 1
+        while count < len(ranked):
+            yield plan.model_copy(update={"float_layers": ranked[:count]})
+            count *= 2
+
+    def _ends_the_search(self, plan: PrecisionPlan) -> bool:
+        candidate, workload = ship(self.teacher, plan, self.feed, self.config), self.workload
+        speedup = time_against(self.baseline, candidate, workload, self._pairs).speedup
+        spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
+        try:
+            damage = Judge(self.teacher, self.feed).score_file(candidate, workload.runtime, workload.device)
+        except FloatingPointError:
+            log.info("%s%s overflows.", plan.name, spared)
+            return False
+        log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", plan.name, spared, speedup, damage.kl)
+        alone = damage.as_shortcut(f"{plan.name} alone{spared}", speedup)
+        self.speedup, self.first = speedup, self.first or alone
+        if speedup < _LEAST_GAIN:
+            return True
+        gain, loss = self._gain(speedup), damage.kl / self._price
+        allowed = not self.target or self.target.allows(damage.drop, damage.perplexity_rise)
+        if allowed and gain - loss > self.best_worth:
+            self.best, self.best_worth = plan.model_copy(update={"alone": alone}), gain - loss
+        # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
+        return gain <= self.best_worth or (allowed and loss < _NEGLIGIBLE)
+
+    def _gain(self, speedup: float) -> float:
+        return math.log2(min(speedup, self.needed))
+
+    def _draft_speedup(self, plan: PrecisionPlan) -> float:
+        draft = export_for_timing(self.teacher, plan, self.workload.runtime)
+        return time_against(self.baseline, draft, self.workload, self._pairs).speedup
 
 
 def _needed_speedup(baseline: Bundle, target: Target, workload: Workload) -> float:
@@ -128,81 +154,3 @@ def _needed_speedup(baseline: Bundle, target: Target, workload: Workload) -> flo
         return target.speedup or math.inf
     teacher_ms = np.median(time_against(baseline, baseline, workload, _TIMED_PAIRS).baseline)
     return float(_CLEAR_MARGIN * teacher_ms / target.latency_ms)
-
-
-@torch.no_grad()
-def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs], feed: Feed) -> Bundle:
-    """A copy whose weights lie on int8's grid, and whose biases cancel the mean error that this adds to each output."""
-    model = bundle.working_copy(feed.device)
-    folded, tied, whole = (
-        {conv for conv, _ in bundle.structure.folds},
-        tied_layers(model),
-        bundle.structure.int8 == "static",
-    )
-    work = work_by_layer(bundle)
-    layers = {
-        name: layer
-        for name, layer in weighted_layers(model).items()
-        if name in work.keys() - {*plan.float_layers, *tied}
-        # Of a transformer, only the layers that work on tokens are quantized.
-        and (whole or (isinstance(layer, nn.Linear) and work[name]["written"] > layer.out_features))
-    }
-    for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
-        layer = layers[name]
-        # Training for int8 has learnt to bear the nearest values, and zeros must stay.
-        nearest = plan.static or is_grouped(layer) or name in bundle.spec.sparse or moments.independent
-        weight = layer.weight
-        rounded = round_weight(weight, plan.levels) if nearest else round_with_feedback(weight, moments, plan.levels)
-        # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
-        if layer.bias is not None or name in folded:
-            error = (weight - rounded).reshape(*weight.shape[:2], -1).sum(2)
-            means = moments.mean().reshape(-1, error.shape[1], 1)  # One column for each group of channels.
-            shift = (error.unflatten(0, (len(means), -1)) @ means).flatten()
-            layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
-        weight.copy_(rounded)
-    return bundle.with_model(model)
-
-
-def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[str]:
-    """Layers by how far the output moves when each alone is rounded, the worst first.
-
-    Each layer's rounding error is added with a factor of zero, so one backward pass gives the effects of all.
-    """
-    model, generator = folded_copy(teacher, feed.device), torch.Generator(feed.device).manual_seed(feed.seed)
-    rounded = copy.deepcopy(weighted_layers(model))
-    for layer in rounded.values():
-        layer.weight = nn.Parameter(layer.weight.half().float() if precision == "fp16" else round_weight(layer.weight))
-    seen: dict[str, torch.Tensor] = {}
-    factors: list[tuple[str, torch.Tensor]] = []
-
-    def add_error(name: str, y: torch.Tensor) -> torch.Tensor:
-        with torch.no_grad():
-            x = seen.pop(name)
-            x = x.half().float() if precision == "fp16" else _round_activation(x)
-            # Hooks see the channels of a feature map first, and a linear layer takes them last.
-            moved = y.ndim == 4 and isinstance(rounded[name], nn.Linear)
-            error = (rounded[name](x.movedim(1, -1)).movedim(-1, 1) if moved else rounded[name](x)) - y
-        factors.append((name, y.new_zeros(len(y), *[1] * (y.ndim - 1), requires_grad=True)))
-        return y + factors[-1][1] * error.nan_to_num(_LARGEST_ERROR, _LARGEST_ERROR, -_LARGEST_ERROR)
-
-    damage = dict.fromkeys(rounded, 0.0)
-    size = min(_SENSITIVITY_BATCH, feed.effort.batch_size) if feed.device.type == "cuda" else _SENSITIVITY_BATCH
-    for inputs in feed.inputs("sensitivity", feed.effort.count("auto", usual=64, least=32), size):
-        with on_inputs(model, rounded, seen.__setitem__), on_outputs(model, rounded, add_error):
-            logits = inputs.predicting(model(*inputs))
-        direction = feed.task.direction(logits, 1.0, generator)
-        effects = torch.autograd.grad(logits, [factor for _, factor in factors], direction, materialize_grads=True)
-        for (name, _), effect in zip(factors, effects, strict=True):
-            damage[name] += effect.square().sum().item()
-        factors.clear()
-    return sorted(damage, key=damage.__getitem__, reverse=True)
-
-
-def round_weight(weight: torch.Tensor, levels: int | None = None) -> torch.Tensor:
-    step = grid_step(weight, levels or weight_levels())
-    return (weight / step).round() * step
-
-
-def _round_activation(x: torch.Tensor) -> torch.Tensor:
-    step = (x.max().clamp_min(0) - x.min().clamp_max(0)).clamp_min(1e-12) / 255
-    return (x / step).round() * step

@@ -21,7 +21,7 @@ _TOLERANCE = 0.02  # Of the norm of the logits. Kernels differ in their rounding
 
 def tuned_full(teacher: Bundle, workload: Workload) -> PrecisionPlan:
     """The baseline is as fast as fp32 can be made, so that a speed-up is never that of the tuning alone."""
-    plan = tune(teacher, PrecisionPlan.full(workload), workload)
+    plan = tune(teacher, PrecisionPlan.full(workload, teacher), workload)
     return plan.model_copy(update={"baseline": plan.tuning})
 
 
@@ -31,7 +31,7 @@ def tune(teacher: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionP
     plan = plan.model_copy(update={"tuning": Tuning.first(workload)})
     best, inputs = export_for_timing(teacher, plan), teacher.example(3, ragged=True)
     expected = open_predictor(best, workload.runtime, workload.device)(inputs)
-    for change in _changes(teacher):
+    for change in _changes(teacher, workload):
         other = plan.model_copy(update={"tuning": plan.tuning.model_copy(update=change)})
         candidate = export_for_timing(teacher, other)
         try:
@@ -51,8 +51,8 @@ def tune(teacher: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionP
     return plan
 
 
-def _changes(teacher: Bundle) -> Iterator[dict[str, object]]:
-    if teacher.structure.has_heads:
+def _changes(teacher: Bundle, workload: Workload) -> Iterator[dict[str, object]]:
+    if teacher.structure.has_heads and workload.operators == "auto":
         yield {"operators": "fused"}
     # One convolution only cuts an image into patches.
     if sum(isinstance(layer, nn.Conv2d) for layer in teacher.model.modules()) > 1:

@@ -6,8 +6,8 @@ import torch
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.config.recipe import PruningConfig
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import check_size
 from slimgate.core.models.inference import predict
+from slimgate.core.models.memory_needs import check_size
 from slimgate.core.pruning.gates import gated, hard_gates
 from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
 from slimgate.core.structure.form import Form

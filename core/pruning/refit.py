@@ -1,7 +1,9 @@
 """Refit each layer of a pruned model by ridge regression, from its own inputs to the teacher's outputs."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from timm.layers import Conv2dSame, pad_same
@@ -15,10 +17,12 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.innovations import is_wide
+from slimgate.core.models.blocks import Block, Walk
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import autocast, predict
-from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, replace_module, weighted_layers
+from slimgate.core.structure.compact import shared_copy
+from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, replace_module, weighted_layers, wide_head
 from slimgate.core.structure.sites import Branch, without
 from slimgate.core.structure.tokens import unmerged
 
@@ -27,6 +31,8 @@ _MEMORY = 0.7  # Earlier rounds count for less, because the layers before have c
 _LEAST_GAIN = 0.1
 _OUTLIER = 8  # Times the median size of a row.
 _ROWS = 8192
+_CPU = torch.device("cpu")
+_Passes = list[tuple[slice, Callable[[], object]]]  # Each with the samples that it runs.
 
 
 def refit_layers(
@@ -38,12 +44,18 @@ def refit_layers(
     """
     if not (config.rounds and has_narrower_layers(student)):
         return student
-    fitter = _Fitter(_aligned(teacher, base or student, feed.device), student, feed, config.ridge)
     samples = feed.effort.count(config.samples, usual=256, least=64)
 
     def fitting(inputs: Inputs) -> int:
         return max(1, feed.effort.space * _ACTIVATION_BYTES // _largest_activation(teacher, inputs))
 
+    if wide_head(teacher.model):  # One pass sees all rounds' samples, since it need not keep them for all layers.
+        inputs = feed.batch("refit", 0, config.rounds * samples).inputs
+        aligned = _aligned(shared_copy(teacher.model), base or student, _CPU)
+        return _refit_blockwise(aligned, student, feed, config, inputs[: fitting(inputs)])
+    viewed = teacher.formed((base or student).spec.form.view).working_copy(feed.device).eval()
+    aligned, model = _aligned(viewed, base or student, feed.device), student.working_copy(feed.device).eval()
+    fitter = _Fitter(aligned, model, student, feed, config.ridge)
     # Images are all of one size, so those that will not fit need no decoding.
     most = fitting(example) if (example := teacher.example(1)).mask is None else None
     for number in track(range(config.rounds), "refitting"):
@@ -53,14 +65,30 @@ def refit_layers(
     return student.with_model(fitter.model)
 
 
+@torch.no_grad()
+def _refit_blockwise(teacher: nn.Module, student: Bundle, feed: Feed, config: RefitConfig, inputs: Inputs) -> Bundle:
+    model, wanted, given = shared_copy(student.model), Walk(teacher, inputs), Walk(student.model, inputs)
+    streams, generator = [wanted.start, given.start], torch.Generator(feed.device).manual_seed(feed.seed)
+
+    def advance(role: int, block: Block) -> None:
+        streams[role] = block(streams[role])
+
+    for guide, block in zip(wanted, track(given, "refitting"), strict=True):
+        fitter = _Fitter(guide.in_place(), block.in_place(), student, feed, config.ridge)
+        sampler = RowSampler(inputs, generator, config.rounds * _ROWS)
+        fitter.fit(sampler, [(slice(None), partial(advance, 0, guide))], partial(advance, 1, block))
+        for stored, fitted in zip(model.get_submodule(block.name).parameters(), block.module.parameters(), strict=True):
+            stored.data = fitted.data.to(stored)
+    return Bundle(model, student.spec)
+
+
 def has_narrower_layers(student: Bundle) -> bool:
     """Factors are already the best fit for what the output feels, and a regression only makes them worse."""
     return any(len(x.kept(student.spec.plan)) < x.size for x in student.structure.sites if x.kind != "rank")
 
 
-def _aligned(teacher: Bundle, base: Bundle, device: torch.device) -> nn.Module:
-    """The teacher with the student's positions and its names for the layers."""
-    model = teacher.formed(base.spec.form.view).working_copy(device).eval()
+def _aligned(model: nn.Module, base: Bundle, device: torch.device) -> nn.Module:
+    """Gives a copy of the teacher the student's names for the layers."""
     for name in base.spec.form.ranks:
         first = copy.deepcopy(base.model.get_submodule(f"{name}.0")).to(device)
         replace_module(model, name, _Unfactored(first, model.get_submodule(name)))
@@ -109,9 +137,9 @@ def _penalty(power: torch.Tensor, ridge: float) -> torch.Tensor:
 
 
 class _Fitter:
-    def __init__(self, teacher: nn.Module, student: Bundle, feed: Feed, ridge: float) -> None:
-        self.model = student.working_copy(feed.device).eval()
-        self._teacher = teacher
+    def __init__(self, teacher: nn.Module, model: nn.Module, student: Bundle, feed: Feed, ridge: float) -> None:
+        """The two modules may be parts of the models, under their whole names."""
+        self.model, self._teacher = model, teacher
         self._ridge, self._teacher_batch = ridge, 2 * feed.effort.batch_size
         self._mixed_precision = feed.mixed_precision
         self._generator = torch.Generator(feed.device).manual_seed(feed.seed)
@@ -124,10 +152,18 @@ class _Fitter:
         self._entries = {name: branch.entry for name, branch in self._branches.items() if branch.entry}
         self._removed_outputs = structure.removed(student.spec.plan, "producers")
 
-    @torch.no_grad()
     def run_round(self, inputs: Inputs) -> None:
-        sampler = RowSampler(inputs, self._generator)
-        targets, wanted_streams = self._watch_teacher(inputs, sampler)
+        def guide(part: slice) -> None:
+            with autocast(self._mixed_precision, inputs.device):
+                predict(self._teacher, inputs[part])
+
+        parts = [slice(start, start + self._teacher_batch) for start in range(0, inputs.samples, self._teacher_batch)]
+        passes: _Passes = [(part, partial(guide, part)) for part in parts]
+        self.fit(RowSampler(inputs, self._generator), passes, partial(predict, self.model, inputs))
+
+    @torch.no_grad()
+    def fit(self, sampler: "RowSampler", teacher_passes: _Passes, student_pass: Callable[[], object]) -> None:
+        targets, wanted_streams = self._watch_teacher(teacher_passes, sampler)
         streams: dict[str, torch.Tensor] = {}
 
         def fit(name: str, x: torch.Tensor) -> None:
@@ -152,10 +188,10 @@ class _Fitter:
             streams[name] = sampler.rows(x)
 
         with on_inputs(self.model, self._entries.values(), keep_stream), on_inputs(self.model, self._layers, fit):
-            predict(self.model, inputs)
+            student_pass()
 
     def _watch_teacher(
-        self, inputs: Inputs, sampler: "RowSampler"
+        self, passes: _Passes, sampler: "RowSampler"
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """Sampled rows of each layer's output, and of the stream where each branch starts."""
         outputs: dict[str, list[torch.Tensor]] = {name: [] for name in self._layers}
@@ -164,11 +200,9 @@ class _Fitter:
         with (
             on_outputs(self._teacher, outputs, lambda name, y: outputs[name].append(sampler.rows(y, part))),
             on_inputs(self._teacher, streams, lambda name, x: streams[name].append(sampler.rows(x, part))),
-            autocast(self._mixed_precision, inputs.device),
         ):
-            for start in range(0, inputs.samples, self._teacher_batch):
-                part = slice(start, start + self._teacher_batch)
-                predict(self._teacher, inputs[part])
+            for part, run in passes:  # noqa: B007  The hooks read it.
+                run()
         return (
             {name: torch.cat(outputs.pop(name)) for name in list(outputs)},
             {name: torch.cat(streams.pop(name)) for name in list(streams)},
@@ -217,13 +251,15 @@ def refit_if_better(
 
 
 class RowSampler:
-    def __init__(self, inputs: Inputs, generator: torch.Generator) -> None:
+    def __init__(self, inputs: Inputs, generator: torch.Generator, tokens: int = _ROWS) -> None:
         self._samples, self._generator = inputs.samples, generator
         # For images, the chosen positions of each, by the number of positions in a layer.
         self._positions: dict[int, torch.Tensor] = {}
         self._tokens = mask = inputs.mask
         if mask is not None:
-            self._tokens = mask & (torch.rand(mask.shape, generator=generator, device=mask.device) < _ROWS / mask.sum())
+            self._tokens = mask & (
+                torch.rand(mask.shape, generator=generator, device=mask.device) < tokens / mask.sum()
+            )
 
     def rows(self, activation: torch.Tensor, part: slice = slice(None)) -> torch.Tensor:
         """As (row, channel). `part` says which samples of the batch the activation holds."""

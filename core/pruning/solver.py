@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
+import torch
+
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import ProbeConfig
@@ -24,10 +26,10 @@ _TRIALS = 5
 
 @dataclass(frozen=True)
 class _Step:
-    """Shrinks a site from one allowed size to the next."""
+    """Shrinks a site, and those that must stay like it, from one allowed size to the next."""
 
     score: float
-    site: str
+    sites: tuple[str, ...]
     before: int
     after: int
 
@@ -39,9 +41,9 @@ def solve(logits: GateLogits, cost: CostModel, budget: float, limits: Limits) ->
     """
     ranked = {name: values.argsort(descending=True, stable=True) for name, values in logits.items()}
     steps = []
-    for name, order in ranked.items():
-        sizes, values = limits.sizes[name], logits[name][order]
-        steps += [_Step(values[after:before].mean().item(), name, before, after) for after, before in pairwise(sizes)]
+    for names in dict.fromkeys(limits.alike[name] for name in ranked):
+        sizes, values = limits.sizes[names[0]], torch.stack([logits[name][ranked[name]] for name in names]).mean(0)
+        steps += [_Step(values[after:before].mean().item(), names, before, after) for after, before in pairwise(sizes)]
     steps.sort(key=lambda step: (step.score, -step.before))
 
     full = {name: sizes[-1] for name, sizes in limits.sizes.items()}
@@ -55,11 +57,12 @@ def solve(logits: GateLogits, cost: CostModel, budget: float, limits: Limits) ->
         if latency(counts) <= budget:
             break
         if step.after > 0 or sum(counts[block] == 0 for block in limits.blocks) < limits.most_dropped:
-            counts[step.site] = min(counts[step.site], step.after)
+            counts |= {name: min(counts[name], step.after) for name in step.sites}
             taken.append(step)
     for step in reversed(taken):
-        if counts[step.site] == step.after and latency(counts | {step.site: step.before}) <= budget:
-            counts[step.site] = step.before
+        restored = counts | dict.fromkeys(step.sites, step.before)
+        if counts[step.sites[0]] == step.after and latency(restored) <= budget:
+            counts = restored
 
     return {
         name: sorted(ranked[name][:count].tolist()) if name in ranked else list(range(count))

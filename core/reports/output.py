@@ -9,22 +9,21 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.data.tokens import TOKENIZER_FILES
-from slimgate.core.models.bundle import MANIFEST, WEIGHTS, Bundle
-from slimgate.core.models.onnx_file import ONNX, ONNX_DATA
+from slimgate.core.models.bundle import MANIFEST, OPTIONAL_FILES, WEIGHTS, Bundle
+from slimgate.core.models.generation_files import STOCK_FILES
 from slimgate.core.reports.report import Report
 from slimgate.core.reports.report_page import GENERATOR, render_report
 
 REPORT, REPORT_PAGE = "report.json", "report.html"
 # The manifest goes first: it marks the folder as ours, and its hashes expose a mix of old and new.
-_FILES = (MANIFEST, ONNX, ONNX_DATA, WEIGHTS, *TOKENIZER_FILES, REPORT, REPORT_PAGE)
+_FILES = (MANIFEST, WEIGHTS, *OPTIONAL_FILES, REPORT, REPORT_PAGE)
 
 
-def check_output(folder: Path) -> None:
+def check_output(folder: Path, stock: bool = False) -> None:
     """Refuse now what would fail, or destroy somebody's files, at the end of the run."""
     check_writable(folder)
     ours = _our_files(folder)
-    if foreign := [name for name in _FILES if (folder / name).exists() and name not in ours]:
+    if foreign := [name for name in _FILES + STOCK_FILES * stock if (folder / name).exists() and name not in ours]:
         raise InputError(f"{folder / foreign[0]} is not from slimgate and would be overwritten. Choose another folder.")
 
 
@@ -44,23 +43,26 @@ def write_output(folder: Path, shipped: Bundle | Path, report: Report | None) ->
     with ExitStack() as cleanup:
         cleanup.callback(os.close, handle := os.open(folder, os.O_RDONLY))
         fcntl.flock(handle, fcntl.LOCK_EX)  # On the folder itself, which leaves no lock file among the user's own.
-        check_output(folder)
+        # Users have files of their own with the names of the stock ones.
+        stock = shipped.spec.stock if isinstance(shipped, Bundle) else STOCK_FILES[0] in _our_files(shipped)
+        check_output(folder, stock)
+        files = _FILES + STOCK_FILES * (stock or STOCK_FILES[0] in _our_files(folder))
         shutil.rmtree(staging, ignore_errors=True)  # Left by a kill.
         staging.mkdir()
         cleanup.callback(shutil.rmtree, staging)
         if isinstance(shipped, Bundle):
             shipped.save(staging, report.history if report else ())
         else:
-            for name in (name for name in _FILES if (shipped / name).exists()):
+            for name in (name for name in _FILES + STOCK_FILES * stock if (shipped / name).exists()):
                 shutil.copyfile(shipped / name, staging / name)
         if report:
             save_report(staging, report)
-        written = [name for name in _FILES if (staging / name).exists()]
+        written = [name for name in files if (staging / name).exists()]
         for name in written:
             with (staging / name).open("rb") as file:
                 os.fsync(file.fileno())
         # The old report goes too, since no hash would expose it beside a new model.
-        for name in {*_FILES} - {*written} | {REPORT, REPORT_PAGE}:
+        for name in {*files} - {*written} | {REPORT, REPORT_PAGE}:
             (folder / name).unlink(missing_ok=True)
         for name in written:
             (staging / name).replace(folder / name)

@@ -63,6 +63,7 @@ class Report(Record):
     precision: Precision
     precision_speedup: float | None
     float_layers: list[str]
+    wide_layers: list[str] = []  # Those that keep 8 bits in w4.
     metric: str | None = None  # Of `teacher.score`, `student.score` and `drop`. Reports of the first release have none.
     teacher: ModelReport
     student: ModelReport
@@ -185,6 +186,9 @@ def build_report(
             f"{profile.teacher_ms:.3g} in the profile; another benchmark.pairs times it again)"
         )
 
+    if (limit := target.max_perplexity_rise) is not None and evaluation.perplexity_rise > limit:
+        missed.append(f"the perplexity rose by {evaluation.perplexity_rise:.2f}%, and the limit was {limit:g}")
+
     dropped = {site.name for site in structure.sites if not site.kept(plan)}
     report = Report(
         target=target,
@@ -196,6 +200,7 @@ def build_report(
         precision=shipped.precision,
         precision_speedup=benchmark.precision_speedup,
         float_layers=precision.float_layers,
+        wide_layers=precision.wide_layers,
         metric=evaluation.student.metric,
         teacher=ModelReport(**dict(benchmark.teacher), **dict(evaluation.teacher)),
         student=ModelReport(**dict(benchmark.student), **dict(evaluation.student)),

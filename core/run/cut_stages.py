@@ -1,5 +1,6 @@
 """The stages from a latency profile to a student that meets the target."""
 
+import math
 from pathlib import Path
 from typing import get_args
 
@@ -23,7 +24,8 @@ from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
-from slimgate.core.precision.selection import ship
+from slimgate.core.models.memory_needs import check_training_memory
+from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning import search
 from slimgate.core.pruning.planner import Planner
 from slimgate.core.pruning.refit import refit_if_better
@@ -41,27 +43,28 @@ def choose_target(
     teacher: Bundle,
     data: TrainingData,
     profile: LatencyProfile,
-    max_drop: float,
+    max_drop: float | None,
     importance: ImportanceConfig,
     refit: RefitConfig,
     finetune: FinetuneConfig,
     quantize: QuantizeConfig,
     form: FormConfig | None = None,
+    max_perplexity_rise: float | None = None,
 ) -> Target:
     """The highest speed-up at which a trial cut keeps the limit. The real run trains longer: that is the margin."""
-    feed = Feed(data, teacher)
+    check_training_memory(teacher.model, (feed := Feed(data, teacher)).device)
     planner, judge = Planner(teacher, feed, profile, _kinds(form), importance, _UNTIMED, refit), Judge(teacher, feed)
     finetuning = finetune.model_copy(update={"steps": int(_TRIAL_STEPS_SHARE * count_steps(finetune, feed))})
 
     def drop_at(budget: float) -> float:
         trial, _ = distill.finetune(teacher, planner.choose(Target(speedup=1 / budget), 1).cut, feed, finetuning)
         shipped = ship(trial, profile.precision, feed, quantize)
-        drop = estimate_drop(judge.score_file(shipped, profile.workload.runtime, profile.workload.device))
-        log.info("A trial at %.2f× loses %.1f points.", 1 / budget, drop)
-        return drop
+        scores = judge.score_file(shipped, profile.workload.runtime, profile.workload.device)
+        log.info("A trial at %.2f× loses %.1f points.", 1 / budget, drop := estimate_drop(scores))
+        return drop if max_perplexity_rise is None or scores.perplexity_rise <= max_perplexity_rise else math.inf
 
     unpruned = min(1.0, profile.cost(teacher.structure.fractions({})))
-    budget = lowest_budget(drop_at, min(profile.floor, unpruned), unpruned, max_drop)
+    budget = lowest_budget(drop_at, min(profile.floor, unpruned), unpruned, 100 if max_drop is None else max_drop)
     if budget is None:
         log.info("No trial keeps the limit, so nothing is pruned.")
     return Target(speedup=1 / budget if budget else 1)
@@ -79,13 +82,23 @@ def build_gated_student(
 ) -> GatedStudent:
     """Without `form`, the student keeps the teacher's. With it, `lagrangian_train` needs its `teacher`."""
     budget = profile.budget(target)
-    if budget == 1 or profile.cost(teacher.structure.fractions({})) <= _CLEARLY_INSIDE * budget:
+    if budget == 1 or _precision_is_enough(teacher, profile, target, probes):
         log.info("The target is met in %s with nothing pruned.", profile.precision.name)
         return GatedStudent(teacher, {}, profile.cost)
-    planner = Planner(teacher, Feed(data, teacher), profile, _kinds(form), config, probes, refit)
+    check_training_memory(teacher.model, (feed := Feed(data, teacher)).device)
+    planner = Planner(teacher, feed, profile, _kinds(form), config, probes, refit)
     if budget < profile.floor:
         profile.check_reachable(target, planner.floor())
     return planner.choose(target).student
+
+
+def _precision_is_enough(teacher: Bundle, profile: LatencyProfile, target: Target, probes: ProbeConfig) -> bool:
+    """A close case is measured."""
+    budget, predicted = profile.budget(target), profile.cost(teacher.structure.fractions({}))
+    if predicted <= _CLEARLY_INSIDE * budget:
+        return True
+    is_close = probes.enabled and profile.precision.name != "fp32" and _CLEARLY_INSIDE * predicted <= budget
+    return is_close and make_probe(teacher, profile, target)({}, probes.pairs) <= Landing(budget, probes).slowest
 
 
 def _kinds(form: FormConfig | None) -> list[FormKind]:

@@ -94,7 +94,7 @@ def _run(recipe: Recipe, out: str | Path | None) -> Result:
     check_gpus(recipe.device, recipe.most_gpus)
     folder = None if out is None else Path(out).expanduser()
     if folder:
-        check_output(folder)
+        check_output(folder, recipe.pruning.uniform)
     start = time.perf_counter()
     made = Made(recipe, *stages.fingerprint(recipe))
     seconds = {"fingerprint": round(time.perf_counter() - start, 1)}

@@ -45,7 +45,7 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
     teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], recipe.workload.input_size, True, False, 0)
     teacher = check_supported(teacher)
     profile = profile_latency(
-        teacher, recipe.workload, PrecisionPlan.full(recipe.workload), recipe.profile, recipe.pruning
+        teacher, recipe.workload, PrecisionPlan.full(recipe.workload, teacher), recipe.profile, recipe.pruning
     )
 
     structure, cost = teacher.structure, profile.cost

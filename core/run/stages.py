@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -36,7 +37,7 @@ from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.source import TeacherSource, locate_teacher
 from slimgate.core.models.task import check_task, task_of
-from slimgate.core.precision.selection import ship
+from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.pruning.planner import NEGLIGIBLE
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -44,6 +45,7 @@ from slimgate.core.structure.layers import has_batchnorm
 from slimgate.core.toolbox.checks import check_files
 from slimgate.core.toolbox.patch_recovery import recover
 from slimgate.core.training import distill, supervised
+from slimgate.core.training.sharded import ShardedDistillation, is_sharded
 
 _REASONS_SHOWN = 5
 
@@ -126,7 +128,7 @@ def train_teacher(
 
 def benchmark_pruned(teacher: Bundle, pruned: Bundle, workload: Workload, pairs: Count) -> Benchmark:
     """What the cut alone has gained."""
-    return benchmark(teacher, pruned, PrecisionPlan.full(workload), workload, pairs)
+    return benchmark(teacher, pruned, PrecisionPlan.full(workload, teacher), workload, pairs)
 
 
 @on_ranks
@@ -146,7 +148,8 @@ def kd_finetune(
         if start.kl < NEGLIGIBLE:
             log.info("The student is only %.4f from the teacher in KL, so it is not trained.", start.kl)
             return pruned, Journal(summary={"steps": 0, **start.holdout_figures()})
-    return distill.finetune(teacher, pruned, feed, config, checkpoint)
+    kind = ShardedDistillation if is_sharded(pruned, feed, config) else distill.Distillation
+    return distill.finetune(teacher, pruned, feed, config, checkpoint, kind)
 
 
 def export_onnx(
@@ -157,9 +160,11 @@ def export_onnx(
     config: QuantizeConfig,
     device: str,
     exporter: Exporter = "auto",
+    stock: bool = False,
 ) -> tuple[Bundle, Journal]:
     feed = Feed(data, teacher)
     shipped = ship(model, precision, feed, config, exporter)
+    shipped = replace(shipped, spec=shipped.spec.model_copy(update={"stock": stock}))
     # In fp32, the parity check has shown that the file gives what the model does.
     scored = precision.name != "fp32" and Judge(teacher, feed).score_file(shipped, precision.runtime, device)
     return shipped, Journal(summary=scored.holdout_figures() if scored else {})

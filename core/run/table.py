@@ -56,7 +56,7 @@ STAGES = [
           {"profile": "profile"}, when=_has_gates, nodes="serving"),
     Stage(cut_stages.choose_target, "Finding the highest speed-up inside the quality limit",
           lambda r, made: (made.teacher, made.data, made.profile, r.target.max_drop, r.importance, r.refit, r.finetune,
-                           r.quantize, r.resolved_form),
+                           r.quantize, r.resolved_form, r.target.max_perplexity_rise),
           {"target": "chosen_target"}, when=lambda r: _has_gates(r) and not r.target.limits_latency, nodes="trials"),
     Stage(cut_stages.build_gated_student, "Building the gated student",
           lambda r, made: (made.teacher, made.data, made.profile, made.target, r.importance, r.resolved_form, r.probes,
@@ -92,7 +92,7 @@ STAGES = [
 
     Stage(stages.export_onnx, "Exporting to ONNX in {precision.name}",
           lambda r, made: (made.teacher, made.student, made.data, made.precision, r.quantize, r.workload.device,
-                           r.exporter),
+                           r.exporter, r.pruning.uniform),
           {"shipped": "shipped_student"}, journal=EXPORT, nodes="serving"),
     # Before the verdict, so that nothing but a withheld timing is left to repeat.
     Stage(evaluate, "Evaluating the file that ships",

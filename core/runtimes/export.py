@@ -4,6 +4,7 @@ import copy
 import functools
 
 import onnx
+import onnx_ir as ir
 import torch
 from cachetools import LRUCache, cached
 
@@ -13,8 +14,9 @@ from slimgate.core.config.recipe import Exporter
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.attention import fuse_vision_attention, spell_out_attention
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.fused_decoder import RMS_NORM, fuse_decoder
 from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes.decoder.graph import is_written, write_decoder
+from slimgate.core.runtimes.decoder.last_logits import keep_last_logits, with_all_logits
 from slimgate.core.runtimes.exporters import CAPTURED, capture, has_tracer, trace
 from slimgate.core.runtimes.onnx_runtime import open_session, run_session
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -28,6 +30,8 @@ _TOLERANCE = 1e-3
 
 def export_onnx(bundle: Bundle, tuning: Tuning = USUAL, exporter: Exporter = DRAFT) -> Bundle:
     """The bundle with its fp32 ONNX file, with BatchNorm folded into the convolutions."""
+    if is_written(bundle.model):
+        return Bundle(bundle.model, bundle.spec, _finished(write_decoder(bundle.model, tuning.operators), tuning))
     if exporter == DRAFT or not has_tracer():
         return _export(bundle, tuning, captured=not has_tracer())
     try:
@@ -47,8 +51,6 @@ def _export(bundle: Bundle, tuning: Tuning, captured: bool) -> Bundle:
     fuses = bundle.structure.has_heads and bundle.structure.fuses
     model, inputs = bundle.spec.task.traced(model, bundle.example(2, ragged=True), fuses)
     (spell_out_attention if tuning.operators == "standard" else fuse_vision_attention)(model)
-    if tuning.operators == "fused":
-        fuse_decoder(model)
     file = (capture if captured else trace)(model.eval(), inputs, bundle.spec.task.axes(inputs))
     return Bundle(bundle.model, bundle.spec, file if tuning == USUAL else _tuned(file, tuning))
 
@@ -58,15 +60,19 @@ def exporter_of(file: OnnxFile) -> Exporter:
 
 
 def _tuned(file: OnnxFile, tuning: Tuning) -> OnnxFile:
-    model = file.graph()
+    graph = file.graph()
     if tuning.operators == "fused":
-        fuse_skip_norms(model := onnx.shape_inference.infer_shapes(model))
-        for node in model.graph.node:
-            if node.op_type == RMS_NORM:  # The runtime has it in ONNX's own domain, in which the exporter refuses it.
-                node.domain = ""
-    tuning.write(model)
-    onnx.load_external_data_for_model(model, str(file.path.parent))
-    return OnnxFile.of(model)
+        fuse_skip_norms(graph := onnx.shape_inference.infer_shapes(graph))
+    ir.external_data.set_base_dir((model := ir.from_proto(graph)).graph, file.path.parent)
+    return _finished(model, tuning)
+
+
+def _finished(model: ir.Model, tuning: Tuning) -> OnnxFile:
+    if tuning.last_logits:
+        keep_last_logits(model.graph)
+    if tuning != USUAL:
+        tuning.write(model)
+    return OnnxFile.written(model)
 
 
 def export_baseline(
@@ -84,7 +90,7 @@ def _baseline_file(teacher: Bundle, runtime: str, tuning: Tuning, exporter: Expo
 
 def check_parity(exported: Bundle, inputs: Inputs) -> None:
     assert exported.onnx is not None
-    inputs, session = inputs.to("cpu"), open_session(exported.onnx, "cpu", 1)
+    inputs, session = inputs.to("cpu"), open_session(with_all_logits(exported.onnx), "cpu", 1)
     with torch.no_grad():
         expected = inputs.real(exported.model(*inputs))
     logits = exported.spec.task.replay(functools.partial(run_session, session), inputs)

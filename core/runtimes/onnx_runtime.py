@@ -17,8 +17,9 @@ from onnxruntime import OrtValue
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.config.recipe import Precision, Workload
-from slimgate.core.models.onnx_file import PAST, OnnxFile, join_outputs
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
+from slimgate.core.models.onnx_file import PAST, PRESENT, OnnxFile, join_outputs
+from slimgate.core.runtimes.decoder.last_logits import with_all_logits
 from slimgate.core.runtimes.runtime import Execution, Runtime
 from slimgate.core.runtimes.tuning import Tuning
 
@@ -100,14 +101,14 @@ def _engines() -> Path:
 
 class OnnxRuntime(Runtime):
     def precisions(self, device: str) -> tuple[Precision, ...]:
-        return "fp32", "fp16" if device == "cuda" else "int8"
+        return "fp32", "fp16" if device == "cuda" else "int8", *WEIGHTS_ONLY
 
     def runner(self, model: Any, workload: Workload, example: dict[str, np.ndarray]) -> "OnnxRunner":
         return OnnxRunner(model.onnx, model.precision, workload, example)
 
     def predictor(self, model: Any, device: str, threads: int) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
         providers = choose_providers(model.onnx, Workload.model_validate({"device": device}), model.precision)
-        session = open_session(model.onnx, device, threads, providers)
+        session = open_session(with_all_logits(model.onnx), device, threads, providers)
         names = [output.name for output in _answers(session, session.get_outputs())]
         return lambda arrays: join_outputs(session.run(names, with_blank_cache(session, arrays)))
 
@@ -214,6 +215,10 @@ class OnnxRunner:
         device, providers = workload.device, choose_providers(onnx, workload, precision)
         self.session = open_session(onnx, device, workload.threads, providers, trace)
         self._binding, inputs = self.session.io_binding(), with_blank_cache(self.session, example)
+        shares_cache = Tuning.among(self.session.get_modelmeta().custom_metadata_map).operators == "cached"
+        if shares_cache:  # It has room for the new tokens, as that of a server has.
+            room = [(0, 0), (0, 0), (0, next(iter(example.values())).shape[1]), (0, 0)]
+            inputs = inputs | {name: np.pad(x, room) for name, x in inputs.items() if name.startswith(PAST)}
         self._inputs = {name: OrtValue.ortvalue_from_numpy(array, device, 0) for name, array in inputs.items()}
         for name, value in self._inputs.items():
             self._binding.bind_ortvalue_input(name, value)
@@ -226,7 +231,10 @@ class OnnxRunner:
                 self._binding.bind_ortvalue_output(name, value)
         else:
             for name in names:
-                self._binding.bind_output(name, device)
+                if shares_cache and name.startswith(PRESENT):
+                    self._binding.bind_ortvalue_output(name, self._inputs[name.replace(PRESENT, PAST)])
+                else:
+                    self._binding.bind_output(name, device)
 
     def run(self) -> None:
         self.session.run_with_iobinding(self._binding)

@@ -31,6 +31,7 @@ class PyTorch(Runtime):
 
 def _loaded(bundle: Bundle, device: str) -> nn.Module:
     module = folded_copy(bundle, pick_device(device))
+    module = module.float() if bundle.spec.architecture.compact else module
     for layer in module.modules() if bundle.precision == "fp16" else ():
         if not hasattr(layer, "inv_freq"):  # Rounded, these rotary frequencies turn late tokens by the wrong angle.
             layer._apply(lambda x: x.half() if x.is_floating_point() else x, recurse=False)

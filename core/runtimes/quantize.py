@@ -2,12 +2,12 @@
 
 import logging
 import platform
-import re
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,12 +19,17 @@ from slimgate.core.base.hardware import cpu_features
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import Precision, Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes.decoder.graph import can_cache
+from slimgate.core.runtimes.grids import Format, Grid, in_parts
 from slimgate.core.runtimes.half import to_half
+from slimgate.core.runtimes.packed import pack_weights
+from slimgate.core.runtimes.scopes import scope_of, scopes
 from slimgate.core.runtimes.tuning import USUAL, Tuning
+from slimgate.core.structure.layers import weighted_layers
 
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
 # Its explicit quantization takes signed values around zero, biases in float, and a pair of nodes on each weight.
@@ -41,6 +46,9 @@ class PrecisionPlan(Record):
     name: Precision
     runtime: str = "onnxruntime"  # The one that converts the file, and that it was measured in.
     float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
+    wide_layers: list[str] = []  # Those that keep 8 bits in w4.
+    half: bool = False  # Whether all but the packed weights is in fp16, as on CUDA.
+    by_token: bool = False  # Whether int8 gives each token a scale of its own, as for a language model.
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
     alone: Shortcut | None = None  # The teacher in the lower precision, if that was tried.
@@ -48,10 +56,14 @@ class PrecisionPlan(Record):
     baseline: Tuning = USUAL  # That of the teacher in fp32, which is chosen with the same care.
 
     @classmethod
-    def full(cls, workload: Workload) -> "PrecisionPlan":
+    def full(cls, workload: Workload, teacher: Bundle) -> "PrecisionPlan":
         """In fp32, and with nothing measured."""
-        first = Tuning.first(workload)
+        first = Tuning.first(workload, can_cache(teacher.model))
         return cls(name="fp32", runtime=workload.runtime, tuning=first, baseline=first)
+
+    @property
+    def packs(self) -> bool:
+        return self.name in WEIGHTS_ONLY or self.by_token
 
     @property
     def digest(self) -> str:
@@ -63,13 +75,48 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
     """`calibration` is read only for static int8."""
     if plan.name == "fp32":
         return exported
+    if plan.packs:
+        return packed(exported, plan, nearest_grids(exported, plan))
+    return _converted(exported, plan, calibration)
+
+
+def formats_of(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Format]:
+    wide = Format(8, plan.levels if plan.by_token else None)
+    layers = (name for name in weighted_layers(bundle.model) if name not in plan.float_layers)
+    return {name: Format(4) if plan.name == "w4" and name not in plan.wide_layers else wide for name in layers}
+
+
+def nearest_grids(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Grid]:
+    layers = weighted_layers(bundle.model)
+    grids = {name: _nearest(layers[name].weight, form) for name, form in formats_of(bundle, plan).items()}
+    return grids | vocabulary_grids(bundle, plan, grids)
+
+
+def vocabulary_grids(bundle: Bundle, plan: PrecisionPlan, grids: dict[str, Grid]) -> dict[str, Grid]:
+    """The embedding's. A tied one is the head's, and another keeps 8 bits, as a lookup costs no time."""
+    model: Any = bundle.model
+    names = {module: name for name, module in model.named_modules()}
+    if model.embedding.weight is not model.head.weight:
+        form = Format(8, 127 if plan.by_token else None)
+        return {names[model.embedding]: _nearest(model.embedding.weight, form)}
+    return {names[model.embedding]: grids[head]} if (head := names[model.head]) in grids else {}
+
+
+def _nearest(weight: torch.Tensor, form: Format) -> Grid:
+    return Grid.joined([form.nearest(part.float()) for part in in_parts(weight)])
+
+
+def packed(exported: Bundle, plan: PrecisionPlan, grids: dict[str, Grid]) -> Bundle:
+    result = replace(exported, onnx=pack_weights(exported, grids, plan.by_token), precision=plan.name)
+    return replace(_converted(result, PrecisionPlan(name="fp16"), []), precision=plan.name) if plan.half else result
+
+
+def _converted(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]) -> Bundle:
     assert exported.onnx is not None
     model = exported.onnx.graph()
-    spared = _scopes(exported, plan.float_layers)
+    spared = scopes(exported, plan.float_layers)
     excluded = [
-        node.name
-        for node in model.graph.node
-        if node.op_type in _WEIGHTED_OPERATIONS and node.name.rpartition("/")[0] in spared
+        node.name for node in model.graph.node if node.op_type in _WEIGHTED_OPERATIONS and scope_of(node.name) in spared
     ]
     with _quiet():
         if plan.name == "fp16":
@@ -134,38 +181,15 @@ class _Calibration(CalibrationDataReader):
 
 
 def _inline_shared_weights(model: onnx.ModelProto) -> None:
-    """The exporter stores equal tensors once, behind Identity nodes that the quantizer takes for activations."""
+    """The exporter stores equal tensors once, behind nodes that the quantizer takes for activations."""
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in [node for node in model.graph.node if node.op_type == "Identity" and node.input[0] in weights]:
-        twin = model.graph.initializer.add()
-        twin.CopyFrom(weights[node.input[0]])
+    for node in [node for node in model.graph.node if node.op_type in ("Identity", "Transpose")]:
+        if node.input[0] not in weights or node.attribute:
+            continue
+        twin, array = model.graph.initializer.add(), onnx.numpy_helper.to_array(weights[node.input[0]])
+        twin.CopyFrom(onnx.numpy_helper.from_array(array.T if node.op_type == "Transpose" else array))
         twin.name = node.output[0]
         model.graph.node.remove(node)
-
-
-def _scopes(bundle: Bundle, layers: list[str]) -> set[str]:
-    """What stands before the names of these layers' nodes: `/layer1.0.conv1`, or traced, `/layer1/layer1.0/conv1`."""
-    if not layers:
-        return set()
-    running: list[str] = []
-    stacks: set[tuple[str, ...]] = set()
-
-    def enter(name: str, *_: object) -> None:
-        running.append(name)
-
-    def leave(*_: object) -> None:
-        if running[-1] in layers:
-            stacks.add(tuple(running[1:]))
-        running.pop()
-
-    with ExitStack() as hooks, torch.no_grad():
-        for name, module in bundle.model.named_modules():
-            hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
-            hooks.enter_context(module.register_forward_hook(leave))
-        bundle.model(*bundle.example(1, ragged=True))
-    # Each running module gives the last word of its name, and the numbers after that.
-    traced = {"".join("/" + re.sub(r"^.*\.(?=\d*[^.\d])", "", name) for name in stack) for stack in stacks}
-    return traced | {f"/{name}" for name in layers}
 
 
 @contextmanager

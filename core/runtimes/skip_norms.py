@@ -3,9 +3,6 @@
 import onnx
 from onnx import helper
 
-from slimgate.core.models.fused_decoder import RMS_NORM
-
-_FUSED = {"LayerNormalization": "SkipLayerNormalization", RMS_NORM: "SkipSimplifiedLayerNormalization"}
 _DOMAIN = "com.microsoft"
 
 
@@ -29,7 +26,7 @@ def fuse_skip_norms(model: onnx.ModelProto) -> None:
             return any(map(ends_a_branch, node.input))
         return bool(node and node.op_type == "MatMul")
 
-    for norm in [node for node in graph.node if node.op_type in _FUSED]:
+    for norm in [node for node in graph.node if node.op_type == "LayerNormalization"]:
         total = writers.get(norm.input[0])
         settings = {x.name: helper.get_attribute_value(x) for x in norm.attribute}
         if not total or total.op_type != "Add" or settings["axis"] != -1 or any(map(is_weight, total.input)):
@@ -38,7 +35,7 @@ def fuse_skip_norms(model: onnx.ModelProto) -> None:
         # The fused node stands where the sum did, so its weights must exist by then.
         if ends_a_branch(branch) and ranks.get(branch) == ranks.get(stream) == 3 and weights >= {*norm.input[1:]}:
             inputs, outputs = [branch, stream, *norm.input[1:]], [norm.output[0], "", "", total.output[0]]
-            fused = _FUSED[norm.op_type]
+            fused = "SkipLayerNormalization"
             total.CopyFrom(
                 helper.make_node(fused, inputs, outputs, norm.name, domain=_DOMAIN, epsilon=settings["epsilon"])
             )

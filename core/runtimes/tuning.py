@@ -1,8 +1,10 @@
-"""The forms that one model's file can take for a GPU. A file says which it has, so that any process runs it so."""
+"""The forms that one model's file can take. A file says which it has, so that any process runs it so."""
 
+from collections.abc import Mapping
 from typing import Literal
+from weakref import WeakKeyDictionary
 
-import onnx
+import onnx_ir as ir
 
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Workload
@@ -12,24 +14,37 @@ _KEY = "slimgate.tuning"
 
 
 class Tuning(Record):
-    # The usual ones have ONNX Runtime's attention in encoders. TensorRT imports only the standard ones.
-    operators: Literal["usual", "standard", "fused"] = "usual"
+    # The usual ones have ONNX Runtime's attention in encoders, and the fused ones are for CUDA. The cached ones let a
+    # decoder on a CPU write to its cache in place. TensorRT imports only the standard ones.
+    operators: Literal["usual", "standard", "fused", "cached"] = "usual"
     nhwc: bool = False  # Whether the CUDA provider keeps feature maps with their channels last.
+    last_logits: bool = False
 
     def __str__(self) -> str:
         return f"{self.operators} operators" + " in NHWC" * self.nhwc
 
     @classmethod
-    def first(cls, workload: Workload) -> "Tuning":
+    def first(cls, workload: Workload, can_cache: bool = False) -> "Tuning":
         """Until a measurement has chosen another."""
-        return cls(operators="standard" if workload.tensorrt else "usual")
+        last_logits = workload.logits == "last"
+        if workload.tensorrt or workload.operators == "standard":
+            return cls(operators="standard", last_logits=last_logits)
+        caches = can_cache and (workload.runtime, workload.device) == ("onnxruntime", "cpu")
+        return cls(operators="cached" if caches else "usual", last_logits=last_logits)
 
     @classmethod
     def of(cls, file: OnnxFile) -> "Tuning":
-        return cls.model_validate_json(next((x.value for x in file.graph().metadata_props if x.key == _KEY), "{}"))
+        if file not in _READ:  # Reading it means parsing the weights too.
+            _READ[file] = cls.among({x.key: x.value for x in file.graph().metadata_props})
+        return _READ[file]
 
-    def write(self, model: onnx.ModelProto) -> None:
-        model.metadata_props.add(key=_KEY, value=self.model_dump_json())
+    @classmethod
+    def among(cls, metadata: Mapping[str, str]) -> "Tuning":
+        return cls.model_validate_json(metadata.get(_KEY, "{}"))
+
+    def write(self, model: ir.Model) -> None:
+        model.metadata_props[_KEY] = self.model_dump_json()
 
 
 USUAL = Tuning()
+_READ: WeakKeyDictionary[OnnxFile, Tuning] = WeakKeyDictionary()

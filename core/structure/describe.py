@@ -1,6 +1,7 @@
 """Find the description that fits a model: one of ours, one that another package adds, or its traced graph."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -10,7 +11,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import FAMILIES, load_plugin
 from slimgate.core.structure.adapter import Adapter
 from slimgate.core.structure.families.bert import describe_bert, describe_deberta, describe_distilbert, describe_mpnet
-from slimgate.core.structure.families.decoders import gpt2_sublayers, llama_sublayers
+from slimgate.core.structure.families.decoders import LIKE_LLAMA, gpt2_sublayers, llama_sublayers, stock_heads
 from slimgate.core.structure.families.encoders import describe_modernbert, describe_tower
 from slimgate.core.structure.families.sublayers import Layers, Sublayer
 from slimgate.core.structure.families.swin import describe_swin
@@ -57,7 +58,8 @@ _FAMILIES: dict[str, Family] = {
 def describe(model: nn.Module, shape: Shape) -> Structure:
     """The sites of an unpruned model that takes inputs of this shape."""
     family = find_family(model)
-    return (family(model) if family else None) or describe_traced(model, shape)
+    structure = (family(model) if family else None) or describe_traced(model, shape)
+    return replace(structure, stock_heads=stock_heads(_unwrapped(model).config)) if wide_head(model) else structure
 
 
 def find_family(model: nn.Module) -> Family | None:
@@ -72,10 +74,13 @@ def find_family(model: nn.Module) -> Family | None:
             return _FAMILIES[name]
         for plugin in metadata.entry_points(group=FAMILIES, name=name):
             return _by_sublayers(load_plugin(plugin))
-    if wide_head(model):
+    if isinstance(model, Wrapper) and wide_head(model):
+        if model.model.config.model_type in LIKE_LLAMA:  # After the plug-ins, whose sites stored plans may name.
+            return _by_sublayers(llama_sublayers)
         raise InputError(
             f"slimgate has no description of the attention and the MLP of {names[0]}. "
-            "Of language models it knows GPT-2 and Llama; docs/families.md shows how to add one."
+            "Of language models it knows GPT-2, Llama, Mistral, Qwen2, Qwen3, Gemma 3 and Phi-3; "
+            "docs/families.md shows how to add one."
         )
     return None
 

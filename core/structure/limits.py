@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import PruningConfig
 from slimgate.core.structure.sites import Plan, Site, Structure
 
@@ -20,9 +21,22 @@ class Limits:
         self.sizes = {
             site.name: [site.size] if site.name in whole else _allowed_sizes(site, config) for site in structure.sites
         }
+        # The sites that must keep the same number of units.
+        self.alike: dict[str, tuple[str, ...]] = {site.name: (site.name,) for site in structure.sites}
+        if config.uniform:
+            self._make_uniform()
         self.blocks = [site.name for site in structure.sites if 0 in self.sizes[site.name]]
         self.most_dropped = math.floor(config.max_dropped_blocks * len(self.blocks))
         self.sites = [site for site in structure.sites if len(self.sizes[site.name]) > 1]
+
+    def _make_uniform(self) -> None:
+        sites, heads = self.structure.sites, self.structure.stock_heads
+        if not heads:
+            raise InputError("pruning.uniform is for the language models that slimgate itself describes.")
+        for site in sites:
+            allowed = {"heads": heads, "block": (1,)}.get(site.kind, self.sizes[site.name])
+            self.sizes[site.name] = [size for size in self.sizes[site.name] if size in allowed]
+            self.alike[site.name] = tuple(other.name for other in sites if other.kind == site.kind)
 
     def smallest_plan(self) -> Plan:
         counts = {name: sizes[0] for name, sizes in self.sizes.items()}

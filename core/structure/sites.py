@@ -108,6 +108,7 @@ class Structure:
     fixed: tuple[str, ...] = ()  # Sites that the form needs whole.
     is_traced: bool = False
     resizes: tuple[Resize, ...] = ()
+    stock_heads: tuple[int, ...] = ()  # Of a language model: the sizes of an attention that its own library can build.
     fuses: bool = True  # Whether its attention is the plain one, which the runtime has as one operator.
 
     def __getitem__(self, name: str) -> Site:

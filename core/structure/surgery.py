@@ -9,6 +9,7 @@ from timm.layers import LayerScale
 from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
+from slimgate.core.structure.compact import is_compact, shared_copy
 from slimgate.core.structure.layers import replace_module
 from slimgate.core.structure.resizing import resize_calls
 from slimgate.core.structure.sites import Branch, Plan, Structure, without
@@ -28,7 +29,7 @@ class Zero(nn.Module):
 
 def apply_plan(model: nn.Module, structure: Structure, plan: Plan) -> nn.Module:
     """A copy of the unpruned `model` that holds only what `plan` keeps."""
-    pruned = copy.deepcopy(model)
+    pruned = shared_copy(model) if is_compact(model) else copy.deepcopy(model)
     for name, removed in (structure.removed(plan, "producers") | structure.removed(plan, "norms")).items():
         owner, attribute = _locate(pruned, name)
         producer = getattr(owner, attribute)

@@ -20,15 +20,18 @@ from slimgate.core.data.tokens import TextReader, Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.attention import attention_bias
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.effort import USUAL_LENGTH, check_size
+from slimgate.core.models.effort import USUAL_LENGTH
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.hugging_face import in_backbone
 from slimgate.core.models.libraries.processors import read_tokenizer
+from slimgate.core.models.memory_needs import LARGE, check_size, count_weights
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Task
 from slimgate.core.models.weights import load_weights
+from slimgate.core.structure.compact import make_compact
 from slimgate.core.structure.describe import find_family
+from slimgate.core.structure.families.decoders import LIKE_LLAMA
 from slimgate.core.structure.layers import Wrapper, weighted_layers
 
 TEXT_KEYS = ("data.text_column", "data.max_rows", "workload.sequence_length")
@@ -129,13 +132,16 @@ def as_encoder(listing: Listing, repository: str | Path, config: dict[str, Any])
     return replace(with_tokenizer(listing, repository), headless=kind.endswith((*BACKBONES, "ForCausalLM")))
 
 
-def with_tokenizer(listing: Listing, repository: str | Path) -> Listing:
+def with_tokenizer(listing: Listing, repository: str | Path, stays_in_bf16: bool = False) -> Listing:
     """Refuses what cannot be compressed before gigabytes are fetched, by a model with no memory behind its tensors."""
     config = hugging_face.configuration(listing.name, listing.args)
     listing = replace(listing, preprocessing=read_tokenizer(hugging_face.library(), repository, config))
     with torch.device("meta"):
         outline = Architecture(library="transformers", task=listing.task, name=listing.name, args=listing.args).build()
     find_family(outline)
+    if stays_in_bf16 and 4 * count_weights(outline) > LARGE and listing.name in LIKE_LLAMA:
+        make_compact(outline)
+        listing = replace(listing, compact=True)
     check_size(outline)
     return listing
 
@@ -148,7 +154,8 @@ def build_text_teacher(
     length = length or min(USUAL_LENGTH, longest.sequence_length)
     if length > longest.sequence_length:
         raise InputError(f"workload.sequence_length is {length}, and the model takes {longest.sequence_length} tokens.")
-    tokenization, model = longest.model_copy(update={"sequence_length": length}), architecture.build(seed)
+    tokenization = longest.model_copy(update={"sequence_length": length})
+    model = architecture.blank() if architecture.compact and source.weights else architecture.build(seed)
     own_layers = [name for name in weighted_layers(model) if not in_backbone(model, name)]
     names = own_layers[len(own_layers) - heads :]
     if source.weights is not None:

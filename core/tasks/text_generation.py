@@ -15,13 +15,15 @@ from slimgate.core.data.batch import IDS, MASK, Batch, Inputs, Reader
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.text_files import list_text_splits
-from slimgate.core.data.tokens import WindowReader
+from slimgate.core.data.tokens import Tokenization, WindowReader
 from slimgate.core.models.attention import attention_bias, use_attention
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
+from slimgate.core.models.generation_files import save_genai_config, save_stock
 from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.models.memory_needs import announce_memory
 from slimgate.core.models.onnx_file import PAST, PRESENT
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Arrays, Predictor
@@ -48,6 +50,10 @@ class LanguageModel(Wrapper):
     def head(self) -> nn.Linear:
         return self.model.get_output_embeddings()
 
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.model.get_input_embeddings()
+
 
 def _call(model: nn.Module, ids: torch.Tensor, mask: torch.Tensor | None) -> Any:
     positions = None if mask is None else token_positions(mask)
@@ -55,10 +61,20 @@ def _call(model: nn.Module, ids: torch.Tensor, mask: torch.Tensor | None) -> Any
 
 
 class TextGeneration(Choice):
-    keys = (*Choice.keys, *TEXT_KEYS, "data.report_windows", "workload.phase")
+    keys = (
+        *Choice.keys,
+        *TEXT_KEYS,
+        "data.report_windows",
+        "workload.phase",
+        "workload.logits",
+        "target.max_perplexity_rise",
+        "pruning.uniform",
+        "finetune.shard",
+    )
     labels_itself, phases, fewest = True, ("prefill", "decode"), "5,000 characters"
     # Warmer, the vocabulary's tail would outweigh the likely tokens. With a target for each, features help less.
     temperature, feature_weight = 1.0, 2.0
+    pruning_price = 10.0
     auto_class, wrapper = "AutoModelForCausalLM", LanguageModel
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
@@ -66,7 +82,10 @@ class TextGeneration(Choice):
         return saved_as.endswith(endings) and hugging_face.has_head(model_type, "CAUSAL_LM")
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-        return with_tokenizer(listing, repository)
+        listing = with_tokenizer(listing, repository, stays_in_bf16=True)
+        if listing.compact and (config.get("dtype") or config.get("torch_dtype")) != "bfloat16":
+            log.warning("So large a model is held in bf16, which rounds the weights of %s.", repository)
+        return listing
 
     def load_teacher(
         self,
@@ -78,6 +97,7 @@ class TextGeneration(Choice):
         seed: int,
     ) -> tuple[Bundle, bool]:
         model, architecture, tokenization = build_text_teacher(source, size, seed, heads=0)
+        announce_memory(model)
         spec = ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])
         return Bundle(model.eval(), spec), train is True or (train == "auto" and source.weights is None)
 
@@ -103,6 +123,12 @@ class TextGeneration(Choice):
         # Tokens of one window are not independent, so each window counts once.
         return "perplexity", *perplexity_gain(np.array([nats_saved(x) for y in batches for x in y.split(len(y))]))
 
+    def save_for_others(self, folder: Path, bundle: Bundle) -> list[str]:
+        assert bundle.onnx is not None and isinstance(bundle.spec.preprocessing, Tokenization)
+        model: Any = bundle.model.model
+        names = save_genai_config(folder, bundle.onnx.graph().graph, model.config, bundle.spec.preprocessing.pad_id)
+        return names + (save_stock(folder, model) if bundle.spec.stock else [])
+
     def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
         return _with_cache(model, Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, 2:]}))
 
@@ -119,10 +145,10 @@ class TextGeneration(Choice):
     def replay(self, run: Callable[[Arrays], Arrays], inputs: Inputs) -> np.ndarray:
         """The second call reads the cache of the first."""
         ids, mask = inputs.arrays().values()
-        half = ids.shape[1] // 2
-        cache = {x.replace(PRESENT, PAST): y for x, y in run({IDS: ids[:, :half], MASK: mask[:, :half]}).items()}
+        split = max(1, ids.shape[1] - 2)
+        cache = {x.replace(PRESENT, PAST): y for x, y in run({IDS: ids[:, :split], MASK: mask[:, :split]}).items()}
         first = cache.pop(self.output)
-        return np.concatenate([first, run({IDS: ids[:, half:], MASK: mask} | cache)[self.output]], 1)
+        return np.concatenate([first, run({IDS: ids[:, split:], MASK: mask} | cache)[self.output]], 1)
 
     def timed_inputs(self, inputs: Inputs, workload: Workload) -> Inputs:
         """In decoding, all tokens but the last are in the cache."""
@@ -153,6 +179,7 @@ class CachedStep(nn.Module):
         self.model = model
         use_attention(model, cached_attention)
         self._blank: _Cache = {}
+        self._dtype = next(x.dtype for x in model.parameters() if x.ndim == 1)  # Matrices may be held in another.
         token = torch.ones(1, 1, dtype=torch.long, device=model.device)
         with torch.no_grad():
             self._run(token, token, self._blank)
@@ -178,7 +205,7 @@ class CachedStep(nn.Module):
         visible = (places <= places[cached:, None]) & mask[:, None, None].bool()
         return self.model(
             input_ids=ids,
-            attention_mask=attention_bias(visible).to(self.model.dtype),
+            attention_mask=attention_bias(visible).to(self._dtype),
             position_ids=token_positions(mask)[:, cached:],
             use_cache=False,
             return_dict=True,

@@ -12,7 +12,8 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Evaluation
-from slimgate.core.precision.selection import calibration_inputs, round_weight, ship
+from slimgate.core.precision.rounding import round_weight
+from slimgate.core.precision.shipping import calibration_inputs, ship
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import on_inputs, weighted_layers
 from slimgate.core.training.distill import Distillation

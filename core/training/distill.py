@@ -1,7 +1,7 @@
 """Fine-tune the pruned student on the teacher's logits and hidden features."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,12 +42,17 @@ _TRANSFORMER_RATE = 4e-4  # Whitening magnifies their steps more, and the usual 
 
 
 def finetune(
-    teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig, checkpoint: Path | None = None
+    teacher: Bundle,
+    student: Bundle,
+    feed: Feed,
+    config: FinetuneConfig,
+    checkpoint: Path | None = None,
+    kind: "type[Distillation] | None" = None,
 ) -> tuple[Bundle, Journal]:
     """The result is never worse on held-out data than `student`."""
     if not count_steps(config, feed) or student.is_whole:
         return student, Journal(summary={"steps": 0})
-    return Distillation(teacher, student, feed, config).run(checkpoint)
+    return (kind or Distillation)(teacher, student, feed, config).run(checkpoint)
 
 
 class Distillation(Objective):
@@ -57,9 +62,9 @@ class Distillation(Objective):
 
     def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig) -> None:
         # Evaluation mode: dropout would blur the match, and statistics of small batches would undo the refit.
-        self.model = freeze_vocabulary(student.working_copy(feed.device).eval())
+        self.model = self._placed(lambda device: freeze_vocabulary(student.working_copy(device).eval()), feed.device)
         self.module: nn.ModuleList = nn.ModuleList([self.model])
-        self._teacher, self._student = folded_copy(teacher, feed.device), student
+        self._teacher, self._student = self._placed(partial(folded_copy, teacher), feed.device), student
         self._feed, self._config = feed, config
         task = feed.task
         self._temperature = self._first_temperature = or_auto(config.temperature, task.temperature)
@@ -82,10 +87,10 @@ class Distillation(Objective):
             self._rate, self.mixes_images = min(self._rate, _SMALL_IMAGE_RATE), feed.data.augment.min_crop < 1
         self._unread = student.structure.removed(student.spec.plan, "consumers")
         began = time.perf_counter()
-        self.start = self.best = ranks.from_first(self._validate)
+        self.start = self.best = self._figures_now()
         self.closing_seconds = (1 + len(_BLENDS) + 2 * bool(self._classifiers)) * (time.perf_counter() - began)
         self.best_step = 0
-        self.best_state = plain_state(self.model)
+        self.best_state = self._weights_now()
         if config.whiten:
             whiten(self.model, self._calibration(), feed.mixed_precision)
         hold_zeros(self.model, student.spec.sparse)
@@ -103,6 +108,15 @@ class Distillation(Objective):
         journal.add(0, self.start)
         journal.summary.update(self.best, best_step=self.best_step)
         return self._bundle_of(self.best_state), journal
+
+    def _placed(self, make: Callable[[torch.device], nn.Module], device: torch.device) -> nn.Module:
+        return make(device)
+
+    def _figures_now(self) -> dict[str, float]:
+        return ranks.from_first(self._validate)
+
+    def _weights_now(self) -> dict[str, torch.Tensor]:
+        return plain_state(self.model)
 
     def _try_blends(self, step: int) -> None:
         """Part of the way back to the start, which keeps what all samples taught and drops what single ones did."""
@@ -181,10 +195,10 @@ class Distillation(Objective):
             return {}
         if self._config.batchnorm == "recalibrate":
             recalibrate_batchnorm(self.model, self._calibration())
-        figures = ranks.from_first(self._validate)
+        figures = self._figures_now()
         if figures["holdout_loss"] < self.best["holdout_loss"] or not self.keeps_best:
             self.best, self.best_step = figures, done
-            self.best_state = plain_state(self.model)
+            self.best_state = self._weights_now()
         return figures | {"temperature": self._temperature}
 
     def _validate(self) -> dict[str, float]:

@@ -21,7 +21,7 @@ from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log, track
 from slimgate.core.config.recipe import FinetuneConfig, LoopConfig, SearchConfig
 from slimgate.core.data.batch import Batch
-from slimgate.core.distributed import ranks
+from slimgate.core.distributed import ranks, shards
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import autocast, compute_dtype
 from slimgate.core.training.batch_size import is_out_of_memory, largest_batch, measure_peak
@@ -38,6 +38,7 @@ class Objective(ABC):
     module: nn.Module  # Holds every trained parameter.
     finished = False
     mixes_images = False
+    is_sharded = False  # Then it averages its gradients itself, and its state can only be read by all ranks together.
     steps = 0  # The trainer sets it. Under a time budget, it changes on the way.
     closing_seconds = 0.0  # What the last step takes beyond the others.
 
@@ -106,8 +107,10 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
                 trainer.record()
             if last:
                 break
-            if saving and checkpoint and ranks.rank() == 0:
-                save_checkpoint(checkpoint, trainer.state_dict())
+            if saving and (objective.is_sharded or ranks.rank() == 0):
+                state = shards.gathered(trainer.state_dict())
+                if checkpoint and ranks.rank() == 0:
+                    save_checkpoint(checkpoint, state)
 
     trainer.journal.summary.update(steps=trainer.done, batch_size=trainer.batch_size)
     return trainer.journal
@@ -169,7 +172,7 @@ class _Trainer:
         self.warned_of_zero_gradients = False
 
     def join_ranks(self) -> None:
-        if ranks.count() > 1:
+        if ranks.count() > 1 and not self.objective.is_sharded:
             # Gates and weights take turns, so each step leaves some parameters unused.
             self.losses = DistributedDataParallel(self.losses, broadcast_buffers=False, find_unused_parameters=True)
 
@@ -206,7 +209,7 @@ class _Trainer:
         totals = dict(zip(totals, ranks.mean(torch.stack(list(totals.values()))), strict=True))
 
         self.scaler.unscale_(self.optimizer)
-        totals["gradient_norm"] = nn.utils.clip_grad_norm_(self.parameters, config.clip_norm or math.inf)
+        totals["gradient_norm"] = shards.whole(nn.utils.clip_grad_norm_(self.parameters, config.clip_norm or math.inf))
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -293,7 +296,7 @@ class _Trainer:
         # The fused kernel walks raw memory, so each moment needs the layout of its parameter.
         for parameter, moment in self.optimizer.state.items():
             for name in ("exp_avg", "exp_avg_sq"):
-                moment[name] = torch.empty_like(parameter).copy_(moment[name])
+                moment[name] = shards.laid_out_like(parameter, moment[name])
         if state["scaler"]:  # Only fp16 leaves one, and `auto` may have meant bf16 on the card that saved this.
             self.scaler.load_state_dict(state["scaler"])
         self.journal = Journal.model_validate(state["history"])

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from slimgate.core.config.recipe import LoopConfig
+from slimgate.core.distributed.shards import whole
 
 _FINAL_FACTOR = 0.01
 _LEAST_SCALE = 0.01
@@ -35,7 +36,7 @@ def weight_groups(model: nn.Module, config: LoopConfig, relative_rate: float) ->
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         rate = config.learning_rate
         if rate == "auto":
-            rate = relative_rate * max(_LEAST_SCALE, parameter.detach().square().mean().sqrt().item())
+            rate = relative_rate * max(_LEAST_SCALE, whole(parameter.detach()).square().mean().sqrt().item())
         decay = config.weight_decay if parameter.ndim > 1 else 0.0
         groups.append({"params": [parameter], "lr": rate, "weight_decay": decay})
     return groups

@@ -37,7 +37,9 @@ def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> No
     latency.add_argument("--latency-ms", metavar="MS", help="the median latency of one batch", **of_targets)
     meaning = "top-1, or the task's metric, that may be lost; alone, it asks for the fastest model inside it"
     parser.add_argument("--max-drop", metavar="POINTS", help=meaning, **of_targets)
-    parser.add_argument("--precision", metavar="P", help="fp32, fp16, int8 or auto (default: auto)", **of_targets)
+    parser.add_argument(
+        "--precision", metavar="P", help="fp32, fp16, int8, w8, w4 or auto (default: auto)", **of_targets
+    )
     parser.add_argument("--time-budget", metavar="T", help="how long the run may take: 20m, 1.5h", **of_targets)
     add_set_option(parser, "any recipe key: finetune.steps=500")
     parser.add_argument("--verbose", action="store_true", help="also show the messages of ZenML and MLflow")

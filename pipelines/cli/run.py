@@ -28,7 +28,7 @@ def execute(arguments: argparse.Namespace) -> int:
         from slimgate.pipelines.cli.summary import print_summary
         from slimgate.pipelines.workspace import Workspace
 
-    check_output(out)
+    check_output(out, recipe.pruning.uniform)
     if arguments.on:
         with on_cluster(arguments, recipe) as deployment:
             from slimgate.pipelines.cluster.runner import run_on

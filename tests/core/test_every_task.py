@@ -10,7 +10,8 @@ from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, Quanti
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import held_out_logits
-from slimgate.core.precision.selection import rank_sensitivity, ship
+from slimgate.core.precision.sensitivity import rank_sensitivity
+from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.reports.contest import hold_contest

@@ -14,7 +14,7 @@ from onnx import TensorProto
 from slimgate.core.config.recipe import QuantizeConfig, Workload
 from slimgate.core.measure.timer import export_for_timing
 from slimgate.core.models.onnx_file import OnnxFile
-from slimgate.core.precision.selection import ship
+from slimgate.core.precision.shipping import ship
 from slimgate.core.runtimes.export import check_parity, export_onnx
 from slimgate.core.runtimes.half import to_half
 from slimgate.core.runtimes.onnx_runtime import CPU, CUDA, choose_providers, open_session, run_session

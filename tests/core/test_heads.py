@@ -22,7 +22,7 @@ from slimgate.core.models import inference
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import open_reader
 from slimgate.core.models.inference import held_out_quality
-from slimgate.core.precision.selection import rank_sensitivity
+from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.reports.contest import hold_contest, why_incomparable
 from slimgate.core.run import stages

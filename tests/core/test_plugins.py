@@ -34,7 +34,7 @@ def test_an_added_family_is_pruned_exported_reloaded_and_part_of_the_cache_key(t
     without_it = hash_parts(plugin_sources())
     with monkeypatch.context() as patch:
         patch.syspath_prepend(tmp_path / "site")
-        teacher = text_teacher(tmp_path / "model", "qwen2")
+        teacher = text_teacher(tmp_path / "model", "gemma")
         assert {site.kind for site in teacher.structure.sites} == {"heads", "mlp", "block"}
         check_supported(teacher)
         pruned = teacher.pruned(make_limits(teacher).random_plan(np.random.default_rng(0), 0.5))

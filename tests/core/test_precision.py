@@ -12,9 +12,11 @@ from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.measure.innovations import Moments
 from slimgate.core.models.scores import Evaluation, Quality
-from slimgate.core.precision.rounding import round_with_feedback
-from slimgate.core.precision.selection import choose_precision, rank_sensitivity, round_weight, round_weights, ship
-from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.precision.rounding import round_weight, round_with_feedback
+from slimgate.core.precision.selection import choose_precision
+from slimgate.core.precision.sensitivity import rank_sensitivity
+from slimgate.core.precision.shipping import round_weights, ship
+from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
 from slimgate.core.structure.layers import as_rows, on_outputs, weighted_layers
 from tests.support import make_feed, make_teacher, same_weights
 
@@ -56,7 +58,7 @@ def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images
     def mean_output(model, rounded):
         model, seen = copy.deepcopy(model), {}
         if rounded:
-            model.get_submodule(name).weight.data = round_weight(model.get_submodule(name).weight.data)
+            model.get_submodule(name).weight.data = round_weight(model.get_submodule(name).weight.data, weight_levels())
         with on_outputs(model, [name], seen.__setitem__):
             model(*inputs)
         return as_rows(seen[name]).mean((0, 1))

@@ -62,7 +62,7 @@ def test_options_for_a_gpu_are_refused_on_a_cpu(key):
 
 @pytest.mark.parametrize("name", ["resnet50-gpu", "vit-gpu", "llama-gpu"])
 def test_the_gpu_recipes_need_only_data(name):
-    assert load_recipe(name, {"data.path": "data"}).workload.precisions == ("fp32", "fp16")
+    assert load_recipe(name, {"data.path": "data"}).workload.precisions == ("fp32", "fp16", "w8", "w4")
 
 
 def test_the_timer_takes_the_clock_of_a_device():

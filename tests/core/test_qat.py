@@ -6,7 +6,7 @@ import torch
 from slimgate.core.config.options import QatConfig, SparsityConfig
 from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
 from slimgate.core.measure.evaluation import Judge, open_predictor
-from slimgate.core.precision.selection import ship
+from slimgate.core.precision.shipping import ship
 from slimgate.core.run import option_stages
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan, convert

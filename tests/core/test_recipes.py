@@ -19,7 +19,7 @@ MINIMAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
         ({"finetune.steps": -1}, "finetune.steps: input should be greater than or equal to 0"),
         ({"finetune.steps": True}, "finetune.steps: true is not a valid value"),
         ({"finetune.learning_rate": "fast"}, "finetune.learning_rate: input should be a valid number"),
-        ({"precision": "int4"}, "'fp32', 'fp16' or 'int8', or 'auto' (got 'int4')"),
+        ({"precision": "int4"}, "'int8', 'w8' or 'w4', or 'auto' (got 'int4')"),
         ({"finetune": 3}, "finetune is a section"),
         ({"seed": 1, "seed.x": 1}, "seed holds a value"),
         ({"finetune.accumulation": 99, "finetune.batch_size": 16}, "cannot exceed batch_size"),

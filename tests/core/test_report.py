@@ -91,10 +91,10 @@ def test_without_probes_the_same_seed_gives_the_same_weights(images, fixed_profi
 
 
 def test_the_verdict_is_on_the_final_file(images, fixed_profile, tmp_path, monkeypatch):
-    def export_onnx(teacher, model, data, precision, config, device, exporter):
+    def export_onnx(teacher, model, data, precision, config, device, *options):
         with torch.no_grad():
             model.model.fc.bias[0] = 1e4
-        return stages.export_onnx(teacher, Bundle(model.model, model.spec), data, precision, config, device, exporter)
+        return stages.export_onnx(teacher, Bundle(model.model, model.spec), data, precision, config, device, *options)
 
     replace_stage(monkeypatch, "export_onnx", export_onnx)
     (tmp_path / "notes.txt").write_text("mine")

@@ -24,7 +24,7 @@ from slimgate.core.config.recipe import (
 from slimgate.core.measure.innovations import Moments
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import held_out_logits
-from slimgate.core.precision.selection import rank_sensitivity
+from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.pruning import planner
 from slimgate.core.pruning.search import Search
 from slimgate.core.run import cut_stages, option_stages, stages

@@ -12,7 +12,7 @@ from slimgate.core import InputError
 from slimgate.core.config.options import MaskedConfig, PlainConfig, SparsityConfig
 from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
 from slimgate.core.measure.benchmark import describe_zeros
-from slimgate.core.precision.selection import ship
+from slimgate.core.precision.shipping import ship
 from slimgate.core.run import stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import weighted_layers

@@ -16,7 +16,7 @@ from slimgate.core.config.recipe import ModelConfig, QuantizeConfig, Workload
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timer import timed_inputs
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.precision.selection import ship
+from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.checks import surgery_error
 from slimgate.core.reports.output import check_output
 from slimgate.core.run import stages
@@ -168,8 +168,8 @@ def test_labels_are_names_or_numbers_and_a_backbone_gets_a_head(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, "no description of .*MistralForCausalLM"),
-        ({"hidden_size": 4800, "intermediate_size": 48000}, r"takes \d\.\d GB in fp32"),
+        ({"model_type": "olmo", "architectures": ["OlmoForCausalLM"]}, "no description of .*OlmoForCausalLM"),
+        ({"hidden_size": 48000, "intermediate_size": 4800000}, r"takes [\d.]+ GB in fp32. A run needs about \d+ GB"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"vocab_size": 5}, "tokenizer of .* has 21 tokens"),
     ],

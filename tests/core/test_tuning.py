@@ -66,7 +66,7 @@ def test_a_faster_tuning_whose_kernels_fail_is_left_with_a_warning(card, monkeyp
         return (lambda inputs: -predict(inputs)) if Tuning.of(file.onnx) == FUSED else predict
 
     monkeypatch.setattr(tune, "open_predictor", faulty)
-    assert tune.tuned_full(make_teacher("vit"), CUDA) == PrecisionPlan.full(CUDA)
+    assert tune.tuned_full(make_teacher("vit"), CUDA) == PrecisionPlan(name="fp32")
     assert message in messages.text
 
 

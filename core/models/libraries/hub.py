@@ -37,6 +37,7 @@ class Listing:
     adapter: Path | None = None  # The weights of one that is merged into those.
     task: str = USUAL_TASK
     headless: bool = False  # A text encoder that has not been taught any classes.
+    compact: bool = False  # Whether its matrices are held in bf16.
     embeds: bool = False  # One that sentence-transformers has saved.
 
 

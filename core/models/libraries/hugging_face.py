@@ -12,7 +12,9 @@ from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.plugins import TASKS
 from slimgate.core.models.libraries import lora
 from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, Listing
+from slimgate.core.structure.compact import make_compact
 from slimgate.core.structure.families.bert import number_mpnet_heads
+from slimgate.core.structure.families.decoders import OwnHeads
 
 _NOT_ARCHITECTURE = frozenset(
     {"attn_implementation", "auto_map", "dtype", "id2label", "label2id", "model_type", "torch_dtype"}
@@ -33,8 +35,11 @@ _TOWERS = {  # Their classes, which the library's `AutoModel` does not all know.
 _SIDES = {"text-embedding": "text", IMAGE_EMBEDDING: "vision"}
 
 
-def build(name: str, args: dict[str, Any], task: str) -> nn.Module:
+def build(name: str, args: dict[str, Any], task: str, compact: bool = False) -> nn.Module:
     kind, config = _class_of(name, args, task), configuration(name, args)
+    if compact:
+        make_compact(model := kind.from_config(config, trust_remote_code=False, dtype=torch.bfloat16))
+        return TASKS[task].wrapper(_sliceable(model))
     model = kind._from_config(config) if name in _TOWERS else kind.from_config(config, trust_remote_code=False)
     return TASKS[task].wrapper(_sliceable(model))
 
@@ -90,10 +95,10 @@ def has_head(model_type: str, kind: str) -> bool:
 
 
 def read_weights(
-    weights: Path, adapter: Path | None, name: str, args: dict[str, Any], task: str
+    weights: Path, adapter: Path | None, name: str, args: dict[str, Any], task: str, dtype: torch.dtype
 ) -> dict[str, torch.Tensor]:
     """Through the library, which renames the tensors of older checkpoints."""
-    options: dict[str, Any] = {"dtype": torch.float32, "local_files_only": True, "trust_remote_code": False}
+    options: dict[str, Any] = {"dtype": dtype, "local_files_only": True, "trust_remote_code": False}
     if adapter or name in _TOWERS:  # The folder's own configuration is that of another model.
         options |= {"config": configuration(name, args), "ignore_mismatched_sizes": bool(adapter)}
     with lora.base_alone(weights.parent) if adapter else nullcontext(weights.parent) as folder:
@@ -133,6 +138,8 @@ def _sliceable(model: nn.Module) -> nn.Module:
     for name, layer in list(model.named_modules()):
         if type(layer).__name__ == "MPNetSelfAttention":
             number_mpnet_heads(layer)
+        elif type(layer).__name__ == "Phi3Attention":
+            vars(layer)["config"] = OwnHeads(layer)
         elif isinstance(layer, library().pytorch_utils.Conv1D):  # GPT-2 stores its matrices transposed.
             linear = nn.Linear(layer.nx, layer.nf, device="meta")
             linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T.contiguous()), layer.bias

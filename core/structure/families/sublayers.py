@@ -21,6 +21,8 @@ class Sublayer:
     _: KW_ONLY
     norm: nn.Module | None = None  # Before `module`. A norm after the sum is no part of the sub-layer.
     scale: nn.Module | None = None  # One factor for each channel, after `last`.
+    after: nn.Module | None = None  # A norm between `last` and the sum.
+    parts: Sequence[int] = ()  # The widths within a fused first layer, if they differ.
     heads: int | None = None  # Of keys and values, which take their queries with them. None for an MLP.
     counts: Sequence[str] = ()  # Attributes of `module` that are proportional to the number of heads.
     head_columns: Sequence[str] = ()  # Parameters of `module` with one column for each head.
@@ -78,6 +80,8 @@ class Layers:
             for first in sublayer.firsts
             for start in range(0, first.out_features, width)
         ]
+        if parts := sublayer.parts:
+            producers = [Span(producers[0].layer, sum(parts[:n]), part // size) for n, part in enumerate(parts)]
         inner = Site(
             f"{name}.heads" if sublayer.heads else f"{name}.units",
             "heads" if sublayer.heads else "mlp",
@@ -92,11 +96,11 @@ class Layers:
             return [inner]
         outside = None if last.startswith(f"{name}.") else sublayer.last
         branch = Branch(
-            self._named(sublayer.norm, sublayer.module, outside, sublayer.scale),
-            self._named(sublayer.scale, sublayer.last)[0],
+            self._named(sublayer.norm, sublayer.module, outside, sublayer.scale, sublayer.after),
+            self._named(sublayer.after, sublayer.scale, sublayer.last)[0],
             zeroed=(name,),
             paired=sublayer.paired,
-            entry=self._named(sublayer.norm, *sublayer.firsts)[0],
+            entry=None if sublayer.after else self._named(sublayer.norm, *sublayer.firsts)[0],
             last=last,
         )
         return [Site(name, "block", 1, branch=branch), inner]

@@ -1,0 +1,50 @@
+"""Refuse a model that will not fit into memory, before the work."""
+
+import psutil
+import torch
+from torch import nn
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
+from slimgate.core.structure.compact import is_compact
+from slimgate.core.structure.layers import wide_head
+
+LARGE = 2.1e9  # In fp32. Smaller models are always tried.
+TRAINING_BYTES = 28  # For each weight: teacher, student, gradient, two moments, whitening's start and the best state.
+_COPIES = 6  # Teacher, student, their files and sessions.
+_PROCESS_BYTES, _SESSION_BYTES = 2e9, 6  # The second is for each weight, of the teacher and the student together.
+
+
+def count_weights(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def check_size(model: nn.Module) -> None:
+    size, memory = 4 * count_weights(model), psutil.virtual_memory().total
+    if size > LARGE and (needed := _untrained(model) if wide_head(model) else _COPIES * size) > memory:
+        raise InputError(
+            f"This model takes {size / 1e9:.1f} GB in fp32. A run needs about {needed / 1e9:.0f} GB, "
+            f"and this machine has {memory / 1e9:.0f}."
+        )
+
+
+def announce_memory(model: nn.Module) -> None:
+    """Of a language model."""
+    rounding, training = _untrained(model), TRAINING_BYTES * count_weights(model)
+    log.info(
+        "This run needs about %.0f GB. If it must prune, training takes %.0f more.", rounding / 1e9, training / 1e9
+    )
+
+
+def check_training_memory(model: nn.Module, device: torch.device) -> None:
+    """On a GPU, the loops have ways of their own to make room."""
+    needed, memory = _untrained(model) + TRAINING_BYTES * count_weights(model), psutil.virtual_memory().total
+    if device.type == "cpu" and wide_head(model) and 4 * count_weights(model) > LARGE and needed > memory:
+        raise InputError(
+            f"The target takes pruning, for which this model needs about {needed / 1e9:.0f} GB, and this machine has "
+            f"{memory / 1e9:.0f}. Ask for no more than its precision gives alone."
+        )
+
+
+def _untrained(model: nn.Module) -> float:
+    return _PROCESS_BYTES + (_SESSION_BYTES + 2 * (2 if is_compact(model) else 4)) * count_weights(model)

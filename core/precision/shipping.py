@@ -1,0 +1,84 @@
+"""Export a model in the precision that was chosen, with its weights rounded on real inputs."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from cachetools import LRUCache, cached
+from torch import nn
+
+from slimgate.core.base.hashing import hash_tensors
+from slimgate.core.config.recipe import Exporter, QuantizeConfig
+from slimgate.core.data.batch import Inputs
+from slimgate.core.measure.innovations import measure_inputs
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import work_by_layer
+from slimgate.core.models.feed import Feed
+from slimgate.core.precision.blockwise import round_blockwise
+from slimgate.core.precision.rounding import round_weight, round_with_feedback
+from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx
+from slimgate.core.runtimes.grids import Grid
+from slimgate.core.runtimes.quantize import PrecisionPlan, packed
+from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers
+
+
+def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig, exporter: Exporter = DRAFT) -> Bundle:
+    """The bundle with the ONNX file that is to be served."""
+    source, calibration = bundle, []
+    if plan.name == "int8" and not plan.packs:
+        calibration = calibration_inputs(feed, config)
+        source = round_weights(bundle, plan, calibration, feed)
+    exported = export_onnx(source, plan.tuning, exporter)
+    check_parity(exported, feed.batch("parity", 0, 3).inputs)
+    # In w8 the nearest values are as good, and zeros must stay.
+    if plan.packs and plan.name != "w8" and not bundle.spec.sparse:
+        return packed(exported, plan, _grids(bundle, plan, feed, config))
+    return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
+
+
+# A model that needs no pruning is rounded when its precision is chosen, and again when it ships.
+@cached(
+    LRUCache(1),
+    key=lambda x, plan, feed, config: (hash_tensors(x.model.state_dict()), plan.digest, feed.data.digest, config),
+)
+def _grids(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> dict[str, Grid]:
+    samples = feed.effort.count(config.samples, usual=128, least=32)
+    return round_blockwise(bundle, plan, feed.batch("calibration", 0, samples).inputs)
+
+
+def calibration_inputs(feed: Feed, config: QuantizeConfig) -> list[Inputs]:
+    return list(feed.inputs("calibration", feed.effort.count(config.samples, usual=128, least=16)))
+
+
+@torch.no_grad()
+def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs], feed: Feed) -> Bundle:
+    """A copy whose weights lie on int8's grid, and whose biases cancel the mean error that this adds to each output."""
+    model = bundle.working_copy(feed.device)
+    folded, tied, whole = (
+        {conv for conv, _ in bundle.structure.folds},
+        tied_layers(model),
+        bundle.structure.int8 == "static",
+    )
+    work = work_by_layer(bundle)
+    layers = {
+        name: layer
+        for name, layer in weighted_layers(model).items()
+        if name in work.keys() - {*plan.float_layers, *tied}
+        # Of a transformer, only the layers that work on tokens are quantized.
+        and (whole or (isinstance(layer, nn.Linear) and work[name]["written"] > layer.out_features))
+    }
+    for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
+        layer = layers[name]
+        # Training for int8 has learnt to bear the nearest values, and zeros must stay.
+        nearest = plan.static or is_grouped(layer) or name in bundle.spec.sparse or moments.independent
+        weight = layer.weight
+        rounded = round_weight(weight, plan.levels) if nearest else round_with_feedback(weight, moments, plan.levels)
+        # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
+        if layer.bias is not None or name in folded:
+            error = (weight - rounded).reshape(*weight.shape[:2], -1).sum(2)
+            means = moments.mean().reshape(-1, error.shape[1], 1)  # One column for each group of channels.
+            shift = (error.unflatten(0, (len(means), -1)) @ means).flatten()
+            layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
+        weight.copy_(rounded)
+    return bundle.with_model(model)

@@ -1,0 +1,115 @@
+"""Causal attention over a cache, in three forms that give the same values."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+
+from slimgate.core.models.attention import HIDDEN
+from slimgate.core.runtimes.writer import FLOAT, INT32, MICROSOFT, Writer
+
+Pair = tuple[ir.Value, ir.Value]
+
+
+@dataclass(frozen=True)
+class Heads:
+    groups: int  # Of keys and values.
+    shared: int  # Queries in each group.
+    size: int
+    scale: float
+    window: int | None
+
+
+class Tokens:
+    """What all layers need to know of a call's tokens. Each part is written once, when it is first read."""
+
+    def __init__(self, op: Writer, ids: ir.Value, mask: ir.Value) -> None:
+        self._op, self._mask = op, mask
+        self.batch, self.new = op.Shape(ids, start=0, end=1), op.Shape(ids, start=1)
+        self.total = op.Shape(mask, start=1)
+        self._cached = op.Sub(self.total, self.new)
+        # Padding takes no position, so it may stand anywhere.
+        self.positions = self._of_new(op.Mul(op.Sub(op.CumSum(mask, 1), 1), mask), axis=1)
+        self._biases: dict[int | None, ir.Value] = {}
+
+    def _of_new(self, x: ir.Value, axis: int) -> ir.Value:
+        return self._op.Slice(x, self._cached, self.total, [axis])
+
+    def bias(self, window: int | None) -> ir.Value:
+        """As (batch, 1, new token, token)."""
+        op = self._op
+        if window not in self._biases:
+            with op.within("mask"):
+                places = op.Range(0, op.Squeeze(self.total), 1)
+                own = op.Unsqueeze(self._of_new(places, axis=0), [1])
+                visible = op.LessOrEqual(places, own)
+                visible = op.And(visible, op.Greater(places, op.Sub(own, window))) if window else visible
+                visible = op.And(visible, op.Unsqueeze(op.Greater(self._mask, 0), [1, 2]))
+                self._biases[window] = op.Mul(op.Sub(1.0, op.Cast(visible, to=FLOAT)), HIDDEN)
+        return self._biases[window]
+
+    @cached_property
+    def rows(self) -> ir.Value:
+        """A number for each new token of the batch."""
+        op = self._op
+        return op.Reshape(op.Range(0, op.Squeeze(op.Mul(self.batch, self.new)), 1), op.Shape(self.positions))
+
+    @cached_property
+    def lengths(self) -> Pair:
+        """As GroupQueryAttention takes them. The bias hides the padding, so all rows count as full."""
+        op = self._op
+        total = op.Cast(self.total, to=INT32)
+        return op.Expand(op.Cast(op.Sub(self.total, 1), to=INT32), self.batch), op.Squeeze(total)
+
+    @cached_property
+    def suit_the_cache(self) -> ir.Value:
+        """GroupQueryAttention refuses several rows of several tokens after a cache."""
+        op = self._op
+        return op.Or(op.Or(op.Equal(self.batch, 1), op.Equal(self.new, 1)), op.Equal(self._cached, 0))
+
+
+def attend(op: Writer, operators: str, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
+    """From query, key and value as (batch, token, channel), to the mixed values and the longer cache."""
+    bias = tokens.bias(heads.window)
+    if operators == "fused":
+        return _multi_head(op, heads, projected, past, bias)
+    if operators != "cached":
+        return _spelled_out(op, heads, projected, past, bias)
+    inputs = [*projected, *past, *tokens.lengths, None, None, None, bias]
+    counts = {"num_heads": heads.groups * heads.shared, "kv_num_heads": heads.groups}
+    return op.If(
+        tokens.suit_the_cache,
+        outputs=3,
+        dtype=FLOAT,
+        then_branch=op.branch(
+            lambda: op.GroupQueryAttention(*inputs, outputs=3, domain=MICROSOFT, scale=heads.scale, **counts)
+        ),
+        else_branch=op.branch(lambda: _spelled_out(op, heads, projected, past, bias)),
+    )
+
+
+def _appended(op: Writer, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
+    fresh = (op.Transpose(op.Reshape(x, [0, 0, heads.groups, heads.size]), perm=[0, 2, 1, 3]) for x in projected[1:])
+    return [op.Concat(old, new, axis=2) for old, new in zip(past, fresh, strict=True)]
+
+
+def _spelled_out(op: Writer, heads: Heads, projected: list[Any], past: Pair, bias: ir.Value) -> list[Any]:
+    """Queries broadcast over the keys that they share, so the cache is never repeated."""
+    keys, values = _appended(op, heads, projected, past)
+    query = op.Reshape(op.Mul(projected[0], heads.scale), [0, 0, heads.groups, heads.shared, heads.size])
+    turned = op.Unsqueeze(op.Transpose(keys, perm=[0, 1, 3, 2]), [2])
+    scores = op.Add(op.MatMul(op.Transpose(query, perm=[0, 2, 3, 1, 4]), turned), op.Unsqueeze(bias, [2]))
+    mixed = op.MatMul(op.Softmax(scores, axis=-1), op.Unsqueeze(values, [2]))
+    return [op.Reshape(op.Transpose(mixed, perm=[0, 3, 1, 2, 4]), [0, 0, -1]), keys, values]
+
+
+def _multi_head(op: Writer, heads: Heads, projected: list[Any], past: Pair, bias: ir.Value) -> list[Any]:
+    """For CUDA, where GroupQueryAttention has no fp32 kernel. Queries that share a key are laid along the tokens."""
+    keys, values = _appended(op, heads, projected, past)
+    groups, shared, size = heads.groups, heads.shared, heads.size
+    query = op.Transpose(op.Reshape(projected[0], [0, 0, groups, shared, size]), perm=[0, 3, 1, 2, 4])
+    inputs = [op.Reshape(query, [0, -1, groups * size]), keys, values, None, None, op.Tile(bias, [1, 1, shared, 1])]
+    mixed = op.MultiHeadAttention(*inputs, domain=MICROSOFT, num_heads=groups, scale=heads.scale)
+    mixed = op.Transpose(op.Reshape(mixed, [0, shared, -1, groups, size]), perm=[0, 2, 3, 1, 4])
+    return [op.Reshape(mixed, [0, 0, -1]), keys, values]

@@ -1,0 +1,36 @@
+"""A language model's file that runs its head on the last position alone."""
+
+import onnx_ir as ir
+
+from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes.tuning import Tuning
+from slimgate.core.runtimes.writer import Writer
+
+_SCOPE, _END = "last_position", 2**62
+
+
+def keep_last_logits(graph: ir.Graph) -> None:
+    head = (logits := graph.outputs[0]).producer()
+    while head and head.op_type != "MatMul":
+        head = next(x.producer() for x in head.inputs if x and x.producer())
+    assert head is not None and logits.shape is not None
+    with (op := Writer("last_")).within(_SCOPE):
+        head.replace_input_with(0, op.Slice(head.inputs[0], [-1], [_END], [1]))
+    graph.insert_before(head, op.nodes)
+    for constant in op.constants.values():
+        graph.register_initializer(constant)
+    shape, head.outputs[0].shape = logits.shape, None
+    logits.shape = ir.Shape([shape[0], 1, shape[2]])
+
+
+def with_all_logits(file: OnnxFile) -> OnnxFile:
+    """For scoring. Each position gets the logits that the file gives it when it is the last."""
+    if not Tuning.of(file).last_logits:
+        return file
+    graph = (model := ir.load(file.path)).graph
+    cut = next(node for node in graph if node.op_type == "Slice" and str(node.name).startswith(f"/{_SCOPE}/"))
+    assert cut.inputs[0] is not None
+    cut.outputs[0].replace_all_uses_with(cut.inputs[0])
+    graph.remove(cut, safe=True)
+    graph.outputs[0].shape = None
+    return OnnxFile.written(model)

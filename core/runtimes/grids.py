@@ -1,0 +1,85 @@
+"""A matrix as whole numbers, with a step and a zero for each block of a row."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+BLOCK = 32  # The runtime rounds its activations by the same blocks, so an outlier spoils no more than so many.
+_SHRINKS = (0.95, 0.9, 0.85, 0.8, 0.72)
+_WEIGHTS_AT_ONCE = 2**23
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A weight is (code - zero) × step / smoothing. A file divides the input in its place."""
+
+    codes: torch.Tensor  # (output, input), as bytes.
+    steps: torch.Tensor  # (output, block)
+    zeros: torch.Tensor
+    bits: int
+    smoothing: torch.Tensor | None = None
+
+    def widened(self, by_block: torch.Tensor) -> torch.Tensor:
+        return by_block if by_block.shape[1] == 1 else by_block.repeat_interleave(BLOCK, 1)[:, : self.codes.shape[1]]
+
+    def weight(self) -> torch.Tensor:
+        weight = (self.codes.float() - self.widened(self.zeros)) * self.widened(self.steps)
+        return weight if self.smoothing is None else weight / self.smoothing
+
+    @staticmethod
+    def joined(parts: list["Grid"]) -> "Grid":
+        codes, steps, zeros = (
+            torch.cat([getattr(x, name).cpu() for x in parts]) for name in ("codes", "steps", "zeros")
+        )
+        return Grid(codes, steps, zeros, parts[0].bits, None if (x := parts[0].smoothing) is None else x.cpu())
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int
+    row_levels: int | None = None  # With it a row is one block, as integer products need, of so many levels each way.
+
+    @property
+    def codes(self) -> tuple[int, int]:
+        return (128 - self.row_levels, 128 + self.row_levels) if self.row_levels else (0, 2**self.bits - 1)
+
+    def nearest(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Grid:
+        """With the `importance` of each input, a block's largest weights may be clipped for the sake of its others."""
+        blocks = weight[:, None] if self.row_levels else _in_blocks(weight)
+        if self.bits == 8:  # Zeros of their own would cost more time than they are worth.
+            steps = blocks.abs().amax(2, keepdim=True).clamp_min(1e-12) / (self.row_levels or 127)
+            zeros = torch.full_like(steps, 128)
+        else:
+            steps, zeros = self._best_range(blocks, importance)
+        codes = self._codes(blocks, steps, zeros).flatten(1)[:, : weight.shape[1]]
+        return Grid(codes.to(torch.uint8), steps[..., 0], zeros[..., 0].to(torch.uint8), self.bits)
+
+    def _codes(self, blocks: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+        return (blocks / steps).round_().add_(zeros).clamp_(*self.codes)
+
+    def _best_range(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        low, high = blocks.amin(2, keepdim=True).clamp_max(0), blocks.amax(2, keepdim=True).clamp_min(0)
+        best = whole = (high - low).clamp_min(1e-12) / self.codes[1]
+        zeros = (-low / whole).round()
+        if importance is None:
+            return best, zeros
+
+        def error(steps: torch.Tensor) -> torch.Tensor:
+            wrong = self._codes(blocks, steps, zeros).sub_(zeros).mul_(steps).sub_(blocks)
+            return wrong.square_().mul_(_in_blocks(importance[None])).sum(2, keepdim=True)
+
+        least = error(whole)
+        for shrink in _SHRINKS:
+            is_better = (found := error(shrink * whole)) < least
+            best, least = torch.where(is_better, shrink * whole, best), torch.minimum(found, least)
+        return best, zeros
+
+
+def _in_blocks(weight: torch.Tensor) -> torch.Tensor:
+    return functional.pad(weight, (0, -weight.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+
+
+def in_parts(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Rows are rounded apart from each other, and a head has too many for one go."""
+    return weight.detach().split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
