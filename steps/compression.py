@@ -23,6 +23,7 @@ from slimgate.core.run.stage import Stage
 from slimgate.core.run.table import STAGES
 from slimgate.core.toolbox.checks import Digest
 from slimgate.steps import materializers  # The import registers them.
+from slimgate.steps.alerts import alerting_if_withheld
 from slimgate.steps.cache_volume import check_cache_volume
 from slimgate.steps.checkpoints import checkpoint
 from slimgate.steps.code import Code
@@ -74,7 +75,7 @@ def _step_of(stage: Stage) -> BaseStep:
         clock = inputs["data"].clock if "data" in inputs else None
         heading(stage.title.format(**inputs) + (f" ({clock})" if clock else ""))
         inputs |= {name: find_again(value) for name, value in inputs.items() if isinstance(value, TeacherSource)}
-        with checkpoint() if "checkpoint" in own.parameters else nullcontext() as path:
+        with checkpoint() if "checkpoint" in own.parameters else nullcontext() as path, alerting_if_withheld():
             given = inputs | {"checkpoint": path}
             outputs = stage.function(**{name: given[name] for name in own.parameters if name in given})
         if stage.artifacts[1:]:

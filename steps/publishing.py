@@ -21,6 +21,7 @@ from slimgate.core.reports.report import CUT, TEACHER, Report, build_report
 from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
+from slimgate.steps.alerts import alert_of, alerting_if_withheld
 from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.code import Code
 from slimgate.steps.compression import declare
@@ -110,8 +111,10 @@ def promote(
 ) -> Annotated[Report, "final_report"]:
     heading("Deciding on promotion")
     run_id, (_, name, number) = str(report.mlflow_run_id), str(report.registered_model).split("/")
-    promotion = consider(name, int(number), recipe, teacher, reporting)
+    with alerting_if_withheld():
+        promotion = consider(name, int(number), recipe, teacher, reporting)
     report = report.model_copy(update=step_outcomes() | {"promotion": promotion})
     runs.set_tags(run_id, {tags.DECISION: promotion.decision, tags.REASON: promotion.reason})
     runs.log_report(run_id, report)
+    alert_of(report)
     return report

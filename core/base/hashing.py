@@ -13,6 +13,7 @@ _NUMERIC_LIBRARIES = (
     "onnxruntime",
     "onnxruntime-gpu",
     "onnxscript",
+    "openvino",
     "pillow",
     "timm",
     "tokenizers",

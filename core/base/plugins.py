@@ -49,6 +49,7 @@ RUNTIMES = Plugins(
     "slimgate.runtimes",
     {
         "onnxruntime": "runtimes.onnx_runtime:OnnxRuntime",
+        "openvino": "runtimes.open_vino:OpenVino",
         "pytorch": "runtimes.pytorch:PyTorch",
     },
 )

@@ -19,7 +19,7 @@ from slimgate.core.base.plugins import RUNTIMES
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
 from slimgate.core.config.section import Auto, Count, Duration, Pairs, PartialShare, Section, Share
 
-Precision = Literal["fp32", "fp16", "int8", "w8", "w4"]
+Precision = Literal["fp32", "bf16", "fp16", "int8", "w8", "w4"]
 WEIGHTS_ONLY: tuple[Precision, ...] = ("w8", "w4")  # For language models.
 Exporter = Literal["auto", "torchscript"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
@@ -108,6 +108,8 @@ class Workload(Section):
     phase: Literal["prefill", "decode"] = "prefill"
     tensorrt: bool = False
     cuda_graphs: bool = False
+    lengths: Literal["fixed", "data"] = "fixed"
+    percentile: Literal[50, 95] = 50
     logits: Literal["all", "last"] = "all"
     operators: Literal["auto", "standard"] = "auto"
 
@@ -121,6 +123,8 @@ class Workload(Section):
     def _options_fit_the_runtime(self) -> Self:
         if (self.tensorrt or self.cuda_graphs) and (self.runtime, self.device) != ("onnxruntime", "cuda"):
             raise ValueError("tensorrt and cuda_graphs need the runtime onnxruntime and the device cuda")
+        if not RUNTIMES[self.runtime].precisions(self.device):
+            raise ValueError(f"the runtime {self.runtime} does not run on {self.device}")
         if self.logits == "last" and RUNTIMES[self.runtime].runs_module:
             raise ValueError(f"logits shapes the ONNX file, which the runtime {self.runtime} does not run")
         return self
@@ -129,6 +133,7 @@ class Workload(Section):
         size = f", {self.input_size} {'px' if self.image_size else 'tokens'}" if self.input_size else ""
         phase = ", decoding" if self.phase == "decode" else ""
         phase += ", last logits" * (self.logits == "last") + ", standard operators" * (self.operators == "standard")
+        phase += ", lengths of the data" * (self.lengths == "data") + ", p95" * (self.percentile == 95)
         device = self.device + ", TensorRT" * self.tensorrt + ", CUDA graphs" * self.cuda_graphs
         return f"{self.runtime}, {device}{size}{phase}, batch {self.batch_size}, threads {self.threads}"
 

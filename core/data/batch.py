@@ -161,6 +161,10 @@ class Reader(ABC):
     def check(self) -> None:  # noqa: B027  Images are checked when they are indexed.
         """Show now what would go wrong with this model's preprocessing."""
 
+    def lengths(self) -> list[int]:
+        """In tokens, of some of the texts."""
+        return []
+
     def mean_length(self) -> float | None:
         """In tokens."""
         return None

@@ -1,16 +1,16 @@
 """Conversations, as lists of messages. They become running text through the model's own template."""
 
 import json
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from slimgate.core.base.errors import InputError, first_line, needs_extra
+from slimgate.core.base.errors import InputError
 from slimgate.core.data.column_names import USUAL_TEXTS, find_columns
 from slimgate.core.data.columns import header, literal
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import Table
+from slimgate.core.serving.chat import ChatTemplate
+from slimgate.core.serving.requests import BadRequest
 
 CHAT = "chat"  # The role of a sample whose text is a conversation in JSON.
 
@@ -32,20 +32,12 @@ def chat_samples(path: Path, table: Table, named: str | None) -> list[Sample] | 
 
 def open_template(files: dict[str, str]) -> Callable[[Sample], str]:
     """From the files of a tokenizer."""
-    with needs_extra("transformers"):
-        from transformers import PreTrainedTokenizerFast
-
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in files.items():
-            Path(folder, name).write_text(text, encoding="utf-8")
-        tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(folder)
-    if not tokenizer.chat_template:
-        raise InputError("The data holds conversations, and this model has no chat template. Give it plain text.")
+    template = ChatTemplate(files)
 
     def render(sample: Sample) -> str:
         try:
-            return tokenizer.apply_chat_template(json.loads(sample.texts[0]), tokenize=False)
-        except Exception as error:  # A template may raise anything.
-            raise InputError(f"{sample.name}: the model's chat template refuses it: {first_line(error)}") from error
+            return template.render(json.loads(sample.texts[0]), prompting=False)
+        except BadRequest as error:
+            raise InputError(f"{sample.name}: {error}.") from error
 
     return render

@@ -1,6 +1,5 @@
-"""From the bytes of an image to its pixels, as a viewer would show them."""
+"""Open the images of a data set, and find those that are damaged."""
 
-import io
 import json
 import os
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL
-from PIL import Image, ImageOps
+from PIL import Image
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_parts
@@ -20,8 +19,8 @@ from slimgate.core.base.progress import log, track
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.digits import DIGITS, read_digit
 from slimgate.core.data.image_files import locate_image
+from slimgate.core.serving.pixels import decode, has_16_bits
 
-MOST_PIXELS = 150_000_000
 _TOGETHER = 256
 _THREADS = 4
 _TRIED_FOR_DEPTH = 500
@@ -37,48 +36,17 @@ def open_image(root: str, name: str, bit_depth: int = 16) -> Image.Image:
         raise InputError(f"Cannot read {name} of {root}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def decode(content: bytes, bit_depth: int = 16) -> Image.Image:
-    """Raises a ValueError that gives the cause."""
-    try:
-        image = Image.open(io.BytesIO(content))
-        if image.width * image.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        return _eight_bits(ImageOps.exif_transpose(image), image.format, bit_depth)
-    except Image.DecompressionBombError:
-        raise ValueError(f"it has over {MOST_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
-        raise ValueError("it is no image" if content else "it is empty") from None
-    except (OSError, SyntaxError, EOFError) as error:
-        raise ValueError(str(error)) from error
-
-
-def _has_16_bits(image: Image.Image, form: str | None) -> bool:
-    return image.mode.startswith("I;16") or (image.mode == "I" and form in ("PNG", "PPM"))
-
-
 def find_bit_depth(root: str, samples: list[Sample]) -> int:
     """Cameras and scanners put 10, 12 or 14 bits into 16. One dark image says nothing, so the brightest decides."""
     names = [x.name for x in samples if not x.name.lower().endswith((".jpg", ".jpeg"))] if root != DIGITS else []
     peaks = []
     for name in names[:: len(names) // _TRIED_FOR_DEPTH + 1]:
         with warnings.catch_warnings(action="ignore"), Image.open(locate_image(root, name)) as image:
-            peaks += [int(np.asarray(image).max())] if _has_16_bits(image, image.format) else []
+            peaks += [int(np.asarray(image).max())] if has_16_bits(image, image.format) else []
     depth = next((bits for bits in (8, 10, 12, 14) if peaks and max(peaks) < 2**bits), 16)
     if depth < 16:
         log.warning("The 16-bit images reach only %d, so they are read as %d-bit data.", max(peaks), depth)
     return depth
-
-
-def _eight_bits(image: Image.Image, form: str | None, bit_depth: int) -> Image.Image:
-    # Pillow's own conversion clips at 255 and would turn the picture white.
-    if _has_16_bits(image, form):
-        return Image.fromarray((np.asarray(image) >> bit_depth - 8).clip(max=255).astype(np.uint8))
-    if image.mode in ("I", "F"):
-        raise ValueError("its 32-bit pixels have no known range")
-    if image.has_transparency_data:
-        # What lies under a transparent pixel is arbitrary, and often the black of the drawing itself.
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
 
 
 def hash_images(root: str, samples: list[Sample], max_damaged: float) -> dict[Sample, str]:

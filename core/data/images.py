@@ -19,9 +19,9 @@ from slimgate.core.data.batch import IMAGES, Batch, Inputs, Reader
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.decoded import DecodedImages
 from slimgate.core.data.decoding import open_image
+from slimgate.core.serving.pixels import resize
 
 _WIDEST_CROP = 4 / 3
-_LONGEST_STRIP = 16  # In its short sides.
 _DECODED_BYTES = 384 * 2**20
 
 
@@ -44,12 +44,7 @@ class Preprocessing(Record):
         return len(self.mean), self.image_size, self.image_size
 
     def resize(self, image: Image.Image) -> torch.Tensor:
-        side = math.floor(self.image_size / self.crop_pct)
-        image, method = image.convert("L" if len(self.mean) == 1 else "RGB"), InterpolationMode(self.interpolation)
-        if self.crop_mode == "center" and max(image.size) > _LONGEST_STRIP * min(image.size):
-            return transforms.pil_to_tensor(_middle_of_strip(image, side, Image.Resampling[method.name]))
-        size = [side, side] if self.crop_mode == "squash" else [side]
-        return transforms.pil_to_tensor(transforms.resize(image, size, method))
+        return transforms.pil_to_tensor(resize(image, dict(self)))
 
     def center_crop(self, pixels: torch.Tensor) -> torch.Tensor:
         return transforms.center_crop(pixels, [self.image_size, self.image_size])
@@ -73,16 +68,6 @@ class Preprocessing(Record):
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:
         """Random pixels. Images are never ragged."""
         return Inputs({IMAGES: torch.randn(batch_size, *self.shape, generator=torch.Generator().manual_seed(0))})
-
-
-def _middle_of_strip(image: Image.Image, side: int, method: Image.Resampling) -> Image.Image:
-    """The middle of what a whole resize gives, which for an image of one row would take gigabytes."""
-    length, whole = max(image.size), int(side * max(image.size) / min(image.size))
-    margin = (whole - _LONGEST_STRIP * side) // 4 * 2  # Even, so that the centre crop rounds the same way.
-    start, stop, kept = margin * length / whole, (whole - margin) * length / whole, whole - 2 * margin
-    if image.width > image.height:
-        return image.resize((kept, side), method, (start, 0, stop, image.height))
-    return image.resize((side, kept), method, (0, start, image.width, stop))
 
 
 @functools.lru_cache(maxsize=8)

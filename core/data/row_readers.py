@@ -9,10 +9,9 @@ import torch
 
 from slimgate.core.data.batch import Batch, Row
 from slimgate.core.data.dataset import Sample, Split
-from slimgate.core.data.ranked_files import DOCUMENT, INDEXED, QUERY
+from slimgate.core.data.ranked_files import DOCUMENT, INDEXED
 from slimgate.core.data.tokens import TextReader, Tokenization
-
-ROLES = ("", QUERY, DOCUMENT)  # As the input `prompt` numbers them.
+from slimgate.core.serving.whole_samples import ROLES, gap_after
 
 
 class RowReader(TextReader):
@@ -55,8 +54,7 @@ class EmbeddedReader(RowReader):
     def __init__(
         self, split: Split, device: torch.device, tokenization: Tokenization, prompts: Mapping[str, str]
     ) -> None:
-        # The space that ends a prompt belongs to the next word's token.
-        gaps = [" " * prompts.get(role, "").endswith(" ") for role in ROLES]
+        gaps = [gap_after(prompts.get(role, "")) for role in ROLES]
         rows = [[x._replace(texts=(gaps[_prompt(x)] + text,)) for text in x.texts] for x in split.samples]
         super().__init__(split, device, tokenization, rows)
 

@@ -21,12 +21,12 @@ from slimgate.core.base.record import Record
 from slimgate.core.data.batch import IDS, MASK, NO_TARGET, PROMPT, TYPES, Batch, Inputs, Reader
 from slimgate.core.data.chats import CHAT, open_template
 from slimgate.core.data.dataset import Split
+from slimgate.core.serving.texts import Encoder
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
 _RUN, _RUNS_IN_A_POOL = 32, 16
 _MEASURED_TEXTS = 2000
-_MOST_CHARACTERS, _SPARE_TOKENS = 100, 8  # For a token, on average.
 _PIECE = re.compile(r".{1,65000}\S{0,500}", re.DOTALL)  # So much running text is tokenised at once.
 _SCORED_TOKENS = 512  # Each has a logit for the whole vocabulary.
 
@@ -54,6 +54,8 @@ class Tokenization(Record):
     files: dict[str, str] = {}  # In a bundle these stand beside the manifest, not in it.
     prompt_lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
     padded: bool = Field(default=False, exclude_if=lambda padded: not padded)  # To the full length, with no mask.
+    # Of the training texts, in rising order and thinned evenly, if the workload takes its lengths from the data.
+    lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
 
     @property
     def longest_text(self) -> int:
@@ -64,18 +66,12 @@ class Tokenization(Record):
         return (self.sequence_length,)
 
     def open_tokenizer(self, truncate: bool) -> Any:
-        with needs_extra("transformers"):
-            from tokenizers import Tokenizer
+        return self.encoder().cut if truncate else self.encoder().uncut
 
-        tokenizer = Tokenizer.from_str(self.files[TOKENIZER])
-        tokenizer.no_padding()
-        if self.padded:
-            tokenizer.enable_padding(pad_id=self.pad_id, length=self.sequence_length)
-        if truncate:
-            tokenizer.enable_truncation(self.longest_text)
-        else:
-            tokenizer.no_truncation()
-        return tokenizer
+    def encoder(self) -> Encoder:
+        with needs_extra("transformers"):
+            import tokenizers  # noqa: F401  Fail here, with the way to install it.
+        return Encoder(self.files[TOKENIZER], dict(self))
 
     def pad(
         self, ids: list[list[int]], types: list[list[int]] | None = None, prompts: list[int] | None = None
@@ -104,25 +100,10 @@ class TextReader(Reader):
         self, split: Split, labels: list[str] | None, device: torch.device, tokenization: Tokenization
     ) -> None:
         super().__init__(split, labels, device)
-        self._tokenization, self._tokenizer = tokenization, tokenization.open_tokenizer(truncate=True)
-
-    def _shortened(self, texts: tuple[str, ...]) -> list[str]:
-        """With the same tokens after the cut. The tokenizer would build every window, and for a pair every two."""
-        longest = self._tokenization.sequence_length
-        starts = [text[: _MOST_CHARACTERS * longest] for text in texts]
-        if len(starts) == 1 or max(map(len, starts)) <= 2 * longest:
-            return starts
-        offsets = [self._uncut.encode(text, add_special_tokens=False).offsets for text in starts]
-        # Of a pair that is cut evenly, the longer one gets the odd token.
-        ends = [longest + _SPARE_TOKENS * (1 + (len(x) > min(map(len, offsets)))) for x in offsets]
-        return [text[: x[end][0]] if len(x) > end else text for text, x, end in zip(starts, offsets, ends, strict=True)]
-
-    @functools.cached_property
-    def _uncut(self) -> Any:
-        return self._tokenization.open_tokenizer(truncate=False)
+        self._tokenization, self._encoder = tokenization, tokenization.encoder()
 
     def encode(self, index: int) -> Any:
-        return self._tokenizer.encode(*self._shortened(self.split.samples[index].texts))
+        return self._encoder.encode(self.split.samples[index].texts)
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         encoded = list(map(self.encode, indices))
@@ -136,6 +117,9 @@ class TextReader(Reader):
                 "%d of %d texts that were measured are cut to workload.sequence_length, %d tokens.",
                 *(cut, len(lengths), longest),
             )
+
+    def lengths(self) -> list[int]:
+        return [min(length, self._tokenization.longest_text) for length in self._lengths]
 
     def mean_length(self) -> float:
         return statistics.fmean(min(length, self._tokenization.sequence_length) for length in self._lengths)
@@ -157,7 +141,7 @@ class TextReader(Reader):
     @functools.cached_property
     def _lengths(self) -> list[int]:
         texts = (self.split.samples[index].texts for index in self.spread(_MEASURED_TEXTS))
-        return [len(self._uncut.encode(*self._shortened(x))) for x in texts]
+        return [len(self._encoder.uncut.encode(*self._encoder.shortened(x))) for x in texts]
 
 
 class WindowReader(Reader):

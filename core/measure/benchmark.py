@@ -41,6 +41,10 @@ class Performance(Record):
     compressed_bytes: int | None = None
     latencies_ms: list[float] = []  # Timed calls in rising order, thinned evenly.
 
+    def latency_ms(self, workload: Workload) -> float:
+        """The one that a target is for."""
+        return self.p95_ms if workload.percentile == 95 else self.median_ms
+
 
 class Benchmark(Record):
     workload: Workload

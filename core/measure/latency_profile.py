@@ -139,7 +139,7 @@ def make_probe(teacher: Bundle, profile: LatencyProfile, target: Target, base: B
     def probe(plan: Plan, pairs: Count) -> float:
         comparison = prober(plan, effort.count(pairs, usual=120, least=30))
         # A machine's speed drifts, and a ratio with it. The target has to hold in its worse moments too.
-        slower = max(1.0, float(np.median(comparison.baseline)) / profile.teacher_ms) if target.latency_ms else 1.0
+        slower = max(1.0, comparison.baseline_ms / profile.teacher_ms) if target.latency_ms else 1.0
         return slower / comparison.speedup_interval()[0]
 
     return probe
@@ -159,7 +159,7 @@ def profile_latency(
     latencies = [1 / comparison.speedup for comparison in comparisons]
     cost = fit_cost_model(count_work(teacher), [teacher.structure.fractions(plan) for plan in plans], latencies)
     floor = 1 / comparisons[0].speedup_interval()[1]  # Noise must not refuse a target.
-    teacher_ms = float(np.median([np.median(comparison.baseline) for comparison in comparisons]))
+    teacher_ms = float(np.median([comparison.baseline_ms for comparison in comparisons]))
     log.info("The teacher takes %.3g ms; narrower layers can reach %.1f× at most.", teacher_ms, 1 / floor)
     if workload.device == "cuda" and latencies[0] > _IDLE_FLOOR * latencies[1]:
         log.warning(

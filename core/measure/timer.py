@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, cycle
 
 import numpy as np
 
-from slimgate.core.base.errors import InputError, Withheld
+from slimgate.core.base.errors import InputError, Withheld, needs_extra
 from slimgate.core.base.hardware import identify_hardware, pick_device, yield_gpu_memory
 from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.host import Host
@@ -23,6 +24,7 @@ _PAIRS_PER_SESSION = 30
 # Very fast models get more pairs than were asked for, because one short moment is no fair sample.
 _LEAST_SECONDS_PER_PAIR = 0.004
 _RESAMPLES = 1000
+_LENGTHS = 20
 _TOLERANCE, _ROUGH_TOLERANCE = 0.05, 0.15
 _WAKING_SECONDS = 2e-4  # A sleeping thread waits up to so long for a core, even for an idle one.
 _TICKS_SECONDS = 0.03
@@ -37,18 +39,30 @@ class Comparison:
     baseline: np.ndarray
     candidate: np.ndarray
     disturbed: float = 0.0  # The share of pairs that waited for a core, in the worst session.
+    percentile: int = 50  # Of the latency that counts.
+
+    @property
+    def baseline_ms(self) -> float:
+        return float(np.percentile(self.baseline, self.percentile))
 
     @property
     def speedup(self) -> float:
-        return float(np.median(self.baseline / self.candidate))
+        return float(self._ratio(self.baseline, self.candidate))
+
+    def _ratio(self, baseline: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+        """Pairs cancel a machine's drift, but the slow calls of two models do not come in pairs."""
+        if self.percentile == 50:
+            return np.median(baseline / candidate, axis=(-2, -1))
+        return np.divide(*(np.percentile(x, self.percentile, axis=(-2, -1)) for x in (baseline, candidate)))
 
     def speedup_interval(self) -> tuple[float, float]:
         """A 95% bootstrap interval. Sessions are resampled too, because each has its own memory layout."""
-        ratios = self.baseline / self.candidate
-        rng = np.random.default_rng(0)
-        sessions = rng.integers(len(ratios), size=(_RESAMPLES, len(ratios), 1))
-        pairs = rng.integers(ratios.shape[1], size=(_RESAMPLES, *ratios.shape))
-        low, high = np.quantile(np.median(ratios[sessions, pairs], axis=(1, 2)), [0.025, 0.975])
+        rng, shape = np.random.default_rng(0), self.baseline.shape
+        drawn = (
+            rng.integers(shape[0], size=(_RESAMPLES, shape[0], 1)),
+            rng.integers(shape[1], size=(_RESAMPLES, *shape)),
+        )
+        low, high = np.quantile(self._ratio(self.baseline[drawn], self.candidate[drawn]), [0.025, 0.975])
         return float(low), float(high)
 
     def is_steady(self, tolerance: float) -> bool:
@@ -57,7 +71,9 @@ class Comparison:
 
 
 def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: int, host: Host) -> Comparison:
-    """`open_pair` loads the baseline and the candidate afresh. Raises `Withheld` if the machine stays too busy."""
+    """`open_pair` loads both afresh, and gives their runners in turn for each shape.
+
+    Raises `Withheld` if the machine stays too busy."""
     wanted, size = math.ceil(pairs / _PAIRS_PER_SESSION), 0
     # Who asks for under one session, as the profile does for each of its many plans, wants a rough figure.
     tolerance = _TOLERANCE if pairs >= _PAIRS_PER_SESSION else _ROUGH_TOLERANCE
@@ -68,6 +84,7 @@ def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: in
         while len(repeats) < _FEWEST_REPEATS or sum(repeats) < _PATIENCE_SECONDS:
             start, session = host.now(), _Session(open_pair(), workload, host)
             size = size or math.ceil(pairs / wanted * max(1, _LEAST_SECONDS_PER_PAIR / session.fastest_pair))
+            size += -size % session.shapes
             # If precedence did not help, a CPU quota may be the cause, and rests let that refill.
             timed, share = session.time(size, rest=min(max(0, failures - 1), _LONGEST_REST))
             del session
@@ -77,7 +94,7 @@ def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: in
             sessions += [timed] if timed else []
             if len(sessions) >= wanted:
                 milliseconds = 1000 * np.array(sessions)
-                comparison = Comparison(milliseconds[..., 0], milliseconds[..., 1], disturbed)
+                comparison = Comparison(milliseconds[..., 0], milliseconds[..., 1], disturbed, workload.percentile)
                 if comparison.is_steady(tolerance):
                     return comparison
             if not timed or len(sessions) >= wanted:
@@ -89,11 +106,12 @@ def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: in
 
 class _Session:
     def __init__(self, runners: list[Runner], workload: Workload, host: Host) -> None:
-        self._runners, self._workload, self._host = runners, workload, host
+        self._workload, self._host = workload, host
         # One thread's CPU time is its latency on a core of its own. That of several says nothing of how they overlap.
         self._by_cpu_time = (workload.device, workload.threads) == ("cpu", 1) and host.has_fine_cpu_clock
         self._off_core = self._in_calls = 0.0
-        self.fastest_pair = min(sum(self._pair(0)[0]) for _ in range(_WARMUP_CALLS))
+        self.shapes, self._turns = len(runners) // 2, cycle(zip(runners[::2], runners[1::2], strict=True))
+        self.fastest_pair = min(sum(self._pair(0)[0]) for _ in range(max(_WARMUP_CALLS, self.shapes)))
 
     def time(self, size: int, rest: int) -> tuple[list[list[float]], float]:
         """The seconds of `size` pairs, or of none if most were spoilt, and the share that was disturbed."""
@@ -116,11 +134,11 @@ class _Session:
         return kept if len(kept) == size else [], 1 - sum(calm) / len(calm)
 
     def _pair(self, rest: int) -> tuple[list[float], bool]:
-        host, workload = self._host, self._workload
+        host, workload, runners = self._host, self._workload, next(self._turns)
         if rest:  # Or the baseline alone would pay for waking the cores.
-            self._call(self._runners[1])
+            self._call(runners[1])
         waited = 0.0 if self._by_cpu_time else host.waited()
-        walls, on_core = zip(*map(self._call, self._runners), strict=True)
+        walls, on_core = zip(*map(self._call, runners), strict=True)
         if rest:
             host.sleep(rest * sum(walls))
         waited = 0.0 if self._by_cpu_time else abs(host.waited() - waited)
@@ -138,8 +156,15 @@ class _Session:
         return on_device or wall, on_core
 
 
+def check_installed(workload: Workload) -> None:
+    if not find_runtime(workload.runtime).is_installed():
+        with needs_extra(workload.runtime):
+            raise ModuleNotFoundError(name=workload.runtime)
+
+
 def check_workload(workload: Workload) -> None:
     pick_device(workload.device)
+    check_installed(workload)
     if workload.threads > (cores := identify_hardware().cores):
         raise InputError(f"workload.threads is {workload.threads}, but this machine has {cores} cores to time on.")
 
@@ -148,14 +173,31 @@ def timed_inputs(spec: ModelSpec, workload: Workload) -> Arrays:
     return spec.task.timed_inputs(spec.preprocessing.example(workload.batch_size), workload).arrays()
 
 
-def time_against(baseline: Bundle | Stored, candidate: Bundle | Stored, workload: Workload, pairs: int) -> Comparison:
+def timed_requests(spec: ModelSpec, workload: Workload) -> list[Arrays]:
+    """One of the full size, or several that are as long as the data's batches would be."""
+    whole = timed_inputs(spec, workload)
+    if workload.lengths == "fixed":
+        return [whole]
+    if not (known := getattr(spec.preprocessing, "lengths", None)):
+        raise InputError("workload.lengths is data, and only a run with that setting measures those.")
+    # A batch is padded to its longest text. Neighbours differ, as requests do.
+    shares = ((7 * np.arange(_LENGTHS) % _LENGTHS + 0.5) / _LENGTHS) ** (1 / workload.batch_size)
+    lengths = np.quantile(known, shares, method="nearest")
+    return [{name: x[:, :length].copy() if x.ndim > 1 else x for name, x in whole.items()} for length in lengths]
+
+
+def time_against(
+    baseline: Bundle | Stored, candidate: Bundle | Stored, workload: Workload, pairs: int, other: Workload | None = None
+) -> Comparison:
+    """The candidate may have an `other` workload, in another runtime."""
     yield_gpu_memory()
-    runtime, models = find_runtime(workload.runtime), (baseline, candidate)
+    other, requests = other or workload, timed_requests(candidate.spec, workload)
 
     def open_pair() -> list[Runner]:
-        if baseline is candidate:  # Two sessions of a large model might not fit.
-            return 2 * [runtime.runner(baseline, workload, timed_inputs(baseline.spec, workload))]
-        return [runtime.runner(x, workload, timed_inputs(x.spec, workload)) for x in models]
+        first = find_runtime(workload.runtime).runners(baseline, workload, requests)
+        # Two sessions of a large model might not fit.
+        second = first if baseline is candidate else find_runtime(other.runtime).runners(candidate, other, requests)
+        return list(chain.from_iterable(zip(first, second, strict=True)))
 
     return compare(open_pair, workload, pairs, Host())
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.serving.whole_samples import class_names
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,6 @@ class Vocabulary:
             positive = matched.get(signs["1"], 1)
             return {signs["-1"]: 1 - positive, signs["1"]: positive}
         return matched
-
-
-def class_names(labels: list[str]) -> list[str]:
-    """A lone label is that of a lone logit: the name of its positive class, or just the output's number."""
-    if len(labels) != 1:
-        return labels
-    return ["0", "1"] if labels[0] in ("0", "1") else [f"not {labels[0]}", *labels]
 
 
 def check_distinct(matched: dict[str, int]) -> None:

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import numpy as np
+from typing import cast
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.journal import Shortcut
@@ -42,9 +41,10 @@ def choose_precision(
     static: bool,
 ) -> PrecisionPlan:
     """The candidate whose speed is worth most after its damage, at the rate that pruning would charge for it."""
-    full, free, generates = tuned_full(teacher, workload), wanted == "auto", wide_head(teacher.model) is not None
-    lower = [x for x in workload.precisions[1:] if x == wanted or (free and (generates or x not in WEIGHTS_ONLY))]
-    if not lower:
+    full, free = tuned_full(teacher, workload), wanted == "auto"
+    if not (free or find_runtime(workload.runtime).has_hardware_for(cast(Precision, wanted))):
+        raise InputError(f"This CPU has no instructions for {wanted}. Use --precision fp32 or auto.")
+    if not (lower := [x for x in draft_plans(teacher, workload, full, static)[1:] if free or x.name == wanted]):
         return full
     baseline = export_baseline(teacher, workload.runtime, full.baseline)
     needed = _needed_speedup(baseline, target, workload) if free else math.inf
@@ -53,9 +53,9 @@ def choose_precision(
         return full
 
     trials = _Trials(teacher, baseline, Feed(data, teacher), workload, config, target if free else None, needed)
-    for name in sorted(lower, key=lambda name: name != "w8"):  # That loses next to nothing, and may be enough.
+    for plan in sorted(lower, key=lambda plan: plan.name != "w8"):  # That loses next to nothing, and may be enough.
         if trials.best_worth < math.log2(needed) - _UNBEATABLE:
-            trials.try_precision(tune(teacher, _first_plan(full, name, workload, static, generates), workload))
+            trials.try_precision(tune(teacher, plan, workload))
     if trials.best:
         return trials.best
     if not free:
@@ -66,17 +66,21 @@ def choose_precision(
     return full.model_copy(update={"alone": trials.first})
 
 
-def _first_plan(
-    full: PrecisionPlan, name: Precision, workload: Workload, static: bool, generates: bool
-) -> PrecisionPlan:
-    changes = {
-        "name": name,
-        "static": static,
-        "half": name in WEIGHTS_ONLY and workload.device == "cuda",
-        "by_token": generates and name == "int8" and not (static or workload.tensorrt),
-    }
+def draft_plans(
+    teacher: Bundle, workload: Workload, full: PrecisionPlan | None = None, static: bool = False
+) -> list[PrecisionPlan]:
+    """One for each precision that this model can have on this machine, from fp32 down."""
+    full, generates = full or PrecisionPlan.full(workload, teacher), wide_head(teacher.model) is not None
+    by_token = generates and not (static or workload.tensorrt)
     # A GPU's kernels bear all eight bits, whatever those of its host do.
-    return full.model_copy(update=changes | ({"levels": 127} if workload.tensorrt else {}))
+    shared = {"static": static} | ({"levels": 127} if workload.tensorrt else {})
+    plans = [full]
+    for name in filter(find_runtime(workload.runtime).has_hardware_for, workload.precisions[1:]):
+        own = {"half": name in WEIGHTS_ONLY and workload.device == "cuda", "by_token": by_token and name == "int8"}
+        plans += (
+            [full.model_copy(update=shared | own | {"name": name})] if generates or name not in WEIGHTS_ONLY else []
+        )
+    return plans
 
 
 @dataclass
@@ -115,7 +119,10 @@ class _Trials:
             damage = measure_sensitivity(self.teacher, plan.name, self.feed)
             plan = choose_bits(plan, damage, sizes, self._draft_speedup, _LEAST_GAIN * self.needed, self._price)
         yield plan
-        ranked, count = [] if plan.name in WEIGHTS_ONLY else rank_sensitivity(self.teacher, plan.name, self.feed), 1
+        ranked, count = (
+            [] if plan.name in (*WEIGHTS_ONLY, "bf16") else rank_sensitivity(self.teacher, plan.name, self.feed),
+            1,
+        )
         while count < len(ranked):
             yield plan.model_copy(update={"float_layers": ranked[:count]})
             count *= 2
@@ -152,5 +159,5 @@ class _Trials:
 def _needed_speedup(baseline: Bundle, target: Target, workload: Workload) -> float:
     if target.latency_ms is None:
         return target.speedup or math.inf
-    teacher_ms = np.median(time_against(baseline, baseline, workload, _TIMED_PAIRS).baseline)
+    teacher_ms = time_against(baseline, baseline, workload, _TIMED_PAIRS).baseline_ms
     return float(_CLEAR_MARGIN * teacher_ms / target.latency_ms)

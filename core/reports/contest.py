@@ -14,10 +14,11 @@ from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import open_reader
-from slimgate.core.models.labels import class_names
 from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.serving.whole_samples import class_names
 
 _LENIENT_DROP = 5.0
+_TIMED_ONLY = {"lengths": None}  # They follow the data, and the contest times both models on the challenger's.
 
 Decision = Literal["promoted", "kept", "pending", "rejected", "incomparable", "off"]
 
@@ -77,7 +78,7 @@ def why_incomparable(champion: ModelSpec, served_on: Workload, challenger: Model
         )
     if served_on != workload:
         return f"is for another workload ({served_on})"
-    if champion.preprocessing != challenger.preprocessing:
+    if {**dict(champion.preprocessing), **_TIMED_ONLY} != {**dict(challenger.preprocessing), **_TIMED_ONLY}:
         return "has other preprocessing or another tokenizer"
     return None
 

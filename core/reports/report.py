@@ -160,10 +160,11 @@ def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
 def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> list[str]:
     # A model timed against itself gives 1 only up to noise.
     is_teacher = shipped.has_teacher_graph and shipped.precision == "fp32"
+    latency, which = benchmark.student.latency_ms(benchmark.workload), "p95 " * (benchmark.workload.percentile == 95)
     if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
-        return [f"the speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×"]
-    if target.latency_ms is not None and benchmark.student.median_ms > target.latency_ms:
-        return [f"the latency is {benchmark.student.median_ms:.4g} ms, and the target was {target.latency_ms:g}"]
+        return [f"the {which}speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×"]
+    if target.latency_ms is not None and latency > target.latency_ms:
+        return [f"the {which}latency is {latency:.4g} ms, and the target was {target.latency_ms:g}"]
     return []
 
 
@@ -180,9 +181,10 @@ def build_report(
 ) -> Report:
     plan, structure = shipped.spec.plan, shipped.structure
     missed = missed_latency(target, shipped, benchmark)
-    if missed and profile and benchmark.teacher.median_ms > _SLOWER_MACHINE * profile.teacher_ms:
+    teacher_ms = benchmark.teacher.latency_ms(benchmark.workload)
+    if missed and profile and teacher_ms > _SLOWER_MACHINE * profile.teacher_ms:
         missed[-1] += (
-            f" (the machine seems busy: the teacher took {benchmark.teacher.median_ms:.3g} ms, against "
+            f" (the machine seems busy: the teacher took {teacher_ms:.3g} ms, against "
             f"{profile.teacher_ms:.3g} in the profile; another benchmark.pairs times it again)"
         )
 

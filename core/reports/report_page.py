@@ -31,7 +31,7 @@ def _histogram(report: Report) -> dict[str, Any] | None:
     end = 1.1 * max(float(np.quantile(values, _SHOWN_SHARE)) for values in calls.values())
     counts = {role: np.histogram(np.minimum(values, end), _BINS, (0, end))[0] for role, values in calls.items()}
     target = report.target
-    wanted = report.teacher.median_ms / target.speedup if target.speedup else target.latency_ms
+    wanted = report.teacher.latency_ms(report.workload) / target.speedup if target.speedup else target.latency_ms
     return {
         "heights": {role: (values / values.max()).tolist() for role, values in counts.items()},
         "ticks": [(share, share * end) for share in (0, 0.25, 0.5, 0.75, 1)],

@@ -1,22 +1,28 @@
 """What pruning can do for a model on a workload. It takes no data and trains nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.base.plugins import TASKS
+from slimgate.core.base.plugins import RUNTIMES, TASKS
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.latency_profile import profile_latency
-from slimgate.core.measure.timer import check_workload
+from slimgate.core.measure.timer import check_workload, export_for_timing, time_against
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import Effort
 from slimgate.core.models.source import locate_teacher
 from slimgate.core.models.task import check_task
+from slimgate.core.precision.selection import draft_plans
 from slimgate.core.pruning.checks import check_supported
+from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.structure.limits import Limits
 
 _SECTIONS = ("model", "workload", "pruning", "profile")
+_PAIRS = 30
 
 
 class SiteSummary(Record):
@@ -27,12 +33,21 @@ class SiteSummary(Record):
     time_share: float  # Of the teacher's latency, by the cost model: what would go with all of the site's units.
 
 
+class Alternative(Record):
+    """The unpruned model in another runtime or precision. Only a run can say what that does to its answers."""
+
+    runtime: str
+    precision: str
+    speedup: float  # Over fp32 in the workload's own runtime.
+
+
 class Inspection(Record):
     sites: list[SiteSummary]
     left_whole: dict[str, str]
     workload: Workload
     teacher_ms: float
     best_speedup: float
+    alternatives: list[Alternative]
 
 
 def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
@@ -66,4 +81,19 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
         workload=teacher.spec.sized(recipe.workload),
         teacher_ms=profile.teacher_ms,
         best_speedup=1 / profile.floor,
+        alternatives=list(_alternatives(teacher, recipe.workload)),
     )
+
+
+def _alternatives(teacher: Bundle, own: Workload) -> Iterator[Alternative]:
+    baseline = export_baseline(teacher, own.runtime, PrecisionPlan.full(own, teacher).baseline)
+    pairs = Effort.of_timing(teacher, own).count("auto", _PAIRS, least=6)
+    for name in (name for name in RUNTIMES.names() if find_runtime(name).is_installed()):
+        try:
+            workload = own if name == own.runtime else Workload.model_validate(dict(own) | {"runtime": name})
+        except ValueError:  # It lacks this device, or one of these options.
+            continue
+        for plan in draft_plans(teacher, workload):
+            if (name, plan.name) != (own.runtime, "fp32"):
+                timing = time_against(baseline, export_for_timing(teacher, plan, name), own, pairs, workload)
+                yield Alternative(runtime=name, precision=plan.name, speedup=timing.speedup)

@@ -30,7 +30,17 @@ from slimgate.core.runtimes.runtime import find_runtime
 _TIMING_KEYS = (
     *(
         f"workload.{name}"
-        for name in ("runtime", "device", "batch_size", "threads", "phase", "tensorrt", "cuda_graphs")
+        for name in (
+            "runtime",
+            "device",
+            "batch_size",
+            "threads",
+            "phase",
+            "tensorrt",
+            "cuda_graphs",
+            "lengths",
+            "percentile",
+        )
     ),
     *("target.speedup", "target.latency_ms", "benchmark.pairs", "model.architecture"),
     *(f"throughput.{name}" for name in ThroughputConfig.model_fields),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from slimgate.core.base.clock import Clock
@@ -48,6 +49,7 @@ from slimgate.core.training import distill, supervised
 from slimgate.core.training.sharded import ShardedDistillation, is_sharded
 
 _REASONS_SHOWN = 5
+_LENGTHS_KEPT = 201
 
 
 def fingerprint(
@@ -94,6 +96,7 @@ def load_teacher(
     input_size: int | None,
     keep_all_classes: bool,
     train: bool | str,
+    lengths: str = "fixed",
 ) -> tuple[Bundle, bool]:
     teacher, untaught = task_of(source.architecture).teacher_for(source, data, input_size, keep_all_classes, train)
     teacher = check_supported(teacher.spec.task.fitted(teacher, data))
@@ -105,7 +108,17 @@ def load_teacher(
         log.info("The data has no labels, so the student is judged by its agreement with the teacher.")
     for split in (data.train, data.holdout, reporting):
         open_reader(split, teacher.spec, torch.device("cpu")).check()
-    return teacher, untaught
+    return _with_lengths(teacher, data) if lengths == "data" else teacher, untaught
+
+
+def _with_lengths(teacher: Bundle, data: TrainingData) -> Bundle:
+    found = open_reader(data.train, teacher.spec, torch.device("cpu")).lengths()
+    lengths = np.quantile(found, np.linspace(0, 1, _LENGTHS_KEPT), method="nearest").tolist()
+    log.info(
+        "Texts are timed at their own lengths: %d tokens in the middle, and up to %d.", np.median(found), max(found)
+    )
+    preprocessing = teacher.spec.preprocessing.model_copy(update={"lengths": lengths})
+    return Bundle(teacher.model, teacher.spec.model_copy(update={"preprocessing": preprocessing}))
 
 
 def train_teacher(

@@ -35,7 +35,7 @@ def _beside(recipe: Recipe) -> MaskedConfig:
 STAGES = [
     Stage(stages.load_teacher, "Loading the teacher",
           lambda r, made: (made.source, made.data, made.reporting, r.workload.input_size, r.model.keep_all_classes,
-                           r.train_teacher.enabled),
+                           r.train_teacher.enabled, r.workload.lengths),
           {"teacher": "loaded_teacher", "untaught": "needs_training"}, nodes="any"),
     Stage(check_options, "Checking the options and their files",
           lambda r, made: (made.teacher, made.data, r),

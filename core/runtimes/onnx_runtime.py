@@ -106,6 +106,11 @@ class OnnxRuntime(Runtime):
     def runner(self, model: Any, workload: Workload, example: dict[str, np.ndarray]) -> "OnnxRunner":
         return OnnxRunner(model.onnx, model.precision, workload, example)
 
+    def runners(self, model: Any, workload: Workload, examples: list[dict[str, np.ndarray]]) -> list[Any]:
+        first = self.runner(model, workload, examples[0])
+        shared = None if workload.cuda_graphs else first.session  # A captured graph has one shape.
+        return [first, *(OnnxRunner(model.onnx, model.precision, workload, x, session=shared) for x in examples[1:])]
+
     def predictor(self, model: Any, device: str, threads: int) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
         providers = choose_providers(model.onnx, Workload.model_validate({"device": device}), model.precision)
         session = open_session(with_all_logits(model.onnx), device, threads, providers)
@@ -211,9 +216,10 @@ class OnnxRunner:
         workload: Workload,
         example: dict[str, np.ndarray],
         trace: Path | None = None,
+        session: onnxruntime.InferenceSession | None = None,
     ) -> None:
         device, providers = workload.device, choose_providers(onnx, workload, precision)
-        self.session = open_session(onnx, device, workload.threads, providers, trace)
+        self.session = session or open_session(onnx, device, workload.threads, providers, trace)
         self._binding, inputs = self.session.io_binding(), with_blank_cache(self.session, example)
         shares_cache = Tuning.among(self.session.get_modelmeta().custom_metadata_map).operators == "cached"
         if shares_cache:  # It has room for the new tokens, as that of a server has.

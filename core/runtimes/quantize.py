@@ -49,6 +49,7 @@ class PrecisionPlan(Record):
     wide_layers: list[str] = []  # Those that keep 8 bits in w4.
     half: bool = False  # Whether all but the packed weights is in fp16, as on CUDA.
     by_token: bool = False  # Whether int8 gives each token a scale of its own, as for a language model.
+    for_tensorrt: bool = False
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
     alone: Shortcut | None = None  # The teacher in the lower precision, if that was tried.
@@ -59,7 +60,7 @@ class PrecisionPlan(Record):
     def full(cls, workload: Workload, teacher: Bundle) -> "PrecisionPlan":
         """In fp32, and with nothing measured."""
         first = Tuning.first(workload, can_cache(teacher.model))
-        return cls(name="fp32", runtime=workload.runtime, tuning=first, baseline=first)
+        return cls(name="fp32", runtime=workload.runtime, for_tensorrt=workload.tensorrt, tuning=first, baseline=first)
 
     @property
     def packs(self) -> bool:
@@ -73,8 +74,8 @@ class PrecisionPlan(Record):
 
 def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]) -> Bundle:
     """`calibration` is read only for static int8."""
-    if plan.name == "fp32":
-        return exported
+    if plan.name in ("fp32", "bf16"):  # A runtime that has bf16 rounds the file as it loads it.
+        return replace(exported, precision=plan.name)
     if plan.packs:
         return packed(exported, plan, nearest_grids(exported, plan))
     return _converted(exported, plan, calibration)
@@ -135,7 +136,7 @@ def _quantize(
     """The whole graph, or only the products with weights."""
     _inline_shared_weights(model)
     source, target = OnnxFile.of(model), OnnxFile()
-    kinds, for_tensorrt = list(_WEIGHTED_OPERATIONS) if whole else ["MatMul"], plan.tuning.operators == "standard"
+    kinds, for_tensorrt = list(_WEIGHTED_OPERATIONS) if whole else ["MatMul"], plan.for_tensorrt
     if for_tensorrt:  # Attention's own products stay in float, where TensorRT fuses them.
         weights = {tensor.name for tensor in model.graph.initializer}
         excluded = excluded + [x.name for x in model.graph.node if x.op_type == "MatMul" and x.input[1] not in weights]
@@ -146,7 +147,7 @@ def _quantize(
         "nodes_to_exclude": excluded,
         "use_external_data_format": source.is_split,
     }
-    if not (whole or plan.static or for_tensorrt):
+    if not (whole or plan.static or for_tensorrt or plan.runtime == "openvino"):  # That has no dynamic kernels.
         quantize_dynamic(source.path, target.path, op_types_to_quantize=kinds, **shared)
         return target.tidied()
     static = partial(quantize_static, source.path, target.path, _Calibration(calibration), QuantFormat.QDQ, **shared)

@@ -40,6 +40,13 @@ class Runtime(ABC):
     def precisions(self, device: str) -> tuple[Precision, ...]:
         """Those that it has kernels for, from fp32 down."""
 
+    def is_installed(self) -> bool:
+        return True
+
+    def has_hardware_for(self, precision: Precision) -> bool:
+        """On this machine, which need not be the one that reads the recipe."""
+        return True
+
     def export(self, exported: "Bundle", plan: "PrecisionPlan", calibration: "Iterable[Inputs]") -> "Bundle":
         """From the fp32 file to the one that ships."""
         from slimgate.core.runtimes.quantize import convert
@@ -48,6 +55,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def runner(self, model: Any, workload: Workload, example: "Arrays") -> Runner: ...
+
+    def runners(self, model: Any, workload: Workload, examples: "list[Arrays]") -> list[Runner]:
+        """For requests of several shapes, which a server would give to one session."""
+        return [self.runner(model, workload, example) for example in examples]
 
     @abstractmethod
     def predictor(self, model: Any, device: str, threads: int) -> "Callable[[Arrays], np.ndarray]":

@@ -15,7 +15,7 @@ _KEY = "slimgate.tuning"
 
 class Tuning(Record):
     # The usual ones have ONNX Runtime's attention in encoders, and the fused ones are for CUDA. The cached ones let a
-    # decoder on a CPU write to its cache in place. TensorRT imports only the standard ones.
+    # decoder on a CPU write to its cache in place. TensorRT and OpenVINO import only the standard ones.
     operators: Literal["usual", "standard", "fused", "cached"] = "usual"
     nhwc: bool = False  # Whether the CUDA provider keeps feature maps with their channels last.
     last_logits: bool = False
@@ -27,7 +27,7 @@ class Tuning(Record):
     def first(cls, workload: Workload, can_cache: bool = False) -> "Tuning":
         """Until a measurement has chosen another."""
         last_logits = workload.logits == "last"
-        if workload.tensorrt or workload.operators == "standard":
+        if workload.tensorrt or workload.runtime == "openvino" or workload.operators == "standard":
             return cls(operators="standard", last_logits=last_logits)
         caches = can_cache and (workload.runtime, workload.device) == ("onnxruntime", "cpu")
         return cls(operators="cached" if caches else "usual", last_logits=last_logits)

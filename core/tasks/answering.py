@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +17,14 @@ from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.question_files import NO_ANSWER, list_questions
 from slimgate.core.data.row_readers import by_sample
-from slimgate.core.data.windows import NOWHERE, OverlapReader, Question, cut_context
+from slimgate.core.data.windows import OverlapReader, Question
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.serving.windows import Span, best_span, cut_context
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.measured import Measure, Measured
 from slimgate.core.tasks.text import TEXT_KEYS, Encoder, TrainedOnTexts, as_encoder
 
-_LONGEST_ANSWER = 30  # In tokens.
 _OUTPUTS = ("start_logits", "end_logits")
 
 
@@ -34,14 +34,6 @@ class Answerer(Encoder):
     def finish(self, output: Any, mask: torch.Tensor) -> Any:
         pair = output.start_logits, output.end_logits
         return torch.cat(pair, 1) if self.joins else pair
-
-
-class _Span(NamedTuple):
-    """The best of a window."""
-
-    score: float
-    text: str
-    abstaining: float  # The score of the first token, which says that there is no answer.
 
 
 class Answering(Measured, Choice, TrainedOnTexts):
@@ -85,8 +77,9 @@ class Answering(Measured, Choice, TrainedOnTexts):
     def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
         return super().direction(_halves(rows), temperature, generator).reshape(rows.shape)
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[_Span]:
-        return [_best_span(logits, row) for logits, row in zip(rows.numpy(), truth, strict=True)]
+    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[Span]:
+        pairs = rows.unflatten(1, (2, -1)).numpy()
+        return [best_span(starts, ends, row.detail) for (starts, ends), row in zip(pairs, truth, strict=True)]
 
     def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
         right = [truth[places[0]].sample.truth for places in by_sample(truth)]
@@ -104,23 +97,13 @@ def _halves(rows: torch.Tensor) -> torch.Tensor:
     return rows.reshape(2 * len(rows), -1)
 
 
-def _best_span(logits: np.ndarray, row: Row) -> _Span:
-    starts, ends = logits.reshape(2, -1)
-    inside, abstaining = np.flatnonzero(row.detail[:, 0] != NOWHERE), float(starts[0] + ends[0])
-    if not len(inside):
-        return _Span(-np.inf, NO_ANSWER, abstaining)
-    lengths = inside[None] - inside[:, None]
-    scores = np.where((lengths >= 0) & (lengths < _LONGEST_ANSWER), starts[inside, None] + ends[inside], -np.inf)
-    first, last = inside[list(np.unravel_index(scores.argmax(), scores.shape))]
-    return _Span(float(scores.max()), row.sample.texts[1][row.detail[first, 0] : row.detail[last, 1]], abstaining)
-
-
-def _answers(kept: list[_Span], truth: list[Row]) -> list[str]:
+def _answers(kept: list[Span], truth: list[Row]) -> list[str]:
     """Only where the data has questions with no answer may a model give none."""
     may_abstain, answers = any(row.sample.truth == (NO_ANSWER,) for row in truth), []
-    for spans in ([kept[place] for place in places] for places in by_sample(truth)):
-        best = max(spans, key=lambda span: span.score)
-        answers.append(NO_ANSWER if may_abstain and min(x.abstaining for x in spans) > best.score else best.text)
+    for places in by_sample(truth):
+        best, context = max((kept[x] for x in places), key=lambda span: span.score), truth[places[0]].sample.texts[1]
+        abstains = may_abstain and min(kept[x].abstaining for x in places) > best.score
+        answers.append(NO_ANSWER if abstains else context[best.start : best.end])
     return answers
 
 

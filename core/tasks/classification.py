@@ -15,11 +15,12 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.models.architecture import Architecture, renew_head, select_outputs
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.labels import Vocabulary, check_distinct, class_names
+from slimgate.core.models.labels import Vocabulary, check_distinct
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Predictor
+from slimgate.core.serving.whole_samples import class_names
 from slimgate.core.tasks import teacher_checks
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.heads import check_training_is_meant, with_labels

@@ -16,10 +16,11 @@ from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split, TrainingData
 from slimgate.core.data.row_readers import by_sample
 from slimgate.core.data.tagged_files import ENTITY_TAG, list_tagged
-from slimgate.core.data.windows import NOWHERE, OverlapReader, Words, cut_sentence
+from slimgate.core.data.windows import OverlapReader, Words
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
+from slimgate.core.serving.windows import NOWHERE, cut_sentence
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.heads import output_of, with_head_for, with_labels
 from slimgate.core.tasks.measured import Measure, Measured

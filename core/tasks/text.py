@@ -34,7 +34,7 @@ from slimgate.core.structure.describe import find_family
 from slimgate.core.structure.families.decoders import LIKE_LLAMA
 from slimgate.core.structure.layers import Wrapper, weighted_layers
 
-TEXT_KEYS = ("data.text_column", "data.max_rows", "workload.sequence_length")
+TEXT_KEYS = ("data.text_column", "data.max_rows", "workload.sequence_length", "workload.lengths")
 BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 

@@ -13,13 +13,14 @@ from slimgate.core.data.batch import Reader, Row
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.ranked_files import INDEXED, list_embedded
-from slimgate.core.data.row_readers import ROLES, EmbeddedReader
+from slimgate.core.data.row_readers import EmbeddedReader
 from slimgate.core.data.sources import MOST_HELD_OUT
 from slimgate.core.data.text_files import line_samples
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.sentence_transformers import read_embedder
+from slimgate.core.serving.whole_samples import ROLES
 from slimgate.core.tasks.embedding import Embedding
 from slimgate.core.tasks.measured import Measure
 from slimgate.core.tasks.text import TEXT_KEYS, Encoder, TrainedOnTexts, with_tokenizer

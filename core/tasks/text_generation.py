@@ -63,7 +63,7 @@ def _call(model: nn.Module, ids: torch.Tensor, mask: torch.Tensor | None) -> Any
 class TextGeneration(Choice):
     keys = (
         *Choice.keys,
-        *TEXT_KEYS,
+        *(key for key in TEXT_KEYS if key != "workload.lengths"),
         "data.report_windows",
         "workload.phase",
         "workload.logits",

@@ -38,3 +38,6 @@ def _print(inspection: "Inspection") -> None:
         print(f"Left whole: {name} ({reason})")
     print(f"Teacher:    {inspection.teacher_ms:.3g} ms on {inspection.workload}")
     print(f"Reachable:  {inspection.best_speedup:.1f}× in fp32, with every site at its fewest units")
+    print("\nWith nothing pruned:")
+    others = [(x.runtime, x.precision, f"{x.speedup:.2f}×") for x in inspection.alternatives]
+    print_table(("runtime", "precision", "speed-up"), others, right=(2,))

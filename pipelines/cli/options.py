@@ -38,7 +38,7 @@ def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> No
     meaning = "top-1, or the task's metric, that may be lost; alone, it asks for the fastest model inside it"
     parser.add_argument("--max-drop", metavar="POINTS", help=meaning, **of_targets)
     parser.add_argument(
-        "--precision", metavar="P", help="fp32, fp16, int8, w8, w4 or auto (default: auto)", **of_targets
+        "--precision", metavar="P", help="fp32, bf16, fp16, int8, w8, w4 or auto (default: auto)", **of_targets
     )
     parser.add_argument("--time-budget", metavar="T", help="how long the run may take: 20m, 1.5h", **of_targets)
     add_set_option(parser, "any recipe key: finetune.steps=500")

@@ -103,6 +103,7 @@ class Deployment(Section):
     cache: Volume | None = None
     pull_secrets: list[Name] = []
     retries: NonNegativeInt = 3
+    alerter: str | None = None
 
     @model_validator(mode="after")
     def _addresses_hold_no_password(self) -> Self:

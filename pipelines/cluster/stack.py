@@ -12,7 +12,7 @@ from zenml.client import Client
 from zenml.enums import StackComponentType
 from zenml.exceptions import EntityExistsError
 
-from slimgate.core.base.errors import needs_extra
+from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.pipelines.cluster.connection import stored_key
 from slimgate.pipelines.cluster.deployment import ZENML_KEY, ZENML_SECRET, Deployment
 from slimgate.pipelines.cluster.kube import open_api, unless_missing
@@ -32,6 +32,10 @@ def activate_stack(deployment: Deployment) -> tuple[str, Orchestrator]:
         StackComponentType.ARTIFACT_STORE: ("s3", store),
     }
     names = {kind: _component(kind, *part) for kind, part in parts.items()}
+    if alerter := deployment.alerter:
+        if not client.list_stack_components(name=alerter, type=StackComponentType.ALERTER).items:
+            raise InputError(f"The ZenML server has no alerter {alerter}. Add it with `zenml alerter register`.")
+        names[StackComponentType.ALERTER] = alerter
     name = _name(f"slimgate-{deployment.namespace}", list(names.values()))
     if not client.list_stacks(name=name).items:
         with suppress(EntityExistsError):

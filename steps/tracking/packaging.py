@@ -21,7 +21,7 @@ from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.reports.output import save_report
 from slimgate.core.reports.report import Report
 from slimgate.core.runtimes.onnx_runtime import GPU_SESSION, provider_names
-from slimgate.steps.tracking import slimgate_cuda_loader
+from slimgate.steps.tracking.version_code import write_code
 
 _RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.
@@ -46,19 +46,19 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         if isinstance(spec.preprocessing, Signature)
         else {tensor.name: _example(tensor) for tensor in model.graph.input},
         # Listed here because MLflow would start a process to guess them.
-        pip_requirements=_requirements(workload),
-        code_paths=[slimgate_cuda_loader.__file__] if cuda else None,
+        pip_requirements=_requirements(workload, spec),
         onnx_execution_providers=provider_names(workload),
         onnx_session_options={"intra_op_num_threads": workload.threads}
         | ({"extra_session_config": GPU_SESSION} if cuda else {}),
         save_as_external_data=False,
         metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},
     )
+    identity.flavors["python_function"] |= {"loader_module": write_code(folder / "code"), "code": "code"}
+    identity.flavors["onnx"] |= {"runtime": workload.runtime, "batch_size": workload.batch_size}
     if cuda:
-        identity.flavors["python_function"]["loader_module"] = Path(slimgate_cuda_loader.__file__).stem
         # Beside the providers and not among them, where every release of slimgate reads plain names.
         identity.flavors["onnx"]["provider_options"] = _served_options(report)
-        identity.save(folder / "MLmodel")
+    identity.save(folder / "MLmodel")
     # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
     shipped.save(folder, report.history)
     save_report(folder, report)
@@ -75,10 +75,15 @@ def read_interface(folder: Path) -> tuple[ModelSpec, Workload]:
     return spec, spec.sized(validate(Workload, _known_keys(folder, "workload", Workload.model_fields)))
 
 
-def _requirements(workload: Workload) -> list[str]:
+def _requirements(workload: Workload, spec: ModelSpec) -> list[str]:
     runtime = "onnxruntime-gpu[cuda,cudnn]" if workload.device == "cuda" else "onnxruntime"
+    others = [
+        "pillow",
+        *["tokenizers"] * bool(spec.preprocessing.files),
+        *["openvino"] * (workload.runtime == "openvino"),
+    ]
     pinned = [f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"]
-    return pinned + [_TENSORRT] * workload.tensorrt
+    return pinned + [f"{name}=={metadata.version(name)}" for name in others] + [_TENSORRT] * workload.tensorrt
 
 
 def _served_options(report: Report) -> dict[str, dict[str, str]]:

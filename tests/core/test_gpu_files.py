@@ -155,7 +155,12 @@ def test_a_weight_beyond_fp16_and_a_branch_stay_in_fp32():
 def test_int8_for_tensorrt_is_explicit_symmetric_and_close(kind, images, libraries, tmp_path):
     teacher = make_model(kind, tmp_path)
     feed = make_feed(teacher, write_reviews(tmp_path / "reviews.csv") if kind == "bert" else images)
-    file = ship(teacher, PrecisionPlan(name="int8", tuning=STANDARD, levels=127), feed, QuantizeConfig(samples=32))
+    file = ship(
+        teacher,
+        PrecisionPlan(name="int8", tuning=STANDARD, for_tensorrt=True, levels=127),
+        feed,
+        QuantizeConfig(samples=32),
+    )
     graph = file.onnx.graph().graph
     writers = {name: node for node in graph.node for name in node.output}
     constants = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer}

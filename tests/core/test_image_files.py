@@ -16,7 +16,8 @@ from PIL import Image
 from slimgate.core import InputError
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data import decoding
-from slimgate.core.data.decoding import decode, open_image
+from slimgate.core.data.decoding import open_image
+from slimgate.core.serving.pixels import decode
 from tests.support import COLOURS, index_data, write_images
 
 CLEAN = Image.fromarray(np.repeat(np.arange(0, 240, 10, np.uint8).reshape(4, 6, 1), 3, 2))
@@ -79,7 +80,7 @@ def test_each_form_of_an_image_gives_the_same_pixels(make):
 def test_an_image_over_the_limit_or_of_no_known_range_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="no known range"):
         decode(saved(CLEAN.convert("F"), "TIFF"))
-    monkeypatch.setattr(decoding, "MOST_PIXELS", 23)
+    monkeypatch.setattr("slimgate.core.serving.pixels.MOST_PIXELS", 23)
     with pytest.raises(ValueError, match="over 23 pixels"):
         decode(saved(CLEAN, "PNG"))
 

@@ -13,8 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from slimgate.core import InputError, compress
 from slimgate.core.config.recipe import DataConfig
-from slimgate.core.data.dataset import Sample
-from slimgate.core.data.windows import cut_sentence
+from slimgate.core.serving.windows import cut_sentence
 from tests.support import index_data
 from tests.tasks import GATED, PLAIN, open_run, run_whole, score_rows, write_jsonl
 from tests.texts import FILLERS, LENGTH, MOODS, save_text_model, write_table
@@ -100,7 +99,7 @@ def test_each_word_is_answered_for_once_by_its_first_token(length):
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 1), ("[CLS]", 0))
     words = ("abba", "b", "a.b", "", "baa", "a b", "bb", "a") * 2
-    windows = list(cut_sentence(tokenizer, Sample("", None, words), length))
+    windows = list(cut_sentence(tokenizer, words, length))
     assert all(len(x.ids) <= length and (x.ids[0], x.ids[-1]) == (0, 1) for x in windows)
     answered = [
         (word, pieces[token]) for x in windows for token, word in zip(x.ids, x.detail, strict=True) if word >= 0

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from mlflow import MlflowClient
 from PIL import Image
 
@@ -30,7 +29,7 @@ from tests.support import make_teacher
 from tests.texts import text_teacher
 
 PAGE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text(encoding="utf-8")
-IMAGE_EXAMPLE, SENTENCE_EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+(IMAGE_EXAMPLE,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 BLOCKER = "import sys\nsys.modules.update(dict.fromkeys(['torch', 'timm', 'transformers', 'zenml', 'slimgate']))\n"
 
 
@@ -54,11 +53,10 @@ def crown(name, shipped):
 
 
 def run_example(code, clean):
-    script = f"{code}print(logits.tolist())"
+    script = f"{code}print(__import__('json').dumps(answer))"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False, **clean)
     assert result.returncode == 0, result.stderr
-    label, logits = result.stdout.splitlines()
-    return label, json.loads(logits)
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def test_from_a_photo_to_a_label(clean, tmp_path):
@@ -76,19 +74,11 @@ def test_from_a_photo_to_a_label(clean, tmp_path):
         preprocessing.center_crop(preprocessing.resize(Image.open(tmp_path / "photo.jpg")))
     )
     expected = shipped.model(pixels[None]).detach()
-    label, logits = run_example(IMAGE_EXAMPLE, clean)
-    assert label == shipped.spec.labels[expected.argmax()]
-    np.testing.assert_allclose(logits, expected, atol=1e-4)
-
-
-def test_from_a_sentence_to_a_label(clean, tmp_path):
-    shipped = export_onnx(text_teacher(tmp_path / "bert", "bert"))
-    crown("reviews", shipped)
-    tokenization = shipped.spec.preprocessing
-    expected = shipped.model(*tokenization.pad([tokenization.open_tokenizer(True).encode("a witty film").ids])).detach()
-    label, logits = run_example(SENTENCE_EXAMPLE, clean)
-    assert label == shipped.spec.labels[expected.argmax()]
-    np.testing.assert_allclose(logits, expected, atol=1e-4)
+    answer = run_example(IMAGE_EXAMPLE, clean)
+    assert answer["label"] == shipped.spec.labels[expected.argmax()]
+    np.testing.assert_allclose(
+        [answer["probabilities"][x] for x in shipped.spec.labels], expected[0].softmax(0), atol=1e-4
+    )
 
 
 def test_mlflow_serves_a_language_model_whose_cache_starts_with_a_masked_token(clean, tmp_path):
@@ -148,7 +138,13 @@ def call(code, clean, **variables):
 
 def test_a_version_for_cuda_brings_and_loads_its_libraries_and_has_the_options_that_were_timed(clean, tmp_path):
     version = submit_for_cuda("engine", tensorrt=True)
-    assert requirements(version) == ["mlflow", "onnx", "onnxruntime-gpu[cuda,cudnn]", "tensorrt-cu13-libs<11,>=10"]
+    assert requirements(version) == [
+        "mlflow",
+        "onnx",
+        "onnxruntime-gpu[cuda,cudnn]",
+        "pillow",
+        "tensorrt-cu13-libs<11,>=10",
+    ]
     (tmp_path / "tensorrt_libs.py").write_text("print('TensorRT is loaded')")
     result = call(PRETENDED_GPU + CLIENT.format("engine"), clean)
     assert result.returncode == 0, result.stderr
@@ -161,7 +157,7 @@ def test_a_version_for_cuda_brings_and_loads_its_libraries_and_has_the_options_t
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_without_a_gpu_a_version_for_cuda_serves_only_on_request_and_is_not_broken(clean):
     version = submit_for_cuda("card")
-    assert requirements(version) == ["mlflow", "onnx", "onnxruntime-gpu[cuda,cudnn]"]
+    assert requirements(version) == ["mlflow", "onnx", "onnxruntime-gpu[cuda,cudnn]", "pillow"]
     refused = call(CLIENT.format("card"), clean)
     assert (refused.returncode, refused.stderr.splitlines()[-1]) == (
         1,
@@ -174,12 +170,3 @@ def test_without_a_gpu_a_version_for_cuda_serves_only_on_request_and_is_not_brok
     assert is_intact(version)
     with pytest.raises(Fault, match=f"is for {CUDA}, so only a machine that has it"), proven(version):
         pass
-
-
-def test_a_version_for_cpus_has_no_code(clean):
-    version = get_version("plain", submit("plain", colour_reader(3)))
-    assert requirements(version) == ["mlflow", "onnx", "onnxruntime"]
-    with downloaded(version) as folder:
-        assert not list(folder.rglob("*.py"))
-        flavors = yaml.safe_load((folder / "MLmodel").read_text())["flavors"]
-    assert flavors["python_function"]["loader_module"] == "mlflow.onnx"

@@ -1,0 +1,61 @@
+"""A language model's likeliest continuation."""
+
+from typing import Any
+
+import numpy as np
+
+from slimgate.core.serving.chat import ChatTemplate
+from slimgate.core.serving.requests import BadRequest, Request, text_of
+from slimgate.core.serving.served import Answer, Served
+
+_USUAL_TOKENS, _MOST_TOKENS = 64, 4096
+_TOKENS_AT_ONCE = 256  # Each may get a logit for the whole vocabulary.
+_MOST_CHARACTERS = 100  # For a token, on average.
+
+
+class Generator(Served):
+    fields = ("prompt", "messages", "max_new_tokens")
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._template, config = ChatTemplate(self.files), self.manifest["architecture"]["args"]
+        self._longest = config.get("max_position_embeddings") or config.get("n_positions") or self.encoder.length
+        self._ends = np.ravel(config.get("eos_token_id")).tolist()
+
+    def prepare(self, request: Request) -> tuple[list[int], int]:
+        count, messages = request.get("max_new_tokens", _USUAL_TOKENS), request.get("messages")
+        if type(count) is not int or not 0 < count <= _MOST_TOKENS:
+            raise BadRequest(f"max_new_tokens must be a whole number from 1 to {_MOST_TOKENS}")
+        if messages is not None and request.get("prompt") is not None:
+            raise BadRequest("give either prompt or messages")
+        given = request if messages is None else {"prompt": self._template.render(messages, prompting=True)}
+        text = text_of(given, "prompt")[: _MOST_CHARACTERS * self._longest]
+        # A template brings the special tokens itself.
+        ids = self.encoder.uncut.encode(text, add_special_tokens=messages is None).ids
+        if not 0 < len(ids) < self._longest:
+            raise BadRequest(f"the prompt has {len(ids)} tokens, and the model takes from 1 to {self._longest - 1}")
+        return ids, min(count, self._longest - len(ids))
+
+    def answer(self, prepared: list[tuple[list[int], int]]) -> list[Answer]:
+        return [self._continuation(*sample) for sample in prepared]
+
+    def _continuation(self, prompt: list[int], count: int) -> Answer:
+        tokenizer, inputs = self.encoder.uncut, self.session.get_inputs()
+        ends = {*self._ends, tokenizer.token_to_id(self._template.tokens.get("eos_token", ""))}
+        cache = [np.zeros((1, past.shape[1], 0, past.shape[3]), np.float32) for past in inputs[2:]]
+        tokens, cached, reason = list(prompt), 0, "length"
+        while len(tokens) < len(prompt) + count:
+            new = np.array([tokens[cached : cached + _TOKENS_AT_ONCE]], np.int64)
+            mask = np.ones((1, cached := cached + new.size), np.int64)
+            arrays = {x.name: array for x, array in zip(inputs, [new, mask, *cache], strict=True)}
+            logits, *cache = self.session.run(None, arrays)
+            if cached < len(tokens):
+                continue
+            if (token := int(logits[0, -1].argmax())) in ends:
+                reason = "stop"
+                break
+            tokens.append(token)
+        # Decoded alone, the first new token might lose its space.
+        before, whole = tokenizer.decode(prompt), tokenizer.decode(tokens)
+        text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tokens[len(prompt) :])
+        return {"text": text, "finish_reason": reason}

@@ -1,0 +1,50 @@
+"""The forms in which raw inputs arrive, as one list of records."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+Request = dict[str, Any]
+_LISTS = ("words", "messages")  # One sample's value is itself a list.
+
+
+class BadRequest(ValueError):
+    """The message names the cause."""
+
+
+def as_requests(data: Any, first_field: str) -> list[Request]:
+    """Takes columns, records, a data frame, or bare values of the first field. A lone value holds for all samples."""
+    if hasattr(data, "to_dict"):
+        data = data.to_dict("list") if hasattr(data, "columns") else data.to_list()
+    data = _plain(data)
+    if isinstance(data, list) and data and all(isinstance(record, Mapping) for record in data):
+        return data
+    columns = data if isinstance(data, Mapping) else {first_field: data}
+    lists = {name: values for name, values in columns.items() if _holds_samples(name, values)}
+    if len(counts := {len(values) for values in lists.values()}) > 1:
+        raise BadRequest(f"The lists differ in length: {', '.join(f'{x} has {len(y)}' for x, y in lists.items())}.")
+    if counts == {0}:
+        raise BadRequest("The request holds no sample.")
+    return [{**columns, **{name: values[n] for name, values in lists.items()}} for n in range(max(counts, default=1))]
+
+
+def _plain(value: Any) -> Any:
+    """MLflow's server makes arrays of everything."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {name: _plain(inner) for name, inner in value.items()}
+    return [_plain(inner) for inner in value] if isinstance(value, list | tuple) else value
+
+
+def _holds_samples(name: str, values: Any) -> bool:
+    return isinstance(values, list) and (name not in _LISTS or all(isinstance(x, list) for x in values))
+
+
+def text_of(request: Request, field: str) -> str:
+    if not isinstance(value := request.get(field), str):
+        raise BadRequest(f"{field} is missing" if value is None else f"{field} must be a text, and is {value!r:.40}")
+    if re.search("[\ud800-\udfff]", value):
+        raise BadRequest(f"{field} holds half of a Unicode surrogate pair")
+    return value

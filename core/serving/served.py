@@ -1,0 +1,67 @@
+"""What the answers of all tasks are built on: a bundle's manifest, its tokenizer and a session."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from slimgate.core.serving.requests import BadRequest, Request, as_requests
+from slimgate.core.serving.texts import Encoder
+
+Arrays = dict[str, np.ndarray]
+Answer = dict[str, Any]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+class Served(ABC):
+    fields: ClassVar[tuple[str, ...]]  # Of a request. The first is what a bare value stands for.
+
+    def __init__(self, folder: Path, session: Any, batch_size: int) -> None:
+        """`session` is ONNX Runtime's, or like it. Samples run in batches of the size that was timed and scored."""
+        self.manifest = json.loads((folder / "manifest.json").read_bytes())
+        self.rules, self.labels = self.manifest["preprocessing"], self.manifest["labels"]
+        self.files = {x: (folder / x).read_bytes().decode() for x in _TOKENIZER_FILES if x in self.manifest["files"]}
+        self.session, self._batch_size = session, batch_size
+        if self.files:
+            self.encoder = Encoder(self.files["tokenizer.json"], self.rules)
+
+    def predict(self, data: Any, shared: Request | None = None) -> list[Answer]:
+        """One answer for each sample. All are checked before any runs. `shared` has fields for those that lack them."""
+        prepared = []
+        for number, request in enumerate(as_requests(data, self.fields[0]), start=1):
+            request = (shared or {}) | request
+            if unknown := [name for name in request if name not in self.fields]:
+                raise BadRequest(f"This model takes {', '.join(self.fields)}, and not {unknown[0]}.")
+            try:
+                prepared.append(self.prepare(request))
+            except BadRequest as error:
+                raise BadRequest(f"Sample {number}: {error}.") from error
+        return self.answer(prepared)
+
+    @abstractmethod
+    def prepare(self, request: Request) -> Any: ...
+
+    @abstractmethod
+    def answer(self, prepared: list[Any]) -> list[Answer]: ...
+
+    def run(self, rows: Sequence[Arrays]) -> Iterator[tuple[np.ndarray, ...]]:
+        """From the inputs of each row, without a batch axis, to its outputs. Those of tokens may end in padding."""
+        for start in range(0, len(rows), self._batch_size):
+            batch = rows[start : start + self._batch_size]
+            inputs = {name: self._stacked(name, [row[name] for row in batch]) for name in batch[0]}
+            yield from zip(*self.session.run(None, inputs), strict=True)
+
+    def tokens(self, ids: Sequence[int] | np.ndarray, types: Sequence[int] | np.ndarray) -> Arrays:
+        row = {"input_ids": np.array(ids, np.int64), "attention_mask": np.ones(len(ids), np.int64)}
+        return row | ({"token_type_ids": np.array(types, np.int64)} if self.rules["token_types"] else {})
+
+    def _stacked(self, name: str, rows: list[np.ndarray]) -> np.ndarray:
+        if len(rows) == 1:
+            return rows[0][None]
+        if rows[0].ndim == 1:
+            longest, filler = max(map(len, rows)), self.rules["pad_id"] if name == "input_ids" else 0
+            rows = [np.pad(row, (0, longest - len(row)), constant_values=filler) for row in rows]
+        return np.stack(rows)

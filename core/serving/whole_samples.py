@@ -1,0 +1,109 @@
+"""The tasks that give one row of numbers for an image, a text or a pair."""
+
+import base64
+import binascii
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from slimgate.core.serving import pixels
+from slimgate.core.serving.requests import BadRequest, Request, text_of
+from slimgate.core.serving.served import Answer, Arrays, Served
+
+ROLES = ("", "query", "document")  # As the input `prompt` numbers them.
+_MOST_CLASSES = 20
+Reading = Callable[[np.ndarray, list[str]], Answer]
+
+
+def class_names(labels: list[str]) -> list[str]:
+    """A lone label is that of a lone logit: the name of its positive class, or just the output's number."""
+    if len(labels) != 1:
+        return labels
+    return ["0", "1"] if labels[0] in ("0", "1") else [f"not {labels[0]}", *labels]
+
+
+def one_class(logits: np.ndarray, labels: list[str]) -> Answer:
+    logits, names = np.append(0, logits) if len(logits) == 1 else logits, class_names(labels)
+    chances = np.exp(logits - np.logaddexp.reduce(logits))
+    likeliest = np.argsort(-logits, kind="stable")[:_MOST_CLASSES]
+    return {"label": names[likeliest[0]], "probabilities": {names[x]: float(chances[x]) for x in likeliest}}
+
+
+def several_labels(logits: np.ndarray, labels: list[str]) -> Answer:
+    chances = dict(zip(labels, np.exp(-np.logaddexp(0, -logits)).tolist(), strict=True))
+    return {"labels": [name for name, logit in zip(labels, logits, strict=True) if logit > 0], "probabilities": chances}
+
+
+def numbers(outputs: np.ndarray, labels: list[str]) -> Answer:
+    return {"values": dict(zip(labels, outputs.tolist(), strict=True))}
+
+
+def vector(outputs: np.ndarray, _: list[str]) -> Answer:
+    return {"embedding": outputs.tolist()}
+
+
+def score(outputs: np.ndarray, _: list[str]) -> Answer:
+    return {"score": outputs.item()}
+
+
+class OneRow(Served):
+    def __init__(self, reading: Reading, *args: Any) -> None:
+        super().__init__(*args)
+        self._reading = reading
+
+    def answer(self, prepared: list[Arrays]) -> list[Answer]:
+        return [self._reading(outputs, self.labels) for (outputs,) in self.run(prepared)]
+
+    def encoded(self, *texts: str) -> Arrays:
+        if not len(found := self.encoder.encode(texts)):
+            raise BadRequest("it has no tokens")
+        return self.tokens(found.ids, found.type_ids)
+
+
+class Images(OneRow):
+    fields = ("image",)
+
+    def prepare(self, request: Request) -> Arrays:
+        content = request.get("image")
+        try:
+            if isinstance(content, str):  # It may be a data URL, or broken into lines.
+                content = base64.b64decode("".join(content.rpartition("base64,")[2].split()), validate=True)
+        except (binascii.Error, ValueError):
+            raise BadRequest("image is a text, but not base64. Send the file's content, and not its name") from None
+        if not isinstance(content, bytes | bytearray):
+            raise BadRequest("image must be the bytes of a file, or those in base64")
+        try:
+            return {"images": pixels.prepare(bytes(content), self.rules)}
+        except ValueError as error:
+            raise BadRequest(f"image cannot be read, as {error}") from error
+
+
+class Texts(OneRow):
+    fields = ("text", "text_pair")
+
+    def prepare(self, request: Request) -> Arrays:
+        return self.encoded(*(text_of(request, x) for x in self.fields if x == "text" or request.get(x) is not None))
+
+
+class Passages(OneRow):
+    fields = ("query", "passage")
+
+    def prepare(self, request: Request) -> Arrays:
+        return self.encoded(*(text_of(request, field) for field in self.fields))
+
+
+class EmbeddedTexts(OneRow):
+    fields = ("text", "role")
+
+    def prepare(self, request: Request) -> Arrays:
+        if (role := request.get("role") or "") not in ROLES:
+            raise BadRequest(f"role must be query or document, and is {role!r:.40}")
+        prompts = self.manifest["architecture"]["args"]["embedding"]["prompts"]
+        row = self.encoded(gap_after(prompts.get(role, "")) + text_of(request, "text"))
+        return row | ({"prompt": np.array(ROLES.index(role), np.int64)} if prompts else {})
+
+
+def gap_after(prompt: str) -> str:
+    """The space that ends a prompt belongs to the next word's token."""
+    return " " * prompt.endswith(" ")

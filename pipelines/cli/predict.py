@@ -1,0 +1,73 @@
+"""Answer images or texts with a stored model, as its server would."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from slimgate.core.base.errors import InputError
+from slimgate.pipelines.cli.options import add_bundle_options, bundle_folder, split_assignment
+from slimgate.pipelines.cli.terminal import print_table
+
+_SHOWN = 5
+_IN_JSON = ("max_new_tokens", "messages", "words")
+_VARYING = {"query": "passage"}  # One query has many passages.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_bundle_options(parser)
+    parser.add_argument(
+        "inputs", metavar="INPUT", nargs="+", help="an image's file, a text, a passage, a question or a prompt"
+    )
+    meaning = "another field, for all inputs: query=…, context=…, text_pair=…, role=query, max_new_tokens=20"
+    parser.add_argument("--with", dest="fields", metavar="FIELD=VALUE", action="append", default=[], help=meaning)
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    shared = {name: _value(name, text) for name, text in (split_assignment("--with", x) for x in arguments.fields)}
+    with bundle_folder(arguments) as folder:
+        from slimgate.core.run.prediction import open_for_requests
+        from slimgate.core.serving.requests import BadRequest
+
+        served = open_for_requests(folder)
+    field = _VARYING.get(served.fields[0], served.fields[0])
+    values = [_read(Path(x).expanduser()) if field == "image" else x for x in arguments.inputs]
+    try:
+        answers = served.predict([shared | {field: value} for value in values])
+    except BadRequest as error:
+        raise InputError(str(error)) from error
+    if arguments.json:
+        print(json.dumps(answers, indent=2, ensure_ascii=False))
+    else:
+        print_table((field, "answer"), list(zip(arguments.inputs, map(_in_words, answers), strict=True)))
+
+
+def _value(name: str, text: str) -> Any:
+    try:
+        return json.loads(text) if name in _IN_JSON else text
+    except ValueError as error:
+        raise InputError(f"--with {name} takes JSON: {error}") from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _in_words(answer: dict[str, Any]) -> str:
+    match answer:
+        case {"probabilities": chances}:
+            likeliest = sorted(chances, key=chances.get, reverse=True)[: max(_SHOWN, len(answer.get("labels", ())))]
+            return ", ".join(f"{name} {chances[name]:.1%}" for name in likeliest)
+        case {"values": values}:
+            return ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+        case {"embedding": vector}:
+            return f"{', '.join(f'{x:.3f}' for x in vector[:_SHOWN])} … ({len(vector)} numbers)"
+        case {"entities": entities, "words": words, "tags": tags}:
+            tagged = " ".join(f"{word}/{tag}" for word, tag in zip(words, tags, strict=True))
+            return ", ".join(f"{x['text']} ({x['label']})" for x in entities) or tagged
+        case {"answer": text} | {"text": text}:
+            return text
+    return f"{answer['score']:.4g}"

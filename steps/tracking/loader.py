@@ -1,0 +1,137 @@
+"""Loads a version for MLflow. A copy lies in each, with one of `core/serving`, which is all that it may import."""
+
+import functools
+import importlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import mlflow.onnx
+import numpy as np
+import onnxruntime
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model
+from mlflow.pyfunc import PyFuncModel
+
+from slimgate.core.serving import open_vino
+from slimgate.core.serving.requests import BadRequest
+from slimgate.core.serving.tasks import open_served
+
+_ALLOW_CPU = "SLIMGATE_ALLOW_CPU"
+# It checks the provider itself, and any release of it takes a version that does not load for a broken one.
+_INSPECTOR = "slimgate.steps.tracking.versions"
+_FAR_OUTSIDE = 10  # Times the range of normalised pixels.
+
+
+class Version:
+    def __init__(self, path: str) -> None:
+        folder = Path(path).parent
+        flavor = Model.load(folder).flavors["onnx"]
+        self._tensors = _for_tensors(path, flavor)
+        self._names = {tensor.name for tensor in self.get_raw_model().get_inputs()}
+        self._served = open_served(folder, self.get_raw_model(), flavor["batch_size"])
+
+    def get_raw_model(self) -> Any:
+        return self._tensors.get_raw_model()
+
+    def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
+        """MLflow has fitted `data` to the signature."""
+        if self._served and "std" in (rules := self._served.rules) and isinstance(data, Mapping):
+            largest = max(max(abs(x), abs(1 - x)) / y for x, y in zip(rules["mean"], rules["std"], strict=True))
+            if (found := np.abs(data["images"]).max(initial=0)) > _FAR_OUTSIDE * largest:
+                raise MlflowException.invalid_parameter_value(
+                    f"images reaches {found:.0f}, and normalised pixels stay within {largest:.1f}. Send files as image."
+                )
+        return self._tensors.predict(data)
+
+    def answer_if_raw(self, data: Any, params: dict[str, Any] | None) -> list[dict[str, Any]] | None:
+        if self._served is None or self._are_tensors(data):
+            return None
+        try:
+            return self._served.predict(data, params)
+        except BadRequest as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from error
+
+    def _are_tensors(self, data: Any) -> bool:
+        if hasattr(data, "keys"):
+            # An embedder's tensors may have a `prompt`, but never that alone. A frame may number its columns.
+            return any(name in self._names - {"prompt"} or not isinstance(name, str) for name in data.keys())  # noqa: SIM118
+        if isinstance(data, list | tuple) and data:
+            return self._are_tensors(data[0])
+        return data.dtype.kind in "biuf" if isinstance(data, np.ndarray) else isinstance(data, int | float)
+
+
+def _load_pyfunc(path: str) -> Version:
+    _let_raw_requests_pass()
+    return Version(path)
+
+
+def _let_raw_requests_pass() -> None:
+    """A signature has room for tensors or for raw inputs, and MLflow refuses all that does not fit it.
+
+    A process may hold the copies of several releases, so the two names that are looked up here must not change.
+    """
+    if hasattr(usual := PyFuncModel.predict, "passes_raw_requests"):
+        return
+
+    @functools.wraps(usual)
+    def predict(self: Any, data: Any, params: dict[str, Any] | None = None) -> Any:
+        answer = getattr(self._model_impl, "answer_if_raw", None)
+        return (answer and answer(data, params)) or usual(self, data, params)
+
+    vars(predict)["passes_raw_requests"] = True
+    PyFuncModel.predict = predict  # type: ignore[method-assign]
+
+
+class _Tensors:
+    def __init__(self, session: Any) -> None:
+        self._session, self._outputs = session, [output.name for output in session.get_outputs()]
+
+    def get_raw_model(self) -> Any:
+        return self._session
+
+    def predict(self, data: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._outputs, self._session.run(None, data), strict=True))
+
+
+def _for_tensors(path: str, flavor: dict[str, Any]) -> Any:
+    if flavor["runtime"] == "openvino":
+        precision = json.loads(Path(path).with_name("manifest.json").read_bytes())["precision"]
+        # slimgate lists, returns to and contests versions from any machine.
+        is_inspected = _INSPECTOR in sys.modules and not open_vino.has_bf16()
+        threads = flavor["onnx_session_options"]["intra_op_num_threads"]
+        return _Tensors(open_vino.Session(path, "fp32" if is_inspected else precision, threads))
+    return _Tensors(_on_gpu(path, flavor)) if "provider_options" in flavor else mlflow.onnx._load_pyfunc(path)
+
+
+def _on_gpu(path: str, flavor: dict[str, Any]) -> onnxruntime.InferenceSession:
+    """MLflow's own loader does not find NVIDIA's libraries in their wheels, and then serves on the CPU."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = flavor["onnx_session_options"]["intra_op_num_threads"]
+    for key, value in flavor["onnx_session_options"]["extra_session_config"].items():
+        options.add_session_config_entry(key, value)
+    providers = {name: flavor["provider_options"].get(name, {}) for name in flavor["providers"]}
+    try:
+        return _open(path, options, providers)
+    except Exception as error:  # ONNX Runtime's errors have no other common base.
+        problem = f"This model is for {next(iter(providers))}, and cannot use it here: {error}"
+        if os.environ.get(_ALLOW_CPU) != "1" and _INSPECTOR not in sys.modules:
+            raise RuntimeError(f"{problem}\nTo serve it on the CPU, set {_ALLOW_CPU}=1.") from error
+        logging.getLogger(__name__).warning("%s\nIt runs on the CPU.", problem)
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def _open(path: str, options: Any, providers: dict[str, dict[str, str]]) -> onnxruntime.InferenceSession:
+    onnxruntime.preload_dlls()
+    if "TensorrtExecutionProvider" in providers:
+        with suppress(ModuleNotFoundError):  # The system may have TensorRT in place of this wheel.
+            importlib.import_module("tensorrt_libs")  # That loads its libraries.
+    session = onnxruntime.InferenceSession(path, options, list(providers.items()), enable_fallback=False)
+    if missing := [name for name in providers if name not in session.get_providers()]:
+        raise RuntimeError(f"{missing[0]} did not start. Check the driver, and install the model's requirements.txt.")
+    return session

@@ -1,0 +1,45 @@
+"""The manifests that serve a champion, and the job that follows it, on the real API server."""
+
+import shutil
+
+from kubernetes import client
+from mlflow import MlflowClient
+
+from slimgate.pipelines.cluster.follower import follow
+from tests.cluster.api import OVERLAYS, render
+
+NAMESPACE = "serving"
+OVERLAY = f"""
+namespace: {NAMESPACE}
+components: [namespace, serving]
+images: [{{name: slimgate, newTag: "1"}}]
+"""
+
+
+def test_the_deployment_changes_with_the_champion_and_only_then(api, tmp_path, monkeypatch):
+    shutil.copytree(OVERLAYS.parent / "components", tmp_path / "overlay")
+    (tmp_path / "overlay/kustomization.yaml").write_text(OVERLAY)
+    for manifest in render(tmp_path / "overlay"):
+        idle = {"Deployment": {"replicas": 0}, "CronJob": {"suspend": True}}.get(manifest["kind"])
+        assert "Warning" not in api.apply(manifest | {"spec": manifest["spec"] | idle} if idle else manifest).headers
+
+    path = f"api/v1/namespaces/{NAMESPACE}/serviceaccounts/slimgate-follower/token"
+    token = api(path, "POST", {"spec": {}}).json()["status"]["token"]
+    settings = client.Configuration(api.url, {"authorization": f"Bearer {token}"})
+    settings.ssl_ca_cert = str(api.certificate)
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        monkeypatch.setenv(name, f"sqlite:///{tmp_path}/mlflow.db")
+    (registry := MlflowClient()).create_registered_model("quickstart")
+    for _ in range(2):
+        registry.create_model_version("quickstart", str(tmp_path))
+
+    def after_crowning(number):
+        registry.set_registered_model_alias("quickstart", "champion", str(number))
+        follow(client.ApiClient(settings), "quickstart", NAMESPACE, "slimgate-champion")
+        found = api(f"apis/apps/v1/namespaces/{NAMESPACE}/deployments/slimgate-champion").json()
+        (container,) = found["spec"]["template"]["spec"]["containers"]
+        return found["metadata"]["generation"], container["env"][0]["value"]
+
+    states = [after_crowning(number) for number in (1, 1, 2, 1)]
+    assert [version for _, version in states] == ["/1", "/1", "/2", "/1"]
+    assert states[0] == states[1]

@@ -1,0 +1,87 @@
+"""Raw requests to MLflow's own server, in a process that can import neither PyTorch nor slimgate."""
+
+import json
+import sys
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+
+from slimgate.core.config.recipe import Workload
+from tests.pipeline.project import DIRECT, free_port, serving
+from tests.pipeline.registry import submit
+from tests.pipeline.test_serving import clean, workspace  # noqa: F401  Fixtures.
+from tests.raw import TASKS, case_for, photos, shipped_for
+
+
+@contextmanager
+def server(name, options):
+    def post(request):
+        call = urllib.request.Request(
+            f"{address}/invocations", json.dumps(request).encode(), {"Content-Type": "application/json"}
+        )
+        try:
+            return json.load(DIRECT.open(call))["predictions"]
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)["message"]
+
+    port = free_port()
+    command = f"mlflow models serve --model-uri models:/{name}/1 --env-manager local --host 127.0.0.1 --port {port}"
+    with serving([sys.executable, "-m", *command.split()], port, **options) as address:
+        yield post
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS[1:])
+def test_each_task_gives_the_answers_that_are_scored(task, clean, tmp_path):  # noqa: F811
+    submit(task, shipped := shipped_for(task, tmp_path / "model"))
+    requests, check = case_for(shipped, tmp_path)
+    with server(task, clean) as post:
+        check(post({"inputs": requests}))
+        status, message = post({"inputs": {"colour": ["red"]}})
+    assert (status, "and not colour" in message) == (400, True)
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.slow)])
+def test_a_classifier_takes_photos_beside_every_form_of_tensors(runtime, clean, tmp_path):  # noqa: F811
+    submit(runtime, shipped := shipped_for(TASKS[0], tmp_path), workload=Workload(runtime=runtime, image_size=32))
+    (requests, check), pixels = case_for(shipped, tmp_path), shipped.example(2).tensors["images"]
+    with server(runtime, clean) as post:
+        check(post({"inputs": {"image": [f"data:image/jpeg;base64,{x['image']}" for x in requests]}}))
+        check(post({"instances": requests}))
+        tensors = pixels.tolist()
+        for request in ({"inputs": {"images": tensors}}, {"inputs": tensors}, {"instances": tensors}):
+            np.testing.assert_allclose(post(request)["logits"], shipped.model(pixels).detach(), atol=1e-3)
+        for request, cause in (
+            ({"image": "AAAA"}, "it is no image"),
+            ({"images": (99 * pixels).tolist()}, "normalised"),
+        ):
+            status, message = post({"inputs": request})
+            assert (status, cause in message) == (400, True)
+
+
+def test_bytes_go_through_pyfunc_and_files_through_the_command_line(clean, cli, workspace, tmp_path):  # noqa: F811
+    submit("photos", shipped := shipped_for(TASKS[0], tmp_path))
+    _, check = case_for(shipped, tmp_path)
+    model = mlflow.pyfunc.load_model("models:/photos/1")
+    check(model.predict(list(photos())))
+    check(model.predict(pd.DataFrame({"image": photos()})))
+    files = sorted(tmp_path.glob("*.image"))
+    check(json.loads(cli("predict", "models:/photos/1", *files, "--json", "--workspace", workspace.root)[1]))
+    shipped.save(tmp_path / "out")
+    assert all(f"{label} " in cli("predict", tmp_path / "out", files[0])[1] for label in shipped.spec.labels)
+    status, message = cli("predict", tmp_path / "out", tmp_path / "none.jpg")
+    assert (status, "Cannot read" in message) == (2, True)
+
+
+def test_the_command_line_scores_passages_for_one_query(cli, tmp_path):
+    (shipped := shipped_for("reranking", tmp_path / "model")).save(tmp_path / "out")
+    status, output = cli("predict", tmp_path / "out", "fine", "dull [b]", "--with", "query=a film")
+    ids = shipped.spec.preprocessing.open_tokenizer(True).encode("a film", "fine")
+    expected = shipped.model(*shipped.spec.preprocessing.pad([ids.ids], [ids.type_ids])).item()
+    assert (status, f"{expected:.4g}" in output, "dull [b]" in output) == (0, True, True)
+    assert cli("predict", tmp_path / "out", "fine") == (2, "slimgate: error: Sample 1: query is missing.\n")
