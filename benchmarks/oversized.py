@@ -10,15 +10,18 @@ import numpy as np
 import pyarrow.parquet
 import torch
 from PIL import Image
+from torch import nn
 
 from benchmarks.common import DISTILBERT, RESNET18
 from benchmarks.page import Lines
 from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.data.batch import IMAGES, Inputs
 from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.models.feed import open_reader
 from slimgate.core.models.source import locate_teacher
 from slimgate.core.models.task import task_of
+from slimgate.core.training.whitening import whiten
 
 _TITLE = "Oversized inputs"
 _SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -84,3 +87,16 @@ def _read(model: str, path: Path) -> tuple[int, float]:
 
 def _peak() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def measure_whitening(_data: Path) -> Lines:
+    """CPU time, for the same convolution before a head that reads a pooled map, or a whole one."""
+    images = [Inputs({IMAGES: torch.randn(32, 3, 32, 32)}) for _ in range(8)]
+    for side in (1, 8, 32):
+        layers = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.AdaptiveAvgPool2d(side), nn.Flatten()]
+        model, start = nn.Sequential(*layers, nn.Linear(32 * side**2, 128), nn.Linear(128, 10)), time.process_time()
+        whiten(model, images, "off")
+        for batch in images:
+            model(*batch).square().mean().backward()
+        title = f"whitening and 8 steps, with {32 * side**2:,} inputs to a Linear"
+        yield _TITLE, {"input": title, "time": f"{time.process_time() - start:.2f} s"}

@@ -19,6 +19,7 @@ from benchmarks import (
     magnitude,
     oversized,
     peer,
+    serving,
     shortcuts,
     sizes,
     tasks,
@@ -61,6 +62,8 @@ ROWS = {
     "sizes": sizes.measure_sizes,
     "oversized/rows": oversized.measure_rows,
     "oversized/inputs": oversized.measure_inputs,
+    "oversized/whitening": oversized.measure_whitening,
+    "serving": serving.measure_photo,
     "feed": feed.measure_feed,
     **{f"zoo/{model}": partial(zoo.shrink, model) for model in zoo.MODELS},
 }

@@ -8,16 +8,15 @@ from zenml.client import Client
 
 from slimgate.core.base.errors import Withheld, first_line
 from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import PromotionConfig
 from slimgate.core.reports.report import Report
 
 
-def alert_of(report: Report) -> None:
-    figures = f"{report.speedup:.2f}× in {report.precision}, {report.quality}"
-    if report.missed:
-        _post(f"{report.registered_model} missed its target: {'; '.join(report.missed)}.")
-    elif report.promotion and report.promotion.decision == "rejected":
-        _post(f"{report.registered_model} ({figures}) is barred from service: {report.promotion.reason}")
+def alert_of(report: Report, config: PromotionConfig) -> None:
+    if broken := report.broken_limits(config):
+        _post(f"{report.registered_model} missed its target: {'; '.join(broken)}.")
     elif report.promotion and report.promotion.decision == "promoted":
+        figures = f"{report.speedup:.2f}× in {report.precision}, {report.quality}"
         _post(f"{report.registered_model} is the new champion: {figures}.")
 
 

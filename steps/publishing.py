@@ -116,5 +116,5 @@ def promote(
     report = report.model_copy(update=step_outcomes() | {"promotion": promotion})
     runs.set_tags(run_id, {tags.DECISION: promotion.decision, tags.REASON: promotion.reason})
     runs.log_report(run_id, report)
-    alert_of(report)
+    alert_of(report, recipe.promotion)
     return report

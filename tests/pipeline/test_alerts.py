@@ -25,6 +25,7 @@ from slimgate.pipelines.workspace import Workspace
 def open_zenml(workspace, usual=Workspace.open_zenml):
     usual(workspace)
     import os
+    sys.path.append(os.getcwd())
     from zenml.client import Client
     from zenml.enums import StackComponentType as Kind
     if not (client := Client()).list_stacks(name="telling").items:

@@ -1,10 +1,10 @@
-"""The disk fills at one stage after another, while an older model is in service."""
+"""The disk fills at one stage after another, or MLflow's server dies, while an older model is in service."""
 
 import json
 
 import pytest
 
-from tests.pipeline.project import Project, patched, ran
+from tests.pipeline.project import Project, free_port, mlflow_server, patched, ran
 
 pytestmark = pytest.mark.slow
 
@@ -59,3 +59,20 @@ def test_each_stage_names_a_full_disk_and_the_next_run_goes_on_from_it(tmp_path)
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert (status, ran(report), report["registered_model"][-1]) == (0, set(), "2")
     assert {path.name for path in filled.iterdir()} >= {"mlflow", "fingerprint", "kd_finetune", "evaluate", "publish"}
+
+
+def test_a_server_that_dies_in_mid_run_loses_neither_the_champion_nor_the_work(tmp_path):
+    project, port = Project(tmp_path, "vit"), free_port()
+    (store := tmp_path / "server").mkdir()
+    project.environment |= {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+    with mlflow_server(store, port):
+        project.run()
+        process = project.start(project.command(**SETTINGS))
+        assert any("Distilling" in line for line in process.stdout)
+    output = process.communicate()[0]
+    assert process.returncode == 1 and "Traceback" not in output, output
+    assert f"127.0.0.1:{port}" in output.splitlines()[-1]
+    with mlflow_server(store, port):
+        assert int(project.mlflow.get_model_version_by_alias("colours", "champion").version) == 1
+        report = project.run(**SETTINGS)
+    assert (ran(report), report["registered_model"][-1]) == (set(), "2")
