@@ -25,7 +25,7 @@ def alerting_if_withheld() -> Iterator[None]:
     try:
         yield
     except Withheld as error:
-        _post(f"The run {get_step_context().pipeline_run.name} has no verdict. {error}")
+        _post(f"The run {get_step_context().pipeline_run.name} has no verdict yet. {error}")
         raise
 
 

@@ -123,6 +123,8 @@ class Workload(Section):
     def _options_fit_the_runtime(self) -> Self:
         if (self.tensorrt or self.cuda_graphs) and (self.runtime, self.device) != ("onnxruntime", "cuda"):
             raise ValueError("tensorrt and cuda_graphs need the runtime onnxruntime and the device cuda")
+        if (self.tensorrt or self.cuda_graphs) and self.lengths == "data":
+            raise ValueError("tensorrt and cuda_graphs are built for one shape, so lengths must be fixed")
         if not RUNTIMES[self.runtime].precisions(self.device):
             raise ValueError(f"the runtime {self.runtime} does not run on {self.device}")
         if self.logits == "last" and RUNTIMES[self.runtime].runs_module:

@@ -2,6 +2,7 @@
 
 import gzip
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import onnx
 from slimgate.core.base.hardware import Hardware, identify_hardware
 from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Workload
 from slimgate.core.config.section import Count
 from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import BUSY_ABOVE, Comparison, export_for_timing, time_against, timed_inputs
@@ -145,7 +146,10 @@ def describe_zeros(exported: Bundle) -> dict[str, Any]:
     """The share counts every matrix and kernel in the file, those that were left dense too."""
     assert exported.onnx is not None
     tensors = (x for x in onnx.load(exported.onnx.path).graph.initializer if len(x.dims) > 1)
-    zeros, total = np.sum([[(x == 0).sum(), x.size] for x in map(onnx.numpy_helper.to_array, tensors)], axis=0)
+    matrices: Iterable[Any] = map(onnx.numpy_helper.to_array, tensors)
+    if exported.precision in WEIGHTS_ONLY:  # There a zero has another code.
+        matrices = (x.detach().float().numpy() for x in exported.model.parameters() if x.ndim > 1)
+    zeros, total = np.sum([[(x == 0).sum(), x.size] for x in matrices], axis=0)
     return {
         "zeros": float(zeros / total),
         "compressed_bytes": sum(len(gzip.compress(x, 6)) for x in exported.onnx.contents()),

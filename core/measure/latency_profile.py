@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -156,7 +157,8 @@ def profile_latency(
     prober = Prober(teacher, workload, precision)
     comparisons = [prober(plan, pairs) for plan in track(plans, "timing plans")]
 
-    latencies = [1 / comparison.speedup for comparison in comparisons]
+    # So few calls say little of a p95. The probes correct the model to that.
+    latencies = [1 / replace(comparison, percentile=50).speedup for comparison in comparisons]
     cost = fit_cost_model(count_work(teacher), [teacher.structure.fractions(plan) for plan in plans], latencies)
     floor = 1 / comparisons[0].speedup_interval()[1]  # Noise must not refuse a target.
     teacher_ms = float(np.median([comparison.baseline_ms for comparison in comparisons]))

@@ -149,8 +149,9 @@ class Bundle:
         return self.digest_with(self.spec.model_dump_json())
 
     def digest_with(self, spec: str | bytes) -> str:
+        unseen = [self.precision] * (self.precision == "bf16")  # That file is the one of fp32.
         return hash_parts(
-            [spec, hash_tensors(self.model.state_dict()), *(self.onnx.contents() if self.onnx else [b""])]
+            [spec, hash_tensors(self.model.state_dict()), *(self.onnx.contents() if self.onnx else [b""]), *unseen]
         )
 
     @property
@@ -266,7 +267,7 @@ class Bundle:
 
 
 def load(folder: str | Path, *, architecture: str | nn.Module | None = None) -> nn.Module:
-    """The pruned model of a bundle, in fp32 and in evaluation mode.
+    """The pruned model of a bundle, in evaluation mode. It is in fp32, but a large language model's matrices in bf16.
 
     A bundle of your own module imports it only if `architecture` repeats its import path.
     One that was made of a live module takes an unpruned instance there.

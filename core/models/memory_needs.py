@@ -36,14 +36,17 @@ def announce_memory(model: nn.Module) -> None:
     )
 
 
-def check_training_memory(model: nn.Module, device: torch.device) -> None:
+def why_untrainable(model: nn.Module, device: torch.device) -> str | None:
     """On a GPU, the loops have ways of their own to make room."""
     needed, memory = _untrained(model) + TRAINING_BYTES * count_weights(model), psutil.virtual_memory().total
-    if device.type == "cpu" and wide_head(model) and 4 * count_weights(model) > LARGE and needed > memory:
-        raise InputError(
-            f"The target takes pruning, for which this model needs about {needed / 1e9:.0f} GB, and this machine has "
-            f"{memory / 1e9:.0f}. Ask for no more than its precision gives alone."
-        )
+    if device.type != "cpu" or not wide_head(model) or 4 * count_weights(model) <= LARGE or needed <= memory:
+        return None
+    return f"To be pruned or trained, this model needs about {needed / 1e9:.0f} GB, of {memory / 1e9:.0f} here."
+
+
+def check_training_memory(model: nn.Module, device: torch.device) -> None:
+    if why := why_untrainable(model, device):
+        raise InputError(f"{why} Ask for no more than its precision gives alone.")
 
 
 def _untrained(model: nn.Module) -> float:

@@ -72,16 +72,17 @@ class _Read:
             shortfall = torch.cholesky_solve(moment.double(), self.solver).T.float()
         parts, start = [], 0
         for part in in_parts(weight):
+            kept = (part != 0).to(self.drift.device)  # The zeros of a sparse model must stay.
             part = part.to(self.drift) * (1 if self.smoothing is None else self.smoothing)
             part = part + part @ self.drift + (0 if shortfall is None else shortfall[start : start + len(part)])
-            parts.append(replace(self._with_feedback(part, form), smoothing=self.smoothing))
+            parts.append(replace(self._with_feedback(part, kept, form), smoothing=self.smoothing))
             start += len(part)
         return Grid.joined(parts)
 
-    def _with_feedback(self, weight: torch.Tensor, form: Format) -> Grid:
+    def _with_feedback(self, weight: torch.Tensor, kept: torch.Tensor, form: Format) -> Grid:
         grid, (lowest, highest) = form.nearest(weight, self.importance), form.codes
         steps, zeros = (grid.widened(x).expand_as(weight).T.float().contiguous() for x in (grid.steps, grid.zeros))
-        least, most = lowest - zeros, highest - zeros
+        least, most = (lowest - zeros) * kept.T, (highest - zeros) * kept.T
         rounded = self.feedback(weight.T, lambda x, n: (x / steps[n]).round_().clamp_(least[n], most[n]).mul_(steps[n]))
         return replace(grid, codes=(rounded / steps + zeros).round().T.to(torch.uint8).contiguous())
 

@@ -45,6 +45,8 @@ def choose_precision(
     if not (free or find_runtime(workload.runtime).has_hardware_for(cast(Precision, wanted))):
         raise InputError(f"This CPU has no instructions for {wanted}. Use --precision fp32 or auto.")
     if not (lower := [x for x in draft_plans(teacher, workload, full, static)[1:] if free or x.name == wanted]):
+        if wanted not in ("auto", "fp32"):
+            raise InputError(f"This model has no {wanted} on this workload. Use another precision, or auto.")
         return full
     baseline = export_baseline(teacher, workload.runtime, full.baseline)
     needed = _needed_speedup(baseline, target, workload) if free else math.inf
@@ -71,15 +73,15 @@ def draft_plans(
 ) -> list[PrecisionPlan]:
     """One for each precision that this model can have on this machine, from fp32 down."""
     full, generates = full or PrecisionPlan.full(workload, teacher), wide_head(teacher.model) is not None
-    by_token = generates and not (static or workload.tensorrt)
+    by_token = generates and not static
     # A GPU's kernels bear all eight bits, whatever those of its host do.
     shared = {"static": static} | ({"levels": 127} if workload.tensorrt else {})
     plans = [full]
+    # TensorRT has no scale for each token, and a language model does not bear one for all.
+    lacking = ("int8",) * workload.tensorrt if generates else WEIGHTS_ONLY
     for name in filter(find_runtime(workload.runtime).has_hardware_for, workload.precisions[1:]):
         own = {"half": name in WEIGHTS_ONLY and workload.device == "cuda", "by_token": by_token and name == "int8"}
-        plans += (
-            [full.model_copy(update=shared | own | {"name": name})] if generates or name not in WEIGHTS_ONLY else []
-        )
+        plans += [full.model_copy(update=shared | own | {"name": name})] if name not in lacking else []
     return plans
 
 

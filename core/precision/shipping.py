@@ -31,8 +31,8 @@ def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig
         source = round_weights(bundle, plan, calibration, feed)
     exported = export_onnx(source, plan.tuning, exporter)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
-    # In w8 the nearest values are as good, and zeros must stay.
-    if plan.packs and plan.name != "w8" and not bundle.spec.sparse:
+    # In w8 the nearest values are as good.
+    if plan.packs and plan.name != "w8":
         return packed(exported, plan, _grids(bundle, plan, feed, config))
     return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
 

@@ -147,7 +147,9 @@ def _descending(estimates: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 def weight_norms(model: nn.Module, site: Site, order: int) -> torch.Tensor:
     """For each unit, of all weights that read it."""
-    weights = [model.get_parameter(f"{span.layer}.weight").detach()[:, site.extent(span)] for span in site.consumers]
+    weights = [
+        model.get_parameter(f"{span.layer}.weight").detach().float()[:, site.extent(span)] for span in site.consumers
+    ]
     return torch.cat([weight.transpose(0, 1).reshape(site.size, -1) for weight in weights], 1).norm(order, dim=1)
 
 

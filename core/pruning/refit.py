@@ -20,7 +20,7 @@ from slimgate.core.measure.innovations import is_wide
 from slimgate.core.models.blocks import Block, Walk
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import autocast, predict
+from slimgate.core.models.inference import autocast, folded_copy, predict
 from slimgate.core.structure.compact import shared_copy
 from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, replace_module, weighted_layers, wide_head
 from slimgate.core.structure.sites import Branch, without
@@ -241,7 +241,12 @@ def refit_if_better(
     judge, candidates = Judge(teacher, feed), {"cut": cut}
     if config.rounds and has_narrower_layers(cut):
         candidates["refit"] = refit_layers(teacher, cut, feed, config, base)
-    scores = {name: judge.distance(candidate.working_copy(feed.device)) for name, candidate in candidates.items()}
+    scores = {
+        name: judge.distance(
+            folded_copy(candidate, feed.device) if wide_head(cut.model) else candidate.working_copy(feed.device)
+        )
+        for name, candidate in candidates.items()
+    }
     for name, (_, score) in scores.items():
         log.info("After the %s, %.1f%% of held-out answers agree with the teacher.", name, 100 * score.agreement)
         journal.summary.update({f"{name}_{figure}": value for figure, value in score.holdout_figures().items()})

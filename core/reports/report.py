@@ -255,7 +255,8 @@ def list_transformations(journals: dict[str, Journal], cut: Benchmark, final: Be
     """Between the cut and the export, weights change and the graph does not, so size and latency carry over."""
     teacher_ms, states = final.teacher.median_ms, {}
     # The cut was timed at another moment, so its ratio to the teacher counts.
-    between = cut.student.model_copy(update={"median_ms": teacher_ms / cut.speedup})
+    ratio = cut.speedup if cut.workload.percentile == 50 else cut.teacher.median_ms / cut.student.median_ms
+    between = cut.student.model_copy(update={"median_ms": teacher_ms / ratio})
     quality: dict[str, float] = {}
     for stage in journals:
         figures = _held_out(journals[stage])

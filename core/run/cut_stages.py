@@ -24,7 +24,7 @@ from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.memory_needs import check_training_memory
+from slimgate.core.models.memory_needs import check_training_memory, why_untrainable
 from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning import search
 from slimgate.core.pruning.planner import Planner
@@ -52,7 +52,9 @@ def choose_target(
     max_perplexity_rise: float | None = None,
 ) -> Target:
     """The highest speed-up at which a trial cut keeps the limit. The real run trains longer: that is the margin."""
-    check_training_memory(teacher.model, (feed := Feed(data, teacher)).device)
+    if why := why_untrainable(teacher.model, (feed := Feed(data, teacher)).device):
+        log.warning("%s So nothing is pruned.", why)
+        return Target(speedup=1)
     planner, judge = Planner(teacher, feed, profile, _kinds(form), importance, _UNTIMED, refit), Judge(teacher, feed)
     finetuning = finetune.model_copy(update={"steps": int(_TRIAL_STEPS_SHARE * count_steps(finetune, feed))})
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from slimgate.core.base.errors import InputError
+from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.plugins import RUNTIMES, TASKS
+from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Workload
 from slimgate.core.config.settings import make_recipe
@@ -95,5 +96,9 @@ def _alternatives(teacher: Bundle, own: Workload) -> Iterator[Alternative]:
             continue
         for plan in draft_plans(teacher, workload):
             if (name, plan.name) != (own.runtime, "fp32"):
-                timing = time_against(baseline, export_for_timing(teacher, plan, name), own, pairs, workload)
+                try:
+                    timing = time_against(baseline, export_for_timing(teacher, plan, name), own, pairs, workload)
+                except Exception as error:  # The runtimes' errors have no common base, and the profile is done.
+                    log.warning("%s in %s could not be timed: %s", name, plan.name, first_line(error))
+                    continue
                 yield Alternative(runtime=name, precision=plan.name, speedup=timing.speedup)

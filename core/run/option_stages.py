@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.hardware import pick_device
 from slimgate.core.base.journal import Journal
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig
 from slimgate.core.config.recipe import FinetuneConfig, PruningConfig, QuantizeConfig, RefitConfig
@@ -11,6 +12,7 @@ from slimgate.core.distributed.launch import on_ranks
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
+from slimgate.core.models.memory_needs import check_training_memory
 from slimgate.core.pruning.checks import check_surgery
 from slimgate.core.pruning.refit import refit_if_better
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -23,6 +25,7 @@ from slimgate.core.toolbox.qat import QuantizedDistillation
 def prune_plain(
     teacher: Bundle, data: TrainingData, config: PlainConfig, pruning: PruningConfig, refit: RefitConfig
 ) -> tuple[Bundle, Journal]:
+    check_training_memory(teacher.model, pick_device(data.device))
     limits = plain_limits(teacher, pruning)
     plan = plan_by_ratio(teacher, limits, config)
     if teacher.structure.removes_nothing(plan):
@@ -32,6 +35,7 @@ def prune_plain(
 
 
 def sparsify(teacher: Bundle, student: Bundle, data: TrainingData, config: SparsityConfig) -> tuple[Bundle, Journal]:
+    check_training_memory(teacher.model, pick_device(data.device))
     sparse, feed = sparsity.sparsify(teacher, student, config), Feed(data, teacher)
     return sparse, Journal(summary=Judge(teacher, feed)(sparse.working_copy(feed.device)).holdout_figures())
 

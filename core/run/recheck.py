@@ -11,7 +11,7 @@ from slimgate.core.base.imports import is_lent
 from slimgate.core.base.plugins import MODULE
 from slimgate.core.base.progress import log, track
 from slimgate.core.config.options import ThroughputConfig
-from slimgate.core.config.recipe import Recipe, Target
+from slimgate.core.config.recipe import Recipe, Target, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.measure.benchmark import Benchmark, benchmark
@@ -25,7 +25,9 @@ from slimgate.core.models.task import check_task
 from slimgate.core.precision.tune import tuned_full
 from slimgate.core.reports.output import REPORT, read_report
 from slimgate.core.reports.report import Report, missed_latency
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.runtimes.tuning import Tuning
 
 _TIMING_KEYS = (
     *(
@@ -82,11 +84,24 @@ def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     shipped = Bundle.open_trusting(folder, recipe.model.architecture)
     check_task(recipe, shipped.spec.architecture.task)
     teacher = unpruned(shipped.spec)
-    timing = benchmark(teacher, shipped, tuned_full(teacher, recipe.workload), recipe.workload, recipe.benchmark.pairs)
+    timing = benchmark(
+        teacher,
+        shipped,
+        _like(shipped, tuned_full(teacher, recipe.workload), recipe.workload),
+        recipe.workload,
+        recipe.benchmark.pairs,
+    )
     missed = missed_latency(recipe.target, shipped, timing)
     target = recipe.target.latency if recipe.target.limits_latency else None
     throughput = sweep_batch_sizes(shipped, recipe.workload, recipe.throughput) if recipe.throughput.enabled else None
     return Timing(**dict(timing), target=target, target_met=not missed, missed=missed, throughput=throughput)
+
+
+def _like(shipped: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionPlan:
+    """The teacher gets the form that the file has, which may be that of another release."""
+    own = Tuning.of(shipped.onnx) if shipped.onnx else plan.tuning
+    tuning = plan.tuning.model_copy(update={"last_logits": own.last_logits}) if workload.device == "cuda" else own
+    return plan.model_copy(update={"tuning": tuning, "baseline": tuning})
 
 
 def unpruned(spec: ModelSpec) -> Bundle:

@@ -36,6 +36,7 @@ from slimgate.core.measure.timer import check_workload
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import held_out_quality
+from slimgate.core.models.memory_needs import check_training_memory
 from slimgate.core.models.source import TeacherSource, locate_teacher
 from slimgate.core.models.task import check_task, task_of
 from slimgate.core.precision.shipping import ship
@@ -131,6 +132,7 @@ def train_teacher(
 ) -> tuple[Bundle, Journal]:
     feed, journal = Feed(data, teacher), Journal(summary={"steps": 0})
     if needed:
+        check_training_memory(teacher.model, feed.device)
         teacher, journal = supervised.train_teacher(teacher, feed, config, pretrained, checkpoint)
     elif not pretrained:
         log.warning("The teacher has random weights and is not trained, so only the timings mean anything.")

@@ -18,6 +18,7 @@ from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import folded_copy, infer
 from slimgate.core.pruning.importance import count_samples
 from slimgate.core.runtimes.export import export_baseline, export_onnx
+from slimgate.core.structure.layers import wide_head
 
 _EFFORTS = (2.0, 1.0, 0.5, 0.25)  # Few, so that a second run most likely finds the first one's steps in the cache.
 _SEARCH_SHARE = 0.4  # Of the time that the effort can move. The rest is the fine-tune's.
@@ -25,6 +26,7 @@ _PASSES = 50  # What the stages up to the cut cost, in forward passes for each s
 _READS = 10  # And in images that they decode.
 _PLANS, _PAIRS = 30, 900  # What they export and time, at the usual effort.
 _LAST_EXPORTS = 20  # In drafts. Two files come from torch.export.
+_ROUNDING_PASSES = 6
 _AROUND = 30  # Seconds for starting up, measuring memory and publishing.
 _UNKNOWN_SPEEDUP = 2
 
@@ -50,6 +52,9 @@ def plan_effort(
     both = 1 + min(1.0, share)
     before = timing.count("auto", _PLANS, 14) * speed.export + timing.count("auto", _PAIRS, 240) * both * speed.call
     after = _AROUND + _LAST_EXPORTS * speed.export + both * (speed.scoring + timing.verdict_pairs("auto") * speed.call)
+    if wide_head(teacher.model):  # It may be rounded block by block, when its precision is chosen and when it ships.
+        rounding = _ROUNDING_PASSES * feed.effort.count("auto", usual=128, least=32) * speed.forward
+        before, after = before + rounding, after + rounding
     free = data.clock.left - before - after
     if free < 0:
         raise InputError(

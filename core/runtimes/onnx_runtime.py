@@ -56,7 +56,7 @@ def choose_providers(onnx: OnnxFile, workload: Workload, precision: Precision) -
         return providers
     tuning = Tuning.of(onnx)
     if workload.tensorrt:
-        if precision == "int8" and tuning.operators != "standard":
+        if precision == "int8" and (tuning.operators != "standard" or _has_unsigned_activations(onnx)):
             raise InputError("This int8 file is for CPUs. For TensorRT, compress again with workload.tensorrt=true.")
         providers[TENSORRT] = {
             "trt_fp16_enable": str(precision != "fp32"),  # In int8, for the layers between the quantized ones.
@@ -76,6 +76,12 @@ def choose_providers(onnx: OnnxFile, workload: Workload, precision: Precision) -
         wanted = {"enable_cuda_graph": workload.cuda_graphs, "prefer_nhwc": tuning.nhwc}
         providers[CUDA] = {option: "1" for option, is_on in wanted.items() if is_on}
     return providers
+
+
+def _has_unsigned_activations(onnx: OnnxFile) -> bool:
+    graph = onnx.graph().graph
+    is_dynamic = any("DynamicQuantize" in node.op_type for node in graph.node)
+    return is_dynamic or any(x.data_type == x.UINT8 for x in graph.initializer)
 
 
 def computed_on_cpu(trace: Path) -> list[str]:
@@ -107,8 +113,7 @@ class OnnxRuntime(Runtime):
         return OnnxRunner(model.onnx, model.precision, workload, example)
 
     def runners(self, model: Any, workload: Workload, examples: list[dict[str, np.ndarray]]) -> list[Any]:
-        first = self.runner(model, workload, examples[0])
-        shared = None if workload.cuda_graphs else first.session  # A captured graph has one shape.
+        shared = (first := self.runner(model, workload, examples[0])).session
         return [first, *(OnnxRunner(model.onnx, model.precision, workload, x, session=shared) for x in examples[1:])]
 
     def predictor(self, model: Any, device: str, threads: int) -> Callable[[dict[str, np.ndarray]], np.ndarray]:

@@ -22,7 +22,11 @@ class PyTorch(Runtime):
         return ("fp32", "fp16") if device == "cuda" else ("fp32",)
 
     def runner(self, model: Bundle, workload: Workload, example: Arrays) -> Runner:
-        return _TorchRunner(model, workload, example)
+        return self.runners(model, workload, [example])[0]
+
+    def runners(self, model: Bundle, workload: Workload, examples: list[Arrays]) -> list[Runner]:
+        module = _loaded(model, workload.device)
+        return [_TorchRunner(model, module, workload, example) for example in examples]
 
     def predictor(self, model: Bundle, device: str, threads: int) -> Callable[[Arrays], np.ndarray]:
         module = _loaded(model, device)
@@ -33,7 +37,8 @@ def _loaded(bundle: Bundle, device: str) -> nn.Module:
     module = folded_copy(bundle, pick_device(device))
     module = module.float() if bundle.spec.architecture.compact else module
     for layer in module.modules() if bundle.precision == "fp16" else ():
-        if not hasattr(layer, "inv_freq"):  # Rounded, these rotary frequencies turn late tokens by the wrong angle.
+        # Rounded, rotary frequencies turn late tokens by the wrong angle.
+        if not any(name.endswith("inv_freq") for name, _ in layer.named_buffers(recurse=False)):
             layer._apply(lambda x: x.half() if x.is_floating_point() else x, recurse=False)
     return module
 
@@ -44,8 +49,8 @@ def _inputs_of(module: nn.Module, arrays: Arrays) -> Inputs:
 
 
 class _TorchRunner:
-    def __init__(self, bundle: Bundle, workload: Workload, example: Arrays) -> None:
-        module, self._threads = _loaded(bundle, workload.device), workload.threads
+    def __init__(self, bundle: Bundle, module: nn.Module, workload: Workload, example: Arrays) -> None:
+        self._threads = workload.threads
         self._model, self._inputs = bundle.spec.task.timed_module(module, _inputs_of(module, example), workload)
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if workload.device == "cuda" else []
 

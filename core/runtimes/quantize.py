@@ -84,7 +84,9 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
 def formats_of(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Format]:
     wide = Format(8, plan.levels if plan.by_token else None)
     layers = (name for name in weighted_layers(bundle.model) if name not in plan.float_layers)
-    return {name: Format(4) if plan.name == "w4" and name not in plan.wide_layers else wide for name in layers}
+    # The halves of a factored layer are numbered within it.
+    is_wide = {name: plan.name != "w4" or {name, name.rpartition(".")[0]} & {*plan.wide_layers} for name in layers}
+    return {name: wide if is_wide[name] else Format(4) for name in is_wide}
 
 
 def nearest_grids(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Grid]:

@@ -1,5 +1,6 @@
 """The forms in which raw inputs arrive, as one list of records."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -35,6 +36,8 @@ def _plain(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
         return {name: _plain(inner) for name, inner in value.items()}
+    if isinstance(value, float):  # A frame has NaN in its gaps, which turns the whole numbers beside them into floats.
+        return None if math.isnan(value) else int(value) if value.is_integer() else value
     return [_plain(inner) for inner in value] if isinstance(value, list | tuple) else value
 
 

@@ -32,7 +32,7 @@ class Served(ABC):
         """One answer for each sample. All are checked before any runs. `shared` has fields for those that lack them."""
         prepared = []
         for number, request in enumerate(as_requests(data, self.fields[0]), start=1):
-            request = (shared or {}) | request
+            request = (shared or {}) | {name: value for name, value in request.items() if value is not None}
             if unknown := [name for name in request if name not in self.fields]:
                 raise BadRequest(f"This model takes {', '.join(self.fields)}, and not {unknown[0]}.")
             try:

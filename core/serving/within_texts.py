@@ -1,6 +1,7 @@
 """The tasks whose answers are places in a text: entities, and the span that answers a question."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from slimgate.core.serving.requests import BadRequest, Request, text_of
 from slimgate.core.serving.served import Answer, Served
 from slimgate.core.serving.windows import LONGEST_SAMPLE, NOWHERE, Window, best_span, cut_context, cut_sentence
 
-_WORD = re.compile(r"https?://\S+|[@#]?\w+(?:[.&-]\w+)*|\S")
+_LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff]"  # Each Chinese or Japanese character counts as a word.
+_WORD = re.compile(rf"https?://\S+|[@#]?{_LETTER}+(?:[.&-]{_LETTER}+)*|\S")
 _ENTITY_TAG = re.compile(r"([BIESLU])-(.+)")
 
 
@@ -41,7 +43,9 @@ class Tagger(_InWindows):
     def prepare(self, request: Request) -> _Cut:
         if (words := request.get("words")) is None:
             text = text_of(request, "text")
-            places = [found.span() for found in _WORD.finditer(text)]
+            # Python takes accents and vowel signs for punctuation.
+            lettered = "".join("a" if unicodedata.category(x).startswith("M") else x for x in text)
+            places = [found.span() for found in _WORD.finditer(lettered)]
         elif isinstance(words, list) and request.get("text") is None:
             text = " ".join(text_of({"a word": word}, "a word") for word in words)
             ends = np.cumsum([len(word) + 1 for word in words]).tolist()
@@ -82,7 +86,7 @@ class Answerer(_InWindows):
     fields = ("question", "context")
 
     def prepare(self, request: Request) -> _Cut:
-        texts = [text_of(request, field) for field in self.fields]
+        texts = [text_of(request, "question").strip(), text_of(request, "context")]
         windows = self.cut(cut_context, texts)
         if (windows[0].detail == NOWHERE).all():
             raise BadRequest("context has no tokens")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Augmentation, DataConfig, Workload
 from slimgate.core.data.batch import IDS, MASK, Batch, Inputs, Reader
@@ -22,7 +24,7 @@ from slimgate.core.models.feed import Feed
 from slimgate.core.models.generation_files import save_genai_config, save_stock
 from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.libraries import hugging_face
-from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.models.libraries.hub import Listing, fetch, read_json
 from slimgate.core.models.memory_needs import announce_memory
 from slimgate.core.models.onnx_file import PAST, PRESENT
 from slimgate.core.models.source import TeacherSource
@@ -85,7 +87,7 @@ class TextGeneration(Choice):
         listing = with_tokenizer(listing, repository, stays_in_bf16=True)
         if listing.compact and (config.get("dtype") or config.get("torch_dtype")) != "bfloat16":
             log.warning("So large a model is held in bf16, which rounds the weights of %s.", repository)
-        return listing
+        return _with_all_ends(listing, repository)
 
     def load_teacher(
         self,
@@ -156,6 +158,19 @@ class TextGeneration(Choice):
 
     def timed_module(self, model: Any, inputs: Inputs, workload: Workload) -> tuple[nn.Module, Inputs]:
         return _with_cache(model, inputs) if workload.phase == "decode" else (model, inputs)
+
+
+def _with_all_ends(listing: Listing, repository: str | Path) -> Listing:
+    """A chat model may name the token that ends a turn only in its settings for generation."""
+    try:
+        settings = read_json(fetch(repository, "generation_config.json"))
+    except InputError:
+        return listing
+    own, more = (
+        [x for x in np.ravel(y.get("eos_token_id", [])).tolist() if x is not None] for y in (listing.args, settings)
+    )
+    ends = list(dict.fromkeys(own + more))
+    return listing if ends == own else replace(listing, args=listing.args | {"eos_token_id": ends})
 
 
 def _with_cache(model: LanguageModel, inputs: Inputs) -> tuple[nn.Module, Inputs]:

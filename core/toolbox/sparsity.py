@@ -1,7 +1,5 @@
 """Set single weights to zero."""
 
-import copy
-
 import numpy as np
 import torch
 from torch import nn
@@ -9,6 +7,7 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.options import SparsityConfig
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.structure.compact import widened_copy
 from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers, wide_head
 from slimgate.core.structure.surgery import apply_plan
 from slimgate.core.toolbox.tensor_files import read_tensors
@@ -39,7 +38,7 @@ def sparsify(teacher: Bundle, student: Bundle, config: SparsityConfig) -> Bundle
 
 def with_scores(teacher: Bundle, location: str) -> nn.Module:
     """A copy of the teacher that has the user's scores in place of its weights."""
-    model = copy.deepcopy(teacher.model)
+    model = widened_copy(teacher.model)
     weights = {f"{name}.weight": layer.weight.detach() for name, layer in _eligible(teacher, model).items()}
     for name, scores in read_tensors(location, {name: x.shape for name, x in weights.items()}).items():
         weights[name].copy_(scores)

@@ -17,7 +17,7 @@ _VARYING = {"query": "passage"}  # One query has many passages.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle_options(parser)
     parser.add_argument(
-        "inputs", metavar="INPUT", nargs="+", help="an image's file, a text, a passage, a question or a prompt"
+        "inputs", metavar="INPUT", nargs="*", help="an image's file, a text, a passage, a question or a prompt"
     )
     meaning = "another field, for all inputs: query=…, context=…, text_pair=…, role=query, max_new_tokens=20"
     parser.add_argument("--with", dest="fields", metavar="FIELD=VALUE", action="append", default=[], help=meaning)
@@ -33,13 +33,13 @@ def execute(arguments: argparse.Namespace) -> None:
     field = _VARYING.get(served.fields[0], served.fields[0])
     values = [_read(Path(x).expanduser()) if field == "image" else x for x in arguments.inputs]
     try:
-        answers = served.predict([shared | {field: value} for value in values])
+        answers = served.predict([shared | {field: value} for value in values] or [shared])
     except BadRequest as error:
         raise InputError(str(error)) from error
     if arguments.json:
         print(json.dumps(answers, indent=2, ensure_ascii=False))
     else:
-        print_table((field, "answer"), list(zip(arguments.inputs, map(_in_words, answers), strict=True)))
+        print_table((field, "answer"), list(zip(arguments.inputs or [""], map(_in_words, answers), strict=True)))
 
 
 def _value(name: str, text: str) -> Any:

@@ -58,6 +58,8 @@ class Version:
             raise MlflowException.invalid_parameter_value(str(error)) from error
 
     def _are_tensors(self, data: Any) -> bool:
+        if hasattr(data, "to_list"):  # A column of a frame.
+            return self._are_tensors(data.to_list())
         if hasattr(data, "keys"):
             # An embedder's tensors may have a `prompt`, but never that alone. A frame may number its columns.
             return any(name in self._names - {"prompt"} or not isinstance(name, str) for name in data.keys())  # noqa: SIM118

@@ -25,6 +25,7 @@ from slimgate.core.config.recipe import Recipe
 from slimgate.core.models.bundle import Bundle, Stored
 from slimgate.core.reports.output import read_report
 from slimgate.core.reports.report import Report
+from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.steps.faults import explain_outage, without_credentials
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.lock import create_model, registry_lock
@@ -93,6 +94,10 @@ def proven(version: ModelVersion, on_its_provider: bool = True) -> Iterator[Path
     """The version's files, once they have loaded as a client loads them and have predicted."""
     with downloaded(version) as folder:
         ours = tags.BUNDLE in version.tags
+        with _blaming(version):
+            runtime = Model.load(folder).flavors.get("onnx", {}).get("runtime")
+        if runtime == "openvino" and not find_runtime(runtime).is_installed():
+            raise Fault(f"{_uri(version)} is for OpenVINO, so it needs slimgate's `openvino` extra here.")
         with _blaming(version):
             model = mlflow.pyfunc.load_model(str(folder))
             _predict(model, ours)

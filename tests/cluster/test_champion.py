@@ -1,5 +1,6 @@
 """The manifests that serve a champion, and the job that follows it, on the real API server."""
 
+import re
 import shutil
 
 from kubernetes import client
@@ -9,11 +10,8 @@ from slimgate.pipelines.cluster.follower import follow
 from tests.cluster.api import OVERLAYS, render
 
 NAMESPACE = "serving"
-OVERLAY = f"""
-namespace: {NAMESPACE}
-components: [namespace, serving]
-images: [{{name: slimgate, newTag: "1"}}]
-"""
+DOCUMENTED = re.search("```yaml\n(.*?)```", (OVERLAYS.parents[1] / "docs/serving.md").read_text(), re.DOTALL)[1]
+OVERLAY = DOCUMENTED.replace("../../components/serving", "namespace\n  - serving") + f"namespace: {NAMESPACE}"
 
 
 def test_the_deployment_changes_with_the_champion_and_only_then(api, tmp_path, monkeypatch):
@@ -23,6 +21,8 @@ def test_the_deployment_changes_with_the_champion_and_only_then(api, tmp_path, m
         idle = {"Deployment": {"replicas": 0}, "CronJob": {"suspend": True}}.get(manifest["kind"])
         assert "Warning" not in api.apply(manifest | {"spec": manifest["spec"] | idle} if idle else manifest).headers
 
+    (given,) = [x for x in render(tmp_path / "overlay") if x["kind"] == "ConfigMap"]
+    assert str(render(tmp_path / "overlay")).count(given["metadata"]["name"]) == 3  # Both pods read it.
     path = f"api/v1/namespaces/{NAMESPACE}/serviceaccounts/slimgate-follower/token"
     token = api(path, "POST", {"spec": {}}).json()["status"]["token"]
     settings = client.Configuration(api.url, {"authorization": f"Bearer {token}"})

@@ -97,8 +97,9 @@ def test_a_large_model_is_pruned_and_rounded_and_its_memory_is_told(
     assert "is held in bf16, which rounds" in messages.text
     assert "This run needs about 2 GB" in messages.text
     monkeypatch.setattr(memory_needs, "TRAINING_BYTES", 1e9)
-    with pytest.raises(InputError, match=r"takes pruning, for which this model needs about \d+ GB"):
+    with pytest.raises(InputError, match=r"To be pruned or trained, this model needs about \d+ GB"):
         compress({}, speedup=1.3)
+    assert compress({}, max_drop=5).report.student.macs == report.teacher.macs
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_a_large_model_is_pruned_and_rounded_and_its_memory_is_told(
 )
 def test_a_uniform_student_loads_in_stock_transformers(kind, compress, tmp_path):
     save_text_model(tmp_path / "model", kind, **DECODERS.get(kind, {}))
-    result = compress({"pruning.uniform": True}, speedup=1.3 if kind == "gpt2" else 2)
+    result = compress({"pruning.uniform": True}, speedup=1.3 if kind in ("gpt2", "phi3") else 2)
     stock, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(info.values())
     assert sum(x.numel() for x in stock.parameters()) == result.report.student.parameters
@@ -183,3 +184,10 @@ def test_two_sharded_ranks_learn_what_one_does_and_resume(tmp_path):
         assert_alike(*(x.model.state_dict() for x in (two, one, start)))
         assert_same_curves(sharded, journal)
         assert (tmp_path / "checkpoint").exists()
+
+
+def test_the_token_that_ends_a_turn_reaches_the_bundle(tmp_path):
+    save_text_model(tmp_path, "llama", eos_token_id=2)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3, 2]}')
+    export_onnx(load_model(tmp_path, [])[0]).save(tmp_path / "out")
+    assert json.loads((tmp_path / "out/genai_config.json").read_text())["model"]["eos_token_id"] == [2, 3]

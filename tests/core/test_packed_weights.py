@@ -21,8 +21,9 @@ from slimgate.core.precision.shipping import ship
 from slimgate.core.run import stages
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import open_session, run_session
-from slimgate.core.runtimes.quantize import PrecisionPlan, convert, nearest_grids, packed
+from slimgate.core.runtimes.quantize import PrecisionPlan, convert, formats_of, nearest_grids, packed
 from slimgate.core.runtimes.tuning import Tuning
+from slimgate.core.structure.form import Form
 from slimgate.pipelines import load_recipe
 from tests import hollow_cuda
 from tests.core.test_gpu_files import error_of, libraries  # noqa: F401  A fixture.
@@ -167,3 +168,13 @@ def test_other_models_are_refused_these_precisions():
     settings = {"model.id": "resnet18", "model.pretrained": False, "data.path": ".", "target.speedup": 2}
     with pytest.raises(InputError, match="w4 is for language models"):
         stages.fingerprint(load_recipe(None, settings | {"precision": "w4"}))
+
+
+@pytest.mark.parametrize("precision", ["w4", "int8"])
+def test_zeros_stay_and_a_wide_layers_halves_stay_wide(precision, tmp_path):
+    (teacher, feed), name = subject(tmp_path), "model.model.layers.1.mlp.down_proj"
+    teacher.model.get_parameter(f"{name}.weight").data[:, ::2] = 0
+    weight = round_blockwise(teacher, PLANS[precision], feed.batch("calibration", 0, 16).inputs)[name].weight()
+    assert not weight[:, ::2].any() and weight[:, 1::2].any()
+    formats = formats_of(teacher.formed(Form(ranks={name: 8})), PrecisionPlan(name="w4", wide_layers=[name]))
+    assert [x for x in formats if formats[x].bits == 8] == [f"{name}.0", f"{name}.1"]

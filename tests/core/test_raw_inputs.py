@@ -80,6 +80,19 @@ def test_every_form_of_a_request_gives_the_same_records():
     )
 
 
+def test_gaps_in_a_frame_are_missing_fields(bundles):
+    served, records = (
+        open_for_requests(bundles("text-generation")[1]),
+        [{"prompt": "a", "max_new_tokens": 2}, {"prompt": "it"}],
+    )
+    assert served.predict(pd.DataFrame(records)) == served.predict(records)
+
+
+def test_words_keep_their_marks(bundles):
+    (answer,) = open_for_requests(bundles("token-classification")[1]).predict("हिन्दी cafe\u0301 東京")
+    assert answer["words"] == ["हिन्दी", "cafe\u0301", "東", "京"]
+
+
 def test_entities_point_into_the_text(bundles):
     text = "The  plot, it's dull-witty: fine and great!"
     (answer,) = open_for_requests(bundles("token-classification")[1]).predict(text)

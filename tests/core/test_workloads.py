@@ -18,6 +18,7 @@ from slimgate.core.reports.contest import why_incomparable
 from slimgate.core.run.inspection import inspect_model
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.open_vino import OpenVino
+from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 from tests.core.test_text_models import TEXT_BRIEF
 from tests.families import make_model
 from tests.machine import Machine
@@ -50,6 +51,11 @@ def test_openvino_computes_in_fp32_unless_told_and_refuses_what_the_cpu_lacks(te
         )
     with pytest.raises(ValueError, match="does not run on cuda"):
         Workload(runtime="openvino", device="cuda")
+
+
+def test_bf16_is_another_model_than_fp32_to_the_cache_and_the_registry(teacher):
+    full = export_onnx(teacher)
+    assert convert(full, PrecisionPlan(name="bf16"), []).digest != full.digest
 
 
 def test_openvino_never_loads_its_telemetry():

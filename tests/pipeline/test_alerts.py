@@ -66,4 +66,4 @@ def test_a_new_champion_a_miss_and_a_withheld_timing_are_told_and_nothing_else(t
     status, message = told(**{"target.max_drop": 0, "finetune.steps": 0, "data.holdout": 0.02})
     assert (status, "missed its target" in message) == (3, True), project.output
     status, message = told(BUSY, **{"benchmark.pairs": 7})
-    assert (status, message.endswith("has no verdict. The timing is withheld.\n")) == (3, True), project.output
+    assert (status, message.endswith("has no verdict yet. The timing is withheld.\n")) == (3, True), project.output

@@ -70,6 +70,7 @@ def test_bytes_go_through_pyfunc_and_files_through_the_command_line(clean, cli, 
     model = mlflow.pyfunc.load_model("models:/photos/1")
     check(model.predict(list(photos())))
     check(model.predict(pd.DataFrame({"image": photos()})))
+    check(model.predict(pd.Series(photos())))
     files = sorted(tmp_path.glob("*.image"))
     check(json.loads(cli("predict", "models:/photos/1", *files, "--json", "--workspace", workspace.root)[1]))
     shipped.save(tmp_path / "out")

@@ -80,6 +80,8 @@ def stock_heads(config: Any) -> tuple[int, ...]:
     if config.model_type not in LIKE_LLAMA:
         return (config.n_head,) if config.model_type == "gpt2" else ()
     groups = config.num_key_value_heads
+    if config.rope_parameters.get("rope_type") == "longrope":  # Its factors are counted by the stream and the heads.
+        return (groups,)
     sharing = config.num_attention_heads // groups
     # Some of the configurations insist on this, and others derive the size of a head from it.
     return tuple(
