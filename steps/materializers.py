@@ -86,7 +86,7 @@ class BundleMaterializer(_FolderMaterializer):
         data.save(folder)
 
     def read(self, data_type: type[Any], folder: Path) -> Bundle:
-        return Bundle.open(folder)
+        return Bundle.open_sharing(folder)
 
     def compute_content_hash(self, data: Bundle) -> str:
         return data.digest

@@ -1,11 +1,13 @@
 """A model with all that is needed to rebuild it, in memory and on disk. See docs/bundle.md."""
 
+import gc
 import json
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from pydantic import Field, ValidationError
@@ -35,6 +37,7 @@ from slimgate.core.structure.surgery import apply_plan
 FORMAT_VERSION = 2  # Version 1 has no form. A bundle in the teacher's form is still written as that.
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
 OPTIONAL_FILES = (ONNX, ONNX_DATA, *TOKENIZER_FILES, GENAI_CONFIG)
+_HELD: WeakValueDictionary[tuple[str, str], nn.Module] = WeakValueDictionary()
 
 
 class State(Record):
@@ -248,6 +251,20 @@ class Bundle:
         except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
         return cls(model.eval(), spec, stored.onnx, stored.precision)
+
+    @classmethod
+    def open_sharing(cls, folder: Path) -> "Bundle":
+        """For a stage, which changes no model. A large one is held once, though it be the teacher and the student."""
+        manifest = _read_manifest(folder / MANIFEST)
+        if not manifest.architecture.compact:
+            return cls.open(folder)
+        gc.collect()  # Those of earlier stages.
+        key = manifest.architecture.model_dump_json(), manifest.files[WEIGHTS]
+        if (model := _HELD.get(key)) is None:
+            _HELD[key] = (bundle := cls.open(folder)).model
+            return bundle
+        stored = Stored.open(folder)
+        return cls(model, stored.spec, stored.onnx, stored.precision)
 
     @classmethod
     def open_trusting(cls, folder: Path, architecture: str | None) -> "Bundle":

@@ -38,7 +38,7 @@ class GatedStudent:
 
     @classmethod
     def open(cls, folder: Path) -> "GatedStudent":
-        bundle, stored = Bundle.open(folder), load_file(folder / _GATES)
+        bundle, stored = Bundle.open_sharing(folder), load_file(folder / _GATES)
         # The order of the sites decides which random numbers each one draws.
         logits = {site.name: stored[site.name].clone() for site in bundle.structure.sites if site.name in stored}
         cost, path = CostModel.model_validate_json((folder / _COST).read_text()), folder / _SHORTCUTS

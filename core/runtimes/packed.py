@@ -43,7 +43,7 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
     if any(node.domain == MICROSOFT for node in graph):
         graph.opset_imports[MICROSOFT] = 1
     passes.RemoveUnusedNodesPass()(model)
-    return OnnxFile.written(model)
+    return OnnxFile.written(model, exported.onnx.is_split)
 
 
 class _Packer:

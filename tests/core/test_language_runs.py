@@ -80,7 +80,10 @@ def test_a_large_model_stays_in_bf16_and_computes_in_fp32(kind, all_are_large, t
     torch.testing.assert_close(teacher.model.state_dict(), before, atol=0, rtol=0)
     check_parity(student, inputs)
     student.save(tmp_path / "bundle")
+    teacher.save(tmp_path / "teacher")
     opened = Bundle.open(tmp_path / "bundle")
+    first, second, third = map(Bundle.open_sharing, (tmp_path / "bundle", tmp_path / "bundle", tmp_path / "teacher"))
+    assert first.model is second.model is not opened.model and same_weights(third.model, teacher.model)
     assert same_weights(opened.model, student.model)
     assert opened.model.head.weight is opened.model.embedding.weight
     torch.testing.assert_close(opened.model(*inputs), student.model(*inputs))
