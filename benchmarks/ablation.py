@@ -5,7 +5,8 @@ from typing import Any
 
 from benchmarks.common import Setting
 from benchmarks.page import Cells, Lines, percent
-from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, PruningConfig, RefitConfig
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig
+from slimgate.core.config.recipe import ImportanceConfig, PruningConfig
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import make_probe
 from slimgate.core.models.bundle import Bundle

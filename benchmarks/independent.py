@@ -2,6 +2,8 @@
 
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -9,6 +11,7 @@ import timm
 import torch
 
 _SESSIONS, _ROUNDS, _BURST = 4, 10, 6
+Call = Callable[[], object]
 
 
 def independent_speedup(teacher_id: str, student: bytes) -> float:
@@ -22,12 +25,22 @@ def independent_speedup(teacher_id: str, student: bytes) -> float:
 
 
 def compare(teacher: bytes, student: bytes, sessions: int = _SESSIONS) -> float:
-    """Each model runs on images of its own size, in bursts with warm caches, as it does when it is served alone."""
+    """In ONNX Runtime, each on images of its own size."""
+    return compare_calls(partial(_new_call, teacher), partial(_new_call, student), sessions)
+
+
+def compare_calls(open_slow: Callable[[], Call], open_fast: Callable[[], Call], sessions: int = _SESSIONS) -> float:
+    """Each model runs in bursts with warm caches, as it does when it is served alone."""
     ratios = []
     for _ in range(sessions):
-        slow, fast = _open(teacher), _open(student)
+        slow, fast = open_slow(), open_fast()
         ratios += [_burst(slow) / _burst(fast) for _ in range(_ROUNDS)]
     return statistics.median(ratios)
+
+
+def _new_call(content: bytes) -> Call:
+    session = _open(content)
+    return partial(session.run, None, _inputs_of(session))
 
 
 def _open(content: bytes) -> onnxruntime.InferenceSession:
@@ -40,10 +53,10 @@ def _inputs_of(session: onnxruntime.InferenceSession) -> dict[str, np.ndarray]:
     return {"images": np.random.default_rng(0).standard_normal((1, *session.get_inputs()[0].shape[1:]), np.float32)}
 
 
-def _burst(session: onnxruntime.InferenceSession) -> float:
-    inputs, seconds = _inputs_of(session), []
+def _burst(call: Call) -> float:
+    seconds = []
     for _ in range(_BURST):
         start = time.perf_counter()
-        session.run(None, inputs)
+        call()
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds[1:])

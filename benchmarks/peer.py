@@ -10,7 +10,7 @@ from benchmarks.common import IMAGENET_RUNS, RUNS, Setting
 from benchmarks.page import Lines, number
 from benchmarks.plain_distillation import distil
 from benchmarks.results import IMAGENET, RESNETS, to_match
-from slimgate.core.config.recipe import LoopConfig
+from slimgate.core.config.loops import LoopConfig
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.timer import export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.common import Setting
-from slimgate.core.config.recipe import LoopConfig
+from slimgate.core.config.loops import LoopConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.inference import folded_copy, freeze_vocabulary, predict

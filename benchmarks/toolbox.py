@@ -9,8 +9,8 @@ from unittest import mock
 
 from benchmarks.common import Setting
 from benchmarks.page import Cells, Lines
+from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
-from slimgate.core.config.recipe import FinetuneConfig
 from slimgate.core.measure.benchmark import describe_zeros
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import make_probe

@@ -3,7 +3,9 @@
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 from tqdm import tqdm
@@ -38,6 +40,18 @@ def track(items: Counted[Item], label: str) -> Iterator[Item]:
             before, quarters = quarters, max(quarters, done * 4 // len(items))
             if quarters > before and time.monotonic() - start > _WORTH_A_LINE:
                 log.info("%s: %d of %d", label, done, len(items))
+
+
+@contextmanager
+def quiet(level: int = logging.WARNING) -> Iterator[None]:
+    """For libraries that give advice through the root logger, which ZenML prints."""
+    disabled = logging.root.manager.disable
+    logging.disable(level)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
 
 
 def heading(text: str) -> None:

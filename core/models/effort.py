@@ -15,7 +15,8 @@ import torch
 from cachetools import LRUCache, cached
 from torch import nn
 
-from slimgate.core.config.recipe import LoopConfig, Workload
+from slimgate.core.config.loops import LoopConfig
+from slimgate.core.config.recipe import Workload
 from slimgate.core.config.section import Auto, Count
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.memory_needs import TRAINING_BYTES

@@ -31,9 +31,7 @@ def check_size(model: nn.Module) -> None:
 def announce_memory(model: nn.Module) -> None:
     """Of a language model."""
     rounding, training = _untrained(model), TRAINING_BYTES * count_weights(model)
-    log.info(
-        "This run needs about %.0f GB. If it must prune, training takes %.0f more.", rounding / 1e9, training / 1e9
-    )
+    log.info("This run needs about %.0f GB, or %.0f if it must prune.", rounding / 1e9, (rounding + training) / 1e9)
 
 
 def why_untrainable(model: nn.Module, device: torch.device) -> str | None:

@@ -11,7 +11,8 @@ import numpy as np
 
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import FormKind, ImportanceConfig, ProbeConfig, RefitConfig, Target
+from slimgate.core.config.loops import RefitConfig
+from slimgate.core.config.recipe import FormKind, ImportanceConfig, ProbeConfig, Target
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import CostModel, LatencyProfile, Prober, make_probe
 from slimgate.core.models.bundle import Bundle

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log, track
-from slimgate.core.config.recipe import RefitConfig
+from slimgate.core.config.loops import RefitConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.evaluation import Judge

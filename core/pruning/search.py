@@ -11,7 +11,7 @@ from torch import nn
 from slimgate.core.base.errors import Withheld
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import DualConfig, SearchConfig
+from slimgate.core.config.loops import DualConfig, SearchConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.distributed import ranks
 from slimgate.core.measure.evaluation import Judge

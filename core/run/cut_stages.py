@@ -7,17 +7,8 @@ from typing import get_args
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import (
-    FinetuneConfig,
-    FormConfig,
-    FormKind,
-    ImportanceConfig,
-    ProbeConfig,
-    QuantizeConfig,
-    RefitConfig,
-    SearchConfig,
-    Target,
-)
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig
+from slimgate.core.config.recipe import FormConfig, FormKind, ImportanceConfig, ProbeConfig, QuantizeConfig, Target
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.distributed.launch import on_ranks
 from slimgate.core.measure.evaluation import Judge

@@ -5,8 +5,9 @@ from pathlib import Path
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.base.journal import Journal
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig
-from slimgate.core.config.recipe import FinetuneConfig, PruningConfig, QuantizeConfig, RefitConfig
+from slimgate.core.config.recipe import PruningConfig, QuantizeConfig
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.distributed.launch import on_ranks
 from slimgate.core.measure.evaluation import Judge

@@ -15,16 +15,9 @@ from slimgate.core.base.imports import names_code
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.plugins import MODULE, TASKS
 from slimgate.core.base.progress import log
+from slimgate.core.config.loops import FinetuneConfig, TeacherTrainingConfig
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import (
-    Exporter,
-    FinetuneConfig,
-    ModelConfig,
-    QuantizeConfig,
-    Recipe,
-    TeacherTrainingConfig,
-    Workload,
-)
+from slimgate.core.config.recipe import Exporter, ModelConfig, QuantizeConfig, Recipe, Workload
 from slimgate.core.config.section import Count
 from slimgate.core.config.settings import idle_settings
 from slimgate.core.data.dataset import Split, TrainingData

@@ -5,8 +5,7 @@ import functools
 import importlib.util
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import redirect_stderr
 from io import StringIO
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import nn
 
+from slimgate.core.base.progress import quiet
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.onnx_file import OPSET, OnnxFile
 from slimgate.core.runtimes.fixed_sizes import Axes, fixed_sizes
@@ -38,7 +38,7 @@ def trace(model: nn.Module, inputs: Inputs, axes: Axes) -> OnnxFile:
 
 def capture(model: nn.Module, inputs: Inputs, axes: Axes) -> OnnxFile:
     varying = tuple(dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in inputs.tensors)
-    with _quiet(), torch.no_grad():
+    with quiet(logging.ERROR), redirect_stderr(StringIO()), torch.no_grad():  # A failure prints the whole graph.
         captured = torch.export.export(_Root(model, axes).eval(), tuple(inputs), dynamic_shapes=(varying,))
         captured.example_inputs = None  # Or it gains checks of its inputs, on which the translation can fail.
         program = torch.onnx.export(captured, verbose=False, **_names(inputs, axes))
@@ -50,7 +50,8 @@ def capture(model: nn.Module, inputs: Inputs, axes: Axes) -> OnnxFile:
         sizes, named = [x if isinstance(x, int) else None for x in tensor.shape or ()], axes.get(str(tensor.name), {})
         tensor.shape = ir.Shape([named.get(axis, size) for axis, size in enumerate(sizes)])
     # The notes of the nodes hold this machine's paths.
-    passes.ClearMetadataAndDocStringPass()(program.model)
+    with quiet():
+        passes.ClearMetadataAndDocStringPass()(program.model)
     return OnnxFile.written(program.model)
 
 
@@ -78,15 +79,3 @@ def _name_by_module(graph: ir.Graph) -> None:
         if weight and (name := str(weight.name)).startswith("root.") and name.endswith(".weight"):
             module = name.removeprefix("root.").removesuffix(".weight")
         node.name = f"/{module}/{node.op_type}_{number}"
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """A failed capture prints its whole graph."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)

@@ -9,6 +9,7 @@ import torch
 from onnx_ir.passes import common as passes
 
 from slimgate.core.base.errors import Fault
+from slimgate.core.base.progress import quiet
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.grids import BLOCK, Grid
@@ -42,7 +43,8 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
         graph.register_initializer(constant)
     if any(node.domain == MICROSOFT for node in graph):
         graph.opset_imports[MICROSOFT] = 1
-    passes.RemoveUnusedNodesPass()(model)
+    with quiet():
+        passes.RemoveUnusedNodesPass()(model)
     return OnnxFile.written(model, exported.onnx.is_split)
 
 

@@ -1,10 +1,7 @@
 """Convert an fp32 ONNX file to the precision that ships."""
 
-import logging
 import platform
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +15,7 @@ from pydantic import Field
 from slimgate.core.base.hardware import cpu_features
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.journal import Shortcut
+from slimgate.core.base.progress import quiet
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.data.batch import Inputs
@@ -121,7 +119,7 @@ def _converted(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inpu
     excluded = [
         node.name for node in model.graph.node if node.op_type in _WEIGHTED_OPERATIONS and scope_of(node.name) in spared
     ]
-    with _quiet():
+    with quiet():
         if plan.name == "fp16":
             model = onnx.shape_inference.infer_shapes(model)  # Without large weights, which it cannot take.
         onnx.load_external_data_for_model(model, str(exported.onnx.path.parent))
@@ -193,15 +191,3 @@ def _inline_shared_weights(model: onnx.ModelProto) -> None:
         twin.CopyFrom(onnx.numpy_helper.from_array(array.T if node.op_type == "Transpose" else array))
         twin.name = node.output[0]
         model.graph.node.remove(node)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """ONNX Runtime's tools give advice through the root logger."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)

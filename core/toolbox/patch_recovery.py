@@ -13,8 +13,8 @@ from torch.nn import functional
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
+from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.options import CODEBOOK_PATCHES, MaskedConfig
-from slimgate.core.config.recipe import FinetuneConfig
 from slimgate.core.data.batch import IMAGES, Batch, Inputs
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.images import Preprocessing

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.options import QatConfig
-from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
+from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed

@@ -11,7 +11,7 @@ from torch import nn
 
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import FinetuneConfig
+from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.data.batch import Batch, Inputs
 from slimgate.core.distributed import ranks
 from slimgate.core.measure.evaluation import Judge

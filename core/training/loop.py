@@ -19,7 +19,7 @@ from slimgate.core.base.clock import Clock
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log, track
-from slimgate.core.config.recipe import FinetuneConfig, LoopConfig, SearchConfig
+from slimgate.core.config.loops import FinetuneConfig, LoopConfig, SearchConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.distributed import ranks, shards
 from slimgate.core.models.feed import Feed

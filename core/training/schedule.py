@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from slimgate.core.config.recipe import LoopConfig
+from slimgate.core.config.loops import LoopConfig
 from slimgate.core.distributed.shards import whole
 
 _FINAL_FACTOR = 0.01

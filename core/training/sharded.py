@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import FinetuneConfig
+from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.distributed import ranks, shards
 from slimgate.core.models.blocks import blocks_of
 from slimgate.core.models.bundle import Bundle

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from slimgate.core.base.journal import Journal
-from slimgate.core.config.recipe import FinetuneConfig, TeacherTrainingConfig
+from slimgate.core.config.loops import FinetuneConfig, TeacherTrainingConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed

@@ -6,15 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slimgate.core import InputError
-from slimgate.core.config.recipe import (
-    DualConfig,
-    ImportanceConfig,
-    ProbeConfig,
-    PruningConfig,
-    SearchConfig,
-    Target,
-    Workload,
-)
+from slimgate.core.config.loops import DualConfig, SearchConfig
+from slimgate.core.config.recipe import ImportanceConfig, ProbeConfig, PruningConfig, Target, Workload
 from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.pruning.gates import project
 from slimgate.core.pruning.search import Dual, Search, lagrangian_train

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, SearchConfig, Workload
+from slimgate.core.config.loops import FinetuneConfig, SearchConfig
+from slimgate.core.config.recipe import ImportanceConfig, Workload
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.effort import Effort

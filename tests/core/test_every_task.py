@@ -5,8 +5,9 @@ import pytest
 import torch
 import transformers
 
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, QuantizeConfig, RefitConfig, Workload
+from slimgate.core.config.recipe import ImportanceConfig, QuantizeConfig, Workload
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import held_out_logits

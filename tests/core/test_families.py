@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from slimgate.core import InputError
-from slimgate.core.config.recipe import RefitConfig
+from slimgate.core.config.loops import RefitConfig
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import count_macs, count_work

@@ -14,7 +14,8 @@ from torch import nn
 
 from slimgate.core import InputError, compress
 from slimgate.core.base.plugins import TASKS
-from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, Workload
+from slimgate.core.config.loops import FinetuneConfig
+from slimgate.core.config.recipe import ImportanceConfig, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.batch import IMAGES
 from slimgate.core.measure.evaluation import evaluate

@@ -10,8 +10,8 @@ import transformers
 
 from slimgate import core
 from slimgate.core import InputError
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import FinetuneConfig, RefitConfig
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models import memory_needs
 from slimgate.core.models.bundle import Bundle

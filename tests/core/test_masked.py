@@ -6,8 +6,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from slimgate.core import InputError
+from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import Augmentation, FinetuneConfig
+from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import Batch, Inputs
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.models.architecture import Architecture

@@ -5,17 +5,8 @@ import pytest
 import torch
 
 from slimgate.core import InputError, compress
-from slimgate.core.config.recipe import (
-    FinetuneConfig,
-    FormConfig,
-    ImportanceConfig,
-    ProbeConfig,
-    PruningConfig,
-    RefitConfig,
-    SearchConfig,
-    Target,
-    Workload,
-)
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig
+from slimgate.core.config.recipe import FormConfig, ImportanceConfig, ProbeConfig, PruningConfig, Target, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.timer import Comparison
 from slimgate.core.models.effort import count_macs, count_work

@@ -81,7 +81,7 @@ def test_rounding_with_feedback_stays_on_the_grid_and_lowers_the_error_of_the_ou
 
 @pytest.fixture
 def measured(monkeypatch):
-    timing = SimpleNamespace(speedup=2.0, baseline=np.array([10.0]))
+    timing = SimpleNamespace(speedup=2.0, baseline_ms=10.0)
     monkeypatch.setattr("slimgate.core.precision.selection.time_against", lambda *_: timing)
     return timing
 

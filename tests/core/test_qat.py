@@ -3,8 +3,9 @@ import onnxruntime
 import pytest
 import torch
 
+from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.options import QatConfig, SparsityConfig
-from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
+from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.measure.evaluation import Judge, open_predictor
 from slimgate.core.precision.shipping import ship
 from slimgate.core.run import option_stages

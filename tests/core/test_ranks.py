@@ -8,16 +8,9 @@ import pytest
 import torch
 
 from slimgate.core import InputError, compress
+from slimgate.core.config.loops import FinetuneConfig, SearchConfig
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import (
-    FinetuneConfig,
-    ImportanceConfig,
-    ProbeConfig,
-    PruningConfig,
-    SearchConfig,
-    Target,
-    Workload,
-)
+from slimgate.core.config.recipe import ImportanceConfig, ProbeConfig, PruningConfig, Target, Workload
 from slimgate.core.run import cut_stages, stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.training.checkpoint import load_checkpoint

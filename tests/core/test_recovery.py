@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from slimgate.core.config.recipe import ImportanceConfig, RefitConfig
+from slimgate.core.config.loops import RefitConfig
+from slimgate.core.config.recipe import ImportanceConfig
 from slimgate.core.measure.innovations import Innovations, measure_inputs
 from slimgate.core.pruning.gates import gated, hard_gates
 from slimgate.core.pruning.importance import score_units

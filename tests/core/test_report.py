@@ -138,6 +138,6 @@ def test_a_withheld_verdict_raises_and_keeps_the_trained_model(images, fixed_pro
 def test_a_report_with_keys_of_a_later_release_is_read(tmp_path):
     report = make_report()
     content = report.model_dump(mode="json") | {"energy": "low"}
-    content["student"]["joules"] = content["workload"]["percentile"] = 95
+    content["student"]["joules"] = content["workload"]["watts"] = 95
     (tmp_path / "report.json").write_text(json.dumps(content))
     assert (read_report(tmp_path), content["format_version"]) == (report, 1)

@@ -7,18 +7,15 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig, TeacherTrainingConfig
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig
 from slimgate.core.config.recipe import (
-    FinetuneConfig,
     FormConfig,
     ImportanceConfig,
     ProbeConfig,
     PruningConfig,
     QuantizeConfig,
-    RefitConfig,
-    SearchConfig,
     Target,
-    TeacherTrainingConfig,
     Workload,
 )
 from slimgate.core.measure.innovations import Moments

@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from slimgate.core import InputError
+from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.options import MaskedConfig, PlainConfig, SparsityConfig
-from slimgate.core.config.recipe import FinetuneConfig, QuantizeConfig
+from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.measure.benchmark import describe_zeros
 from slimgate.core.precision.shipping import ship
 from slimgate.core.run import stages

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from slimgate.core import InputError
-from slimgate.core.config.recipe import TeacherTrainingConfig
+from slimgate.core.config.loops import TeacherTrainingConfig
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.tasks.teacher_checks import check_teacher
 from slimgate.core.training.supervised import train_teacher

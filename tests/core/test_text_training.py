@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from slimgate.core.config.recipe import FinetuneConfig, ImportanceConfig, RefitConfig
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig
+from slimgate.core.config.recipe import ImportanceConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.measure.evaluation import Judge

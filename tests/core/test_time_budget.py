@@ -7,7 +7,8 @@ import torch
 
 from slimgate.core import InputError
 from slimgate.core.base.clock import Clock
-from slimgate.core.config.recipe import FinetuneConfig, Target, Workload
+from slimgate.core.config.loops import FinetuneConfig
+from slimgate.core.config.recipe import Target, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.models.feed import Feed
 from slimgate.core.run import time_budget

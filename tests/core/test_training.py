@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from slimgate.core.config.recipe import FinetuneConfig, LoopConfig
+from slimgate.core.config.loops import FinetuneConfig, LoopConfig
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.inference import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.training.checkpoint import load_checkpoint

@@ -13,7 +13,8 @@ import torch
 
 from slimgate.core import InputError
 from slimgate.core.base import hardware
-from slimgate.core.config.recipe import DataConfig, FinetuneConfig, ImportanceConfig, RefitConfig
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig
+from slimgate.core.config.recipe import DataConfig, ImportanceConfig
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data import images as image_module
 from slimgate.core.data import workers as worker_module

@@ -9,7 +9,8 @@ from torch import nn
 
 from slimgate.core import InputError
 from slimgate.core.base.imports import lend
-from slimgate.core.config.recipe import ImportanceConfig, RefitConfig
+from slimgate.core.config.loops import RefitConfig
+from slimgate.core.config.recipe import ImportanceConfig
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import count_macs, count_work
