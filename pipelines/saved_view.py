@@ -29,6 +29,7 @@ def _state() -> dict[str, Any]:
         "speedup",
         "student.median_ms",
         "student.score",
+        "teacher.score",
         "student.accuracy",
         "student.perplexity",
         "drop",
@@ -55,6 +56,7 @@ def _state() -> dict[str, Any]:
     return {
         "selectedColumns": [
             *(f"metrics.`{name}`" for name in metrics),
+            *(f"params.`{name}`" for name in ("metric", "shipped_precision")),
             "tags.`slimgate.decision`",
             "attributes.`Models`",
         ],

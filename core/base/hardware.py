@@ -5,6 +5,7 @@ import os
 import platform
 from pathlib import Path
 
+import psutil
 import torch
 
 from slimgate.core.base.errors import InputError
@@ -12,7 +13,7 @@ from slimgate.core.base.record import Record
 
 # The instruction sets that change which kernels a runtime picks.
 _KERNEL_FEATURES = frozenset({"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "asimddp"})
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_CPU_QUOTA, _MEMORY_LIMIT = Path("/sys/fs/cgroup/cpu.max"), Path("/sys/fs/cgroup/memory.max")
 
 
 class Hardware(Record):
@@ -41,6 +42,12 @@ def usable_cores() -> int:
     cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return max(1, min(cores, int(threads)) if threads.isdecimal() else cores)
+
+
+def usable_memory() -> int:
+    """A container sees all the memory of its node, too."""
+    limit, total = _MEMORY_LIMIT.read_text().strip() if _MEMORY_LIMIT.exists() else "", psutil.virtual_memory().total
+    return int(min(total, int(limit)) if limit.isdecimal() else total)
 
 
 def _visible_cores() -> int:

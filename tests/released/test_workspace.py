@@ -11,7 +11,11 @@ import mlflow
 import numpy as np
 import onnxruntime
 import pytest
+from scipy.special import softmax
+from tokenizers import Tokenizer
 
+from tests.pipeline.test_raw_serving import server
+from tests.pipeline.test_serving import BLOCKER
 from tests.released.archive import BUNDLES
 from tests.released.expected import inputs_for
 
@@ -77,6 +81,27 @@ def test_its_champions_score_as_their_bundles_did(slimgate, name, data):
     stored = json.loads((BUNDLES / f"{name}.json").read_text())["scores"]
     scores = slimgate("evaluate", f"models:/{name}@champion", "--data", data, "--json")
     assert scores["cross_entropy"] == pytest.approx(stored["cross_entropy"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_version_serves_without_pytorch_and_predict_gives_it_texts(slimgate, project):
+    stored = json.loads((BUNDLES / "reviews.json").read_text())
+    session = onnxruntime.InferenceSession(BUNDLES / "reviews" / "model.onnx", providers=["CPUExecutionProvider"])
+    (project / "sitecustomize.py").write_text(BLOCKER)
+    environment = os.environ | {
+        "PYTHONPATH": str(project),
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{project}/.slimgate/mlflow.db",
+    }
+    with server("reviews", {"cwd": project, "env": environment}) as post:
+        answer = post({"inputs": {name: array.tolist() for name, array in inputs_for(session).items()}})
+    np.testing.assert_allclose(answer["logits"], stored["logits"], atol=1e-4)
+
+    ids = np.array([Tokenizer.from_file(str(BUNDLES / "reviews" / "tokenizer.json")).encode("a witty film").ids])
+    tokens = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    (logits,) = session.run(None, {x.name: tokens[x.name] for x in session.get_inputs()})
+    (answer,) = slimgate("predict", "models:/reviews/1", "a witty film", "--json")
+    assert max(answer["probabilities"].values()) == pytest.approx(softmax(logits).max(), abs=1e-4)
 
 
 def test_zenml_opens_its_steps_and_artifacts_of_every_kind(project):
