@@ -60,7 +60,7 @@ def run_family(family: str, ways: list[str], seconds: float, folder: Path, found
     path = folder / f"{family}.jsonl"
     path.touch()
     status = run_for(seconds, "-m", "benchmarks.gpu_jobs", path, family, found["device"], *ways)
-    left = dict.fromkeys(itertools.product(precisions(found["device"]), [None, *ways]))
+    left = dict.fromkeys(itertools.product(precisions(family, found["device"]), [None, *ways]))
     for line in map(json.loads, path.read_text().splitlines()):
         key = line["precision"], line.get("timed_by")
         if "refused" in line:

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from slimgate.core import InputError, compress
-from slimgate.core.config.recipe import Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Workload
 from slimgate.core.measure.timer import export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.run.recheck import unpruned
@@ -35,7 +35,13 @@ _LAYERS = {"hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8,
 _TEXT_SIZES = {"bert": _LAYERS, "llama": _LAYERS | {"num_key_value_heads": 4}}
 _IMAGE_MODELS = {"cnn": ("resnet18", {}), "vit": ("vit_small_patch16_224", {"depth": 4})}
 _ON_A_CARD = {"finetune.steps": 60, "benchmark.pairs": 30, "pruning.multiple": 32, "workload.batch_size": 128}
-_SPEEDUPS = {"fp32": 1.2, "fp16": 2.2, "int8": 1.2}  # Against fp32, so a lower precision gives part of it.
+_SPEEDUPS = {
+    "fp32": 1.2,
+    "fp16": 2.2,
+    "int8": 1.2,
+    "w8": 1.2,
+    "w4": 1.2,
+}  # Against fp32, so a lower precision gives part of it.
 _PAIRS = 20
 
 
@@ -74,12 +80,12 @@ def run_family(family: str, device: str, ways: list[str], folder: Path) -> Itera
     settings |= _ON_A_CARD if device == "cuda" else {"workload.batch_size": 32}
     settings |= {"device": device, "workload.device": device, "workload.runtime": WAYS[ways[0]]["runtime"]}
     made = {}
-    for precision in precisions(device):
+    for precision in precisions(family, device):
         line, start = {"model": family, "precision": precision}, time.time()
         try:
-            aim = _SPEEDUPS[precision]
+            aim, phase = _SPEEDUPS[precision], {"workload.phase": "decode"} if precision in WEIGHTS_ONLY else {}
             report = compress(
-                model, data, speedup=aim, precision=precision, out=folder / precision, settings=settings
+                model, data, speedup=aim, precision=precision, out=folder / precision, settings=settings | phase
             ).report
         except InputError as refusal:
             yield line | {"refused": str(refusal)}
@@ -105,8 +111,8 @@ def run_family(family: str, device: str, ways: list[str], folder: Path) -> Itera
                 yield line | {"refused": str(refusal)}
 
 
-def precisions(device: str) -> tuple[str, ...]:
-    return Workload(device=device).precisions
+def precisions(family: str, device: str) -> list[str]:
+    return [name for name in Workload(device=device).precisions if family == "llama" or name not in WEIGHTS_ONLY]
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from slimgate.core import InputError
 from slimgate.core.config.recipe import ModelConfig, QuantizeConfig, Workload
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timer import timed_inputs
+from slimgate.core.models.memory_needs import check_size
 from slimgate.core.models.source import locate_teacher
 from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.checks import surgery_error
@@ -180,6 +181,13 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_read(tmp_path, c
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
     with pytest.raises(InputError, match=cause):
         load_model(tmp_path, [])
+
+
+def test_a_model_that_fits_the_node_but_not_its_container_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("3000000000\n")
+    monkeypatch.setattr("slimgate.core.base.hardware._MEMORY_LIMIT", tmp_path / "memory.max")
+    with pytest.raises(InputError, match=r"needs about 14 GB, and this machine has 3\."):
+        check_size(torch.nn.Linear(24_000, 24_000, device="meta"))
 
 
 def test_a_length_past_the_models_and_a_missing_tokenizer_are_refused(tmp_path):

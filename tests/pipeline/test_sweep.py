@@ -7,6 +7,7 @@ import pytest
 
 from slimgate.core.reports.report_page import render_report
 from slimgate.pipelines.saved_view import view_path
+from slimgate.pipelines.sweep_plot import frontier
 from tests.pipeline.browser import open_page
 from tests.pipeline.project import Project, free_port, mlflow_server, ran
 from tests.shipped import make_report
@@ -103,3 +104,8 @@ def test_the_report_fetches_nothing_and_shows_names_as_text(tmp_path):
         assert page.locator("#classes tbody th").inner_text() == name
         assert page.locator("#latency rect").count() == 6
         assert len(requests) == 1
+
+
+@pytest.mark.parametrize(("less_is_better", "best"), [(False, [(1, 70), (2, 80), (4, 81)]), (True, [(1, 60), (3, 50)])])
+def test_the_frontier_leaves_out_what_is_both_slower_and_worse(less_is_better, best):
+    assert frontier([(4, 81), (1, 60), (2, 80), (3, 50), (1, 70), (5, 81)], less_is_better) == best
