@@ -17,6 +17,7 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
 from slimgate.core.base.imports import is_lent, lend
+from slimgate.core.base.process_memory import release_freed
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
@@ -37,6 +38,7 @@ from slimgate.core.structure.surgery import apply_plan
 FORMAT_VERSION = 2  # Version 1 has no form. A bundle in the teacher's form is still written as that.
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
 OPTIONAL_FILES = (ONNX, ONNX_DATA, *TOKENIZER_FILES, GENAI_CONFIG)
+_WORTH_SHARING = 256 * 2**20
 _HELD: WeakValueDictionary[tuple[str, str], nn.Module] = WeakValueDictionary()
 
 
@@ -256,9 +258,10 @@ class Bundle:
     def open_sharing(cls, folder: Path) -> "Bundle":
         """For a stage, which changes no model. A large one is held once, though it be the teacher and the student."""
         manifest = _read_manifest(folder / MANIFEST)
-        if not manifest.architecture.compact:
+        if not manifest.architecture.compact and (folder / WEIGHTS).stat().st_size < _WORTH_SHARING:
             return cls.open(folder)
         gc.collect()  # Those of earlier stages.
+        release_freed()
         key = manifest.architecture.model_dump_json(), manifest.files[WEIGHTS]
         if (model := _HELD.get(key)) is None:
             _HELD[key] = (bundle := cls.open(folder)).model
