@@ -122,7 +122,7 @@ def select_outputs(head: Any, outputs: list[int]) -> None:
 @functools.lru_cache(maxsize=1)
 def _blueprint(architecture: str) -> nn.Module:
     parsed = Architecture.model_validate_json(architecture)
-    return parsed.blank() if parsed.compact else parsed.build()
+    return parsed.blank() if parsed.task == "text-generation" else parsed.build()  # Only its shapes are used.
 
 
 @functools.lru_cache(maxsize=16)
