@@ -81,10 +81,11 @@ TASK_RUNS = {
     "detr": Run("DETR on coco, 1.3×, auto", "detection:Detector", "coco", 1.3, "auto"),
 }
 _WINDOWS = {"data.report_windows": 64}
+_AT_ANY_PRICE = {"quantize.kl_per_doubling": 100}
 _DECODING = _WINDOWS | {"workload.phase": "decode"}
 LANGUAGE_RUNS = {
     "smollm-decode-2x": Run("SmolLM2, decoding at 2×", SMOLLM, "wikitext2", 2, "auto", _DECODING),
-    "smollm-w4": Run("SmolLM2, w4 alone", SMOLLM, "wikitext2", 1, "w4", _DECODING),
+    "smollm-w4": Run("SmolLM2, 4 bits in every layer", SMOLLM, "wikitext2", 1, "w4", _DECODING | _AT_ANY_PRICE),
     "smollm-decode-4x": Run("SmolLM2, decoding at 4×", SMOLLM, "wikitext2", 4, "auto", _DECODING),
     "smollm-prefill": Run("SmolLM2, prefill at 1.5×", SMOLLM, "wikitext2", 1.5, "auto", _WINDOWS),
 }

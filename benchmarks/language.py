@@ -50,7 +50,7 @@ def run_rival(bits: int, data: Path) -> Lines:
     if bits < 32:
         untied = teacher.working_copy(torch.device("cpu"))  # It would leave a tied head in fp32.
         untied.head.weight = torch.nn.Parameter(untied.head.weight.clone())
-        graph = export_onnx(teacher.with_model(untied), tuning).onnx.graph()
+        graph = export_onnx(teacher.with_model(untied), tuning).onnx.joined().graph()
         (quantizer := MatMulNBitsQuantizer(graph, bits=bits, block_size=32, accuracy_level=4)).process()
         shipped = replace(baseline, onnx=OnnxFile.of(quantizer.model.model))
     scores = evaluate(teacher, shipped, setting.reporting, "cpu")

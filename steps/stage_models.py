@@ -6,7 +6,7 @@ from slimgate.core.base.errors import Fault, InputError
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.reports.report import SEARCH
 from slimgate.core.run.table import STAGES
-from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.runtimes.export import export_onnx, for_users
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.listing import find_run
 
@@ -33,4 +33,4 @@ def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:
         bundle: Bundle = stored[stage].load()
     except Fault as error:
         raise Fault(f"The model after {stage} is gone or damaged: `slimgate gc` frees those of old runs.") from error
-    return bundle if bundle.onnx else export_onnx(bundle)
+    return bundle if bundle.onnx else for_users(export_onnx(bundle))

@@ -37,10 +37,10 @@ class OnnxFile:
         return file
 
     @classmethod
-    def written(cls, model: ir.Model, split: bool = False) -> "OnnxFile":
-        """Large weights go to the disk one by one. From there a session takes them with no copy."""
+    def written(cls, model: ir.Model, largest: float | None = None) -> "OnnxFile":
+        """Weights of over `largest` bytes go to the disk one by one. From there a session takes them with no copy."""
         file, size = cls(), sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
-        if split or size > LARGEST_FILE:
+        if size > min(LARGEST_FILE, math.inf if largest is None else largest):
             ir.save(model, file.path, external_data=ONNX_DATA, size_threshold_bytes=_SMALL_TENSOR)
         else:
             ir.save(ir.external_data.load_to_model(model), file.path)
@@ -48,7 +48,15 @@ class OnnxFile:
 
     def tidied(self) -> "OnnxFile":
         """After a library has written to `path`, with large weights in files of its own naming."""
-        return self.of(onnx.load(self.path)) if self.is_split or self.size > LARGEST_FILE else self
+        return self.of(onnx.load(self.path)) if self.is_split or self.must_split else self
+
+    def joined(self) -> "OnnxFile":
+        """As users get it: in one piece, if that is possible."""
+        return self if self.must_split else self.tidied()
+
+    @property
+    def must_split(self) -> bool:
+        return self.size > LARGEST_FILE
 
     @property
     def is_split(self) -> bool:

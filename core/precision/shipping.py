@@ -16,7 +16,7 @@ from slimgate.core.models.effort import work_by_layer
 from slimgate.core.models.feed import Feed
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.rounding import round_weight, round_with_feedback
-from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx
+from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx, for_users
 from slimgate.core.runtimes.grids import Grid
 from slimgate.core.runtimes.quantize import PrecisionPlan, packed
 from slimgate.core.runtimes.runtime import find_runtime
@@ -34,7 +34,7 @@ def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig
     # In w8 the nearest values are as good.
     if plan.packs and plan.name != "w8":
         return packed(exported, plan, _grids(bundle, plan, feed, config))
-    return replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model)
+    return for_users(replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model))
 
 
 # A model that needs no pruning is rounded when its precision is chosen, and again when it ships.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
@@ -26,12 +27,14 @@ from slimgate.core.runtimes.tuning import USUAL, Tuning
 
 DRAFT: Exporter = "torchscript"  # A run times dozens of files, and torch.export takes twenty times as long for each.
 _TOLERANCE = 1e-3
+_LARGEST_WRITTEN = 2**27  # Writing or reading a file in one piece takes five times its size in memory.
 
 
 def export_onnx(bundle: Bundle, tuning: Tuning = USUAL, exporter: Exporter = DRAFT) -> Bundle:
     """The bundle with its fp32 ONNX file, with BatchNorm folded into the convolutions."""
     if is_written(bundle.model):
-        return Bundle(bundle.model, bundle.spec, _finished(write_decoder(bundle.model, tuning.operators), tuning))
+        file = _finished(write_decoder(bundle.model, tuning.operators), tuning, _LARGEST_WRITTEN)
+        return Bundle(bundle.model, bundle.spec, file)
     if exporter == DRAFT or not has_tracer():
         return _export(bundle, tuning, captured=not has_tracer())
     try:
@@ -55,6 +58,12 @@ def _export(bundle: Bundle, tuning: Tuning, captured: bool) -> Bundle:
     return Bundle(bundle.model, bundle.spec, file if tuning == USUAL else _tuned(file, tuning))
 
 
+def for_users(exported: Bundle) -> Bundle:
+    """Packed weights are small, and stay apart only for a model that needs that in fp32."""
+    is_packed = exported.precision not in ("fp32", "bf16", "fp16")
+    return exported if is_packed or not exported.onnx else replace(exported, onnx=exported.onnx.joined())
+
+
 def exporter_of(file: OnnxFile) -> Exporter:
     return "auto" if file.graph().graph.name == CAPTURED else DRAFT
 
@@ -67,12 +76,12 @@ def _tuned(file: OnnxFile, tuning: Tuning) -> OnnxFile:
     return _finished(model, tuning)
 
 
-def _finished(model: ir.Model, tuning: Tuning) -> OnnxFile:
+def _finished(model: ir.Model, tuning: Tuning, largest: float | None = None) -> OnnxFile:
     if tuning.last_logits:
         keep_last_logits(model.graph)
     if tuning != USUAL:
         tuning.write(model)
-    return OnnxFile.written(model)
+    return OnnxFile.written(model, largest)
 
 
 def export_baseline(

@@ -45,7 +45,7 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
         graph.opset_imports[MICROSOFT] = 1
     with quiet():
         passes.RemoveUnusedNodesPass()(model)
-    return OnnxFile.written(model, exported.onnx.is_split)
+    return OnnxFile.written(model, 0 if exported.onnx.must_split else None)
 
 
 class _Packer:

@@ -33,4 +33,4 @@ def with_all_logits(file: OnnxFile) -> OnnxFile:
     cut.outputs[0].replace_all_uses_with(cut.inputs[0])
     graph.remove(cut, safe=True)
     graph.outputs[0].shape = None
-    return OnnxFile.written(model, file.is_split)
+    return OnnxFile.written(model, 0 if file.is_split else None)
