@@ -6,15 +6,17 @@ import pytest
 import torch
 
 from slimgate.core import InputError
-from slimgate.core.config.recipe import Workload
+from slimgate.core.config.recipe import QuantizeConfig, Workload
 from slimgate.core.measure.evaluation import evaluate, open_predictor
 from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import export_for_timing
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.precision.shipping import ship
 from slimgate.core.reports.output import write_output
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from tests.support import make_teacher
+from tests.support import make_feed, make_teacher
+from tests.texts import text_teacher, write_prose
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,17 @@ def test_a_file_in_two_parts_is_converted_stored_and_run_as_a_whole_one(kind, pr
         Bundle.open(tmp_path)
     write_output(tmp_path, whole, None)
     assert not (tmp_path / "model.onnx.data").exists()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "w8"])
+def test_a_language_model_works_in_two_parts_and_ships_in_one(precision, tmp_path, monkeypatch):
+    teacher, plan = text_teacher(tmp_path / "model", "llama"), PrecisionPlan(name=precision)
+    feed = make_feed(teacher, write_prose(tmp_path / "prose.txt"))
+    usual = ship(teacher, plan, feed, QuantizeConfig())
+    monkeypatch.setattr("slimgate.core.runtimes.export._LARGEST_WRITTEN", 1000)
+    shipped, inputs = ship(teacher, plan, feed, QuantizeConfig()), teacher.example(2)
+    assert (export_onnx(teacher).onnx.is_split, shipped.onnx.is_split) == (True, False)
+    assert torch.equal(*(open_predictor(model, "onnxruntime", "cpu")(inputs) for model in (usual, shipped)))
 
 
 def test_a_file_goes_with_its_bundle(teacher):
