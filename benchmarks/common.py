@@ -87,7 +87,9 @@ LANGUAGE_RUNS = {
     "smollm-decode-2x": Run("SmolLM2, decoding at 2×", SMOLLM, "wikitext2", 2, "auto", _DECODING),
     "smollm-w4": Run("SmolLM2, 4 bits in every layer", SMOLLM, "wikitext2", 1, "w4", _DECODING | _AT_ANY_PRICE),
     "smollm-decode-4x": Run("SmolLM2, decoding at 4×", SMOLLM, "wikitext2", 4, "auto", _DECODING),
-    "smollm-prefill": Run("SmolLM2, prefill at 1.5×", SMOLLM, "wikitext2", 1.5, "auto", _WINDOWS),
+    "smollm-prefill": Run(
+        "SmolLM2, prefill at 1.5×", SMOLLM, "wikitext2", 1.5, "auto", _WINDOWS | {"time_budget": "22m"}
+    ),
 }
 RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | TASK_RUNS | LANGUAGE_RUNS
 # Those that are set beside Torch-Pruning and the shortcuts.
