@@ -17,6 +17,7 @@ from onnxruntime import OrtValue
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.process_memory import release_freed
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.models.onnx_file import PAST, PRESENT, OnnxFile, join_outputs
 from slimgate.core.runtimes.decoder.last_logits import with_all_logits
@@ -174,6 +175,8 @@ def open_session(
         onnxruntime.preload_dlls()
     if TENSORRT in providers:
         _load_tensorrt()
+    if onnx.is_split:  # Its session is a run's peak.
+        release_freed()
     try:
         session = onnxruntime.InferenceSession(onnx.path, options, list(providers.items()), enable_fallback=False)
     except Exception as error:
