@@ -36,8 +36,8 @@ def compare_with_nncf(name: str, data: Path) -> Lines:
     line |= {"student": f"{scores.student.score:.1f}", "KL": f"{scores.kl:.4f}", "precision": "int8"}
     yield TITLE, line | {"independent timing": f"{theirs:.2f}×"}
 
-    keys = RUNS[name].keys(data) | {"workload.runtime": "openvino", "precision": "auto", "target.speedup": theirs}
-    status, seconds, _, report = run_slimgate(folder, keys)
+    keys = RUNS[name].keys(data) | {"workload.runtime": "openvino", "precision": "auto"}
+    status, seconds, _, report = run_slimgate(folder, keys | {"target.speedup": max(theirs, 1)})
     if not report:
         raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     line = {"run": f"{title}, slimgate", "metric": report["metric"]}
