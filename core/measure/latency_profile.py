@@ -20,6 +20,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import Amounts, Effort, count_work, total
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
 
@@ -130,6 +131,8 @@ class Prober:
 
     def __call__(self, plan: Plan, pairs: int) -> Comparison:
         candidate = export_for_timing(self._base.pruned(plan), self._precision, self._workload.runtime)
+        if not find_runtime(self._workload.runtime).runs_module:  # The cut weights need no room beside the sessions.
+            candidate = replace(candidate, model=self._base.model)
         return time_against(self._baseline, candidate, self._workload, pairs)
 
 

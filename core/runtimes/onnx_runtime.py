@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import hashlib
 import importlib.util
 import json
@@ -176,6 +177,7 @@ def open_session(
     if TENSORRT in providers:
         _load_tensorrt()
     if onnx.is_split:  # Its session is a run's peak.
+        gc.collect()  # The graphs that were written have cycles, and hold their weights.
         release_freed()
     try:
         session = onnxruntime.InferenceSession(onnx.path, options, list(providers.items()), enable_fallback=False)
