@@ -24,7 +24,6 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.serving.texts import Encoder
 
 TOKENIZER = "tokenizer.json"
-TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "chat_template.jinja")
 _RUN, _RUNS_IN_A_POOL = 32, 16
 _MEASURED_TEXTS = 2000
 _PIECE = re.compile(r".{1,65000}\S{0,500}", re.DOTALL)  # So much running text is tokenised at once.

@@ -23,11 +23,12 @@ from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.signature import Signature
-from slimgate.core.data.tokens import TOKENIZER_FILES, Tokenization
+from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.generation_files import GENAI_CONFIG, STOCK_FILES
 from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
 from slimgate.core.models.task import Task, task_of
+from slimgate.core.serving.served import TOKENIZER_FILES
 from slimgate.core.structure.compact import narrow, widened_copy
 from slimgate.core.structure.factors import Basis
 from slimgate.core.structure.form import Form, apply_form, formed_structure

@@ -37,10 +37,10 @@ class OnnxFile:
         return file
 
     @classmethod
-    def written(cls, model: ir.Model, largest: float | None = None) -> "OnnxFile":
+    def written(cls, model: ir.Model, largest: float = math.inf) -> "OnnxFile":
         """Weights of over `largest` bytes go to the disk one by one. From there a session takes them with no copy."""
         file, size = cls(), sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
-        if size > min(LARGEST_FILE, math.inf if largest is None else largest):
+        if size > min(LARGEST_FILE, largest):
             ir.save(model, file.path, external_data=ONNX_DATA, size_threshold_bytes=_SMALL_TENSOR)
         else:
             ir.save(ir.external_data.load_to_model(model), file.path)

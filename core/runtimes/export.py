@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from dataclasses import replace
 
 import onnx
@@ -76,7 +77,7 @@ def _tuned(file: OnnxFile, tuning: Tuning) -> OnnxFile:
     return _finished(model, tuning)
 
 
-def _finished(model: ir.Model, tuning: Tuning, largest: float | None = None) -> OnnxFile:
+def _finished(model: ir.Model, tuning: Tuning, largest: float = math.inf) -> OnnxFile:
     if tuning.last_logits:
         keep_last_logits(model.graph)
     if tuning != USUAL:

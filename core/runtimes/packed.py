@@ -1,5 +1,6 @@
 """Put a language model's rounded matrices into its file, in place of those in fp32."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +46,7 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
         graph.opset_imports[MICROSOFT] = 1
     with quiet():
         passes.RemoveUnusedNodesPass()(model)
-    return OnnxFile.written(model, 0 if exported.onnx.must_split else None)
+    return OnnxFile.written(model, 0 if exported.onnx.must_split else math.inf)
 
 
 class _Packer:

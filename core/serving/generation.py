@@ -7,10 +7,10 @@ import numpy as np
 from slimgate.core.serving.chat import ChatTemplate
 from slimgate.core.serving.requests import BadRequest, Request, text_of
 from slimgate.core.serving.served import Answer, Served
+from slimgate.core.serving.texts import MOST_CHARACTERS
 
 _USUAL_TOKENS, _MOST_TOKENS = 64, 4096
 _TOKENS_AT_ONCE = 256  # Each may get a logit for the whole vocabulary.
-_MOST_CHARACTERS = 100  # For a token, on average.
 
 
 class Generator(Served):
@@ -29,7 +29,7 @@ class Generator(Served):
         if messages is not None and request.get("prompt") is not None:
             raise BadRequest("give either prompt or messages")
         given = request if messages is None else {"prompt": self._template.render(messages, prompting=True)}
-        text = text_of(given, "prompt")[: _MOST_CHARACTERS * self._longest]
+        text = text_of(given, "prompt")[: MOST_CHARACTERS * self._longest]
         # A template brings the special tokens itself.
         ids = self.encoder.uncut.encode(text, add_special_tokens=messages is None).ids
         if not 0 < len(ids) < self._longest:

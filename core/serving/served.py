@@ -13,7 +13,7 @@ from slimgate.core.serving.texts import Encoder
 
 Arrays = dict[str, np.ndarray]
 Answer = dict[str, Any]
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 class Served(ABC):
@@ -23,7 +23,7 @@ class Served(ABC):
         """`session` is ONNX Runtime's, or like it. Samples run in batches of the size that was timed and scored."""
         self.manifest = json.loads((folder / "manifest.json").read_bytes())
         self.rules, self.labels = self.manifest["preprocessing"], self.manifest["labels"]
-        self.files = {x: (folder / x).read_bytes().decode() for x in _TOKENIZER_FILES if x in self.manifest["files"]}
+        self.files = {x: (folder / x).read_bytes().decode() for x in TOKENIZER_FILES if x in self.manifest["files"]}
         self.session, self._batch_size = session, batch_size
         if self.files:
             self.encoder = Encoder(self.files["tokenizer.json"], self.rules)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-_MOST_CHARACTERS, _SPARE_TOKENS = 100, 8  # For a token, on average.
+MOST_CHARACTERS, _SPARE_TOKENS = 100, 8  # For a token, on average.
 
 
 class Encoder:
@@ -36,7 +36,7 @@ class Encoder:
 
     def shortened(self, texts: Sequence[str]) -> list[str]:
         """With the same tokens after the cut. The tokenizer would build every window, and for a pair every two."""
-        starts = [text[: _MOST_CHARACTERS * self.length] for text in texts]
+        starts = [text[: MOST_CHARACTERS * self.length] for text in texts]
         if len(starts) == 1 or max(map(len, starts)) <= 2 * self.length:
             return starts
         offsets = [self.uncut.encode(text, add_special_tokens=False).offsets for text in starts]

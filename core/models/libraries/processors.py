@@ -10,8 +10,9 @@ from PIL import Image
 
 from slimgate.core.base.downloads import download_failure
 from slimgate.core.base.errors import InputError, causes, first_line
-from slimgate.core.data.tokens import TOKENIZER, TOKENIZER_FILES
+from slimgate.core.data.tokens import TOKENIZER
 from slimgate.core.models.libraries.hub import fetch
+from slimgate.core.serving.served import TOKENIZER_FILES
 
 _UNCROPPED_FROM = 384  # ConvNeXt's image processor, which ResNets use too, squashes from this size on.
 _WHOLE_VOCABULARY = TOKENIZER, "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"

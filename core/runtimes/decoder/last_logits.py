@@ -1,5 +1,7 @@
 """A language model's file that runs its head on the last position alone."""
 
+import math
+
 import onnx_ir as ir
 
 from slimgate.core.models.onnx_file import OnnxFile
@@ -33,4 +35,4 @@ def with_all_logits(file: OnnxFile) -> OnnxFile:
     cut.outputs[0].replace_all_uses_with(cut.inputs[0])
     graph.remove(cut, safe=True)
     graph.outputs[0].shape = None
-    return OnnxFile.written(model, 0 if file.is_split else None)
+    return OnnxFile.written(model, 0 if file.is_split else math.inf)
