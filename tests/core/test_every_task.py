@@ -1,5 +1,7 @@
 """Each task with a metric of its own, in the stages that its whole job in fp32 does not reach."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -73,23 +75,23 @@ def test_int8_is_nearer_to_the_teacher_than_a_cut_and_the_contest_gains_what_the
     assert (contest.measure, contest.gain) == (lost.student.metric, pytest.approx(lost.drop, abs=1e-3))
 
 
-def test_a_second_device_gives_what_the_cpu_does(subject, monkeypatch):
+def recover_on(device, subject):
+    """The sites that were ranked, and the KL after a refit and two steps, all with the amounts of a CPU."""
     teacher, damaged, data, _ = subject
-
-    def work(device):
-        held_out_logits.cache_clear()
+    held_out_logits.cache_clear()
+    with mock.patch("slimgate.core.models.effort.GpuEffort.of", return_value=Feed(data, teacher).effort):
         placed = data.model_copy(update={"device": device, "mixed_precision": "off"})
         feed, loop = Feed(placed, teacher), FinetuneConfig(steps=2, batch_size=4, accumulation=2, mixed_precision="off")
         scores = score_units(teacher, feed, ImportanceConfig(samples=8))
         refitted = refit_layers(teacher, damaged, feed, RefitConfig(rounds=1, samples=32))
         journal = stages.kd_finetune(teacher, refitted, placed, loop, MaskedConfig())[1]
-        return set(scores), journal.summary["holdout_kl"]
+    held_out_logits.cache_clear()
+    return set(scores), journal.summary["holdout_kl"]
 
-    monkeypatch.setattr("slimgate.core.models.effort.GpuEffort.of", lambda *_: on_cpu)
-    on_cpu = Feed(data, teacher).effort
-    sites, kl = work("cpu")
+
+def test_a_second_device_gives_what_the_cpu_does(subject, monkeypatch):
+    sites, kl = recover_on("cpu", subject)
     monkeypatch.setattr(torch, "Generator", Generator)
     with SecondDevice() as mode:
-        assert work(str(SECOND)) == (sites, pytest.approx(kl, rel=0.05))
-    held_out_logits.cache_clear()
+        assert recover_on(str(SECOND), subject) == (sites, pytest.approx(kl, rel=0.05))
     assert mode.operations > 100

@@ -1,6 +1,7 @@
 """The real stages, with their work on a pretended GPU."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -46,21 +47,18 @@ def device(monkeypatch):
     held_out_logits.cache_clear()
 
 
+def make_subject(kind, folder, images, device):
+    """A teacher, and its data for that device."""
+    write = {"bert": write_reviews, "llama": write_prose}.get(kind)
+    teacher = text_teacher(folder, kind) if write else make_teacher(kind)
+    source = write(folder / ("texts.csv" if kind == "bert" else "texts.txt")) if write else images
+    data = make_data(source, device=device, task=teacher.spec.architecture.task)
+    return teacher, data.model_copy(update={"effort": 0.05})
+
+
 @pytest.fixture(scope="module")
 def subjects(images, tmp_path_factory):
-    """A teacher of each kind, and its data for the second device."""
-    made = {}
-
-    def subject(kind):
-        if kind not in made:
-            folder, write = tmp_path_factory.mktemp(kind), {"bert": write_reviews, "llama": write_prose}.get(kind)
-            teacher = text_teacher(folder, kind) if write else make_teacher(kind)
-            source = write(folder / ("texts.csv" if kind == "bert" else "texts.txt")) if write else images
-            data = make_data(source, device=str(SECOND), task=teacher.spec.architecture.task)
-            made[kind] = teacher, data.model_copy(update={"effort": 0.05})
-        return made[kind]
-
-    return subject
+    return functools.cache(lambda kind: make_subject(kind, tmp_path_factory.mktemp(kind), images, str(SECOND)))
 
 
 @pytest.fixture
@@ -75,9 +73,13 @@ def cut(teacher):
     return teacher.pruned(make_limits(teacher, min_keep=0.7, max_dropped_blocks=0).smallest_plan())
 
 
+def is_at_home(tensor):
+    return not (tensor.is_cuda or is_second(tensor))
+
+
 def assert_at_home(*bundles):
     """What a stage gives is stored and exported, from the CPU."""
-    assert not any(is_second(x) for bundle in bundles for x in (*bundle.model.parameters(), *bundle.model.buffers()))
+    assert all(is_at_home(x) for bundle in bundles for x in (*bundle.model.parameters(), *bundle.model.buffers()))
 
 
 def resumed(monkeypatch, objective, stage):
@@ -183,7 +185,7 @@ def test_a_student_is_planned_searched_cut_refitted_and_distilled(subject, form,
 
     if gated.logits:
         gated, _ = resumed(monkeypatch, Search, search)
-        assert not any(map(is_second, gated.logits.values()))
+        assert all(map(is_at_home, gated.logits.values()))
         limits = gated.limits(PRUNING)
         Search(gated, Feed(data, teacher), 0.8, limits, SearchConfig(), None, 5).judge(gated.logits)
     student, _ = cut_stages.export_pruned(teacher, gated, data, profile, target, UNTIMED, REFIT)

@@ -4,7 +4,6 @@ import onnx
 import pytest
 import torch
 
-from benchmarks.card import lack_of
 from slimgate.core import compress
 from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.evaluation import open_predictor
@@ -16,14 +15,10 @@ from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
 from tests.core.test_ranks import finetune
 from tests.families import make_model, with_outliers
+from tests.gpu import ON_A_CARD, need
 from tests.support import ARCHITECTURES, BRIEF
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-
-
-def need(provider):
-    if lack := lack_of(provider):
-        pytest.skip(lack)
+pytestmark = ON_A_CARD
 
 
 @pytest.mark.slow
