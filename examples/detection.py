@@ -13,7 +13,6 @@ from torchvision.datasets import CocoDetection
 from torchvision.ops import box_convert
 from torchvision.transforms.v2 import functional as transforms
 from transformers import DetrForObjectDetection
-from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 from slimgate.core import Task
 
@@ -24,11 +23,6 @@ class Detector(nn.Module):
     def __init__(self, name="facebook/detr-resnet-50"):
         super().__init__()
         self.detr = DetrForObjectDetection.from_pretrained(name)
-        # The same function, in a layer whose channels slimgate can follow.
-        for path, frozen in list(self.named_modules()):
-            if isinstance(frozen, DetrFrozenBatchNorm2d):
-                self.set_submodule(path, norm := nn.BatchNorm2d(len(frozen.weight)))
-                norm.load_state_dict(frozen.state_dict(), strict=False)
 
     def forward(self, images):
         output = self.detr(pixel_values=images)

@@ -6,6 +6,7 @@ from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 
 TOP1, AGREEMENT = "top-1", "agreement"
+LEAST_SKILL = 0.1  # The share of the way from chance to perfect that a teacher must cover.
 
 
 class Quality(Record):

@@ -11,6 +11,7 @@ from torch.nn import functional
 from slimgate.core.models.inference import chunks
 from slimgate.core.models.scores import AGREEMENT, TOP1, Evaluation, Quality, drop_interval
 from slimgate.core.models.task import Task
+from slimgate.core.tasks.measured import signs
 
 
 class Choice(Task):
@@ -24,8 +25,7 @@ class Choice(Task):
 
     def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
         probabilities = (rows.detach() / temperature).softmax(1)
-        signs = torch.empty_like(probabilities).bernoulli_(generator=generator).mul_(2).sub_(1)
-        noise = probabilities.sqrt() * signs
+        noise = probabilities.sqrt() * signs(probabilities, generator)
         return noise - probabilities * noise.sum(1, keepdim=True)
 
     def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:

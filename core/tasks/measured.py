@@ -15,12 +15,12 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import held_out_logits
-from slimgate.core.models.scores import Evaluation, Quality
+from slimgate.core.models.scores import LEAST_SKILL, Evaluation, Quality
 from slimgate.core.models.task import Predictor, Task
 
 EXPLAINED = "explained variance"  # Of the teacher's outputs.
 _GROUPS = 20
-_LEAST_SKILL, _ENOUGH_TO_TELL = 0.1, 30  # The share of the way from chance to perfect, and the items that show it.
+_ENOUGH_TO_TELL = 30  # Items, whether a teacher is above chance.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Measured(Task):
             log.info("The teacher's %s on held-out data is %.1f.", measure.name, points)
             if chance is None or len(measure.items) < _ENOUGH_TO_TELL:
                 return
-            if points < chance + _LEAST_SKILL * (100 - chance):
+            if points < chance + LEAST_SKILL * (100 - chance):
                 cause = "Check the labels, and that their names or numbers mean the same to the model."
                 cause = "Raise train_teacher.steps, or check the labels." if trained_here else cause
                 raise InputError(

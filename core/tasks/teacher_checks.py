@@ -16,8 +16,8 @@ from slimgate.core.data.dataset import Sample
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import folded_copy, held_out_logits, held_out_quality, infer
+from slimgate.core.models.scores import LEAST_SKILL
 
-_LEAST_SKILL = 0.1  # The share of the way from chance to perfect.
 _FALSE_ALARM = 0.01
 # The most samples of a class, and of all classes together.
 _GLANCE, _CLOSE_LOOK, _SEARCH = (8, 512), (32, 2048), (2048, 2048)
@@ -49,7 +49,7 @@ def check_teacher(teacher: Bundle, feed: Feed, trained_here: bool) -> None:
         raise InputError(f"{constant}, which is near chance. {cause}")
     # A mean over classes, or always answering the commonest one would pass.
     accuracy, chance = statistics.fmean(quality.per_class.values()), 1 / len(labels)
-    least = chance + _LEAST_SKILL * (1 - chance)
+    least = chance + LEAST_SKILL * (1 - chance)
     if accuracy < least and not trained_here:
         # A rare class has few held-out samples, and one miss must not stop the run.
         counts = quiz.ask(quiz.classes, *_CLOSE_LOOK)
