@@ -248,7 +248,7 @@ def refit_if_better(
         for name, candidate in candidates.items()
     }
     for name, (_, score) in scores.items():
-        log.info("After the %s, %.1f%% of held-out answers agree with the teacher.", name, 100 * score.agreement)
+        log.info("After the %s, agreement with the teacher on held-out data is %.1f%%.", name, 100 * score.agreement)
         journal.summary.update({f"{name}_{figure}": value for figure, value in score.holdout_figures().items()})
     best = min(scores, key=lambda name: scores[name][0])
     journal.summary.update(scores[best][1].holdout_figures())
