@@ -27,6 +27,7 @@ _BATCHED = (
     "The file was scored in batches of {}, as workload.batch_size says."
 )
 _HANDFUL = 30
+_CLEAR_LEAD = 1.0  # In points.
 # Title, field, factor and format.
 _FIGURES = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
@@ -74,6 +75,7 @@ class Report(Record):
     blind_spot: str | None = None
     quality_warning: str | None = None
     batch_warning: str | None = None
+    shortcut_warning: str | None = None
     samples: int
     stages: dict[str, dict[str, float]] = {}  # Figures on held-out data, after each stage that ran.
     history: list[Transformation] = []
@@ -89,6 +91,10 @@ class Report(Record):
     promotion: Promotion | None = None
     form: Form = Form()
     shortcuts: list[Shortcut] = []  # On held-out data, as `stages` are.
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*filter(None, (self.timing_warning, self.quality_warning, self.shortcut_warning, self.batch_warning))]
 
     @property
     def held_out_header(self) -> tuple[str, ...]:
@@ -223,7 +229,25 @@ def build_report(
         form=shipped.spec.form,
         shortcuts=[*filter(None, [precision.alone]), *(x for journal in journals.values() for x in journal.shortcuts)],
     )
-    return _with_quality_verdict(report)
+    return _with_quality_verdict(report.model_copy(update={"shortcut_warning": lost_to_shortcut(report)}))
+
+
+def lost_to_shortcut(report: Report) -> str | None:
+    """The held-out split is small, so the points and the divergence must both say so."""
+
+    def points(x: State | Shortcut) -> float:
+        return x.score if x.score is not None else 100 * (x.agreement if x.accuracy is None else x.accuracy)
+
+    fast_enough = min(report.speedup, report.target.speedup or report.speedup)
+    if not (report.history and (rivals := [x for x in report.shortcuts if x.speedup >= fast_enough])):
+        return None
+    best, student = max(rivals, key=points), report.history[-1].after
+    if points(best) - points(student) <= _CLEAR_LEAD or best.kl >= student.kl:
+        return None
+    return (
+        f"A shortcut beats this student: {best.name} runs at {best.speedup:.2f}× and keeps {points(best):.1f} points "
+        f"on held-out data, where the student keeps {points(student):.1f} at {report.speedup:.2f}×."
+    )
 
 
 def _with_quality_verdict(report: Report) -> Report:

@@ -27,7 +27,7 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     if report.throughput:
         print(f"Batches:  {report.throughput}")
     print_verdict(report.missed)
-    for warning in filter(None, (report.timing_warning, report.quality_warning, report.batch_warning)):
+    for warning in report.warnings:
         print(f"Warning:  {warning}")
     cached = sum(outcome == "cached" for outcome in report.steps.values())
     print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from slimgate.core.base.journal import Shortcut
 from slimgate.core.config.recipe import Target, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.benchmark import benchmark
-from slimgate.core.reports.report import build_report
+from slimgate.core.models.bundle import State, Transformation
+from slimgate.core.reports.report import build_report, lost_to_shortcut
 from slimgate.core.reports.report_page import render_report
 from slimgate.core.run import stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -29,6 +31,29 @@ def verdict(teacher, monkeypatch):
     return lambda target, *answers: build_report(
         target, teacher, plan, timing, timing, scored(*answers), {}, None, None
     )
+
+
+@pytest.mark.parametrize("figure", ["score", "accuracy", "agreement"])
+@pytest.mark.parametrize(
+    ("speedup", "points", "kl", "wins"),
+    [(3, 80, 0.1, True), (1.6, 80, 0.1, True), (1.4, 80, 0.1, False), (3, 70.5, 0.1, False), (3, 80, 0.9, False)],
+)
+def test_a_shortcut_that_meets_the_target_and_keeps_more_is_named(verdict, figure, speedup, points, kl, wins):
+    def quality(points):
+        return {"agreement": 0.5, figure: points if figure == "score" else points / 100}
+
+    student = State(parameters=1, size_bytes=1, median_ms=1, kl=0.5, **quality(70))
+    found = {
+        "history": [Transformation(name="cut", before=student, after=student)],
+        "shortcuts": [Shortcut(name="int8 alone", speedup=speedup, kl=kl, **quality(points))],
+    }
+    report = verdict(Target(speedup=1.5), [0, 1] * 20, [0, 1] * 20).model_copy(update=found)
+    warning = (
+        f"A shortcut beats this student: int8 alone runs at {speedup:.2f}× and keeps 80.0 points "
+        "on held-out data, where the student keeps 70.0 at 2.00×."
+    )
+    assert lost_to_shortcut(report) == (warning if wins else None)
+    assert warning in render_report(report.model_copy(update={"shortcut_warning": warning}))
 
 
 def test_the_interval_of_disagreement_is_wilsons():
