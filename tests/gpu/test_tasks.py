@@ -1,4 +1,4 @@
-"""Each task with a metric of its own, trained on a card and served there."""
+"""Tasks with a metric of their own, trained on a card and served there."""
 
 import pytest
 
