@@ -1,4 +1,4 @@
-"""On OpenVINO: NNCF's int8 of a stock export, and then slimgate with that speed as its target."""
+"""On OpenVINO: NNCF's int8 of a stock export, beside slimgate's int8 and its run to a target."""
 
 import os
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import transformers
 
 from benchmarks.common import RUNS, Setting
 from benchmarks.independent import Call, compare_calls
-from benchmarks.page import Lines
+from benchmarks.page import Cells, Lines
 from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.data.batch import IDS, IMAGES, MASK, TYPES, Inputs
 from slimgate.core.models.feed import open_reader
@@ -21,31 +21,42 @@ from slimgate.core.serving.open_vino import library
 
 TITLE = "OpenVINO"
 _CALIBRATED = 300  # NNCF's default.
+# By default it gives 8 bits to most weights, on which a CPU without VNNI can overflow.
+_NNCF = {"NNCF": None, "NNCF with 7-bit weights": "enable"}
 _ONE_THREAD = {"INFERENCE_NUM_THREADS": 1, "NUM_STREAMS": 1, "INFERENCE_PRECISION_HINT": "f32"}
 
 
 def compare_with_nncf(name: str, data: Path) -> Lines:
-    folder, setting = new_folder(f"openvino-{name}"), Setting(data, name)
+    folder, setting, run = new_folder(f"openvino-{name}"), Setting(data, name), RUNS[name]
     example = _timed_inputs(setting)
-    stock = _export_stock(RUNS[name].model, example, folder / "stock.onnx")
-    quantized = _quantize(stock, setting, folder / "nncf.xml")
-    speedup_of = partial(_independent_speedup, stock, example)
-    theirs, scores = round(speedup_of(quantized), 2), _score(setting, stock, quantized)
-    title = f"{RUNS[name].title.partition(',')[0].partition(' on ')[0]} on {RUNS[name].data}"
-    line = {"run": f"{title}, NNCF", "metric": scores.student.metric, "teacher": f"{scores.teacher.score:.1f}"}
-    line |= {"student": f"{scores.student.score:.1f}", "KL": f"{scores.kl:.4f}", "precision": "int8"}
-    yield TITLE, line | {"independent timing": f"{theirs:.2f}×"}
+    stock = _export_stock(run.model, example, folder / "stock.onnx")
+    speedup_of, theirs = partial(_independent_speedup, stock, example), []
+    title = f"{run.title.partition(',')[0].partition(' on ')[0]} on {run.data}"
+    for tool, overflow_fix in _NNCF.items():
+        quantized = _quantize(stock, setting, folder / "nncf.xml", overflow_fix)
+        theirs.append(speedup_of(quantized))
+        scores = _score(setting, stock, quantized)
+        line = {"run": f"{title}, {tool}", "metric": scores.student.metric, "teacher": f"{scores.teacher.score:.1f}"}
+        line |= {"student": f"{scores.student.score:.1f}", "KL": f"{scores.kl:.4f}", "precision": "int8"}
+        yield TITLE, line | {"independent timing": f"{theirs[-1]:.2f}×"}
 
-    keys = RUNS[name].keys(data) | {"workload.runtime": "openvino", "precision": "auto"}
-    status, seconds, _, report = run_slimgate(folder, keys | {"target.speedup": max(theirs, 1)})
+    # Where int8 is slower than the teacher, that is the better model at its speed, and slimgate refuses int8.
+    ours = {"int8 alone": {"precision": "int8", "target.speedup": 1}} if max(theirs) > 1 else {}
+    for how, keys in (ours | {f"target {run.speedup:g}×": {"precision": "auto"}}).items():
+        folder = new_folder(f"openvino-{name}-{keys['precision']}")
+        line = _run_on_openvino(folder, run.keys(data) | keys, speedup_of)
+        yield TITLE, {"run": f"{title}, slimgate, {how}"} | line
+
+
+def _run_on_openvino(folder: Path, keys: dict[str, Any], speedup_of: Callable[[Path], float]) -> Cells:
+    status, seconds, _, report = run_slimgate(folder, keys | {"workload.runtime": "openvino"})
     if not report:
         raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
-    line = {"run": f"{title}, slimgate", "metric": report["metric"]}
-    line |= {role: f"{report[role]['score']:.1f}" for role in ("teacher", "student")}
+    line = {"metric": report["metric"]} | {role: f"{report[role]['score']:.1f}" for role in ("teacher", "student")}
     line |= {"KL": f"{report['kl']:.4f}", "precision": report["precision"]}
     line["independent timing"] = f"{speedup_of(folder / 'out/model.onnx'):.2f}×"
     line["verdict"] = f"{report['speedup']:.2f}×, {'missed' if status else 'met'}"
-    yield TITLE, line | {"time": f"{seconds / 60:.1f} min"}
+    return line | {"time": f"{seconds / 60:.1f} min"}
 
 
 class _MeanPooled(torch.nn.Module):
@@ -75,13 +86,15 @@ def _export_stock(name: str, example: dict[str, np.ndarray], path: Path) -> Path
     return path
 
 
-def _quantize(stock: Path, setting: Setting, path: Path) -> Path:
+def _quantize(stock: Path, setting: Setting, path: Path, overflow_fix: str | None) -> Path:
     openvino, os.environ["NNCF_CI"] = library(), "1"  # That turns its telemetry off.
     import nncf
 
     samples = [inputs.arrays() for inputs in setting.feed.inputs("calibration", _CALIBRATED, 1)]
     kind = None if IMAGES in samples[0] else nncf.ModelType.TRANSFORMER
-    quantized = nncf.quantize(openvino.Core().read_model(stock), nncf.Dataset(samples), model_type=kind)
+    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix and nncf.OverflowFix(overflow_fix))
+    model = openvino.Core().read_model(stock)
+    quantized = nncf.quantize(model, nncf.Dataset(samples), model_type=kind, advanced_parameters=advanced)
     openvino.save_model(quantized, path, compress_to_fp16=False)
     return path
 
