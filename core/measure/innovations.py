@@ -32,7 +32,7 @@ class Moments:
     def __init__(self) -> None:
         self.independent = False  # Whether the channels count as uncorrelated, and each matrix is only its diagonal.
         self._rows = self._seen = 0
-        self._sum = self._products = torch.zeros(())
+        self._origin = self._sum = self._products = torch.zeros(())
 
     def watch(self, activation: torch.Tensor, inputs: Inputs) -> None:
         self.independent = is_wide(activation)
@@ -43,6 +43,9 @@ class Moments:
         self._seen += rows.shape[0] * rows.shape[1]
         stride = (rows.shape[1] // _POSITIONS) | 1  # Odd, or it would stay in a few columns of the image.
         rows = rows[:, ::stride].flatten(0, 1).float()
+        if not self._rows:  # Sums around zero would lose the variance of a nearly constant channel to rounding.
+            self._origin = rows.mean(0)
+        rows = rows - self._origin
         self._rows += len(rows)
         self._sum = self._sum + rows.sum(0)
         with torch.autocast(rows.device.type, enabled=False):
@@ -51,26 +54,33 @@ class Moments:
     def part(self, channels: slice) -> "Moments":
         part = copy.copy(self)
         part._sum, part._products = self._sum[channels], self._products[(channels,) * self._products.ndim]
+        part._origin = self._origin[channels]
         return part
 
     def mean(self) -> torch.Tensor:
-        return self._sum / self._rows
+        return self._origin + self._sum / self._rows
 
     def second(self) -> torch.Tensor:
-        return self._products.double() / self._rows
+        return self._centred() + self._squared(self.mean())
 
     def total(self) -> torch.Tensor:
         """The second moment, summed over all positions."""
         return self.second() * self._seen
 
     def covariance(self) -> torch.Tensor:
-        second, mean = self.second(), self.mean().double()
+        covariance = self._centred()
         if self.independent:
-            return (second - mean.square()).clamp_min(0)
-        covariance = second - torch.outer(mean, mean)
-        # The second term covers the rounding of the sums, which matters for constant channels.
-        damping = _DAMPING * covariance.diag().clamp_min(0) + 1e-4 * second.diag().mean() + 1e-12
-        return covariance + damping.diag()
+            return covariance.clamp_min(0)
+        # The second term is for constant channels.
+        variance = covariance.diag().clamp_min(0)
+        return covariance + (_DAMPING * variance + 1e-4 * (variance + self.mean().square()).mean() + 1e-12).diag()
+
+    def _centred(self) -> torch.Tensor:
+        return self._products.double() / self._rows - self._squared(self._sum / self._rows)
+
+    def _squared(self, mean: torch.Tensor) -> torch.Tensor:
+        mean = mean.double()
+        return mean.square() if self.independent else torch.outer(mean, mean)
 
 
 @torch.no_grad()
