@@ -2,6 +2,8 @@ from pydantic import Field
 
 from slimgate.core.base.record import Record
 
+_CLEAR_LEAD = 1.0  # In points.
+
 
 class Shortcut(Record):
     """What a user could do instead, as it was timed and as it scored on held-out data."""
@@ -12,6 +14,15 @@ class Shortcut(Record):
     agreement: float
     accuracy: float | None = None
     score: float | None = None  # Of a task that has no accuracy.
+
+    @property
+    def points(self) -> float:
+        share = self.agreement if self.accuracy is None else self.accuracy
+        return 100 * share if self.score is None else self.score
+
+    def beats(self, other: "Shortcut") -> bool:
+        """In quality. The held-out split is small, so the points and the divergence must both say so."""
+        return self.points - other.points > _CLEAR_LEAD and self.kl < other.kl
 
 
 class Journal(Record):

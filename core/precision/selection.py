@@ -59,13 +59,13 @@ def choose_precision(
         if trials.best_worth < math.log2(needed) - _UNBEATABLE:
             trials.try_precision(tune(teacher, plan, workload))
     if trials.best:
-        return trials.best
+        return trials.with_reserve(trials.best)
     if not free:
         why = f"runs at {trials.speedup:.2f}×, which is no gain" if trials.speedup else "overflows in this model"
         decoding = ", or set workload.phase=decode" * (wanted in WEIGHTS_ONLY and workload.phase != "decode")
         raise InputError(f"{wanted} {why}. Use --precision fp32 or auto{decoding}.")
     log.info("That does not pay, so the model stays in fp32.")
-    return full.model_copy(update={"alone": trials.first})
+    return trials.with_reserve(full.model_copy(update={"alone": trials.first}))
 
 
 def draft_plans(
@@ -99,6 +99,7 @@ class _Trials:
         self.best: PrecisionPlan | None = None
         self.best_worth = 0.0 if self.target else -math.inf
         self.first: Shortcut | None = None
+        self._sufficient: list[tuple[float, PrecisionPlan]] = []  # With their damage.
         self.speedup = 0.0  # Of the last that did not overflow.
         self._price = self.config.kl_per_doubling * self.feed.task.pruning_price
         self._pairs = Effort.of_timing(self.teacher, self.workload).count("auto", _TIMED_PAIRS, least=8)
@@ -113,6 +114,11 @@ class _Trials:
             # A module is cast as a whole.
             if self._ends_the_search(candidate) or find_runtime(self.workload.runtime).runs_module:
                 return
+
+    def with_reserve(self, chosen: PrecisionPlan) -> PrecisionPlan:
+        """The price of pruning is only a guess, so the export compares its result with this."""
+        ranked = (plan for _, plan in sorted(self._sufficient, key=lambda pair: pair[0]) if plan.name != chosen.name)
+        return chosen.model_copy(update={"reserve": next(ranked, None)})
 
     def _candidates(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
         """Every layer rounded, and then the most sensitive 1, 2, 4… spared."""
@@ -145,8 +151,11 @@ class _Trials:
             return True
         gain, loss = self._gain(speedup), damage.kl / self._price
         allowed = not self.target or self.target.allows(damage.drop, damage.perplexity_rise)
+        plan = plan.model_copy(update={"alone": alone})
         if allowed and gain - loss > self.best_worth:
-            self.best, self.best_worth = plan.model_copy(update={"alone": alone}), gain - loss
+            self.best, self.best_worth = plan, gain - loss
+        if allowed and speedup >= _LEAST_GAIN * self.needed:
+            self._sufficient.append((damage.kl, plan))
         # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
         return gain <= self.best_worth or (allowed and loss < _NEGLIGIBLE)
 

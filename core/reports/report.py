@@ -26,8 +26,11 @@ _BATCHED = (
     "In dynamic int8, an answer depends a little on the rest of its batch and on the padding. "
     "The file was scored in batches of {}, as workload.batch_size says."
 )
+_REPLACED = (
+    "The pruned student kept less on held-out data than {0} alone, so the unpruned model ships in {0}. "
+    "With --precision {0}, the next run does not prune first."
+)
 _HANDFUL = 30
-_CLEAR_LEAD = 1.0  # In points.
 # Title, field, factor and format.
 _FIGURES = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
@@ -186,6 +189,8 @@ def build_report(
     throughput: Throughput | None,
 ) -> Report:
     plan, structure = shipped.spec.plan, shipped.structure
+    replaced, precision = precision.used_by(shipped) is not precision, precision.used_by(shipped)
+    lineage = {stage: journals[stage] for stage in (TEACHER, EXPORT)} if replaced else journals
     missed = missed_latency(target, shipped, benchmark)
     teacher_ms = benchmark.teacher.latency_ms(benchmark.workload)
     if missed and profile and teacher_ms > _SLOWER_MACHINE * profile.teacher_ms:
@@ -220,7 +225,7 @@ def build_report(
         batch_warning=_BATCHED.format(benchmark.workload.batch_size) if depends_on_batch(shipped) else None,
         samples=evaluation.samples,
         stages=held_out_by_stage(journals),
-        history=list_transformations(journals, cut_timing, benchmark),
+        history=list_transformations(lineage, cut_timing, benchmark),
         throughput=throughput,
         kept={site.name: (0 if site.block in dropped else len(site.kept(plan)), site.size) for site in structure.sites},
         workload=benchmark.workload,
@@ -229,24 +234,21 @@ def build_report(
         form=shipped.spec.form,
         shortcuts=[*filter(None, [precision.alone]), *(x for journal in journals.values() for x in journal.shortcuts)],
     )
-    return _with_quality_verdict(report.model_copy(update={"shortcut_warning": lost_to_shortcut(report)}))
+    warning = _REPLACED.format(shipped.precision) if replaced else lost_to_shortcut(report)
+    return _with_quality_verdict(report.model_copy(update={"shortcut_warning": warning}))
 
 
 def lost_to_shortcut(report: Report) -> str | None:
-    """The held-out split is small, so the points and the divergence must both say so."""
-
-    def points(x: State | Shortcut) -> float:
-        return x.score if x.score is not None else 100 * (x.agreement if x.accuracy is None else x.accuracy)
-
     fast_enough = min(report.speedup, report.target.speedup or report.speedup)
     if not (report.history and (rivals := [x for x in report.shortcuts if x.speedup >= fast_enough])):
         return None
-    best, student = max(rivals, key=points), report.history[-1].after
-    if points(best) - points(student) <= _CLEAR_LEAD or best.kl >= student.kl:
+    figures = report.history[-1].after.model_dump(include=set(Shortcut.model_fields))
+    best, student = max(rivals, key=lambda x: x.points), Shortcut(name="student", speedup=report.speedup, **figures)
+    if not best.beats(student):
         return None
     return (
-        f"A shortcut beats this student: {best.name} runs at {best.speedup:.2f}× and keeps {points(best):.1f} points "
-        f"on held-out data, where the student keeps {points(student):.1f} at {report.speedup:.2f}×."
+        f"A shortcut beats this student: {best.name} runs at {best.speedup:.2f}× and keeps {best.points:.1f} points "
+        f"on held-out data, where the student keeps {student.points:.1f} at {report.speedup:.2f}×."
     )
 
 

@@ -22,6 +22,11 @@ def _has_gates(recipe: Recipe) -> bool:
     return not recipe.plain.enabled
 
 
+def _any_means_will_do(recipe: Recipe) -> bool:
+    """Who asks for a ratio or for zeros wants that model, whatever else is as fast."""
+    return not (recipe.plain.enabled or recipe.sparsity.enabled)
+
+
 def _aim(recipe: Recipe) -> Target:
     """The target has a say only in `auto`, so runs at one named precision share that stage."""
     return recipe.target if recipe.precision == "auto" else Target(speedup=1)
@@ -92,7 +97,7 @@ STAGES = [
 
     Stage(stages.export_onnx, "Exporting to ONNX in {precision.name}",
           lambda r, made: (made.teacher, made.student, made.data, made.precision, r.quantize, r.workload.device,
-                           r.exporter, r.pruning.uniform),
+                           r.exporter, r.pruning.uniform, _any_means_will_do(r)),
           {"shipped": "shipped_student"}, journal=EXPORT, nodes="serving"),
     # Before the verdict, so that nothing but a withheld timing is left to repeat.
     Stage(evaluate, "Evaluating the file that ships",

@@ -1,7 +1,7 @@
 """Convert an fp32 ONNX file to the precision that ships."""
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -51,6 +51,7 @@ class PrecisionPlan(Record):
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
     alone: Shortcut | None = None  # The teacher in the lower precision, if that was tried.
+    reserve: "PrecisionPlan | None" = None  # One that meets the target with no pruning, and was judged too dear.
     tuning: Tuning = USUAL
     baseline: Tuning = USUAL  # That of the teacher in fp32, which is chosen with the same care.
 
@@ -67,7 +68,11 @@ class PrecisionPlan(Record):
     @property
     def digest(self) -> str:
         """Without what was measured, so that runs with the same choice share the later stages."""
-        return hash_parts([self.model_dump_json(exclude={"alone"})])
+        return hash_parts([self.model_dump_json(exclude={"alone": True, "reserve": {"alone"}})])
+
+    def used_by(self, model: Bundle) -> "PrecisionPlan":
+        """The reserve, if that has shipped instead."""
+        return self.reserve if self.reserve and model.onnx and model.precision == self.reserve.name else self
 
 
 def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]) -> Bundle:
@@ -152,23 +157,40 @@ def _quantize(
         return target.tidied()
     static = partial(quantize_static, source.path, target.path, _Calibration(calibration), QuantFormat.QDQ, **shared)
     if whole and not for_tensorrt:
-        static(activation_type=QuantType.QUInt8)
-        return target.tidied()
-    options = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": kinds}
+        if not (in_float := {node.name for node in _on_tokens(model) if node.op_type not in kinds}):
+            static(activation_type=QuantType.QUInt8)
+            return target.tidied()
+        options, excluded = _inputs_only(["MatMul"]), [*excluded, *in_float]
+        static(activation_type=QuantType.QUInt8, nodes_to_exclude=excluded, extra_options=options)
+        return OnnxFile.of(_spare_the_stream(onnx.load(target.path), lambda node: node.name in in_float))
     static(
         activation_type=QuantType.QInt8 if for_tensorrt else QuantType.QUInt8,
         op_types_to_quantize=kinds,
-        extra_options=options | _FOR_TENSORRT if for_tensorrt else options,
+        extra_options=_inputs_only(kinds) | (_FOR_TENSORRT if for_tensorrt else {}),
     )
-    return OnnxFile.of(_spare_the_stream(onnx.load(target.path), kinds))
+    return OnnxFile.of(_spare_the_stream(onnx.load(target.path), lambda node: node.op_type not in kinds))
 
 
-def _spare_the_stream(model: onnx.ModelProto, quantized: list[str]) -> onnx.ModelProto:
+def _inputs_only(kinds: list[str]) -> dict[str, Any]:
+    return {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": kinds}
+
+
+def _on_tokens(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """The transformer within a CNN: from a product or a LayerNorm to the next convolution."""
+    found, written = [], set[str]()
+    for node in model.graph.node:
+        if node.op_type in ("MatMul", "LayerNormalization") or (node.op_type != "Conv" and written & {*node.input}):
+            found.append(node)
+            written.update(node.output)
+    return found
+
+
+def _spare_the_stream(model: onnx.ModelProto, is_float: Callable[[onnx.NodeProto], bool]) -> onnx.ModelProto:
     """The quantizer hands a rounded tensor to all that read it, and in BERT that includes the shortcut."""
     nodes = model.graph.node
     floats = {node.output[0]: node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
     exact = {node.output[0]: floats.get(node.input[0]) for node in nodes if node.op_type == "DequantizeLinear"}
-    for node in (node for node in nodes if node.op_type not in quantized):
+    for node in filter(is_float, nodes):
         node.input[:] = [exact.get(name) or name for name in node.input]
     return model
 

@@ -11,6 +11,7 @@ from slimgate.core.base.journal import Shortcut
 from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.measure.innovations import Moments
+from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.scores import Evaluation, Quality
 from slimgate.core.precision.rounding import round_weight, round_with_feedback
 from slimgate.core.precision.selection import choose_precision
@@ -18,7 +19,7 @@ from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.precision.shipping import round_weights, ship
 from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
 from slimgate.core.structure.layers import as_rows, on_outputs, weighted_layers
-from tests.support import make_feed, make_teacher, same_weights
+from tests.support import bundle_of, make_feed, make_teacher, same_weights
 
 CONFIG = QuantizeConfig(samples=16)
 
@@ -49,6 +50,20 @@ def test_a_lower_precision_stays_close_and_spares_float_layers(kind, precision, 
     assert (open_predictor(whole, "onnxruntime", "cpu")(inputs) - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.parametrize("exporter", ["torchscript", "auto"])
+def test_attention_within_a_cnn_keeps_its_stream_in_float(images, exporter):
+    teacher = bundle_of(Architecture(name="botnet26t_256", args={"num_classes": 3, "img_size": 64}), 64)
+    feed = make_feed(teacher, images)
+    shipped = ship(teacher, PrecisionPlan(name="int8"), feed, CONFIG, exporter)
+    nodes = shipped.onnx.graph().graph.node
+    rounded = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    for kind, reads_rounded in (("Conv", True), ("Softmax", False)):
+        assert {node.input[0] in rounded for node in nodes if node.op_type == kind} == {reads_rounded}
+    inputs = feed.batch("check", 0, 8).inputs
+    expected = teacher.model(*inputs)
+    assert (open_predictor(shipped, "onnxruntime", "cpu")(inputs) - expected).norm() < 0.1 * expected.norm()
+
+
 @pytest.mark.parametrize("name", ["layer1.0.conv1", "layer1.0.conv2", "fc"])
 def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images):
     teacher = make_teacher("grouped")
@@ -77,6 +92,18 @@ def test_rounding_with_feedback_stays_on_the_grid_and_lowers_the_error_of_the_ou
     rounded = round_with_feedback(weight, moments, 127)
     torch.testing.assert_close(round_weight(rounded, 127), rounded, atol=1e-6, rtol=0)
     assert (inputs @ (rounded - weight).T).norm() < 0.5 * (inputs @ (round_weight(weight, 127) - weight).T).norm()
+
+
+def test_the_covariance_of_nearly_constant_channels_is_not_lost_to_rounding():
+    torch.manual_seed(0)
+    rows, moments = 100 * torch.rand(40) + 1e-3 * torch.randn(600, 40), Moments()
+    for part in rows.split(100):
+        moments.add(part)
+    apart = 1 - torch.eye(40)  # The diagonal is damped.
+    torch.testing.assert_close(
+        apart * moments.covariance(), apart * rows.double().T.cov(correction=0), atol=1e-9, rtol=0
+    )
+    torch.testing.assert_close(moments.second(), rows.double().T @ rows.double() / 600, atol=0, rtol=1e-5)
 
 
 @pytest.fixture
@@ -113,7 +140,8 @@ def test_damage_is_weighed_against_the_pruning_that_it_saves(
     monkeypatch.setattr("slimgate.core.measure.evaluation.Judge.score_file", lambda *_: score)
     monkeypatch.setattr("slimgate.core.precision.selection.rank_sensitivity", lambda *_: ["fc", "conv1"])
     plan = choose(teacher, feed, wanted, Target(speedup=speedup))
-    assert plan.digest == PrecisionPlan(name=chosen).digest
+    reserve = PrecisionPlan(name="int8") if chosen == "fp32" else None
+    assert plan.digest == PrecisionPlan(name=chosen, reserve=reserve).digest
     assert plan.alone == Shortcut(name="int8 alone", speedup=2, kl=0.05, agreement=0.99)
 
 
