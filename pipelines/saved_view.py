@@ -58,7 +58,7 @@ def _state() -> dict[str, Any]:
             *(f"metrics.`{name}`" for name in metrics),
             *(f"params.`{name}`" for name in ("metric", "shipped_precision")),
             "tags.`slimgate.decision`",
-            "attributes.`Models`",
+            "attributes.`Description`",
         ],
         "compareRunSections": [{"uuid": _NAME, "name": "Summary", "display": True, "isReordered": True}],
         "compareRunCharts": [chart | placing | {"uuid": f"{_NAME}-{chart['type']}"} for chart in charts],

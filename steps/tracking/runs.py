@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from slimgate.core.reports.report import Report
 from slimgate.steps.tracking import tags
 
 _DIGEST_LENGTH = 32  # MLflow stores at most 36 characters.
+_DESCRIPTION = "mlflow.note.content"
 _PARAMETER_LENGTH = 6000  # recipe.yaml has the whole value.
 _NOT_FIGURES = {"metric", "per_class", "latencies_ms"}
 _CLASSIC_VIEWS = {"mlflow.experimentKind": "custom_model_development"}
@@ -136,6 +138,15 @@ def log_figures(run_id: str, report: Report, journals: dict[str, Journal]) -> No
     client.log_batch(
         run_id, metrics, [Param("shipped_precision", report.precision), Param("metric", str(report.metric))]
     )
+    client.set_tag(run_id, _DESCRIPTION, describe_run(report))
+
+
+def describe_run(report: Report) -> str:
+    """The metric's name comes first, because the UI's column cuts it short. The run's page reads it as Markdown."""
+    rows = report.beside_shortcuts()
+    rivals = "; ".join(f"{name}, {quality or agreement} at {speedup}" for name, speedup, quality, agreement, _ in rows)
+    text = f"{report.quality} at {report.speedup:.2f}× in {report.precision}."
+    return re.sub(r"[\\<>*_`\[\]]", r"\\\g<0>", text + f" On held-out data: {rivals}." * bool(rivals))
 
 
 def _metric_name(name: str) -> str:

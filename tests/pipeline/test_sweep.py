@@ -82,6 +82,7 @@ def test_the_ui_shows_the_sweep_its_plot_and_a_report(project):
         for target in ("1.2x", "1.4x", "1.6x"):
             page.get_by_role("link", name=f"{target} fp32 vit_tiny_patch16_224").wait_for()
         page.get_by_role("columnheader", name="student.accuracy").first.wait_for()
+        page.get_by_text(f"top-1 {reports(project)[0]['student']['accuracy']:.1%} at").first.wait_for()
 
         page.goto(f"{runs}/{parent}/artifacts/sweep.png")
         page.wait_for_function("[...document.images].some(image => image.naturalWidth == 1040)")
