@@ -27,12 +27,12 @@ def is_wide(activation: torch.Tensor) -> bool:
 
 
 class Moments:
-    """The running mean and second moment of the channels of an activation."""
+    """The running mean, second moment and largest size of the channels of an activation."""
 
     def __init__(self) -> None:
         self.independent = False  # Whether the channels count as uncorrelated, and each matrix is only its diagonal.
         self._rows = self._seen = 0
-        self._origin = self._sum = self._products = torch.zeros(())
+        self._origin = self._sum = self._products = self.peaks = torch.zeros(())
 
     def watch(self, activation: torch.Tensor, inputs: Inputs) -> None:
         self.independent = is_wide(activation)
@@ -43,6 +43,7 @@ class Moments:
         self._seen += rows.shape[0] * rows.shape[1]
         stride = (rows.shape[1] // _POSITIONS) | 1  # Odd, or it would stay in a few columns of the image.
         rows = rows[:, ::stride].flatten(0, 1).float()
+        self.peaks = torch.maximum(self.peaks, rows.abs().amax(0))
         if not self._rows:  # Sums around zero would lose the variance of a nearly constant channel to rounding.
             self._origin = rows.mean(0)
         rows = rows - self._origin
@@ -54,8 +55,14 @@ class Moments:
     def part(self, channels: slice) -> "Moments":
         part = copy.copy(self)
         part._sum, part._products = self._sum[channels], self._products[(channels,) * self._products.ndim]
-        part._origin = self._origin[channels]
+        part._origin, part.peaks = self._origin[channels], self.peaks[channels]
         return part
+
+    def divided(self, scales: torch.Tensor) -> "Moments":
+        new = copy.copy(self)
+        new._origin, new._sum, new.peaks = self._origin / scales, self._sum / scales, self.peaks / scales
+        new._products = self._products / self._squared(scales).float()
+        return new
 
     def mean(self) -> torch.Tensor:
         return self._origin + self._sum / self._rows

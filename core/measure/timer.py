@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, cycle
 
 import numpy as np
@@ -14,6 +14,7 @@ from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.host import Host
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.task import Arrays
+from slimgate.core.runtimes.even_inputs import drafted
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Runner, find_runtime
@@ -204,4 +205,5 @@ def time_against(
 
 def export_for_timing(bundle: Bundle, plan: PrecisionPlan, runtime: str = "onnxruntime") -> Bundle:
     # Calibration ranges do not change the latency, so one random input will do.
-    return find_runtime(runtime).export(export_onnx(bundle, plan.tuning), plan, [bundle.example(1)])
+    draft = find_runtime(runtime).export(export_onnx(drafted(bundle, plan), plan.tuning), plan, [bundle.example(1)])
+    return replace(draft, model=bundle.model)

@@ -16,6 +16,7 @@ from slimgate.core.models.effort import work_by_layer
 from slimgate.core.models.feed import Feed
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.rounding import round_weight, round_with_feedback
+from slimgate.core.runtimes.even_inputs import channel_scales, layers_to_even, with_even_inputs
 from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx, for_users
 from slimgate.core.runtimes.grids import Grid
 from slimgate.core.runtimes.quantize import PrecisionPlan, packed
@@ -68,12 +69,18 @@ def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inp
         # Of a transformer, only the layers that work on tokens are quantized.
         and (whole or (isinstance(layer, nn.Linear) and work[name]["written"] > layer.out_features))
     }
+    uneven, scales = layers_to_even(bundle, plan), {}
     for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
         layer = layers[name]
         # Training for int8 has learnt to bear the nearest values, and zeros must stay.
         nearest = plan.static or is_grouped(layer) or name in bundle.spec.sparse or moments.independent
-        weight = layer.weight
-        rounded = round_weight(weight, plan.levels) if nearest else round_with_feedback(weight, moments, plan.levels)
+        weight = on_grid = layer.weight
+        seen = moments
+        if name in uneven:
+            scales[name] = channel_scales(moments.peaks)
+            on_grid, seen = weight * scales[name], moments.divided(scales[name])
+        rounded = round_weight(on_grid, plan.levels) if nearest else round_with_feedback(on_grid, seen, plan.levels)
+        rounded /= scales.get(name, 1)
         # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
         if layer.bias is not None or name in folded:
             error = (weight - rounded).reshape(*weight.shape[:2], -1).sum(2)
@@ -81,4 +88,4 @@ def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inp
             shift = (error.unflatten(0, (len(means), -1)) @ means).flatten()
             layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
         weight.copy_(rounded)
-    return bundle.with_model(model)
+    return with_even_inputs(bundle.with_model(model), {name: scale.cpu() for name, scale in scales.items()})

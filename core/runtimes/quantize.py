@@ -70,6 +70,10 @@ class PrecisionPlan(Record):
         """Without what was measured, so that runs with the same choice share the later stages."""
         return hash_parts([self.model_dump_json(exclude={"alone": True, "reserve": {"alone"}})])
 
+    @property
+    def lacks_dynamic_int8(self) -> bool:
+        return self.for_tensorrt or self.runtime == "openvino"
+
     def used_by(self, model: Bundle) -> "PrecisionPlan":
         """The reserve, if that has shipped instead."""
         return self.reserve if self.reserve and model.onnx and model.precision == self.reserve.name else self
@@ -152,7 +156,7 @@ def _quantize(
         "nodes_to_exclude": excluded,
         "use_external_data_format": source.is_split,
     }
-    if not (whole or plan.static or for_tensorrt or plan.runtime == "openvino"):  # That has no dynamic kernels.
+    if not (whole or plan.static or plan.lacks_dynamic_int8):
         quantize_dynamic(source.path, target.path, op_types_to_quantize=kinds, **shared)
         return target.tidied()
     static = partial(quantize_static, source.path, target.path, _Calibration(calibration), QuantFormat.QDQ, **shared)

@@ -1,0 +1,66 @@
+"""Move the spread between a layer's input channels into its weights (SmoothQuant, Xiao et al. 2022).
+
+A fixed range serves all channels of a token, and a few of a transformer's are far larger than the rest.
+"""
+
+import copy
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import work_by_layer
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.structure.layers import tied_layers, weighted_layers
+
+_MOVED = 2 / 3  # With all of it, a channel that calibration rarely saw active is clipped.
+_LEAST_PEAK = 1e-3  # Of the largest channel's.
+
+
+def layers_to_even(bundle: Bundle, plan: PrecisionPlan) -> dict[str, nn.Linear]:
+    """Those that work on tokens in a fixed range."""
+    if plan.name != "int8" or plan.packs or not plan.lacks_dynamic_int8:
+        return {}
+    # Training for int8 has learnt to bear the ranges as they are, and attention within a CNN measured worse for it.
+    if plan.static or bundle.structure.int8 == "static":
+        return {}
+    work, spared = work_by_layer(bundle), {*plan.float_layers, *tied_layers(bundle.model)}
+    return {
+        name: layer
+        for name, layer in weighted_layers(bundle.model).items()
+        if type(layer) is nn.Linear and name in work.keys() - spared and work[name]["written"] > layer.out_features
+    }
+
+
+def channel_scales(peaks: torch.Tensor) -> torch.Tensor:
+    return (peaks / peaks.max().clamp_min(1e-12)).clamp_min(_LEAST_PEAK) ** _MOVED
+
+
+def with_even_inputs(bundle: Bundle, scales: dict[str, torch.Tensor]) -> Bundle:
+    """A model with the same answers, for export."""
+    if not scales:
+        return bundle
+    model = copy.deepcopy(bundle.model, {id(parameter): parameter for parameter in bundle.model.parameters()})
+    for name, scale in scales.items():
+        layer = model.get_submodule(name)
+        layer.__class__ = _EvenLinear
+        layer.register_buffer("input_factor", 1 / scale)
+        layer.register_buffer("scaled_weight", layer.get_parameter("weight").detach() * scale)
+    return Bundle(model, bundle.spec)
+
+
+def drafted(bundle: Bundle, plan: PrecisionPlan) -> Bundle:
+    """With the nodes that will ship. An exporter would drop a factor of one."""
+    layers = layers_to_even(bundle, plan)
+    return with_even_inputs(bundle, {name: torch.linspace(0.5, 1, x.in_features) for name, x in layers.items()})
+
+
+class _EvenLinear(nn.Linear):
+    """`weight` stays as it is, for code that reads it without calling the layer."""
+
+    input_factor: torch.Tensor
+    scaled_weight: torch.Tensor
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.linear(x * self.input_factor, self.scaled_weight, self.bias)
