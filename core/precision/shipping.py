@@ -12,16 +12,15 @@ from slimgate.core.config.recipe import Exporter, QuantizeConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.measure.innovations import measure_inputs
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import work_by_layer
 from slimgate.core.models.feed import Feed
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.rounding import round_weight, round_with_feedback
 from slimgate.core.runtimes.even_inputs import channel_scales, layers_to_even, with_even_inputs
 from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx, for_users
 from slimgate.core.runtimes.grids import Grid
-from slimgate.core.runtimes.quantize import PrecisionPlan, packed
+from slimgate.core.runtimes.quantize import PrecisionPlan, layers_to_round, packed
 from slimgate.core.runtimes.runtime import find_runtime
-from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers
+from slimgate.core.structure.layers import is_grouped, weighted_layers
 
 
 def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig, exporter: Exporter = DRAFT) -> Bundle:
@@ -56,22 +55,11 @@ def calibration_inputs(feed: Feed, config: QuantizeConfig) -> list[Inputs]:
 def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs], feed: Feed) -> Bundle:
     """A copy whose weights lie on int8's grid, and whose biases cancel the mean error that this adds to each output."""
     model = bundle.working_copy(feed.device)
-    folded, tied, whole = (
-        {conv for conv, _ in bundle.structure.folds},
-        tied_layers(model),
-        bundle.structure.int8 == "static",
-    )
-    work = work_by_layer(bundle)
-    layers = {
-        name: layer
-        for name, layer in weighted_layers(model).items()
-        if name in work.keys() - {*plan.float_layers, *tied}
-        # Of a transformer, only the layers that work on tokens are quantized.
-        and (whole or (isinstance(layer, nn.Linear) and work[name]["written"] > layer.out_features))
-    }
+    folded = {conv for conv, _ in bundle.structure.folds}
+    layers, copies = layers_to_round(bundle, plan), weighted_layers(model)
     uneven, scales = layers_to_even(bundle, plan), {}
     for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
-        layer = layers[name]
+        layer = copies[name]
         # Training for int8 has learnt to bear the nearest values, and zeros must stay.
         nearest = plan.static or is_grouped(layer) or name in bundle.spec.sparse or moments.independent
         weight = on_grid = layer.weight

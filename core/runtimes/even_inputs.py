@@ -3,16 +3,13 @@
 A fixed range serves all channels of a token, and a few of a transformer's are far larger than the rest.
 """
 
-import copy
-
 import torch
 from torch import nn
 from torch.nn import functional
 
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import work_by_layer
-from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.structure.layers import tied_layers, weighted_layers
+from slimgate.core.runtimes.quantize import PrecisionPlan, layers_to_round
+from slimgate.core.structure.compact import shared_copy
 
 _MOVED = 2 / 3  # With all of it, a channel that calibration rarely saw active is clipped.
 _LEAST_PEAK = 1e-3  # Of the largest channel's.
@@ -25,12 +22,7 @@ def layers_to_even(bundle: Bundle, plan: PrecisionPlan) -> dict[str, nn.Linear]:
     # Training for int8 has learnt to bear the ranges as they are, and attention within a CNN measured worse for it.
     if plan.static or bundle.structure.int8 == "static":
         return {}
-    work, spared = work_by_layer(bundle), {*plan.float_layers, *tied_layers(bundle.model)}
-    return {
-        name: layer
-        for name, layer in weighted_layers(bundle.model).items()
-        if type(layer) is nn.Linear and name in work.keys() - spared and work[name]["written"] > layer.out_features
-    }
+    return {name: layer for name, layer in layers_to_round(bundle, plan).items() if type(layer) is nn.Linear}
 
 
 def channel_scales(peaks: torch.Tensor) -> torch.Tensor:
@@ -41,7 +33,7 @@ def with_even_inputs(bundle: Bundle, scales: dict[str, torch.Tensor]) -> Bundle:
     """A model with the same answers, for export."""
     if not scales:
         return bundle
-    model = copy.deepcopy(bundle.model, {id(parameter): parameter for parameter in bundle.model.parameters()})
+    model = shared_copy(bundle.model)
     for name, scale in scales.items():
         layer = model.get_submodule(name)
         layer.__class__ = _EvenLinear

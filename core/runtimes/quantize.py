@@ -11,6 +11,7 @@ import onnx
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
 from pydantic import Field
+from torch import nn
 
 from slimgate.core.base.hardware import cpu_features
 from slimgate.core.base.hashing import hash_parts
@@ -20,6 +21,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import work_by_layer
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.decoder.graph import can_cache
 from slimgate.core.runtimes.grids import Format, Grid, in_parts
@@ -27,7 +29,7 @@ from slimgate.core.runtimes.half import to_half
 from slimgate.core.runtimes.packed import pack_weights
 from slimgate.core.runtimes.scopes import scope_of, scopes
 from slimgate.core.runtimes.tuning import USUAL, Tuning
-from slimgate.core.structure.layers import weighted_layers
+from slimgate.core.structure.layers import tied_layers, weighted_layers
 
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
 # Its explicit quantization takes signed values around zero, biases in float, and a pair of nodes on each weight.
@@ -86,6 +88,18 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
     if plan.packs:
         return packed(exported, plan, nearest_grids(exported, plan))
     return _converted(exported, plan, calibration)
+
+
+def layers_to_round(bundle: Bundle, plan: PrecisionPlan) -> dict[str, nn.Conv2d | nn.Linear]:
+    """Those whose weights can be prepared for int8 one by one."""
+    work, whole = work_by_layer(bundle), bundle.structure.int8 == "static"
+    names = work.keys() - {*plan.float_layers, *tied_layers(bundle.model)}
+    return {
+        name: layer
+        for name, layer in weighted_layers(bundle.model).items()
+        # Of a transformer, only the layers that work on tokens are quantized.
+        if name in names and (whole or (isinstance(layer, nn.Linear) and work[name]["written"] > layer.out_features))
+    }
 
 
 def formats_of(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Format]:
