@@ -24,7 +24,7 @@ from slimgate.core.models.effort import USUAL_LENGTH
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.hugging_face import in_backbone
-from slimgate.core.models.libraries.processors import read_tokenizer
+from slimgate.core.models.libraries.tokenizers import read_tokenizer
 from slimgate.core.models.memory_needs import LARGE, check_size, count_weights
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Task

@@ -16,7 +16,7 @@ from slimgate.core.base.mirror import fresh_path
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.libraries import hugging_face, torchvision_zoo
 from slimgate.core.models.libraries.hub import WEIGHT_FILES, fetch
-from slimgate.core.models.libraries.processors import read_tokenizer
+from slimgate.core.models.libraries.tokenizers import read_tokenizer
 from slimgate.core.models.source import locate_teacher
 from tests.pipeline.stubs import CUT_SHORT, HANG_UP, S3, STALL, Hub, Stub
 

@@ -1,29 +1,13 @@
-"""How a model of transformers takes its input: its image processor, or its tokenizer."""
+"""How an image model of transformers takes its input."""
 
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import HTTPError
 from PIL import Image
 
-from slimgate.core.base.downloads import download_failure
-from slimgate.core.base.errors import InputError, causes, first_line
-from slimgate.core.data.tokens import TOKENIZER
-from slimgate.core.models.libraries.hub import fetch
-from slimgate.core.serving.served import TOKENIZER_FILES
+from slimgate.core.base.errors import InputError
 
 _UNCROPPED_FROM = 384  # ConvNeXt's image processor, which ResNets use too, squashes from this size on.
-_WHOLE_VOCABULARY = TOKENIZER, "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"
-# A tokenizer is made from the first file of each row that its repository holds.
-_TOKENIZER_SOURCES = (
-    ("tokenizer_config.json",),
-    ("special_tokens_map.json",),
-    ("added_tokens.json",),
-    (*_WHOLE_VOCABULARY, "vocab.json"),
-    (*_WHOLE_VOCABULARY, "merges.txt"),
-)
 
 
 def read_image_processor(library: Any, path: Path) -> dict[str, Any]:
@@ -53,36 +37,3 @@ def read_image_processor(library: Any, path: Path) -> dict[str, Any]:
         }
     except (AttributeError, OSError, TypeError, ValueError) as error:
         raise InputError(f"slimgate cannot follow the preprocessing in {path}: {error}") from error
-
-
-def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[str, Any]:
-    """The fields of a `Tokenization`, whose `sequence_length` is the longest that the model takes."""
-    # The library takes a file that an outage withholds for one that does not exist, and builds another tokenizer.
-    for alternatives in _TOKENIZER_SOURCES:
-        with suppress(InputError):
-            fetch(repository, *alternatives)
-    try:
-        # SigLIP names a tokenizer that cannot be saved as one file, though its repositories hold that file.
-        kind = library.PreTrainedTokenizerFast if config.model_type == "siglip_text_model" else library.AutoTokenizer
-        tokenizer = kind.from_pretrained(repository, trust_remote_code=False)
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer.save_pretrained(folder)
-            paths = [path for name in TOKENIZER_FILES if (path := Path(folder, name)).is_file()]
-            files = {path.name: path.read_text(encoding="utf-8") for path in paths}
-    except Exception as error:  # The tokenizers library raises the base class itself.
-        what = f"Cannot load the tokenizer of {repository}"
-        if request := next((cause for cause in causes(error) if isinstance(cause, HTTPError)), None):
-            raise download_failure(what, request) from error
-        raise InputError(f"{what}: {first_line(error)}") from error
-    # Given no files, the library makes up a tokenizer that knows only its special tokens.
-    if TOKENIZER not in files or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{repository} holds no tokenizer that can be saved as {TOKENIZER}.")
-    if len(tokenizer) > config.vocab_size:
-        raise InputError(f"The tokenizer of {repository} has {len(tokenizer)} tokens, the model {config.vocab_size}.")
-    return {
-        "sequence_length": min(tokenizer.model_max_length, config.max_position_embeddings),
-        "vocabulary_size": len(tokenizer),
-        "pad_id": tokenizer.pad_token_id or 0,
-        "token_types": getattr(config, "type_vocab_size", 1) > 1,
-        "files": files,
-    }
