@@ -1,0 +1,189 @@
+"""Keep passwords and keys out of all that is stored or shown.
+
+1. A recipe holds no secret, but only the name of an environment variable that has it: `${env:NAME}`. `conceal` moves
+   a secret that was written out into such a variable. So whatever stores a recipe, or a part of one, is safe.
+2. `reveal` puts the values back, just before the user's own code is called.
+3. That code and the libraries may repeat a secret in a message, so messages and errors go through `redact`.
+"""
+
+import itertools
+import json
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+from slimgate.core.base.errors import Fault, InputError, Withheld
+
+OWN_VARIABLES = "SLIMGATE_SECRET_"  # How the names of the variables that `conceal` sets begin.
+_HIDDEN = "***"
+
+# Users write ${NAME}. ZenML would replace that form by its value before it stores a run, so recipes keep ${env:NAME}.
+_REFERENCE = re.compile(r"\$\{(?:(?P<kind>env|json):)?(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
+
+# These match the end of a name in snake case, so `password_file` and `max_tokens` are no secrets.
+_PASSWORD_NAME = re.compile(r"(password|passwd|passphrase|secret|(^|_)(pass|pwd|pw|pin))$")
+_CREDENTIAL_NAME = re.compile(
+    r"(token|credentials?|(^|_)(auth|authorization|bearer|cookie|creds|jwt|webhook|webhook_url)"
+    r"|(api|access|account|app|auth|client|encryption|licen[cs]e|private|secret|subscription)_?key(_id)?)s?$"
+)
+_TOKENIZER_NAME = re.compile(r"(^|_)(bos|class|cls|end|eos|mask|pad|sep|special|start|stop|unk)_?tokens?$|_tokens$")
+# A plain `key` is as often the name of a column, so there the value decides.
+_KEY_NAME, _RANDOM_VALUE = re.compile(r"(^|_)key$"), re.compile(r"(?=.*\d)[\w+=-]{16,}")
+
+# Secrets within a longer text. Each pattern has the secret as its group.
+_WITHIN_TEXT = (
+    # A URL's password. The user before it may be a reference, and a port before a path is none.
+    re.compile(r"://(?:\$\{\w+:\w+\}|[^\s/:$])*:(?!\d+/)([^\s'\"]+)@"),
+    re.compile(r"https?://([^\s/:@]+)@"),  # A token in the place of the user.
+    re.compile(  # A part of a query, or of a connection string.
+        r"(?i)(?:^|[?&;\s])[\w-]*(?:password|passwd|pwd|secret|signature|credential|(?:api|access|account)[_-]?key)="
+        r"([^\s&;'\"]+)"
+    ),
+    re.compile(r"(?i)[?&](?:[\w-]*token|sig|key|auth)=([^\s&;'\"]+)"),
+    re.compile(r"\bBearer ([\w.~+/=-]{8,})"),
+    # The keys of Hugging Face, GitHub, GitLab, OpenAI and its like, Slack and AWS.
+    re.compile(r"(?<![\w/-])((?:hf_|gh[pousr]_)[A-Za-z0-9]{30,}|(?:glpat|sk|xox[abp])-[\w-]{20,}|AKIA[A-Z0-9]{16})"),
+)
+_SHORTEST_SECRET, _SHORTEST_WITHIN_WORDS = 3, 8  # In characters. Shorter values occur in any text by chance.
+
+_revealed: set[str] = set()  # The variables that the user's code has been given.
+
+
+def conceal(value: Any, name: str) -> Any:
+    """A copy of the setting `name`, in which each secret is replaced by a reference. Earlier references stay."""
+    return _conceal(value, name, within_secret=False)
+
+
+def _conceal(value: Any, name: str, within_secret: bool) -> Any:
+    if isinstance(value, dict):
+        within_secret = within_secret or _names_secret(name)
+        return {key: _conceal(inner, str(key), within_secret) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_conceal(inner, name, within_secret) for inner in value]
+    if type(value) is int and _PASSWORD_NAME.search(_snake_case(name)):
+        return f"${{json:{_keep(str(value), name)}}}"  # YAML reads a password of digits as a number.
+    if not isinstance(value, str) or not value:
+        return value
+
+    value = _REFERENCE.sub(lambda found: f"${{{found['kind'] or 'env'}:{found['name']}}}", value)
+    if (within_secret or _is_secret(name, value)) and not _REFERENCE.search(value):
+        return f"${{env:{_keep(value, name)}}}"
+    return _replace_within(value, lambda secret: f"${{env:{_keep(secret, name)}}}")
+
+
+def _keep(secret: str, name: str) -> str:
+    """Gives the variable that now holds the secret. Its name says nothing of the value, as even a hash would."""
+    stem = OWN_VARIABLES + _snake_case(name).upper()
+    candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(variable for variable in candidates if os.environ.setdefault(variable, secret) == secret)
+
+
+def reveal(value: Any) -> Any:
+    """A copy with the values of the variables that it refers to. Give it to the user's code, and store it nowhere."""
+    _revealed.update(referenced_variables(value))
+    return expand(value)
+
+
+def expand(value: Any) -> Any:
+    """As `reveal`, for settings that are no secrets."""
+    if isinstance(value, dict):
+        return {key: expand(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [expand(inner) for inner in value]
+    if not isinstance(value, str):
+        return value
+    if (whole := _REFERENCE.fullmatch(value)) and whole["kind"] == "json":
+        try:
+            return json.loads(_look_up(whole["name"]))
+        except json.JSONDecodeError:
+            raise InputError(f"The environment variable {whole['name']} does not hold JSON.") from None
+    return _REFERENCE.sub(lambda found: _look_up(found["name"]), value)
+
+
+def referenced_variables(value: Any) -> list[str]:
+    return sorted({found["name"] for found in _REFERENCE.finditer(str(value))})
+
+
+def _look_up(variable: str) -> str:
+    if variable not in os.environ:
+        raise InputError(f"A setting refers to the environment variable {variable}, which is not set.")
+    return os.environ[variable]
+
+
+def redact(text: str) -> str:
+    """Without the secrets that this process knows of, and without anything that has the form of one."""
+    for secret in sorted(_known_secrets(), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_WITHIN_WORDS:
+            text = text.replace(secret, _HIDDEN)
+        elif secret in text:
+            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", _HIDDEN, text)
+    return _replace_within(text, lambda _: _HIDDEN)
+
+
+def without_credentials(address: str) -> str:
+    """An address that names the same server, and may be stored and shown."""
+    return _replace_within(re.sub(r"://(?:[^/]*|[^/:]*:(?!\d+/).*)@", "://", address), lambda _: _HIDDEN)
+
+
+@contextmanager
+def redacting_errors() -> Iterator[None]:
+    """An error whose message or causes hold a secret is replaced by one that does not. Any other passes as it is."""
+    try:
+        yield
+    except Exception as error:
+        told = "".join(traceback.format_exception(error))
+        if redact(told) == told:
+            raise
+        # Callers tell these kinds apart. Those of libraries cannot be built again from a message.
+        kind = next(
+            (kind for kind in (InputError, Withheld, Fault, FloatingPointError) if isinstance(error, kind)), None
+        )
+        clean = kind(redact(str(error))) if kind else Fault(redact(f"{type(error).__name__}: {error}"))
+        clean.add_note(redact(told))
+        raise clean from None
+
+
+def _known_secrets() -> set[str]:
+    """Each in the spellings that a message may have: plain, as in a URL, and as Python and JSON quote it."""
+    secrets = set()
+    for variable, value in list(os.environ.items()):
+        is_given = variable in _revealed or variable.startswith(OWN_VARIABLES)
+        if is_given or (variable != "PWD" and _is_secret(variable, value)):
+            secrets.add(value)
+        if is_given or "://" in value:
+            secrets.update(found[1] for pattern in _WITHIN_TEXT for found in pattern.finditer(value))
+    spellings = set()
+    for secret in secrets:
+        raw = os.fsencode(secret)
+        spellings |= {secret, secret.strip(), unquote(secret), quote(raw, safe=""), quote_plus(raw)}
+        spellings |= {repr(secret)[1:-1], json.dumps(secret)[1:-1]}
+    return {spelling for spelling in spellings if len(spelling) >= _SHORTEST_SECRET}
+
+
+def _replace_within(text: str, replacement: Callable[[str], str]) -> str:
+    def replace(found: re.Match[str]) -> str:
+        if any(x.start() < found.end(1) and found.start(1) < x.end() for x in _REFERENCE.finditer(text)):
+            return found[0]  # It is a reference already.
+        return text[found.start() : found.start(1)] + replacement(found[1]) + text[found.end(1) : found.end()]
+
+    for pattern in _WITHIN_TEXT:
+        text = pattern.sub(replace, text)
+    return text
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return _names_secret(name) or bool(_KEY_NAME.search(_snake_case(name)) and _RANDOM_VALUE.fullmatch(value))
+
+
+def _names_secret(name: str) -> bool:
+    name = _snake_case(name)
+    return bool(_PASSWORD_NAME.search(name) or _CREDENTIAL_NAME.search(name)) and not _TOKENIZER_NAME.search(name)
+
+
+def _snake_case(name: str) -> str:
+    """From `apiKey`, `X-API-Key` and their like."""
+    return re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
