@@ -5,6 +5,7 @@ from pathlib import Path
 from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
 
 from slimgate.core.base.hardware import check_gpus
+from slimgate.core.base.threads import following_free_cores
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.reports.output import write_output
 from slimgate.core.reports.report import Report
@@ -14,6 +15,7 @@ from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking.runs import log_recipe, run_name
 
 
+@following_free_cores()
 def run_pipeline(
     recipe: Recipe, workspace: Workspace, out: Path, parent_run_id: str | None = None, remark: str = ""
 ) -> Report:

@@ -8,12 +8,13 @@ from pathlib import Path
 import psutil
 import torch
 
+from slimgate.core.base.cpu_quota import tightest_quota
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.record import Record
 
 # The instruction sets that change which kernels a runtime picks.
 _KERNEL_FEATURES = frozenset({"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "asimddp"})
-_CPU_QUOTA, _MEMORY_LIMIT = Path("/sys/fs/cgroup/cpu.max"), Path("/sys/fs/cgroup/memory.max")
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Hardware(Record):
@@ -37,8 +38,8 @@ def identify_hardware() -> Hardware:
 
 def usable_cores() -> int:
     """For this rank. A container sees all the cores of its node, and its share shows in a variable or in its quota."""
-    quota, _, period = (_CPU_QUOTA.read_text() if _CPU_QUOTA.exists() else "").partition(" ")
-    cores = min(_visible_cores(), int(quota) // int(period)) if quota.isdecimal() else _visible_cores()
+    quota = tightest_quota()
+    cores = min(_visible_cores(), int(quota.cores)) if quota else _visible_cores()
     cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return max(1, min(cores, int(threads)) if threads.isdecimal() else cores)

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
+
+from slimgate.core.base.cpu_load import seconds_waited, thread_folders
 
 _FIRST_IN_LINE = -20
 
@@ -21,11 +22,7 @@ class Host:
 
     def waited(self) -> float:
         """The seconds that this process's threads have queued for a core. Only Linux tells."""
-        total = 0
-        for thread in _threads():
-            with suppress(OSError):  # It has just ended.
-                total += int((thread / "schedstat").read_bytes().split()[1])
-        return total / 1e9
+        return seconds_waited() or 0.0
 
     @contextmanager
     def precedence(self) -> Iterator[None]:
@@ -39,10 +36,6 @@ class Host:
 
 
 def _renice(niceness: int) -> None:
-    for thread in _threads():
+    for thread in thread_folders():
         with suppress(PermissionError, ProcessLookupError):
             os.setpriority(os.PRIO_PROCESS, int(thread.name), niceness)
-
-
-def _threads() -> Iterator[Path]:
-    return Path("/proc/self/task").glob("*")

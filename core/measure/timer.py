@@ -10,6 +10,7 @@ import numpy as np
 
 from slimgate.core.base.errors import InputError, Withheld, needs_extra
 from slimgate.core.base.hardware import identify_hardware, pick_device, yield_gpu_memory
+from slimgate.core.base.threads import fixed_threads
 from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.host import Host
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
@@ -200,7 +201,8 @@ def time_against(
         second = first if baseline is candidate else find_runtime(other.runtime).runners(candidate, other, requests)
         return list(chain.from_iterable(zip(first, second, strict=True)))
 
-    return compare(open_pair, workload, pairs, Host())
+    with fixed_threads():
+        return compare(open_pair, workload, pairs, Host())
 
 
 def export_for_timing(bundle: Bundle, plan: PrecisionPlan, runtime: str = "onnxruntime") -> Bundle:

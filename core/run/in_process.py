@@ -14,6 +14,8 @@ from torch import nn
 from slimgate.core.base.errors import InputError, Withheld
 from slimgate.core.base.hardware import check_gpus
 from slimgate.core.base.imports import is_lent, lend, names_code
+from slimgate.core.base.secrets import redacting_errors
+from slimgate.core.base.threads import following_free_cores
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.own_data import by_split
@@ -88,6 +90,8 @@ def _own_task(task: Task | None, metric: Callable[..., Any] | None, loss: Callab
     return task
 
 
+@redacting_errors()
+@following_free_cores()
 def _run(recipe: Recipe, out: str | Path | None) -> Result:
     if recipe.most_gpus > 1 and any(map(is_lent, (recipe.model.id, recipe.data.path, recipe.model.task or ""))):
         raise InputError("Several GPUs need the model, the data and the task by import path, and not as objects.")

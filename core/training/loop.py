@@ -19,6 +19,7 @@ from slimgate.core.base.clock import Clock
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log, track
+from slimgate.core.base.threads import follow_now, following_free_cores
 from slimgate.core.config.loops import FinetuneConfig, LoopConfig, SearchConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.distributed import ranks, shards
@@ -80,6 +81,7 @@ def _clock_of(config: LoopConfig, feed: Feed) -> Clock | None:
     return feed.data.clock if isinstance(config, FinetuneConfig) and config.steps == "auto" else None
 
 
+@following_free_cores()
 def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path | None = None) -> Journal:
     """Resumes from `checkpoint` if it exists. The caller removes it, once the result is safely stored."""
     trainer = _Trainer(objective, feed, config)
@@ -100,6 +102,7 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
         torch.random.fork_rng(devices=[feed.device] if feed.device.type == "cuda" else []),
     ):
         for step in track(_Pace(objective, trainer.done, _clock_of(config, feed)), objective.name):
+            follow_now()
             trainer.step(step, next(batches))
             last = objective.finished or trainer.done == objective.steps
             saving = trainer.done % config.checkpoint_every == 0

@@ -193,7 +193,7 @@ def test_workers_end_with_a_failure_while_its_traceback_lives(teacher, images, n
 )
 def test_auto_takes_a_ranks_cores_less_one_beside_a_gpu(cores, quota, variables, workers, monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "_visible_cores", lambda: cores)
-    monkeypatch.setattr(hardware, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("slimgate.core.base.cpu_quota._group_folders", lambda: [tmp_path])
     monkeypatch.setattr(os, "environ", variables)
     if quota:
         (tmp_path / "cpu.max").write_text(quota + "\n")
