@@ -113,6 +113,11 @@ def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
     path = fresh_path(config.id)
     if config.id.lower().endswith((".onnx", ".ort")):
         raise InputError(f"{config.id} {_EXPORTED}")
+    if config.id.lower().endswith(".gguf"):
+        raise InputError(
+            f"{config.id} is a GGUF file, whose weights are usually quantized. "
+            "Give the Hub id or the saved folder of the model that it was made of."
+        )
     if path.is_file():
         if not config.architecture:
             raise InputError(f"Name the architecture of {path}, as in --set model.architecture=resnet18.")
@@ -154,6 +159,7 @@ def _saved(repository: str | Path, model: ModelConfig) -> tuple[Library, Listing
             fetch(repository, *_PROCESSORS)
         except InputError:
             repository = base
+    hugging_face.refuse_quantized(base, config)
     listing = hugging_face.list_saved(repository, config, model.task, pretrained)
     return "transformers", replace(listing, weights=fetch_weights(base) if pretrained else None, adapter=adapter)
 

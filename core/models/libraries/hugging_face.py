@@ -12,6 +12,7 @@ from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.plugins import TASKS
 from slimgate.core.models.libraries import lora
 from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, Listing
+from slimgate.core.models.libraries.sentence_transformers import is_embedder
 from slimgate.core.structure.compact import make_compact
 from slimgate.core.structure.families.bert import number_mpnet_heads
 from slimgate.core.structure.families.decoders import OwnHeads
@@ -69,14 +70,38 @@ def _tower_of(repository: str | Path, config: dict[str, Any], task: str | None) 
 def list_saved(repository: str | Path, config: dict[str, Any], task: str | None, pretrained: bool) -> Listing:
     if config["model_type"] in ("clip", "siglip") and saved_as(config).endswith("Model"):
         config = _tower_of(repository, config, task)
-    name, kind = config["model_type"], saved_as(config)
-    if (task := task or tower_task(name)) is None:
-        if (found := next((x for x in TASKS.names() if TASKS[x].recognises(name, kind)), None)) is None:
-            nearest = next((advice for part, advice in _NEAREST.items() if part in kind), AS_A_MODULE)
-            raise InputError(f"slimgate has no task for a {kind} of the type {name}. {nearest}")
-        is_backbone = pretrained and kind.endswith("Model") and "architectures" in config
-        task = TASKS[found].variants.get("backbone" if is_backbone else problem(config), found)
+    name = config["model_type"]
+    task = task or tower_task(name) or _choose_task(repository, config, pretrained)
     return TASKS[task].describe_saved(Listing(name, _architecture(config), task=task), repository, config)
+
+
+def _choose_task(repository: str | Path, config: dict[str, Any], pretrained: bool) -> str:
+    """The task that the saved files point to. The data may still point to a better one."""
+    name, kind = config["model_type"], saved_as(config)
+    found = next((task for task in TASKS.names() if TASKS[task].recognises(name, kind)), None)
+    # An embedder that is built on a decoder often keeps the class name of the language model that it came from.
+    if found in (None, "text-generation") and is_embedder(repository):
+        return "text-embedding"
+    if found is None:
+        nearest = next((advice for part, advice in _NEAREST.items() if part in kind), AS_A_MODULE)
+        raise InputError(f"slimgate has no task for a {kind} of the type {name}. {nearest}")
+    is_backbone = pretrained and kind.endswith("Model") and "architectures" in config
+    return TASKS[found].variants.get("backbone" if is_backbone else problem(config), found)
+
+
+def refuse_quantized(repository: str | Path, config: dict[str, Any]) -> None:
+    """Rounded weights are packed in their quantizer's own layout, and can be neither sliced nor trained."""
+    # MLX calls its settings "quantization". A model with several parts may keep them with its text part.
+    parts = [config, config.get("text_config") or {}]
+    for settings in (part.get(key) for part in parts for key in ("quantization_config", "quantization")):
+        if not settings or not isinstance(settings, dict):
+            continue
+        is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+        method = "bitsandbytes" if is_bitsandbytes else settings.get("quant_method", "its library")
+        raise InputError(
+            f"{repository} is a checkpoint that {method} has quantized, and such weights cannot be pruned or trained. "
+            "Give the model in fp32, bf16 or fp16 that it was made of: slimgate quantizes by itself."
+        )
 
 
 def problem(config: dict[str, Any]) -> str:
