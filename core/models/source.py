@@ -14,6 +14,7 @@ from slimgate.core.base.imports import hash_source, is_lent, resolve
 from slimgate.core.base.mirror import fresh_path
 from slimgate.core.base.plugins import MODULE, plugin_sources
 from slimgate.core.base.record import Record
+from slimgate.core.base.secrets import referenced_variables
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.architecture import Architecture, Library
 from slimgate.core.models.libraries import hugging_face, lora, timm_zoo, torchvision_zoo
@@ -76,6 +77,9 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
     own_code, weights_sha256 = "", _hash_weights(weights, listing.adapter) if weights else None
     if library == "python":
         own_code = hash_source(listing.name, *(model := architecture.build()).modules())
+        if referenced_variables(args):
+            # The arguments name only the variables, so the cache goes by the module that their values have built.
+            own_code += hash_parts([str(model), hash_tensors(_initialised(model))])
         if config.pretrained and not weights:
             weights_sha256 = _hash_own_weights(architecture, model)
     if own_task:
@@ -92,6 +96,10 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
         embeds=listing.embeds,
         code_sha256=hash_parts([own_code, *plugin_sources()]),
     )
+
+
+def _initialised(model: nn.Module) -> dict[str, Any]:
+    return {name: tensor for name, tensor in model.state_dict().items() if not nn.parameter.is_lazy(tensor)}
 
 
 def _hash_own_weights(architecture: Architecture, model: nn.Module) -> str:

@@ -23,6 +23,12 @@ class _Cut(NamedTuple):
     words: Sequence[tuple[int, int]] = ()  # Where each starts and ends.
 
 
+def _check_length(characters: int) -> None:
+    """Before a text is split into words, which takes long. Its spaces do not count, so it has room for those."""
+    if characters > 2 * LONGEST_SAMPLE:
+        raise BadRequest(f"it has over {LONGEST_SAMPLE:,} characters")
+
+
 class _InWindows(Served):
     def cut(self, cutter: Callable[..., Iterator[Window]], texts: Sequence[str]) -> list[Window]:
         if sum(map(len, texts)) > LONGEST_SAMPLE:
@@ -43,10 +49,12 @@ class Tagger(_InWindows):
     def prepare(self, request: Request) -> _Cut:
         if (words := request.get("words")) is None:
             text = text_of(request, "text")
+            _check_length(len(text))
             # Python takes accents and vowel signs for punctuation.
             lettered = "".join("a" if unicodedata.category(x).startswith("M") else x for x in text)
             places = [found.span() for found in _WORD.finditer(lettered)]
         elif isinstance(words, list) and request.get("text") is None:
+            _check_length(len(words))
             text = " ".join(text_of({"a word": word}, "a word") for word in words)
             ends = np.cumsum([len(word) + 1 for word in words]).tolist()
             places = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]

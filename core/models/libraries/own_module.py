@@ -8,6 +8,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.imports import is_lent, resolve
+from slimgate.core.base.secrets import reveal
 
 
 def build(path: str, args: dict[str, Any]) -> nn.Module:
@@ -15,7 +16,7 @@ def build(path: str, args: dict[str, Any]) -> nn.Module:
         if args:
             raise InputError("model.args has no effect on a module that is built already.")
         return _copy_of(resolve(path))
-    model = resolve(path)(**args)
+    model = resolve(path)(**reveal(args))
     if not isinstance(model, nn.Module):
         raise InputError(f"{path} gives a {type(model).__name__}, not an nn.Module.")
     return model
