@@ -53,6 +53,7 @@ class TrainingData(Record):
     device: str  # With `auto`, each stage takes what its own machine has.
     effort: float = 1.0
     mixed_precision: str = "auto"  # Of the passes outside the training loops, which each have their own.
+    unlike_text: bool = False  # Whether a text model also sees made-up text that is unlike the training text.
     clock: Clock | None = None
 
     @property

@@ -17,6 +17,7 @@ from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.hashing import hash_parts, hash_tensors
 from slimgate.core.base.imports import is_lent, resolve
 from slimgate.core.base.progress import track
+from slimgate.core.base.secrets import reveal
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.batch import Batch, Reader, Row
 from slimgate.core.data.dataset import Sample, Split
@@ -123,7 +124,7 @@ def _made(path: str, args: str) -> dict[str, Any]:
     try:
         with _keeping_random_state():
             _seed(0)  # Every step calls it anew, and `random_split` must split alike.
-            return by_split(source(**json.loads(args)))
+            return by_split(source(**reveal(json.loads(args))))
     except InputError:
         raise
     except Exception as error:  # The user's code may raise anything.
