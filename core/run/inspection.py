@@ -7,6 +7,7 @@ from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.plugins import RUNTIMES, TASKS
 from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
+from slimgate.core.base.threads import following_free_cores
 from slimgate.core.config.recipe import Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.latency_profile import profile_latency
@@ -51,6 +52,7 @@ class Inspection(Record):
     alternatives: list[Alternative]
 
 
+@following_free_cores()
 def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
     recipe = make_recipe({"model": {"id": model}, "data": {"path": "."}, "target": {"speedup": 1}}, settings)
     if unused := [key for key in settings if key.partition(".")[0] not in _SECTIONS]:

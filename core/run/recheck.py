@@ -10,6 +10,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.imports import is_lent
 from slimgate.core.base.plugins import MODULE
 from slimgate.core.base.progress import log, track
+from slimgate.core.base.threads import following_free_cores
 from slimgate.core.config.options import ThroughputConfig
 from slimgate.core.config.recipe import Recipe, Target, Workload
 from slimgate.core.config.settings import make_recipe
@@ -77,6 +78,7 @@ def earlier_report(folder: Path) -> Report | None:
         return None
 
 
+@following_free_cores()
 def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     """The teacher is the unpruned architecture with random weights, which take as long as trained ones."""
     recipe = _recipe(folder, {"target", "workload", "precision"}, settings, _TIMING_KEYS)
@@ -113,6 +115,7 @@ def unpruned(spec: ModelSpec) -> Bundle:
     return Bundle(model, spec.model_copy(update={"plan": {}, "sparse": []}))
 
 
+@following_free_cores()
 def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     recipe = _recipe(folder, {"workload"}, settings, _SCORING_KEYS)
     stored: Stored | Bundle = Stored.open(folder)
