@@ -1,4 +1,4 @@
-"""A registry that several releases of slimgate write to. tests/released has one that the release itself wrote."""
+"""A registry that several releases of slimgate write to. tests/released has those that the releases wrote."""
 
 import json
 
@@ -116,11 +116,13 @@ def test_unknown_keys_in_a_stored_recipe_are_passed_over(model):
     assert model.run(reader(3)).contest.gain == pytest.approx(100 / 3)
 
 
-def test_the_hashes_are_those_that_the_release_tagged(tmp_path):
-    uri = f"sqlite:///{unpack(tmp_path)}/.slimgate/mlflow.db"
+@pytest.mark.parametrize(("release", "count"), [("c0ee856", 7), ("afbd41d", 8)])
+def test_the_hashes_are_those_that_the_release_tagged(release, count, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)  # It holds a module of the user's own.
+    uri = f"sqlite:///{unpack(tmp_path, release)}/.slimgate/mlflow.db"
     client = MlflowClient(uri, uri)
     versions = client.search_model_versions()
-    assert len(versions) == 7
+    assert len(versions) == count
     for version in versions:
         (folder,) = tmp_path.glob(f".slimgate/mlflow/**/{version.source.removeprefix('models:/')}/artifacts")
         recipe, labels = load_recipe(folder / "recipe.yaml"), version.tags

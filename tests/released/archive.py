@@ -1,4 +1,4 @@
-"""A user's project as the release left it: data, teachers, recipes and the workspace."""
+"""A user's project as a release left it: data, teachers, recipes and the workspace."""
 
 import hashlib
 import json
@@ -8,23 +8,27 @@ from contextlib import closing
 from pathlib import Path
 
 HERE = Path(__file__).parent
-ARCHIVE, BUNDLES = HERE / "project.tar.xz", HERE / "bundles"
+RELEASES = ["c0ee856", "afbd41d"]  # Each has a folder here.
 PLACEHOLDER = "/released-project"
 
 
-def pack(project):
+def bundle_folder(release, name):
+    return HERE / release / "bundles" / name
+
+
+def pack(project, release):
     """Databases go in as SQL, in which a path can be replaced, and which keeps no deleted rows."""
     for database in list(project.rglob("*.db")):
         with closing(sqlite3.connect(database)) as connection:
             database.with_suffix(".sql").write_bytes("\n".join(connection.iterdump()).encode())
         database.unlink()
     _move_paths(project, str(project), PLACEHOLDER)
-    with tarfile.open(ARCHIVE, "w:xz", preset=9) as archive:
+    with tarfile.open(HERE / release / "project.tar.xz", "w:xz", preset=9) as archive:
         archive.add(project, ".", filter=lambda x: x.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False))
 
 
-def unpack(project):
-    with tarfile.open(ARCHIVE) as archive:
+def unpack(project, release):
+    with tarfile.open(HERE / release / "project.tar.xz") as archive:
         archive.extractall(project, filter="data")
     _move_paths(project, PLACEHOLDER, str(project))
     for script in list(project.rglob("*.sql")):

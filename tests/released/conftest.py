@@ -1,3 +1,4 @@
+import functools
 import json
 import logging
 import os
@@ -10,13 +11,27 @@ from tests.released.archive import unpack
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(unpack(tmp_path))
+def project(release, tmp_path, monkeypatch):
+    """The release's project as the current folder, in a copy of this test's own."""
+    monkeypatch.chdir(unpack(tmp_path, release))
+    monkeypatch.syspath_prepend(tmp_path)
     return tmp_path
 
 
+@pytest.fixture(scope="session")
+def unpack_once(tmp_path_factory):
+    return functools.cache(lambda release: unpack(tmp_path_factory.mktemp(release), release))
+
+
 @pytest.fixture
-def slimgate(project, capsys, monkeypatch):
+def untouched_project(release, unpack_once, monkeypatch):
+    """The same, in one copy for all tests that only read its data."""
+    monkeypatch.chdir(unpack_once(release))
+    monkeypatch.syspath_prepend(unpack_once(release))
+
+
+@pytest.fixture
+def slimgate(capsys, monkeypatch):
     """Runs a command that needs no ZenML in this process, and gives what it printed."""
     log, environment = logging.getLogger("slimgate"), os.environ.copy()
     for name in ("handlers", "propagate", "level"):

@@ -1,4 +1,4 @@
-"""Writes this folder's fixtures. It must run on the released code: see docs/compatibility.md."""
+"""Writes the fixtures of the newest release. It must run on that release's code: see docs/compatibility.md."""
 
 import contextlib
 import io
@@ -6,28 +6,21 @@ import json
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import onnxruntime
-import timm
-import torch
-import transformers
 import yaml
-from PIL import Image
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from slimgate.pipelines.cli.main import main
 from slimgate.pipelines.workspace import Workspace
-from tests.released.archive import BUNDLES, pack
-from tests.released.expected import inputs_for
+from tests.released.archive import HERE, RELEASES, bundle_folder, pack
+from tests.released.expected import BUNDLES, outputs_of, tensors_of
+from tests.released.project import write_project
 
-COLOURS = {"blue": (40, 40, 220), "green": (40, 200, 40), "red": (220, 40, 40)}
-MOODS = {"bad": ["dull", "poor", "weak"], "good": ["fine", "great", "witty"]}
-PHRASE = [["the", "this"], ["film", "plot"], ["is", "was"], ["very"]]
-WORDS = ["<s>", "<pad>", "</s>", "<unk>", *(word for words in (*PHRASE, *MOODS.values()) for word in words)]
+RELEASE = RELEASES[-1]
+WITHHELD_OR_MISSED = 3
 
 # A fixed ratio and a target that any machine meets, so that no decision rests on a timing.
 COMMON = {
@@ -40,95 +33,62 @@ COMMON = {
     "benchmark": {"pairs": 6},
     "promotion": {"max_drop": 100},
 }
-TEXT = COMMON | {"workload": {"sequence_length": 8}}
-IMAGES = COMMON | {
-    "model": {"id": "resnet10t", "pretrained": False, "args": {"channels": [8, 8, 8, 8], "stem_width": 8}},
-    "data": {"path": "colours", "holdout": 0.4},
-    "workload": {"image_size": 32, "batch_size": 16},
-    "train_teacher": {"steps": 80, "batch_size": 16, "learning_rate": 0.01, "checkpoint_every": 70},
-    "tracking": {"model_name": "colours"},
+TEXT = COMMON | {"workload": {"sequence_length": 12}}
+GATED = COMMON | {
+    "target": {"speedup": 2.5},
+    "plain": {},
+    "profile": {"plans": 4, "pairs": 6},
+    "importance": {"samples": 16},
+    "probes": {"enabled": False},
+    "search": {"steps": 10},
+    "promotion": {"mode": "off"},
 }
-# In the order of their runs. The first five are versions 1 to 5 of the model `colours`.
+
+
+def recipe(base, model, data, name, **changes):
+    return base | {"model": {"id": model}, "data": {"path": data}, "tracking": {"model_name": name}} | changes
+
+
+PRICES = recipe(COMMON, "", "pricing:samples", "prices") | {"model": {"id": "pricing:model", "task": "pricing:Pricing"}}
+# In the order of their runs.
 RECIPES = {
-    "poor": IMAGES | {"plain": {"ratio": 0.75}, "refit": {"rounds": 0}, "finetune": {"steps": 0}},
-    "colours": IMAGES,
-    "slower": IMAGES | {"finetune": COMMON["finetune"] | {"learning_rate": 1e-5}, "promotion": {"mode": "off"}},
-    "options": IMAGES
-    | {
-        "sparsity": {"zeros": 0.1, "scores": "scores.safetensors"},
-        "throughput": {"max_batch_size": 2},
-        "promotion": {"max_drop": 100, "mode": "manual"},
-    },
-    "gated": IMAGES
-    | {
-        "target": {"max_drop": 50},
-        "plain": {},
-        "profile": {"plans": 4, "pairs": 6},
-        "importance": {"samples": 16},
-        "probes": {"pairs": 6, "attempts": 2, "every": 5},
-        "search": {"steps": 10},
-        "promotion": {"mode": "off"},
-    },
-    "reviews": TEXT | {"model": {"id": "bert"}, "data": {"path": "reviews.csv"}, "tracking": {"model_name": "reviews"}},
-    "prose": TEXT | {"model": {"id": "llama"}, "data": {"path": "prose.txt"}, "tracking": {"model_name": "prose"}},
+    "photos": recipe(GATED, "vit", "photos", "photos", workload={"batch_size": 8}),
+    "prices": PRICES,
+    "rounded": PRICES | {"precision": "int8", "plain": {"ratio": 0.5}, "promotion": {"mode": "off"}},
+    "vectors": recipe(TEXT, "embedder", "pairs.csv", "vectors"),
+    "prompts": recipe(TEXT, "prompted", "pairs.csv", "prompts"),
+    "tags": recipe(TEXT, "tagger", "tags.conll", "tags"),
+    "answers": recipe(TEXT, "answerer", "questions.jsonl", "answers", workload={"sequence_length": 16}),
+    "stories": recipe(TEXT, "llama", "stories.txt", "stories"),
+}
+
+# This has more tokens than the workload, and fewer than the teachers can read.
+LONG = "the film is the plot was this film very very is the plot was this witty film the plot was very dull"
+# The arguments of `slimgate predict` after the model. A module of one's own takes no raw inputs.
+REQUESTS = {
+    "photos": [["photos/red/0.png", "photos/green/1.png"]],
+    "vectors": [["the film was witty", LONG]],
+    "prompts": [["the film was witty", LONG, *role] for role in ([], ["--with=role=query"], ["--with=role=document"])],
+    "tags": [["the film was witty", LONG]],
+    "answers": [["the film was", f"--with=context={context}"] for context in ("this plot is weak", LONG)],
+    "stories": [["the film", LONG, "--with=max_new_tokens=3"]],
 }
 
 
-def write_data():
-    rng = np.random.default_rng(0)
-    for name, colour in COLOURS.items():
-        Path("colours", name).mkdir(parents=True)
-        for index in range(60):
-            pixels = np.clip(rng.normal(colour, 60, (6, 6, 3)), 0, 255).astype(np.uint8)
-            Image.fromarray(pixels).save(f"colours/{name}/{index}.png")
-    fillers = [word for words in PHRASE for word in words]
-    moods = rng.choice(list(MOODS), 200)
-    rows = [f"{' '.join(rng.permutation([*rng.choice(fillers, 4), rng.choice(MOODS[x])]))},{x}\n" for x in moods]
-    Path("reviews.csv").write_text("text,label\n" + "".join(rows))
-    lines = [" ".join(rng.choice(words) for words in (*PHRASE, MOODS[x])) + "\n" for x in moods]
-    Path("prose.txt").write_text("".join(lines))
-
-
-def write_teacher(kind, factory, texts, labels=None, **settings):
-    words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<unk>"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    words.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A $B:1", [("<s>", 0)])
-    special = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_max_length=16, **special)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 16}
-    tokens = {"vocab_size": len(WORDS), "max_position_embeddings": 16, "bos_token_id": 0, "pad_token_id": 1}
-    torch.manual_seed(0)
-    model = factory.from_config(transformers.AutoConfig.for_model(kind, **sizes, **tokens, **settings))
-    ids, optimizer = torch.tensor(tokenizer(texts)["input_ids"]), torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(60):
-        optimizer.zero_grad()
-        model(ids, labels=ids if labels is None else torch.tensor(labels)).loss.backward()
-        optimizer.step()
-    model.save_pretrained(kind)
-    tokenizer.save_pretrained(kind)
-
-
-def write_teachers():
-    texts, moods = zip(*(row.split(",") for row in Path("reviews.csv").read_text().splitlines()[1:]), strict=True)
-    classifier, labels = transformers.AutoModelForSequenceClassification, [list(MOODS).index(x) for x in moods]
-    write_teacher("bert", classifier, list(texts), labels, id2label=dict(enumerate(MOODS)))
-    weights = timm.create_model(IMAGES["model"]["id"], **IMAGES["model"]["args"]).state_dict()
-    save_file({name: x.abs() for name, x in weights.items() if x.ndim == 4}, "scores.safetensors")
-    lines = Path("prose.txt").read_text().splitlines()
-    write_teacher("llama", transformers.AutoModelForCausalLM, lines, num_key_value_heads=2, tie_word_embeddings=True)
+def printed_by(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main([*map(str, arguments), "--json"]) == 0
+    return json.loads(printed.getvalue())
 
 
 def keep_bundle(name):
-    folder = shutil.copytree(f"out/{name}", BUNDLES / name, ignore=shutil.ignore_patterns(".*"))
+    folder = shutil.copytree(f"out/{name}", bundle_folder(RELEASE, name), ignore=shutil.ignore_patterns(".*"))
     session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
-    with contextlib.redirect_stdout(io.StringIO()) as scores:
-        assert main(["evaluate", str(folder), "--data", RECIPES[name]["data"]["path"], "--json"]) == 0
-    expected = {
-        "logits": session.run(["logits"], inputs_for(session))[0].tolist(),
-        "tensors": [[x.name, x.type, x.shape] for x in (*session.get_inputs(), *session.get_outputs())],
-        "scores": json.loads(scores.getvalue()),
-    }
-    (BUNDLES / f"{name}.json").write_text(json.dumps(expected) + "\n")
+    record = {output: values.tolist() for output, values in outputs_of(session).items()}
+    record["tensors"] = tensors_of(session)
+    record["scores"] = printed_by("evaluate", folder, *BUNDLES[RELEASE][name])
+    record["served"] = [{"arguments": x, "answers": printed_by("predict", folder, *x)} for x in REQUESTS.get(name, [])]
+    folder.with_suffix(".json").write_text(json.dumps(record) + "\n")
 
 
 def keep_checkpoints():
@@ -141,24 +101,45 @@ def keep_checkpoints():
     publishing.remove_checkpoints = lambda: None
 
 
+def overrule_timings():
+    """Tiny models gain nothing from int8 or from a form, so the two choices that go by timings are made here."""
+    from slimgate.core.precision import selection
+    from slimgate.core.pruning import planner
+    from slimgate.core.pruning.trades import Offer
+    from slimgate.core.pruning.views import View
+    from slimgate.core.structure.form import Form
+
+    ranks = {"model.vit.layers.0.mlp.fc1": 8}
+    view = View(Form(crop=28, image_size=24), 0.0)
+    mix = planner.Mix(view, Offer(0.9, 0.0, tokens=[0.5, 0.0]), Offer(0.9, 0.0, ranks=ranks), Offer(0.9, 0.0))
+    planner.factorable_layers = lambda teacher, multiple: list(ranks)
+    planner.Planner.choose = lambda self, target: self._try(mix, target)
+    selection._LEAST_GAIN = 0.0
+
+
+def run(name):
+    Path(f"{name}.yaml").write_text(yaml.safe_dump(RECIPES[name]))
+    status = main(["run", f"{name}.yaml", "--out", f"out/{name}"])
+    assert status in (0, WITHHELD_OR_MISSED) and Path("out", name, "report.json").exists()
+
+
 def make(project):
     # The registry's history records both.
     os.environ["MLFLOW_TRACKING_USERNAME"], socket.gethostname = "someone", lambda: "somewhere"
-    write_data()
-    write_teachers()
+    sys.dont_write_bytecode = True
+    write_project()
     keep_checkpoints()
-    for name, recipe in RECIPES.items():
-        Path(f"{name}.yaml").write_text(yaml.safe_dump(recipe))
-        assert main(["run", f"{name}.yaml", "--out", f"out/{name}"]) in ((0, 3) if name == "gated" else (0,))
-        if name == "colours":
-            assert main(["rollback", "colours", "--reason", "Wrong on teal"]) == 0
-    shutil.rmtree(BUNDLES, ignore_errors=True)
-    for name in ("colours", "reviews", "prose"):
+    overrule_timings()
+    for name in RECIPES:
+        run(name)
+    for name in BUNDLES[RELEASE]:
         keep_bundle(name)
     shutil.rmtree("out")
-    pack(project)
+    pack(project, RELEASE)
 
 
 if __name__ == "__main__":
+    if (HERE / RELEASE / "project.tar.xz").exists():
+        sys.exit(f"The fixtures of {RELEASE} exist, and are never written again.")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         make(Path.cwd())

@@ -17,7 +17,7 @@ from tests.released.expected import as_much_as
 
 
 def open_records():
-    """Prints the types of the artifacts that it has loaded."""
+    """Gives the types of the artifacts that it has loaded."""
     kinds = set()
     for step in depaginate(Client().list_run_steps, hydrate=True):
         assert source_utils.load(step.spec.source) is getattr(steps, step.name)
@@ -28,11 +28,11 @@ def open_records():
             stored = json.loads(record.read_bytes())
             assert as_much_as(stored, value if isinstance(value, bool) else value.model_dump(mode="json")) == stored
         kinds.add(artifact.data_type.import_path)
-    print(json.dumps(sorted(kinds)))
+    return sorted(kinds)
 
 
 def fingerprint(*recipes_and_runs):
-    """Prints the hashes of teacher and data, which the guard on a rolled-back model rests on: as stored, and now."""
+    """Gives the hashes of teacher and data, which the guard on a rolled-back model rests on: as stored, and now."""
 
     def hashes(source, data, reporting, *_):
         return [source.weights_sha256, data.train.digest, data.holdout.digest, reporting.digest]
@@ -42,7 +42,12 @@ def fingerprint(*recipes_and_runs):
         outputs = Client().get_pipeline_run(run).steps["fingerprint"].outputs
         then[recipe] = hashes(*(outputs[x][0].load() for x in ("teacher_source", "training_data", "reporting_data")))
         now[recipe] = hashes(*steps.fingerprint.entrypoint(load_recipe(recipe)))
-    print(json.dumps([then, now]))
+    return then, now
+
+
+def reopen(*recipes_and_runs):
+    """Both at once, since a process takes long to start."""
+    print(json.dumps([open_records(), *fingerprint(*recipes_and_runs)]))
 
 
 def resume(*arguments):
@@ -53,8 +58,9 @@ def resume(*arguments):
 
     def run_with_checkpoint(self, *args, step_run, **kwargs):
         if step_run.name in ("train_teacher", "kd_finetune"):
-            keys = old[step_run.name].cache_key, step_run.cache_key
-            shutil.copyfile(*(folder / f"{key}.safetensors" for key in keys))
+            stored, wanted = (folder / f"{step.cache_key}.safetensors" for step in (old[step_run.name], step_run))
+            if stored.exists() and stored != wanted:  # A teacher that came trained has none.
+                shutil.copyfile(stored, wanted)
         return run_step(self, *args, step_run=step_run, **kwargs)
 
     StepRunner.run = run_with_checkpoint
@@ -63,4 +69,4 @@ def resume(*arguments):
 
 if __name__ == "__main__":
     source_utils.set_custom_source_root(str(Path(".slimgate/zenml/repository").resolve()))
-    {job.__name__: job for job in (open_records, fingerprint, resume)}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (reopen, resume)}[sys.argv[1]](*sys.argv[2:])
