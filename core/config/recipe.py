@@ -39,6 +39,7 @@ class ModelConfig(Section):
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
     crop_pct: float | None = Field(default=None, gt=0, le=1)
+    max_length: int | None = Field(default=None, ge=4)
 
     @model_validator(mode="after")
     def _one_of_each_for_a_channel(self) -> Self:
@@ -54,10 +55,12 @@ class DataConfig(Section):
     text_column: str | None = None
     pair_column: str | None = None
     label_column: str | None = None
+    ignore: list[str] = []
     max_rows: PositiveInt = 100_000
     report_windows: PositiveInt | None = 256
     workers: NonNegativeInt | Auto = "auto"
     args: dict[str, JsonValue] = {}
+    only_similar_text: bool = False
 
 
 class Augmentation(Section):
