@@ -13,11 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
-import torch
-
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.hardware import check_gpus, yield_gpu_memory
 from slimgate.core.base.progress import log
+from slimgate.core.base.threads import most_threads
 from slimgate.core.distributed import handover
 
 Arguments = ParamSpec("Arguments")
@@ -63,7 +62,7 @@ def _launch(stage: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 
 
 def _torchrun(folder: Path, gpus: int) -> int:
-    environment = os.environ | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // gpus))}
+    environment = os.environ | {"OMP_NUM_THREADS": str(max(1, most_threads() // gpus))}
     options = [f"--nproc-per-node={gpus}", f"--log-dir={folder / 'logs'}"]
     # torchrun reads its options for several machines from PET_ variables.
     if "PET_NNODES" not in os.environ:

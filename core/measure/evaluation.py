@@ -1,5 +1,6 @@
 """Run a model and its teacher over a split, and score them."""
 
+from functools import partial
 from itertools import islice
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from slimgate.core.base.hardware import yield_gpu_memory
 from slimgate.core.base.progress import track
+from slimgate.core.base.threads import FollowingSession
 from slimgate.core.data.batch import Inputs, Reader
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle, Stored
@@ -60,7 +62,8 @@ def open_predictor(exported: Bundle | Stored, runtime: str, device: str, batch_s
     """A file whose answers depend on the batch gets each sample alone if that is how it is served."""
     assert exported.onnx is not None
     yield_gpu_memory()
-    predict = find_runtime(runtime).predictor(exported, device, torch.get_num_threads())
+    open_with = partial(find_runtime(runtime).predictor, exported, device)
+    predict = FollowingSession(open_with) if device == "cpu" else open_with(torch.get_num_threads())
 
     def run(inputs: Inputs) -> torch.Tensor:
         return inputs.predicting(torch.from_numpy(predict(inputs.arrays())))

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from slimgate.core.base.errors import InputError
+from slimgate.core.base.errors import InputError, Withheld
 from slimgate.core.base.progress import log
+from slimgate.core.base.threads import free_share
 from slimgate.core.config.recipe import ImportanceConfig, Target, Workload
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.measure.evaluation import open_predictor
@@ -56,6 +57,10 @@ def plan_effort(
         rounding = _ROUNDING_PASSES * feed.effort.count("auto", usual=128, least=32) * speed.forward
         before, after = before + rounding, after + rounding
     free = data.clock.left - before - after
+    if free < 0 and (data.clock.budget - free) * free_share() <= data.clock.budget:
+        raise Withheld(
+            f"Other work leaves this run {free_share():.0%} of its cores, which is too little for its time budget."
+        )
     if free < 0:
         raise InputError(
             f"The time budget is {data.clock.budget / 60:.3g} min, and on this machine the run needs about "

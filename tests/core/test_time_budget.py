@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from slimgate.core import InputError
+from slimgate.core import InputError, Withheld
 from slimgate.core.base.clock import Clock
 from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.recipe import Target, Workload
@@ -64,6 +64,13 @@ def test_the_effort_follows_the_budget_and_too_little_is_refused(teacher, images
     assert [plan(60 * minutes).effort for minutes in (3, 8, 15, 60)] == [0.25, 0.5, 1, 2]
     assert plan(600).clock.reserved == pytest.approx(30 + 20 + 1.5 * (20 + 240 * 0.02))
     with pytest.raises(InputError, match=r"budget is 1 min, .* needs about 2\.4 without any training"):
+        plan(60)
+
+    # On a busy machine the same command may work later, unless even an idle one would be too slow.
+    monkeypatch.setattr(time_budget, "free_share", lambda: 0.5)
+    with pytest.raises(Withheld, match="leaves this run 50% of its cores"):
+        plan(120)
+    with pytest.raises(InputError, match="needs about"):
         plan(60)
 
 
