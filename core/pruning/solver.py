@@ -56,7 +56,8 @@ def solve(logits: GateLogits, cost: CostModel, budget: float, limits: Limits) ->
     for step in steps:
         if latency(counts) <= budget:
             break
-        if step.after > 0 or sum(counts[block] == 0 for block in limits.blocks) < limits.most_dropped:
+        dropped = [block for block in limits.blocks if counts[block] == 0]
+        if step.after > 0 or limits.may_drop([*dropped, *step.sites]):
             counts |= {name: min(counts[name], step.after) for name in step.sites}
             taken.append(step)
     for step in reversed(taken):

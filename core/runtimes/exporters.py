@@ -9,6 +9,7 @@ from contextlib import redirect_stderr
 from io import StringIO
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
@@ -33,7 +34,22 @@ def trace(model: nn.Module, inputs: Inputs, axes: Axes) -> OnnxFile:
     file = OnnxFile()
     with warnings.catch_warnings(action="ignore"), torch.no_grad(), fixed_sizes(axes):
         torch.onnx.export(model, tuple(inputs), str(file.path), dynamo=False, dynamic_axes=axes, **_names(inputs, axes))
-    return file.tidied()
+    return _with_every_input(file.tidied(), inputs, axes)
+
+
+def _with_every_input(file: OnnxFile, inputs: Inputs, axes: Axes) -> OnnxFile:
+    """The tracer leaves out an input that nothing reads, as after a cut of its only reader. Callers still send it."""
+    model = file.graph()
+    present = {tensor.name for tensor in model.graph.input}
+    if present.issuperset(inputs.tensors):
+        return file
+    for position, (name, array) in enumerate(inputs.arrays().items()):
+        if name not in present:
+            shape = [axes[name].get(axis, size) for axis, size in enumerate(array.shape)]
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            model.graph.input.insert(position, onnx.helper.make_tensor_value_info(name, kind, shape))
+    onnx.load_external_data_for_model(model, str(file.path.parent))
+    return OnnxFile.of(model)
 
 
 def capture(model: nn.Module, inputs: Inputs, axes: Axes) -> OnnxFile:

@@ -1,7 +1,7 @@
-"""The plans that are allowed: hardware multiples, a floor for each site, and a cap on dropped blocks."""
+"""The plans that are allowed: hardware multiples, a floor for each site, and limits on dropped blocks."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -38,9 +38,23 @@ class Limits:
             self.sizes[site.name] = [size for size in self.sizes[site.name] if size in allowed]
             self.alike[site.name] = tuple(other.name for other in sites if other.kind == site.kind)
 
+    def may_drop(self, blocks: Collection[str]) -> bool:
+        """Whether these may all go. One attention always stays, as no token would see another without it."""
+        attentions = {site.block for site in self.structure.sites if site.kind == "heads"}
+        drops_all_attention = bool(attentions) and attentions.issubset(blocks)
+        return len(blocks) <= self.most_dropped and not drops_all_attention
+
+    def _dropping(self, wanted: Iterable[str]) -> dict[str, int]:
+        """The count of each block, if as many of the wanted ones go as may, in their order."""
+        dropped: list[str] = []
+        for block in wanted:
+            if self.may_drop([*dropped, block]):
+                dropped.append(block)
+        return {block: 0 if block in dropped else 1 for block in self.blocks}
+
     def smallest_plan(self) -> Plan:
         counts = {name: sizes[0] for name, sizes in self.sizes.items()}
-        return _first_units(counts | dict.fromkeys(self.blocks[self.most_dropped :], 1))
+        return _first_units(counts | self._dropping(self.blocks))
 
     def random_plan(self, rng: np.random.Generator, level: float) -> Plan:
         """A plan that keeps about `level` of each site."""
@@ -49,7 +63,7 @@ class Limits:
             wanted = rng.normal(level, _RANDOM_SPREAD) * sizes[-1]
             counts[name] = min(sizes, key=lambda size: abs(size - wanted))
         dropped = [str(name) for name in rng.permutation(self.blocks) if rng.random() < _RANDOM_DROP_RATE * (1 - level)]
-        counts |= dict.fromkeys(self.blocks, 1) | dict.fromkeys(dropped[: self.most_dropped], 0)
+        counts |= self._dropping(dropped)
         return {
             name: sorted(rng.choice(self.sizes[name][-1], count, replace=False).tolist())
             for name, count in counts.items()
