@@ -92,9 +92,8 @@ def case_for(shipped, folder):
         if task == "token-classification":
             assert [x["tags"] for x in answers] == scoring._tags(scoring.keep(rows, rows, batch.truth), batch.truth)
         elif task == "question-answering":
-            from slimgate.core.tasks.answering import _answers
-
-            assert [x["answer"] for x in answers] == _answers(scoring.keep(rows, rows, batch.truth), batch.truth)
+            spans = scoring.keep(rows, rows, batch.truth)
+            assert [x["answer"] for x in answers] == scoring._answers(spans, batch.truth)
         else:
             found = [
                 x.get("embedding") or [x.get("probabilities", x.get("values", x))[y] for y in labels or ["score"]]

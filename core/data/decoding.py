@@ -29,9 +29,13 @@ _SETTLED_NANOSECONDS = 2 * 10**9  # A file that was just written may change agai
 Outcome = tuple[str | None, str | None]  # The hash of an image, or the reason why it cannot be read.
 
 
+def read_image_file(root: str, name: str) -> bytes:
+    return read_digit(name) if root == DIGITS else Path(locate_image(root, name)).read_bytes()
+
+
 def open_image(root: str, name: str, bit_depth: int = 16) -> Image.Image:
     try:
-        return decode(read_digit(name) if root == DIGITS else Path(locate_image(root, name)).read_bytes(), bit_depth)
+        return decode(read_image_file(root, name), bit_depth)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {name} of {root}: {getattr(error, 'strerror', None) or error}.") from error
 

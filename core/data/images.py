@@ -19,7 +19,7 @@ from slimgate.core.data.batch import IMAGES, Batch, Inputs, Reader
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.decoded import DecodedImages
 from slimgate.core.data.decoding import open_image
-from slimgate.core.serving.pixels import resize
+from slimgate.core.serving.pixels import crop_start, resize
 
 _WIDEST_CROP = 4 / 3
 _DECODED_BYTES = 384 * 2**20
@@ -38,6 +38,9 @@ class Preprocessing(Record):
     mean: list[float]
     std: list[float]
     bit_depth: int = Field(default=16, exclude_if=lambda bits: bits == 16)  # The bits that 16-bit files really use.
+    # Where an odd number of pixels is cropped away, timm and torchvision round the margin, and transformers floors it.
+    crop_rounding: Literal["nearest", "down"] = Field(default="nearest", exclude_if=lambda way: way == "nearest")
+    channel_order: Literal["rgb", "bgr"] = Field(default="rgb", exclude_if=lambda order: order == "rgb")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -47,7 +50,8 @@ class Preprocessing(Record):
         return transforms.pil_to_tensor(resize(image, dict(self)))
 
     def center_crop(self, pixels: torch.Tensor) -> torch.Tensor:
-        return transforms.center_crop(pixels, [self.image_size, self.image_size])
+        top, left = (crop_start(length, dict(self)) for length in pixels.shape[-2:])
+        return transforms.crop(pixels, top, left, self.image_size, self.image_size)
 
     def random_crop(self, pixels: torch.Tensor, min_area: float, rng: np.random.Generator) -> torch.Tensor:
         if min_area == 1:

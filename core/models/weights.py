@@ -26,6 +26,8 @@ def load_weights(model: nn.Module, architecture: Architecture, heads: list[str],
         if f"{head}.weight" not in state:
             raise InputError(f"{misfit}: it holds no classifier named {head}. It has {_some(state)}.")
         select_outputs(model.get_submodule(head), [0] * len(state[f"{head}.weight"]))
+    if architecture.library == "transformers":
+        _untie_where_tuned_apart(model, state)
     # Older checkpoints store buffers that the model now computes.
     unused = dict(model.named_buffers()).keys() - model.state_dict().keys()
     if architecture.library == "timm" and architecture.args.get("num_classes") == 0:
@@ -35,6 +37,16 @@ def load_weights(model: nn.Module, architecture: Architecture, heads: list[str],
         model.load_state_dict({key: tensor for key, tensor in state.items() if key not in unused})
     except RuntimeError as error:
         raise InputError(f"{misfit}: {str(error).splitlines()[1].strip()[:200]}") from error
+
+
+def _untie_where_tuned_apart(model: nn.Module, state: State) -> None:
+    """A configuration may tie the head to the embedding, though tuning has given each its own weights."""
+    first_names: dict[int, str] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        first = first_names.setdefault(id(parameter), name)
+        if first != name and {first, name} <= state.keys() and not torch.equal(state[first], state[name]):
+            layer, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(layer), attribute, nn.Parameter(torch.empty_like(parameter)))
 
 
 def _some(state: State) -> str:

@@ -10,6 +10,7 @@ from slimgate.core.serving.served import Answer, Served
 from slimgate.core.serving.texts import MOST_CHARACTERS
 
 _USUAL_TOKENS, _MOST_TOKENS = 64, 4096
+_USUAL_SHORT_CONTEXT = 4096  # What transformers takes for a Phi-3 that names none.
 _TOKENS_AT_ONCE = 256  # Each may get a logit for the whole vocabulary.
 
 
@@ -21,6 +22,7 @@ class Generator(Served):
         self._template, config = ChatTemplate(self.files), self.manifest["architecture"]["args"]
         self._longest = config.get("max_position_embeddings") or config.get("n_positions") or self.encoder.length
         self._ends = np.ravel(config.get("eos_token_id")).tolist()
+        self._short_context = _short_context(config)
 
     def prepare(self, request: Request) -> tuple[list[int], int]:
         count, messages = request.get("max_new_tokens", _USUAL_TOKENS), request.get("messages")
@@ -40,15 +42,19 @@ class Generator(Served):
         return [self._continuation(*sample) for sample in prepared]
 
     def _continuation(self, prompt: list[int], count: int) -> Answer:
-        tokenizer, inputs = self.encoder.uncut, self.session.get_inputs()
+        tokenizer = self.encoder.uncut
         ends = {*self._ends, tokenizer.token_to_id(self._template.tokens.get("eos_token", ""))}
-        cache = [np.zeros((1, past.shape[1], 0, past.shape[3]), np.float32) for past in inputs[2:]]
-        tokens, cached, reason = list(prompt), 0, "length"
+        tokens, cache, reason = list(prompt), self._empty_cache(), "length"
+        cached = 0
         while len(tokens) < len(prompt) + count:
-            new = np.array([tokens[cached : cached + _TOKENS_AT_ONCE]], np.int64)
-            mask = np.ones((1, cached := cached + new.size), np.int64)
-            arrays = {x.name: array for x, array in zip(inputs, [new, mask, *cache], strict=True)}
-            logits, *cache = self.session.run(None, arrays)
+            if cached <= self._short_context < len(tokens):
+                # The text has outgrown the original context, so all of its positions turn by other angles now.
+                # The file chooses those by the last position of a call, so the first call must reach beyond it.
+                cache, cached, stop = self._empty_cache(), 0, self._short_context + 1
+            else:
+                stop = min(len(tokens), cached + _TOKENS_AT_ONCE)
+            logits, *cache = self._read(tokens[cached:stop], stop, cache)
+            cached = stop
             if cached < len(tokens):
                 continue
             if (token := int(logits[0, -1].argmax())) in ends:
@@ -59,3 +65,21 @@ class Generator(Served):
         before, whole = tokenizer.decode(prompt), tokenizer.decode(tokens)
         text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tokens[len(prompt) :])
         return {"text": text, "finish_reason": reason}
+
+    def _empty_cache(self) -> list[np.ndarray]:
+        return [np.zeros((1, past.shape[1], 0, past.shape[3]), np.float32) for past in self.session.get_inputs()[2:]]
+
+    def _read(self, new: list[int], total: int, cache: list[np.ndarray]) -> list[np.ndarray]:
+        """The logits after these tokens, and the longer cache. `total` counts the cached tokens too."""
+        arrays = [np.array([new], np.int64), np.ones((1, total), np.int64), *cache]
+        names = [tensor.name for tensor in self.session.get_inputs()]
+        return self.session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def _short_context(config: dict[str, Any]) -> int:
+    """The most tokens for which a model with LongRoPE, such as Phi-3, uses its short frequencies. Else -1."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if "long_factor" not in rope:
+        return -1
+    key = "original_max_position_embeddings"
+    return config.get(key) or rope.get(key) or _USUAL_SHORT_CONTEXT

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 MOST_PIXELS = 150_000_000
-_LONGEST_STRIP = 16  # In its short sides.
+LONGEST_STRIP = 16  # In its short sides.
 
 
 def decode(content: bytes, bit_depth: int = 16) -> Image.Image:
@@ -47,10 +47,12 @@ def resize(image: Image.Image, rules: Mapping[str, Any]) -> Image.Image:
     """`rules` are the manifest's preprocessing."""
     side, mode = math.floor(rules["image_size"] / rules["crop_pct"]), "L" if len(rules["mean"]) == 1 else "RGB"
     image = image if image.mode == mode else image.convert(mode)
+    if rules.get("channel_order") == "bgr":
+        image = Image.merge(mode, image.split()[::-1])
     method = Image.Resampling[rules["interpolation"].removesuffix("-exact").upper()]
     if rules["crop_mode"] == "squash":
         return image.resize((side, side), method)
-    if max(image.size) > _LONGEST_STRIP * min(image.size):
+    if max(image.size) > LONGEST_STRIP * min(image.size):
         return _middle_of_strip(image, side, method)
     width, height = (int(side * length / min(image.size)) for length in image.size)
     return image.resize((width, height), method)
@@ -59,18 +61,25 @@ def resize(image: Image.Image, rules: Mapping[str, Any]) -> Image.Image:
 def _middle_of_strip(image: Image.Image, side: int, method: Image.Resampling) -> Image.Image:
     """The middle of what a whole resize gives, which for an image of one row would take gigabytes."""
     length, whole = max(image.size), int(side * max(image.size) / min(image.size))
-    margin = (whole - _LONGEST_STRIP * side) // 4 * 2  # Even, so that the centre crop rounds the same way.
+    margin = (whole - LONGEST_STRIP * side) // 4 * 2  # Even, so that the centre crop rounds the same way.
     start, stop, kept = margin * length / whole, (whole - margin) * length / whole, whole - 2 * margin
     if image.width > image.height:
         return image.resize((kept, side), method, (start, 0, stop, image.height))
     return image.resize((side, kept), method, (0, start, image.width, stop))
 
 
+def crop_start(length: int, rules: Mapping[str, Any]) -> int:
+    """Where the centre crop begins, along a side of the resized image that has this length."""
+    spare = length - rules["image_size"]
+    if spare < 0:  # A model whose crop is larger than its resize gets black around the image.
+        return -(-spare // 2)
+    return spare // 2 if rules.get("crop_rounding") == "down" else round(spare / 2)
+
+
 def prepare(content: bytes, rules: Mapping[str, Any]) -> np.ndarray:
     """As (channel, row, column)."""
     image, size = resize(decode(content, rules.get("bit_depth", 16)), rules), rules["image_size"]
-    # A model whose crop is larger than its resize gets black around the image.
-    left, top = (round((x - size) / 2) if x >= size else -((size - x) // 2) for x in image.size)
+    left, top = (crop_start(length, rules) for length in image.size)
     pixels = np.atleast_3d(np.asarray(image.crop((left, top, left + size, top + size)))).transpose(2, 0, 1)
     mean, std = (np.array(rules[key], np.float32)[:, None, None] for key in ("mean", "std"))
     return (pixels.astype(np.float32, order="C") / 255 - mean) / std

@@ -101,10 +101,13 @@ class Answerer(_InWindows):
         return _Cut(texts[1], windows)
 
     def answer(self, prepared: list[_Cut]) -> list[Answer]:
-        answers = []
+        may_abstain, answers = self.manifest["architecture"]["args"].get("abstains", False), []
         for sample, results in self.by_sample(prepared):
             spans = [best_span(starts, ends, window.detail) for window, (starts, ends) in results]
             score, start, end, _ = max(spans, key=lambda span: span.score)
+            no_answer_score = min(span.abstaining for span in spans)
+            if may_abstain and no_answer_score > score:
+                start = end = 0
             found = {"answer": sample.text[start:end], "start": start, "end": end, "score": score}
-            answers.append(found | {"no_answer_score": min(span.abstaining for span in spans)})
+            answers.append(found | {"no_answer_score": no_answer_score})
         return answers

@@ -14,10 +14,11 @@ from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import Inputs, Reader, Row
 from slimgate.core.data.columns import Columns
-from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.dataset import Sample, Split, TrainingData
 from slimgate.core.data.question_files import NO_ANSWER, list_questions
 from slimgate.core.data.row_readers import by_sample
 from slimgate.core.data.windows import OverlapReader, Question
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.serving.windows import Span, best_span, cut_context
@@ -49,6 +50,14 @@ class Answering(Measured, Choice, TrainedOnTexts):
         if not self.recognises(listing.name, hugging_face.saved_as(config)):
             raise InputError(f"{repository} has not been trained to answer questions. Give a model that has.")
         return as_encoder(listing, repository, config)
+
+    def fitted(self, teacher: Bundle, data: TrainingData, reporting: Split | None = None) -> Bundle:
+        """It may say that there is no answer, unless the labels show that each question has one."""
+        samples = data.train.samples + data.holdout.samples + (reporting.samples if reporting else [])
+        abstains = not data.train.has_truth or any(sample.truth == (NO_ANSWER,) for sample in samples)
+        architecture = teacher.spec.architecture
+        architecture = architecture.model_copy(update={"args": architecture.args | {"abstains": abstains}})
+        return Bundle(teacher.model, teacher.spec.model_copy(update={"architecture": architecture}))
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_questions(path, columns)
@@ -83,28 +92,28 @@ class Answering(Measured, Choice, TrainedOnTexts):
 
     def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
         right = [truth[places[0]].sample.truth for places in by_sample(truth)]
-        return _compare(_answers(kept, truth), right) if all(right) else []
+        return _compare(self._answers(kept, truth), right) if all(right) else []
 
     def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
-        found, _ = _compare(_answers(kept, truth), [(text,) for text in _answers(teacher, truth)])
+        found, _ = _compare(self._answers(kept, truth), [(text,) for text in self._answers(teacher, truth)])
         return replace(found, name="F1 against the teacher")
 
     def chance(self, truth: list[Row]) -> float:
         return 0
 
+    def _answers(self, kept: list[Span], truth: list[Row]) -> list[str]:
+        """As a server gives them. On data that has questions with no answer, any model may give none."""
+        has_unanswerable = any(row.sample.truth == (NO_ANSWER,) for row in truth)
+        may_abstain, answers = has_unanswerable or self.spec.architecture.args.get("abstains"), []
+        for places in by_sample(truth):
+            best = max((kept[place] for place in places), key=lambda span: span.score)
+            abstains = may_abstain and min(kept[place].abstaining for place in places) > best.score
+            answers.append(NO_ANSWER if abstains else truth[places[0]].sample.texts[1][best.start : best.end])
+        return answers
+
 
 def _halves(rows: torch.Tensor) -> torch.Tensor:
     return rows.reshape(2 * len(rows), -1)
-
-
-def _answers(kept: list[Span], truth: list[Row]) -> list[str]:
-    """Only where the data has questions with no answer may a model give none."""
-    may_abstain, answers = any(row.sample.truth == (NO_ANSWER,) for row in truth), []
-    for places in by_sample(truth):
-        best, context = max((kept[x] for x in places), key=lambda span: span.score), truth[places[0]].sample.texts[1]
-        abstains = may_abstain and min(kept[x].abstaining for x in places) > best.score
-        answers.append(NO_ANSWER if abstains else context[best.start : best.end])
-    return answers
 
 
 def _compare(given: list[str], right: list[tuple[str, ...]]) -> list[Measure]:

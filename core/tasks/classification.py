@@ -9,9 +9,12 @@ import numpy as np
 from torch import nn
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.mirror import fresh_path
 from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.data.dataset import Split
+from slimgate.core.data.ranked_files import first_table
 from slimgate.core.models.architecture import Architecture, renew_head, select_outputs
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
@@ -23,6 +26,7 @@ from slimgate.core.models.task import Predictor
 from slimgate.core.serving.whole_samples import class_names
 from slimgate.core.tasks import teacher_checks
 from slimgate.core.tasks.choice import Choice
+from slimgate.core.tasks.head_kinds import kind_of_labels
 from slimgate.core.tasks.heads import check_training_is_meant, with_labels
 
 
@@ -43,6 +47,23 @@ class Classification(Choice):
                 f"Its model.task is {self.variants[problem]}."
             )
         return with_labels(listing, config)
+
+    def better_for(self, source: TeacherSource, config: DataConfig) -> str | None:
+        """An adapter does not say what its head is for, and neither does a model that was trained with its own loss."""
+        args = source.architecture.args
+        is_open = source.adapter or (source.is_trained and not source.headless and not args.get("problem_type"))
+        if source.architecture.library != "transformers" or not is_open:
+            return None
+        try:
+            table = first_table(fresh_path(config.path))
+        except (InputError, OSError):  # Such as folders of images. Reading the data names any real fault.
+            table = {}
+        outputs = args.get("num_labels", 2)
+        assert isinstance(outputs, int)
+        kind = kind_of_labels(table, config.label_column, outputs, source.labels) if table else None
+        if source.adapter and not kind and not args.get("problem_type"):
+            log.info("The adapter is taken to choose one class. If it gives several labels or numbers, set model.task.")
+        return self.variants[kind] if kind else None
 
     def load_teacher(
         self,

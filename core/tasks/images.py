@@ -21,7 +21,7 @@ from slimgate.core.data.sources import Contents
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries import hugging_face
-from slimgate.core.models.libraries.hub import Listing, fetch
+from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.processors import read_image_processor
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Task
@@ -33,7 +33,13 @@ IMAGE_KEYS = (
     *("data.max_damaged", "data.workers", "model.mean", "model.std", "model.crop_pct", "workload.image_size"),
     *("augment.min_crop", "augment.flip", "finetune.batchnorm", "data.label_column"),
 )
-_PLAIN_RESIZE: dict[str, Any] = {"crop_pct": 1.0, "crop_mode": "center", "interpolation": "bilinear"}
+_PLAIN_RESIZE: dict[str, Any] = {
+    "crop_pct": 1.0,
+    "crop_mode": "center",
+    "crop_rounding": "nearest",
+    "interpolation": "bilinear",
+    "channel_order": "rgb",
+}
 _FOR_RANDOM_WEIGHTS = {"mean": [0.5] * 3, "std": [0.5] * 3}  # Which have learnt no other scale.
 
 
@@ -74,7 +80,7 @@ class OnImages(Task):
         outputs = {name: len(model.get_parameter(f"{name}.weight")) for name in heads}
         return model, architecture.model_copy(update={"args": args, "heads": outputs}), preprocessing
 
-    def fitted(self, teacher: Bundle, data: TrainingData) -> Bundle:
+    def fitted(self, teacher: Bundle, data: TrainingData, reporting: Split | None = None) -> Bundle:
         bits = find_bit_depth(data.train.root, data.train.samples)
         preprocessing = teacher.spec.preprocessing.model_copy(update={"bit_depth": bits})
         return Bundle(teacher.model, teacher.spec.model_copy(update={"preprocessing": preprocessing}))
@@ -93,8 +99,7 @@ class OnImages(Task):
 
 
 def with_processor(listing: Listing, repository: str | Path) -> Listing:
-    path = fetch(repository, "preprocessor_config.json")
-    return replace(listing, preprocessing=read_image_processor(hugging_face.library(), path))
+    return replace(listing, preprocessing=read_image_processor(hugging_face.library(), repository))
 
 
 def check_patches(size: int, patch: int) -> None:

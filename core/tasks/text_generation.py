@@ -18,6 +18,7 @@ from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.data.tokens import Tokenization, WindowReader
+from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.attention import attention_bias, use_attention
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
@@ -25,6 +26,7 @@ from slimgate.core.models.generation_files import save_genai_config, save_stock
 from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing, fetch, read_json
+from slimgate.core.models.libraries.sentence_transformers import is_embedder
 from slimgate.core.models.memory_needs import announce_memory
 from slimgate.core.models.onnx_file import PAST, PRESENT
 from slimgate.core.models.source import TeacherSource
@@ -84,6 +86,8 @@ class TextGeneration(Choice):
         return saved_as.endswith(endings) and hugging_face.has_head(model_type, "CAUSAL_LM")
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        if is_embedder(repository):
+            raise InputError(f"sentence-transformers has saved {repository}, so its model.task is text-embedding.")
         listing = with_tokenizer(listing, repository, stays_in_bf16=True)
         if listing.compact and (config.get("dtype") or config.get("torch_dtype")) != "bfloat16":
             log.warning("So large a model is held in bf16, which rounds the weights of %s.", repository)
@@ -99,6 +103,7 @@ class TextGeneration(Choice):
         seed: int,
     ) -> tuple[Bundle, bool]:
         model, architecture, tokenization = build_text_teacher(source, size, seed, heads=0)
+        architecture = _as_tied(architecture, model)
         announce_memory(model)
         spec = ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])
         return Bundle(model.eval(), spec), train is True or (train == "auto" and source.weights is None)
@@ -158,6 +163,16 @@ class TextGeneration(Choice):
 
     def timed_module(self, model: Any, inputs: Inputs, workload: Workload) -> tuple[nn.Module, Inputs]:
         return _with_cache(model, inputs) if workload.phase == "decode" else (model, inputs)
+
+
+def _as_tied(architecture: Architecture, model: Any) -> Architecture:
+    """Loading unties a head that has weights of its own, and every later copy of the model must be built so."""
+    config = model.model.config
+    if not getattr(config, "tie_word_embeddings", False) or model.head.weight is model.embedding.weight:
+        return architecture
+    log.info("The head was tuned apart from the embedding, so the two are not tied.")
+    config.tie_word_embeddings = False
+    return architecture.model_copy(update={"args": architecture.args | {"tie_word_embeddings": False}})
 
 
 def _with_all_ends(listing: Listing, repository: str | Path) -> Listing:

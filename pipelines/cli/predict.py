@@ -68,6 +68,8 @@ def _in_words(answer: dict[str, Any]) -> str:
         case {"entities": entities, "words": words, "tags": tags}:
             tagged = " ".join(f"{word}/{tag}" for word, tag in zip(words, tags, strict=True))
             return ", ".join(f"{x['text']} ({x['label']})" for x in entities) or tagged
+        case {"answer": ""}:
+            return "(no answer)"
         case {"answer": text} | {"text": text}:
             return text
     return f"{answer['score']:.4g}"

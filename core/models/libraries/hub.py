@@ -1,6 +1,7 @@
 """What a library says about a model, and its files, from a local folder or from the Hugging Face Hub."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,12 @@ class Listing:
     headless: bool = False  # A text encoder that has not been taught any classes.
     compact: bool = False  # Whether its matrices are held in bf16.
     embeds: bool = False  # One that sentence-transformers has saved.
+
+
+def crop_share(crop: int, side: int) -> float:
+    """The `crop_pct` of a transform that resizes to `side`. Dividing by it and rounding down gives that side again."""
+    share = crop / side
+    return share if math.floor(crop / share) == side else math.nextafter(share, 0)
 
 
 def fetch(repository: str | Path, *alternatives: str) -> Path:

@@ -1,7 +1,8 @@
 """Models of Hugging Face's transformers library. A repository's own code is never run."""
 
 import functools
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ _SIDES = {"text-embedding": "text", IMAGE_EMBEDDING: "vision"}
 
 
 def build(name: str, args: dict[str, Any], task: str, compact: bool = False) -> nn.Module:
-    kind, config = _class_of(name, args, task), configuration(name, args)
+    kind, config = class_of(name, args, task), configuration(name, args)
     if compact:
         make_compact(model := kind.from_config(config, trust_remote_code=False, dtype=torch.bfloat16))
         return TASKS[task].wrapper(_sliceable(model))
@@ -45,7 +46,7 @@ def build(name: str, args: dict[str, Any], task: str, compact: bool = False) -> 
     return TASKS[task].wrapper(_sliceable(model))
 
 
-def _class_of(name: str, args: dict[str, Any], task: str) -> Any:
+def class_of(name: str, args: dict[str, Any], task: str) -> Any:
     if name not in _TOWERS:
         return getattr(library(), TASKS[task].auto_class)
     return getattr(library(), _TOWERS[name] + "WithProjection" * saved_as(args).endswith("WithProjection"))
@@ -125,10 +126,11 @@ def read_weights(
     """Through the library, which renames the tensors of older checkpoints."""
     options: dict[str, Any] = {"dtype": dtype, "local_files_only": True, "trust_remote_code": False}
     if adapter or name in _TOWERS:  # The folder's own configuration is that of another model.
-        options |= {"config": configuration(name, args), "ignore_mismatched_sizes": bool(adapter)}
+        config = lora.with_base_vocabulary(configuration(name, args), weights.parent) if adapter else None
+        options |= {"config": config or configuration(name, args), "ignore_mismatched_sizes": bool(adapter)}
     with lora.base_alone(weights.parent) if adapter else nullcontext(weights.parent) as folder:
-        model, info = _class_of(name, args, task).from_pretrained(folder, output_loading_info=True, **options)
-    model, brought = lora.merge(model, adapter) if adapter else (model, set())
+        model, info = class_of(name, args, task).from_pretrained(folder, output_loading_info=True, **options)
+    model, brought = lora.merge(model, adapter, args.get("vocab_size")) if adapter else (model, set())
     lacking = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])} - brought
     state = TASKS[task].wrapper(_sliceable(model)).state_dict()
     return {key: tensor for key, tensor in state.items() if key.removeprefix("model.") not in lacking}
@@ -149,6 +151,18 @@ def library() -> Any:
         import transformers
     transformers.utils.logging.disable_progress_bar()
     return transformers
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For loading a model a second time. The library has made its remarks on that checkpoint already."""
+    logging = library().utils.logging
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def configuration(name: str, args: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from torch import nn
 
 from slimgate.core.base.downloads import download_failure
 from slimgate.core.base.errors import InputError
-from slimgate.core.models.libraries.hub import Listing
+from slimgate.core.models.libraries.hub import Listing, crop_share
 
 PREFIX = "torchvision:"
 
@@ -31,7 +31,7 @@ def list_named(name: str, pretrained: bool) -> Listing:
     (crop,), (resize,) = transform.crop_size, transform.resize_size
     preprocessing = {
         "input_size": [3, crop, crop],
-        "crop_pct": crop / resize,
+        "crop_pct": crop_share(crop, resize),
         "interpolation": transform.interpolation.value,
         "mean": transform.mean,
         "std": transform.std,
