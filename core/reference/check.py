@@ -1,0 +1,87 @@
+"""Stop a run whose teacher is not the model that the user has.
+
+Every score compares the student with slimgate's own rebuild of the teacher, so an error in that rebuild would
+cancel out. Here a few raw samples go through the whole served path and through the teacher's own library.
+"""
+
+import gc
+import warnings
+
+import torch
+
+from slimgate.core.base.errors import Fault, InputError, first_line
+from slimgate.core.base.plugins import MODULE
+from slimgate.core.base.process_memory import release_freed
+from slimgate.core.base.progress import log
+from slimgate.core.data.dataset import Split
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.source import TeacherSource
+from slimgate.core.reference import generation, images, modules, texts, within_texts
+from slimgate.core.reference.comparison import Comparison, Subject
+from slimgate.core.reference.differences import Difference
+
+_COMPARISONS: dict[str, type[Comparison]] = {
+    "image-classification": images.Images,
+    "image-multi-label": images.Images,
+    "image-regression": images.Images,
+    "image-embedding": images.Images,
+    "text-classification": texts.LabelledTexts,
+    "text-multi-label": texts.LabelledTexts,
+    "text-regression": texts.LabelledTexts,
+    "text-embedding": texts.EmbeddedTexts,
+    "reranking": texts.RerankedPassages,
+    "token-classification": within_texts.TaggedWords,
+    "question-answering": within_texts.Questions,
+    "text-generation": generation.Continuations,
+    MODULE: modules.OwnModule,
+}
+
+
+def compare_with_library(
+    source: TeacherSource, teacher: Bundle, split: Split, *, untaught: bool = False, resized: bool = False
+) -> int:
+    """Gives the number of samples that were compared. `Subject` says what `untaught` and `resized` mean."""
+    task = source.architecture.task
+    # Random weights stand for no saved model, and the task of another package has no served path.
+    if not source.is_trained or task not in _COMPARISONS:
+        return 0
+    count = _run(_COMPARISONS[task](Subject(source, teacher, untaught, resized)), split)
+    if source.architecture.compact:
+        # The library's model has cycles, and would hold its gigabytes into the next stage.
+        gc.collect()
+        release_freed()
+    return count
+
+
+def _run(comparison: Comparison, split: Split) -> int:
+    model_id = comparison.source.origin.id
+    traces = comparison.trace(split)
+    if not traces:
+        log.warning("No sample of the data suits a comparison of %s with its own library.", model_id)
+        return 0
+
+    differences = []
+    # A library draws random weights for the layers that a checkpoint lacks, which must not change the run's own draws.
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        try:
+            call = comparison.load_library()
+            for name, trace in traces.items():
+                try:
+                    comparison.compare(trace)
+                except Difference as difference:
+                    differences.append((name, difference))
+        except (Fault, InputError, MemoryError):
+            raise
+        except Exception as error:  # A library may raise anything.
+            raise InputError(
+                f"{model_id} does not run in its own library, so slimgate cannot check its rebuild: {first_line(error)}"
+            ) from error
+
+    if len(differences) >= min(comparison.fewest_differences, len(traces)):
+        name, first = differences[0]
+        raise InputError(
+            f"slimgate's rebuild of {model_id} differs from {call} in its {first.place}. For {name}, {first}. "
+            "The student would copy a model that is not yours, so nothing is compressed."
+        )
+    log.info("On %d samples, the served teacher gives what %s does.", len(traces), call)
+    return len(traces)

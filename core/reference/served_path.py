@@ -1,0 +1,89 @@
+"""slimgate's side of the comparison: raw requests through `core/serving`, on the unpruned teacher's ONNX file."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from slimgate.core.models.bundle import FORMAT_VERSION, MANIFEST, Bundle, Manifest
+from slimgate.core.models.onnx_file import PAST, PRESENT
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.onnx_runtime import open_session
+from slimgate.core.serving.requests import BadRequest, Request
+from slimgate.core.serving.served import Answer, Arrays
+from slimgate.core.serving.tasks import open_served
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of the file, without a language model's cache."""
+
+    inputs: Arrays
+    outputs: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """All that became of one request."""
+
+    request: Request
+    calls: list[Call]
+    answer: Answer
+
+
+class _RecordingSession:
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self.calls: list[Call] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._session, name)
+
+    def run(self, names: None, inputs: Arrays) -> list[np.ndarray]:
+        outputs = self._session.run(names, inputs)
+        named_outputs = zip(self._session.get_outputs(), outputs, strict=True)
+        self.calls.append(
+            Call(
+                {name: array for name, array in inputs.items() if not name.startswith(PAST)},
+                [array for output, array in named_outputs if not output.name.startswith(PRESENT)],
+            )
+        )
+        return outputs
+
+
+def open_baseline(teacher: Bundle) -> Any:
+    """A session of the teacher's file, which the checks before this one have left in the cache."""
+    file = export_baseline(teacher).onnx
+    assert file is not None
+    return open_session(file, "cpu", torch.get_num_threads())
+
+
+def serve(teacher: Bundle, requests: dict[str, Request]) -> dict[str, Trace]:
+    """Answers each request alone. One that a server would refuse, such as an empty text, has no trace."""
+    session = _RecordingSession(open_baseline(teacher))
+    with tempfile.TemporaryDirectory() as folder:
+        _write_without_weights(teacher, Path(folder))
+        served = open_served(Path(folder), session, batch_size=1)
+    assert served is not None
+    traces = {}
+    for name, request in requests.items():
+        session.calls = []
+        try:
+            (answer,) = served.predict([request])
+        except BadRequest:
+            continue
+        traces[name] = Trace(request, session.calls, answer)
+    return traces
+
+
+def _write_without_weights(teacher: Bundle, folder: Path) -> None:
+    """Serving reads only the manifest and the tokenizer, and the weights may take gigabytes."""
+    files = teacher.spec.preprocessing.files
+    for name, text in files.items():
+        (folder / name).write_bytes(text.encode())
+    listed = dict.fromkeys(files, "")
+    manifest = Manifest(**dict(teacher.spec), format_version=FORMAT_VERSION, precision="fp32", files=listed)
+    (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")
