@@ -28,6 +28,13 @@ class Tensors(Inputs):
         return activation.reshape(len(activation), -1)
 
 
+class ChannelScales(Record):
+    """The units in which the errors of one output are measured. Its channels may hold pixels beside probabilities."""
+
+    axis: int | None  # Of one sample's output. None if all of it is one channel.
+    spreads: list[float]  # For each channel, how far it varies among the training samples.
+
+
 class Signature(Record):
     """Shapes are those of one sample."""
 
