@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+import math
 import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -35,26 +36,45 @@ class Prompted(Inputs):
     """The model puts a prompt into each text, so its layers see more tokens than it is given."""
 
     lengths: tuple[int, ...]
+    most: int | None  # The model drops the padding beyond so many tokens.
 
     @property
     def mask(self) -> torch.Tensor:
         given = self.tensors[MASK]
         counts = given.sum(1) + given.new_tensor(self.lengths)[self.tensors[PROMPT]]
-        return torch.arange(given.shape[1] + max(self.lengths), device=given.device) < counts[:, None]
+        return torch.arange(given.shape[1] + max(self.lengths), device=given.device)[: self.most] < counts[:, None]
 
 
 class Tokenization(Record):
     size_key: ClassVar = "sequence_length"  # Of the workload.
 
-    sequence_length: int  # Longer texts are cut, and a language model reads windows of this length.
+    sequence_length: int  # What is timed, and what training reads of a text. A language model's windows are so long.
     vocabulary_size: int
     pad_id: int
     token_types: bool
     files: dict[str, str] = {}  # In a bundle these stand beside the manifest, not in it.
     prompt_lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
+    most_tokens: int | None = Field(default=None, exclude_if=lambda most: most is None)  # With the prompt.
     padded: bool = Field(default=False, exclude_if=lambda padded: not padded)  # To the full length, with no mask.
     # Of the training texts, in rising order and thinned evenly, if the workload takes its lengths from the data.
     lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
+    # The most tokens that are scored and served, if that is more than `sequence_length`.
+    max_length: int | None = Field(default=None, exclude_if=lambda length: length is None)
+    truncation_side: Literal["left", "right"] = Field(default="right", exclude_if=lambda side: side == "right")
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that the model reads of a text."""
+        return self.max_length or self.sequence_length
+
+    @property
+    def longest_served(self) -> int:
+        """The limit, less the room for a prompt."""
+        return self.limit - max(self.prompt_lengths, default=0)
+
+    def for_training(self) -> Self:
+        """Training cuts texts at the timed length, so that a few long ones do not decide its memory."""
+        return self.model_copy(update={"max_length": None})
 
     @property
     def longest_text(self) -> int:
@@ -82,7 +102,8 @@ class Tokenization(Record):
         if self.token_types:
             tensors[TYPES] = padded(types, 0) if types else torch.zeros_like(tensors[IDS])
         if self.prompt_lengths:
-            return Prompted(tensors | {PROMPT: torch.tensor(prompts or [0] * len(ids))}, tuple(self.prompt_lengths))
+            tensors[PROMPT] = torch.tensor(prompts or [0] * len(ids))
+            return Prompted(tensors, tuple(self.prompt_lengths), self.most_tokens)
         return Inputs(tensors)
 
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:
@@ -106,22 +127,46 @@ class TextReader(Reader):
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         encoded = list(map(self.encode, indices))
-        inputs = self._tokenization.pad([text.ids for text in encoded], [text.type_ids for text in encoded])
-        return self.answered(inputs.to(self.device), indices)
+        return self.answered(self.inputs_of([x.ids for x in encoded], [x.type_ids for x in encoded]), indices)
+
+    def inputs_of(self, ids: list[list[int]], types: list[list[int]]) -> Inputs:
+        return self._tokenization.pad(ids, types).to(self.device)
+
+    @property
+    def reads_pairs(self) -> bool:
+        return len(self.split.samples[0].texts) > 1
 
     def check(self) -> None:
-        lengths, longest = self._lengths, self._tokenization.sequence_length
-        if cut := sum(length > longest for length in lengths):
+        lengths, timed, limit = self._lengths, self._tokenization.sequence_length, self._tokenization.limit
+        if cut := sum(length > limit for length in lengths):
+            log.info("%d of %d texts that were measured are cut to the model's %d tokens.", cut, len(lengths), limit)
+        if limit > timed and (longer := sum(length > timed for length in lengths)):
             log.warning(
-                "%d of %d texts that were measured are cut to workload.sequence_length, %d tokens.",
-                *(cut, len(lengths), longest),
+                "%d of %d texts that were measured have more than the %d tokens of workload.sequence_length. "
+                "They are scored and served at their own length, which takes longer.",
+                *(longer, len(lengths), timed),
             )
 
     def lengths(self) -> list[int]:
-        return [min(length, self._tokenization.longest_text) for length in self._lengths]
+        return [min(length, self._tokenization.longest_served) for length in self._lengths]
 
     def mean_length(self) -> float:
         return statistics.fmean(min(length, self._tokenization.sequence_length) for length in self._lengths)
+
+    def count_tokens(self, index: int) -> int:
+        return len(self.encode(index))
+
+    def grouped(self, indices: list[int]) -> list[list[int]]:
+        """Texts beyond the timed length come in smaller batches, which take no more memory than the others."""
+        groups = super().grouped(indices)
+        if not self.in_any_order or not self._tokenization.max_length:
+            return groups
+        smaller = []
+        for group in groups:
+            parts = math.ceil(self.count_tokens(group[-1]) / self._tokenization.sequence_length)
+            size = max(1, len(group) // max(1, parts))
+            smaller += [group[start : start + size] for start in range(0, len(group), size)]
+        return smaller
 
     def heaviest(self, batch: Batch) -> Batch:
         return replace(batch, inputs=self._tokenization.example(len(batch)).to(self.device))

@@ -15,7 +15,7 @@ from slimgate.core.data.batch import Batch, Inputs, Row
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.row_readers import RowReader
 from slimgate.core.data.tokens import TOKENIZER, Tokenization
-from slimgate.core.serving.windows import LONGEST_SAMPLE, Window
+from slimgate.core.serving.windows import LONGEST_SAMPLE, Window, cut_context
 
 IMPOSSIBLE = -1e4  # A logit, within the range of fp16.
 
@@ -50,14 +50,25 @@ class OverlapReader(RowReader):
         found = _cut_all(tuple(split.samples), tokenization, cut)
         super().__init__(split, device, tokenization, [[x] * len(y) for x, y in zip(split.samples, found, strict=True)])
         self._windows, self._kind = [window for windows in found for window in windows], kind
+        self._cut = cut
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         windows = [self._windows[index] for index in indices]
-        padded = self._tokenization.pad([x.ids.tolist() for x in windows], [x.types.tolist() for x in windows])
-        return self.answered(self._kind(padded.tensors).to(self.device), indices)
+        inputs = self.inputs_of([x.ids.tolist() for x in windows], [x.types.tolist() for x in windows])
+        return self.answered(inputs, indices)
+
+    def inputs_of(self, ids: list[list[int]], types: list[list[int]]) -> Inputs:
+        return self._kind(self._tokenization.pad(ids, types).tensors).to(self.device)
+
+    @property
+    def reads_pairs(self) -> bool:
+        return self._cut is cut_context
 
     def row(self, index: int) -> Row:
         return super().row(index)._replace(detail=self._windows[index].detail)
+
+    def count_tokens(self, index: int) -> int:
+        return self._lengths[index]
 
     def heaviest(self, batch: Batch) -> Batch:
         return batch.changed(lambda x: functional.pad(x, (0, self._tokenization.sequence_length - x.shape[1])))
@@ -71,9 +82,9 @@ class OverlapReader(RowReader):
 
 
 # Every stage reads the splits anew, and in one process they share this pass.
-@cached(LRUCache(3), key=lambda samples, x, cut: (samples, x.files[TOKENIZER], x.sequence_length, cut))
+@cached(LRUCache(4), key=lambda samples, x, cut: (samples, x.files[TOKENIZER], x.limit, cut))
 def _cut_all(samples: tuple[Sample, ...], tokenization: Tokenization, cut: Cutter) -> list[list[Window]]:
     if endless := next((x for x in samples if sum(map(len, x.texts)) > LONGEST_SAMPLE), None):
         raise InputError(f"{endless.name} has over {LONGEST_SAMPLE:,} characters. Split it into several samples.")
     tokenizer = tokenization.open_tokenizer(truncate=False)
-    return [list(cut(tokenizer, sample.texts, tokenization.sequence_length)) for sample in samples]
+    return [list(cut(tokenizer, sample.texts, tokenization.limit)) for sample in samples]

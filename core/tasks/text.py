@@ -34,7 +34,8 @@ from slimgate.core.structure.describe import find_family
 from slimgate.core.structure.families.decoders import LIKE_LLAMA
 from slimgate.core.structure.layers import Wrapper, weighted_layers
 
-TEXT_KEYS = ("data.text_column", "data.max_rows", "workload.sequence_length", "workload.lengths")
+LANGUAGE_MODEL_KEYS = ("data.text_column", "data.max_rows", "workload.sequence_length")
+TEXT_KEYS = (*LANGUAGE_MODEL_KEYS, "workload.lengths", "model.max_length", "data.only_similar_text")
 BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
@@ -44,11 +45,14 @@ class Encoder(Wrapper):
     def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None) -> torch.Tensor:
         if self.is_decoder:
             return self._score_last(input_ids, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
+        output = self.encode(input_ids, attention_mask, token_type_ids)
+        return self.finish(output, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
+
+    def encode(self, input_ids: torch.Tensor, attention_mask: Any, token_type_ids: Any) -> Any:
         seen, types = attention_mask, {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         if self.biased:
             seen = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
-        output = self.model(input_ids=input_ids, attention_mask=seen, return_dict=True, **types)
-        return self.finish(output, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
+        return self.model(input_ids=input_ids, attention_mask=seen, return_dict=True, **types)
 
     def finish(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
         return output.logits
@@ -77,13 +81,22 @@ class OnTexts(Task):
     wrapper: type[Wrapper] = Encoder
     heads = 1  # The last layers, whose outputs the model's callers get.
     usual_length, least_length = USUAL_LENGTH, 4
+    unlike_share = 0.125
 
     def build(self, source: TeacherSource, size: int | None, seed: int) -> tuple[nn.Module, Architecture, Any]:
-        longest = Tokenization.model_validate(source.preprocessing)
-        length = size or min(self.usual_length, longest.sequence_length)
-        if length < (least := self.least_length + max(longest.prompt_lengths, default=0)):
+        own = Tokenization.model_validate(source.preprocessing)
+        if own.limit > own.sequence_length:
+            raise InputError(f"model.max_length is {own.limit}, and the model takes {own.sequence_length} tokens.")
+        if own.padded and {size, own.max_length} - {None, own.sequence_length}:
+            raise InputError(f"This model pads every text to {own.sequence_length} tokens, and takes no other length.")
+        length = size or min(self.usual_length, own.limit)
+        if own.max_length and length > own.max_length:
+            raise InputError(f"workload.sequence_length is {length}, and model.max_length is only {own.max_length}.")
+        if length < (least := self.least_length + max(own.prompt_lengths, default=0)):
             raise InputError(f"workload.sequence_length is {length}, and this model needs at least {least} tokens.")
-        return build_text_teacher(source, length, seed, self.heads)
+        model, architecture, tokenization = build_text_teacher(source, length, seed, self.heads)
+        max_length = own.limit if own.limit > length else None
+        return model, architecture, tokenization.model_copy(update={"max_length": max_length})
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_text_splits(path, columns, classifying=True)
@@ -121,13 +134,14 @@ class TrainedOnTexts(OnTexts):
         return Bundle(model.eval(), ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])), False
 
 
+def is_decoder_type(model_type: str) -> bool:
+    return hugging_face.has_head(model_type, "CAUSAL_LM") and not hugging_face.has_head(model_type, "MASKED_LM")
+
+
 def as_encoder(listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
     """For a task that can give a bare one a head."""
     kind = hugging_face.saved_as(config)
-    is_decoder = hugging_face.has_head(listing.name, "CAUSAL_LM") and not hugging_face.has_head(
-        listing.name, "MASKED_LM"
-    )
-    if is_decoder and TASKS[listing.task].auto_class != OnTexts.auto_class:
+    if is_decoder_type(listing.name) and TASKS[listing.task].auto_class != OnTexts.auto_class:
         raise InputError(f"{repository} is a decoder, a {kind}; for {listing.task} slimgate takes only encoders.")
     return replace(with_tokenizer(listing, repository), headless=kind.endswith((*BACKBONES, "ForCausalLM")))
 
@@ -136,14 +150,33 @@ def with_tokenizer(listing: Listing, repository: str | Path, stays_in_bf16: bool
     """Refuses what cannot be compressed before gigabytes are fetched, by a model with no memory behind its tensors."""
     config = hugging_face.configuration(listing.name, listing.args)
     listing = replace(listing, preprocessing=read_tokenizer(hugging_face.library(), repository, config))
-    with torch.device("meta"):
-        outline = Architecture(library="transformers", task=listing.task, name=listing.name, args=listing.args).build()
+    outline = _outline(listing)
     find_family(outline)
+    length = min(listing.preprocessing["sequence_length"], _count_positions(outline))
+    listing = replace(listing, preprocessing=listing.preprocessing | {"sequence_length": length})
     if stays_in_bf16 and 4 * count_weights(outline) > LARGE and listing.name in LIKE_LLAMA:
         make_compact(outline)
         listing = replace(listing, compact=True)
     check_size(outline)
     return listing
+
+
+def count_positions(listing: Listing) -> int:
+    """The most tokens that the model can read, whatever its tokenizer says."""
+    return _count_positions(_outline(listing))
+
+
+def _outline(listing: Listing) -> Any:
+    with torch.device("meta"):
+        return Architecture(library="transformers", task=listing.task, name=listing.name, args=listing.args).build()
+
+
+def _count_positions(wrapper: Any) -> int:
+    # RoBERTa and its kin count their positions from after the padding's id, so they read fewer than they have.
+    for name, table in wrapper.named_modules():
+        if name.endswith(".position_embeddings") and isinstance(table, nn.Embedding) and table.padding_idx is not None:
+            return table.num_embeddings - table.padding_idx - 1
+    return wrapper.model.config.max_position_embeddings
 
 
 def build_text_teacher(

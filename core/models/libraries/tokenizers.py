@@ -25,7 +25,7 @@ _TOKENIZER_SOURCES = (
 
 
 def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[str, Any]:
-    """The fields of a `Tokenization`, whose `sequence_length` is the longest that the model takes."""
+    """Gives the fields of a `Tokenization`, whose `sequence_length` is the longest that the model takes."""
     # The library takes a file that an outage withholds for one that does not exist, and builds another tokenizer.
     for alternatives in _TOKENIZER_SOURCES:
         with suppress(InputError):
@@ -34,10 +34,7 @@ def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[st
         # SigLIP names a tokenizer that cannot be saved as one file, though its repositories hold that file.
         kind = library.PreTrainedTokenizerFast if config.model_type == "siglip_text_model" else library.AutoTokenizer
         tokenizer = kind.from_pretrained(repository, trust_remote_code=False)
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer.save_pretrained(folder)
-            paths = [path for name in TOKENIZER_FILES if (path := Path(folder, name)).is_file()]
-            files = {path.name: path.read_text(encoding="utf-8") for path in paths}
+        files = save_tokenizer(tokenizer)
     except Exception as error:  # The tokenizers library raises the base class itself.
         what = f"Cannot load the tokenizer of {repository}"
         if request := next((cause for cause in causes(error) if isinstance(cause, HTTPError)), None):
@@ -46,12 +43,24 @@ def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[st
     # Given no files, the library makes up a tokenizer that knows only its special tokens.
     if TOKENIZER not in files or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{repository} holds no tokenizer that can be saved as {TOKENIZER}.")
-    if len(tokenizer) > config.vocab_size:
+    # Gemma 3's tokenizer has a token for images, which its text model lacks. Ordinary text never gives such a token.
+    beyond = set(range(config.vocab_size, len(tokenizer)))
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    if beyond - special:
         raise InputError(f"The tokenizer of {repository} has {len(tokenizer)} tokens, the model {config.vocab_size}.")
-    return {
+    fields = {
         "sequence_length": min(tokenizer.model_max_length, config.max_position_embeddings),
-        "vocabulary_size": len(tokenizer),
-        "pad_id": tokenizer.pad_token_id or 0,
+        "vocabulary_size": min(len(tokenizer), config.vocab_size),
+        # Padding is masked, so any token that the model knows will do.
+        "pad_id": 0 if tokenizer.pad_token_id in beyond else tokenizer.pad_token_id or 0,
         "token_types": getattr(config, "type_vocab_size", 1) > 1,
         "files": files,
     }
+    return fields | ({"truncation_side": "left"} if tokenizer.truncation_side == "left" else {})
+
+
+def save_tokenizer(tokenizer: Any) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = [path for name in TOKENIZER_FILES if (path := Path(folder, name)).is_file()]
+        return {path.name: path.read_text(encoding="utf-8") for path in paths}
