@@ -62,12 +62,19 @@ def save_text_model(folder, kind, factory=None, **args):
 
 
 def save_embedder(folder, kind="bert", pooling="mean_tokens", normalize=True, general=None, **args):
-    """As sentence-transformers saves one."""
+    """As older releases of sentence-transformers saved one."""
     model = save_text_model(folder, kind, transformers.AutoModel, **args)
     modules = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalize else {})
     files = {
-        "modules": [{"type": f"sentence_transformers.models.{name}", "path": x} for name, x in modules.items()],
-        "1_Pooling/config": {"pooling_mode_lasttoken": False, f"pooling_mode_{pooling}": True},
+        "modules": [
+            {"idx": number, "name": str(number), "type": f"sentence_transformers.models.{name}", "path": path}
+            for number, (name, path) in enumerate(modules.items())
+        ],
+        "1_Pooling/config": {
+            "word_embedding_dimension": 48,
+            "pooling_mode_mean_tokens": False,
+            f"pooling_mode_{pooling}": True,
+        },
         "sentence_bert_config": {"max_seq_length": 32},
         **({"config_sentence_transformers": general} if general else {}),
     }

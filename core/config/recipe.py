@@ -63,6 +63,17 @@ class DataConfig(Section):
     only_similar_text: bool = False
 
 
+class ReportingSet(Section):
+    """Further data on which the file that ships is scored."""
+
+    path: str = Field(min_length=1)
+    max_drop: float | None = Field(default=None, ge=0, lt=100)
+    text_column: str | None = None
+    pair_column: str | None = None
+    label_column: str | None = None
+    ignore: list[str] = []
+
+
 class Augmentation(Section):
     min_crop: float = Field(default=0.3, gt=0, le=1)
     flip: bool = True
@@ -239,6 +250,7 @@ class Recipe(Section):
     form: FormConfig = FormConfig()
     time_budget: Duration | None = None
     exporter: Exporter = "auto"
+    reporting_sets: dict[str, ReportingSet] = {}
 
     @property
     def resolved_form(self) -> FormConfig:

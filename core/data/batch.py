@@ -106,6 +106,7 @@ class Batch:
         return self.changed(torch.Tensor.pin_memory)
 
     def split(self, parts: int) -> list["Batch"]:
+        parts = min(parts, len(self))  # A batch of made-up passages may have only one.
         if parts == 1:
             return [self]
         ranges = (slice(len(self) * part // parts, len(self) * (part + 1) // parts) for part in range(parts))

@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from slimgate.core.data.batch import Batch, Row
+from slimgate.core.data.batch import Batch, Inputs, Row
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.ranked_files import DOCUMENT, INDEXED
 from slimgate.core.data.tokens import TextReader, Tokenization
-from slimgate.core.serving.whole_samples import ROLES, gap_after
+from slimgate.core.serving.prompts import ROLES, Prompts
 
 
 class RowReader(TextReader):
@@ -49,25 +50,26 @@ class RerankedReader(RowReader):
 
 
 class EmbeddedReader(RowReader):
-    """Reads each text alone. `prompts` are by role."""
+    """Reads each text alone, with the prompt of its role. `settings` are the architecture's `embedding`."""
 
     def __init__(
-        self, split: Split, device: torch.device, tokenization: Tokenization, prompts: Mapping[str, str]
+        self, split: Split, device: torch.device, tokenization: Tokenization, settings: Mapping[str, Any]
     ) -> None:
-        gaps = [gap_after(prompts.get(role, "")) for role in ROLES]
-        rows = [[x._replace(texts=(gaps[_prompt(x)] + text,)) for text in x.texts] for x in split.samples]
+        rows = [[sample._replace(texts=(text,)) for text in sample.texts] for sample in split.samples]
         super().__init__(split, device, tokenization, rows)
+        self._prompts = Prompts(self._encoder, settings)
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         samples = [self.split.samples[index] for index in indices]
-        ids = [self.encode(index).ids for index in indices]
-        return self.answered(self._tokenization.pad(ids, prompts=list(map(_prompt, samples))).to(self.device), indices)
+        encoded = [self._prompts.encode(DOCUMENT if x.role == INDEXED else x.role, x.texts[0]) for x in samples]
+        inputs = self._tokenization.pad([ids for ids, _ in encoded], prompts=[prompt for _, prompt in encoded])
+        return self.answered(inputs.to(self.device), indices)
+
+    def inputs_of(self, ids: list[list[int]], types: list[list[int]]) -> Inputs:
+        """The texts take the roles in turn."""
+        return self._tokenization.pad(ids, prompts=[n % len(ROLES) for n in range(len(ids))]).to(self.device)
 
 
 def by_sample(truth: list[Row]) -> list[list[int]]:
     """The places of each sample's rows, which are in order."""
     return [list(places) for _, places in itertools.groupby(range(len(truth)), lambda place: truth[place].group)]
-
-
-def _prompt(sample: Sample) -> int:
-    return ROLES.index(DOCUMENT if sample.role == INDEXED else sample.role)

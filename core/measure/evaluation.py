@@ -1,6 +1,6 @@
 """Run a model and its teacher over a split, and score them."""
 
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 import torch
@@ -11,39 +11,62 @@ from slimgate.core.base.progress import track
 from slimgate.core.base.threads import FollowingSession
 from slimgate.core.data.batch import Inputs, Reader
 from slimgate.core.data.dataset import Split
-from slimgate.core.models.bundle import Bundle, Stored
+from slimgate.core.measure.reporting_sets import ReportingSets, labelled_for
+from slimgate.core.measure.varied_text import kept_on_varied_text
+from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import evaluating, held_out_logits, infer
-from slimgate.core.models.scores import Evaluation
+from slimgate.core.models.inference import evaluating, folded_copy, held_out_logits, infer
+from slimgate.core.models.scores import Evaluation, FurtherScore
 from slimgate.core.models.task import Predictor
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.runtime import find_runtime
 
 _CPU_BATCH = 4  # More leaves the cache, which is slower, and grows the memory that a session keeps.
+_UNLIKE_BATCHES = 6
 _SCALES = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.4)
 
 
 def evaluate(
-    teacher: Bundle, shipped: Bundle, reporting: Split, device: str, runtime: str = "onnxruntime", batch_size: int = 1
+    teacher: Bundle,
+    shipped: Bundle,
+    reporting: Split,
+    device: str,
+    runtime: str = "onnxruntime",
+    batch_size: int = 1,
+    unlike_text: bool = False,
+    sets: ReportingSets | None = None,
 ) -> Evaluation:
     """Score what ships, beside the teacher at fp32, in the runtime that will serve it."""
     expected, actual = (
         open_predictor(model, runtime, device, batch_size) for model in (export_baseline(teacher, runtime), shipped)
     )
 
-    def score(split: Split) -> Evaluation:
-        reader = open_reader(split, teacher.spec, torch.device("cpu"))
+    def score(split: Split, spec: ModelSpec = teacher.spec) -> Evaluation:
+        reader = open_reader(split, spec, torch.device("cpu"))
         if device == "cpu":
             reader.scored_together = min(reader.scored_together, _CPU_BATCH)
         read_as_served(reader, batch_size, shipped)
         with reader.batches(split.most_scored, device) as batches:
             rows = ((actual(x.inputs), expected(x.inputs), x.targets) for x in track(batches, "scoring"))
-            return teacher.spec.task.score(rows, teacher.spec.labels)
+            return spec.task.score(rows, spec.labels)
 
     evaluation = score(reporting)
     for title, split in teacher.spec.task.other_splits().items():
         evaluation = evaluation.beside(title, score(split))
-    return evaluation
+    further = list(evaluation.further)
+    for name, split, max_drop in sets.sets if sets else ():
+        further += _further_scores(name, score(*labelled_for(teacher.spec, split)), max_drop)
+    reader = open_reader(reporting, teacher.spec, torch.device("cpu"))
+    kept = kept_on_varied_text(actual, expected, reader, teacher.spec) if unlike_text else None
+    return evaluation.model_copy(update={"further": further, "kept_on_unlike_text": kept})
+
+
+def _further_scores(name: str, found: Evaluation, max_drop: float | None) -> list[FurtherScore]:
+    teacher, student = found.teacher.score, found.student.score
+    assert teacher is not None and student is not None
+    own = FurtherScore(where=f"on {name}", metric=str(found.student.metric), teacher=teacher, student=student)
+    others = [score.model_copy(update={"where": f"on {name}, {score.where}"}) for score in found.further]
+    return [score.model_copy(update={"max_drop": max_drop}) for score in (own, *others)]
 
 
 def depends_on_batch(exported: Bundle | Stored) -> bool:
@@ -77,7 +100,7 @@ class Judge:
     """Scores candidates on held-out training data."""
 
     def __init__(self, teacher: Bundle, feed: Feed) -> None:
-        self._feed, self._labels = feed, teacher.spec.labels
+        self._teacher, self._feed, self._labels = teacher, feed, teacher.spec.labels
         self._expected = held_out_logits(teacher, feed)
 
     def __call__(self, model: nn.Module) -> Evaluation:
@@ -103,7 +126,22 @@ class Judge:
 
         with evaluating(model):
             evaluation = self._score(predictor)
-        return min(filter(None, totals.values()), default=0.0) / sum(counts), evaluation
+            distance, share = min(filter(None, totals.values()), default=0.0) / sum(counts), self._feed.unlike_share
+            if share:
+                distance = (1 - share) * distance + share * self._distance_on_unlike_text(model)
+        return distance, evaluation
+
+    def _distance_on_unlike_text(self, model: nn.Module) -> float:
+        feed = self._feed
+        found = [feed.task.divergence(infer(model, x, feed).compute(), rows, 1.0) for x, rows in self._unlike_text]
+        return float(torch.stack(found).mean())
+
+    @cached_property
+    def _unlike_text(self) -> list[tuple[Inputs, torch.Tensor]]:
+        """Some batches that no stage trains on, with the teacher's rows."""
+        feed, teacher = self._feed, folded_copy(self._teacher, self._feed.device)
+        batches = [feed.unlike_inputs("judging", number, feed.effort.batch_size) for number in range(_UNLIKE_BATCHES)]
+        return [(inputs, infer(teacher, inputs, feed).compute()) for inputs in batches]
 
     @torch.no_grad()
     def rescaled(self, model: nn.Module) -> tuple[float, Evaluation]:

@@ -15,11 +15,14 @@ from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import IMAGES, Batch, Batches, Inputs, Order, Reader
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import MOST_HELD_OUT
+from slimgate.core.data.tokens import TextReader, Tokenization
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.effort import Effort
+from slimgate.core.models.unlike_text import UnlikeText
 
 _LEAST_HELD_OUT = 96
 _HELD_OUT_BYTES = 384 * 2**20
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples lie evenly, and fall into step with no other cycle.
 _PIECE = 16  # Of a single large batch, for each worker in turn.
 
 
@@ -29,15 +32,27 @@ def open_reader(
     return spec.task.reader(split, spec, device, augment or Augmentation(), reread)
 
 
+def _for_training(spec: ModelSpec) -> ModelSpec:
+    if not isinstance(spec.preprocessing, Tokenization):
+        return spec
+    return spec.model_copy(update={"preprocessing": spec.preprocessing.for_training()})
+
+
 class Feed:
-    def __init__(self, data: TrainingData, teacher: Bundle, *, reread: bool = True) -> None:
+    def __init__(
+        self, data: TrainingData, teacher: Bundle, *, reread: bool = True, labelled_only: bool = False
+    ) -> None:
+        """Unless they must be `labelled_only`, some of a text model's batches are made-up text."""
         self.data, self.seed, self.device = data, data.seed, pick_device(data.device)
-        self._train = train = open_reader(data.train, teacher.spec, self.device, data.augment, reread=reread)
+        spec = _for_training(teacher.spec)
+        self._train = train = open_reader(data.train, spec, self.device, data.augment, reread=reread)
         self.size, self.workers = len(train), train.count_workers()
         self.effort = Effort.of_training(teacher, self.device.type, self._train.mean_length(), data.effort)
         self._spec, self.task, self.mixed_precision = teacher.spec, teacher.spec.task, data.mixed_precision
         # Not through `self`: that cycle would keep a finished stage's decoded images until the collector runs.
         self._epoch = functools.lru_cache(maxsize=2)(lambda *seed: train.shuffled(np.random.default_rng(seed)))
+        self.unlike_share = self.task.unlike_share if data.unlike_text and not labelled_only else 0.0
+        self._teacher = teacher
 
     @functools.cached_property
     def holdout(self) -> Batches:
@@ -82,7 +97,21 @@ class Feed:
         """Those that `batch` would give, read ahead. Close the generator, and its workers end."""
         with closing(self.read(purpose, numbers, size)) as batches:
             for number, batch in zip(numbers, map(self._train.deliver, batches), strict=True):
-                yield self._mix(batch, purpose, number) if mixed else batch
+                if (number * _GOLDEN_RATIO) % 1 >= 1 - self.unlike_share:
+                    yield Batch(self.unlike_inputs(purpose, number, size), None)
+                else:
+                    yield self._mix(batch, purpose, number) if mixed else batch
+
+    def unlike_inputs(self, purpose: str, number: int, size: int) -> Inputs:
+        """Made-up text, with as many tokens as `size` training texts have."""
+        rng = np.random.default_rng((self.seed, zlib.crc32(purpose.encode()), 3, number))
+        return self._unlike.batch(round(size * self.effort.length), rng)
+
+    @functools.cached_property
+    def _unlike(self) -> UnlikeText:
+        tokenization, wrapper = self._spec.preprocessing, self._teacher.model
+        assert isinstance(self._train, TextReader) and isinstance(tokenization, Tokenization)
+        return UnlikeText(self._train, tokenization, wrapper.model.get_input_embeddings().weight)
 
     def heaviest_batch(self, size: int) -> Batch:
         return self._train.heaviest(self.batch("trial", 0, size))

@@ -38,6 +38,23 @@ class Quality(Record):
         return {name: value for name, value in figures.items() if value is not None}
 
 
+class FurtherScore(Record):
+    """A score beside that of the reporting split, to which a limit applies too."""
+
+    where: str  # As in "on the teacher's index".
+    metric: str
+    teacher: float
+    student: float
+    max_drop: float | None = None  # Without one of its own, the run's limit holds.
+
+    @property
+    def drop(self) -> float:
+        return round(self.teacher - self.student, 6)
+
+    def __str__(self) -> str:
+        return f"{self.metric} {self.where} dropped by {self.drop:.2f} points"
+
+
 class Evaluation(Record):
     samples: int  # What the metric averages over: predictions, tokens, pairs or queries.
     teacher: Quality
@@ -47,6 +64,8 @@ class Evaluation(Record):
     expected_drop: float  # In points, if the teacher's probabilities were the truth.
     drop_interval: tuple[float, float] | None = None
     blind_spot: str | None = None  # Why these samples could not expose a useless student.
+    further: list[FurtherScore] = []
+    kept_on_unlike_text: float | None = None  # The share of the teacher's variation there that the student follows.
 
     @property
     def drop(self) -> float:

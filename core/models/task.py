@@ -40,8 +40,9 @@ class Task(Layout, ABC):
     output = "logits"
     phases: tuple[str, ...] = ()  # Values of `workload.phase` that the report shows side by side.
     temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
-    has_own_space = False  # Whether its outputs mean something only beside those of the same teacher.
+    fills_index = False  # Whether its outputs are stored, and compared with those of later versions.
     pruning_price = 1.0  # How many times the usual damage it takes to double the speed by pruning.
+    unlike_share = 0.0  # Of the batches, that are made-up text unlike the training text.
     cpu_share = 1.0  # Of the usual samples and steps.
     most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.
     # `task_of` sets these.
@@ -137,6 +138,12 @@ class Task(Layout, ABC):
         self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch]
     ) -> tuple[str, float, float]:
         """The measure's name, what `new` gains in it, and the chance of that. `teacher` stands in for labels."""
+
+    def why_index_breaks(
+        self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch], limit: float
+    ) -> str | None:
+        """Says what `new` would lose, beyond `limit` points, on an index that `old` has filled."""
+        raise NotImplementedError
 
     def save_for_others(self, folder: Path, bundle: "Bundle") -> list[str]:
         """Files with which other libraries run a bundle that has its ONNX file. Gives their names."""

@@ -1,6 +1,7 @@
 """Refit each layer of a pruned model by ridge regression, from its own inputs to the teacher's outputs."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -61,6 +62,9 @@ def refit_layers(
     for number in track(range(config.rounds), "refitting"):
         inputs = feed.batch("refit", number, samples, most).inputs
         with unmerged(fitter.model):
+            if share := feed.unlike_share:
+                unlike = feed.unlike_inputs("refit", number, math.ceil(samples * share / (1 - share)))
+                fitter.run_round(unlike[: fitting(unlike)])
             fitter.run_round(inputs[: most or fitting(inputs)])
     return student.with_model(fitter.model)
 

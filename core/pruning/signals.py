@@ -3,6 +3,7 @@
 The square of a change's first-order effect then estimates twice the loss that it causes, and needs no labels.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -50,7 +51,9 @@ def signals(
             autocast(feed.mixed_precision, feed.device),
         ):
             logits = predict(model, batch)
-            total = logits.mean(projection)[label] * len(logits.rows)
+            # A batch of a few long passages counts as much as a full one. The effects are squared later.
+            weight = math.sqrt(feed.effort.batch_size / batch.samples)
+            total = logits.mean(projection)[label] * len(logits.rows) * weight
         gradients = torch.autograd.grad(total, [*inputs.values(), *outputs.values()], materialize_grads=True)
         found = Signals(
             batch,

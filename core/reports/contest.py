@@ -1,5 +1,7 @@
 """Measure a challenger against the champion, on the same samples in the same minutes, and say when it wins."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -8,17 +10,20 @@ from slimgate.core.base.progress import track
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import PromotionConfig, Target, Workload
 from slimgate.core.config.section import Count
+from slimgate.core.data.batch import Batch
 from slimgate.core.data.dataset import Split
 from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import open_reader
+from slimgate.core.models.task import Predictor
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.serving.whole_samples import class_names
 
 _LENIENT_DROP = 5.0
-_TIMED_ONLY = {"lengths": None}  # They follow the data, and the contest times both models on the challenger's.
+# Neither changes how a model is called. The contest times and scores both models at the challenger's lengths.
+_LENGTHS = {"lengths": None, "max_length": None}
 
 Decision = Literal["promoted", "kept", "pending", "rejected", "incomparable", "off"]
 
@@ -78,7 +83,7 @@ def why_incomparable(champion: ModelSpec, served_on: Workload, challenger: Model
         )
     if served_on != workload:
         return f"is for another workload ({served_on})"
-    if {**dict(champion.preprocessing), **_TIMED_ONLY} != {**dict(challenger.preprocessing), **_TIMED_ONLY}:
+    if dict(champion.preprocessing) | _LENGTHS != dict(challenger.preprocessing) | _LENGTHS:
         return "has other preprocessing or another tokenizer"
     return None
 
@@ -92,16 +97,40 @@ def hold_contest(
     pairs: Count,
 ) -> Contest:
     timing = time_against(champion, challenger, workload, Effort.of_timing(teacher, workload).verdict_pairs(pairs))
+    with _side_by_side(champion, challenger, teacher, split, workload) as compared:
+        measure, gain, p_value = teacher.spec.task.contest(*compared)
+    return Contest(
+        measure=measure, gain=gain, p_value=p_value, speedup=timing.speedup, speedup_interval=timing.speedup_interval()
+    )
+
+
+def why_index_breaks(
+    champion: Bundle | Stored,
+    challenger: Bundle | Stored,
+    teacher: Bundle,
+    split: Split,
+    workload: Workload,
+    limit: float,
+) -> str | None:
+    """An embedder's callers keep the vectors that the champion has given them, and search those with the new ones."""
+    if not teacher.spec.task.fills_index:
+        return None
+    with _side_by_side(champion, challenger, teacher, split, workload) as compared:
+        return teacher.spec.task.why_index_breaks(*compared, limit)
+
+
+@contextmanager
+def _side_by_side(
+    champion: Bundle | Stored, challenger: Bundle | Stored, teacher: Bundle, split: Split, workload: Workload
+) -> Iterator[tuple[Predictor, Predictor, Predictor | None, Iterable[Batch]]]:
+    """Gives the two models, the teacher if it must stand in for labels, and the batches."""
     models, reader = (champion, challenger), open_reader(split, challenger.spec, torch.device("cpu"))
     old, new = (open_predictor(model, workload.runtime, workload.device, workload.batch_size) for model in models)
     read_as_served(reader, workload.batch_size, *models)
     judge = export_baseline(teacher, workload.runtime) if judged_by_teacher(teacher.spec, split) else None
     truth = open_predictor(judge, workload.runtime, workload.device) if judge else None
     with reader.batches(split.most_scored, workload.device) as batches:
-        measure, gain, p_value = teacher.spec.task.contest(old, new, truth, track(batches, "comparing"))
-    return Contest(
-        measure=measure, gain=gain, p_value=p_value, speedup=timing.speedup, speedup_interval=timing.speedup_interval()
-    )
+        yield old, new, truth, track(batches, "comparing")
 
 
 def judged_by_teacher(spec: ModelSpec, split: Split) -> bool:

@@ -15,7 +15,7 @@ from slimgate.core.measure.evaluation import depends_on_batch
 from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.measure.throughput import Throughput
 from slimgate.core.models.bundle import Bundle, State, Transformation
-from slimgate.core.models.scores import Evaluation, Quality
+from slimgate.core.models.scores import Evaluation, FurtherScore, Quality
 from slimgate.core.reports.contest import Promotion, drop_limit
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution
@@ -31,6 +31,7 @@ _REPLACED = (
     "With --precision {0}, the next run does not prune first."
 )
 _HANDFUL = 30
+_LEAST_KEPT = 0.5  # On unlike text. With less, the student is nearer to a constant answer than to its teacher.
 # Title, field, factor and format.
 _FIGURES = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
@@ -75,6 +76,8 @@ class Report(Record):
     kl: float
     drop: float | None = None  # Points of the metric that were lost.
     drop_interval: tuple[float, float] | None = None
+    further: list[FurtherScore] = []
+    kept_on_unlike_text: float | None = None
     blind_spot: str | None = None
     quality_warning: str | None = None
     batch_warning: str | None = None
@@ -97,7 +100,24 @@ class Report(Record):
 
     @property
     def warnings(self) -> list[str]:
-        return [*filter(None, (self.timing_warning, self.quality_warning, self.shortcut_warning, self.batch_warning))]
+        warnings = [self.timing_warning, self.quality_warning, self.shortcut_warning, self.batch_warning]
+        if self.collapse:
+            warnings.append(f"{self.collapse.capitalize()}. If no such text is served, set data.only_similar_text.")
+        return [warning for warning in warnings if warning]
+
+    @property
+    def collapse(self) -> str | None:
+        if self.kept_on_unlike_text is None or self.kept_on_unlike_text >= _LEAST_KEPT:
+            return None
+        kept = max(0.0, self.kept_on_unlike_text)
+        return f"the student keeps only {kept:.0%} of what the teacher tells apart in text unlike the training text"
+
+    def further_in_words(self) -> list[str]:
+        """A line for each figure beside those of the reporting split."""
+        lines = [f"{x.metric} {x.where}: {x.student:.1f}, and the teacher has {x.teacher:.1f}" for x in self.further]
+        if self.kept_on_unlike_text is not None:
+            lines.append(f"on unlike text, {max(0.0, self.kept_on_unlike_text):.0%} of the teacher's variation is kept")
+        return lines
 
     @property
     def held_out_header(self) -> tuple[str, ...]:
@@ -150,9 +170,12 @@ class Report(Record):
     def broken_limits(self, config: PromotionConfig) -> list[str]:
         """What bars this model from service."""
         limit = drop_limit(self.target, config)
-        if self.drop is None or self.drop <= limit or limit == self.target.max_drop:  # `missed` covers the last.
+        if limit == self.target.max_drop:  # Then `missed` has them all.
             return self.missed
-        return [*self.missed, f"the quality dropped by {self.drop_in_words}, and promotion.max_drop is {limit:g}"]
+        drops = [str(score) for score in self.further if score.max_drop is None and score.drop > limit]
+        if self.drop is not None and self.drop > limit:
+            drops.insert(0, f"the quality dropped by {self.drop_in_words}")
+        return [*self.missed, *(f"{drop}, and promotion.max_drop is {limit:g}" for drop in drops)]
 
 
 def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
@@ -221,6 +244,8 @@ def build_report(
         kl=evaluation.kl,
         drop=evaluation.drop,
         drop_interval=evaluation.drop_interval,
+        further=evaluation.further,
+        kept_on_unlike_text=evaluation.kept_on_unlike_text,
         blind_spot=evaluation.blind_spot,
         batch_warning=_BATCHED.format(benchmark.workload.batch_size) if depends_on_batch(shipped) else None,
         samples=evaluation.samples,
@@ -264,7 +289,11 @@ def _with_quality_verdict(report: Report) -> Report:
             f"{report.samples:,} samples are too few to show that the limit of {limit:g} holds: "
             f"the drop may be as much as {report.drop_interval[1]:.2f} points."
         )
-    missed = [*report.missed, miss] if miss else report.missed
+    missed = [*report.missed, miss] if miss else [*report.missed]
+    for score in report.further:
+        most = limit if score.max_drop is None else score.max_drop
+        if most is not None and score.drop > most:
+            missed.append(f"{score}, and the limit was {most:g}")
     return report.model_copy(update={"missed": missed, "target_met": not missed, "quality_warning": warning})
 
 

@@ -68,6 +68,7 @@ def fingerprint(
     train, holdout, reporting = index_data(recipe.data, task, labels)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
     settings["clock"] = clock
+    settings["unlike_text"] = bool(task.unlike_share) and not recipe.data.only_similar_text
     exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
     data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)
     if not task.learns_labels(data):
@@ -123,7 +124,7 @@ def train_teacher(
     config: TeacherTrainingConfig,
     checkpoint: Path | None = None,
 ) -> tuple[Bundle, Journal]:
-    feed, journal = Feed(data, teacher), Journal(summary={"steps": 0})
+    feed, journal = Feed(data, teacher, labelled_only=True), Journal(summary={"steps": 0})
     if needed:
         check_training_memory(teacher.model, feed.device)
         teacher, journal = supervised.train_teacher(teacher, feed, config, pretrained, checkpoint)

@@ -9,6 +9,7 @@ from slimgate.core.config.recipe import Recipe, Target
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.latency_profile import profile_latency
+from slimgate.core.measure.reporting_sets import read_reporting_sets
 from slimgate.core.measure.throughput import sweep_batch_sizes
 from slimgate.core.precision.selection import choose_precision
 from slimgate.core.reports.report import CUT, EXPORT, SEARCH, TEACHER
@@ -46,6 +47,9 @@ STAGES = [
           lambda r, made: (made.teacher, made.data, r),
           {f"{option}_files": f"{option}_files" for option in OPTIONS_WITH_FILES},
           when=lambda r: r.masked.enabled or r.files, nodes="any", cached=False),
+    Stage(read_reporting_sets, "Reading the further reporting sets",
+          lambda r, made: (made.teacher, made.data, r),
+          {"sets": "reporting_sets"}, when=lambda r: r.reporting_sets, nodes="any", cached=False),
     Stage(stages.train_teacher, "Preparing and checking the teacher",
           lambda r, made: (made.teacher, made.untaught, r.model.pretrained, made.data, r.train_teacher),
           {"teacher": "teacher"}, journal=TEACHER),
@@ -102,7 +106,7 @@ STAGES = [
     # Before the verdict, so that nothing but a withheld timing is left to repeat.
     Stage(evaluate, "Evaluating the file that ships",
           lambda r, made: (made.teacher, made.shipped, made.reporting, r.workload.device, r.workload.runtime,
-                           r.workload.batch_size),
+                           r.workload.batch_size, not r.data.only_similar_text, getattr(made, "sets", None)),
           {"evaluation": "evaluation"}, nodes="serving"),
     Stage(benchmark, "Benchmarking",
           lambda r, made: (made.teacher, made.shipped, made.precision, r.workload, r.benchmark.pairs),

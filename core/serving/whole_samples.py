@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from slimgate.core.serving import pixels
+from slimgate.core.serving.prompts import Prompts
 from slimgate.core.serving.requests import BadRequest, Request, text_of
 from slimgate.core.serving.served import Answer, Arrays, Served
 
-ROLES = ("", "query", "document")  # As the input `prompt` numbers them.
 _MOST_CLASSES = 20
 Reading = Callable[[np.ndarray, list[str]], Answer]
 
@@ -96,14 +96,16 @@ class Passages(OneRow):
 class EmbeddedTexts(OneRow):
     fields = ("text", "role")
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._prompts = Prompts(self.encoder, self.manifest["architecture"]["args"]["embedding"])
+
     def prepare(self, request: Request) -> Arrays:
-        if (role := request.get("role") or "") not in ROLES:
-            raise BadRequest(f"role must be query or document, and is {role!r:.40}")
-        prompts = self.manifest["architecture"]["args"]["embedding"]["prompts"]
-        row = self.encoded(gap_after(prompts.get(role, "")) + text_of(request, "text"))
-        return row | ({"prompt": np.array(ROLES.index(role), np.int64)} if prompts else {})
-
-
-def gap_after(prompt: str) -> str:
-    """The space that ends a prompt belongs to the next word's token."""
-    return " " * prompt.endswith(" ")
+        role = request.get("role") or ""
+        if role not in self._prompts.roles:
+            raise BadRequest(f"role must be {' or '.join(self._prompts.roles[1:])}, and is {role!r:.40}")
+        ids, prompt = self._prompts.encode(role, text_of(request, "text"))
+        if not ids:
+            raise BadRequest("it has no tokens")
+        row = self.tokens(ids, [0] * len(ids))
+        return row | ({"prompt": np.array(prompt, np.int64)} if self.rules.get("prompt_lengths") else {})

@@ -1,5 +1,6 @@
 """What the tasks share that give one vector for each sample."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -7,19 +8,28 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from slimgate.core.data.batch import Row
+from slimgate.core.data.batch import Batch, Row
+from slimgate.core.models.scores import Evaluation, FurtherScore
+from slimgate.core.models.task import Predictor
 from slimgate.core.tasks.measured import Measure, Measured, signs
 
 NEIGHBOURS = 10
 _MOST_ASKING = 2000  # Samples whose neighbours are compared.
 _QUERIES_AT_ONCE = 64
+_ON_INDEX = "on the teacher's index"
+_DISTANCES = {"euclidean": 2.0, "manhattan": 1.0}  # The powers of their norms.
 
 
 class Embedding(Measured):
-    output, feature_weight, has_own_space = "embeddings", 1.0, True
+    output, feature_weight, fills_index = "embeddings", 1.0, True
+
+    @property
+    def similarity(self) -> str:
+        """How the model's users compare two vectors: by cosine, dot, euclidean or manhattan."""
+        return "cosine"
 
     def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Row]) -> list[Measure]:
-        """Against the labels, with unit vectors of one model for the queries and of another for what they search."""
+        """Against the labels, with the vectors of one model for the queries and of another for what they search."""
         raise NotImplementedError
 
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -31,41 +41,111 @@ class Embedding(Measured):
         return signs(rows, generator) / rows.detach().norm(dim=1, keepdim=True).clamp_min(1e-6)
 
     def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> np.ndarray:
-        return functional.normalize(rows, dim=1).numpy()
+        return (functional.normalize(rows, dim=1) if self.similarity == "cosine" else rows).numpy()
 
     def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
-        return self.across(units := _stacked(kept), units, truth)
+        vectors = _stacked(kept)
+        return self.across(vectors, vectors, truth)
 
     def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
-        return _overlap(units := _stacked(kept), units, _stacked(teacher))
+        vectors = _stacked(kept)
+        return self._overlap(vectors, vectors, _stacked(teacher))
 
     def beside_teacher(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> list[Measure]:
         """What is left if the index that the teacher has built stays."""
         ours, theirs = _stacked(kept), _stacked(teacher)
-        found, *_ = self.across(ours, theirs, truth) or [_overlap(ours, theirs, theirs)]
+        found = self._search_index(ours, theirs, theirs, truth)
         return [
-            replace(found, name=f"{found.name} on the teacher's index"),
-            Measure("cosine to the teacher", (ours * theirs).sum(1).numpy()),
+            replace(found, name=f"{found.name} {_ON_INDEX}"),
+            Measure("cosine to the teacher", functional.cosine_similarity(ours, theirs).numpy()),
         ]
 
+    def score(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor, Any]], labels: list[str]) -> Evaluation:
+        """The limit also holds for the student's queries on the teacher's index."""
+        evaluation = super().score(batches, labels)
+        metric = str(evaluation.student.metric)
+        teacher, student = (x.named_scores[f"{metric} {_ON_INDEX}"] for x in (evaluation.teacher, evaluation.student))
+        on_index = FurtherScore(where=_ON_INDEX, metric=metric, teacher=teacher, student=student)
+        return evaluation.model_copy(update={"further": [on_index]})
 
-def nearest(asking: torch.Tensor, indexed: torch.Tensor, chosen: torch.Tensor, count: int) -> tuple[Any, Any]:
-    """The cosines and the numbers of each chosen sample's neighbours, itself left out."""
-    found = [(asking[x] @ indexed.T).scatter(1, x[:, None], -2).topk(count) for x in chosen.split(_QUERIES_AT_ONCE)]
+    def why_index_breaks(
+        self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch], limit: float
+    ) -> str | None:
+        models = [old, new, *([teacher] if teacher else [])]
+        kept, truth = self._gather((*(model(x.inputs) for model in models), x.targets) for x in batches)
+        index, asking, judge = _stacked(kept[0]), _stacked(kept[1]), _stacked(kept[-1])
+        if index.shape != asking.shape:
+            return f"its vectors have {index.shape[1]} values, and the new ones {asking.shape[1]}"
+        found = _finding_themselves(asking, index)
+        if found < 100 - limit:
+            return f"only {found:.0f}% of the samples find themselves among its vectors"
+        before, after = (self._search_index(queries, index, judge, truth) for queries in (index, asking))
+        if (loss := before.points() - after.points()) > limit:
+            return f"the new queries lose {loss:.1f} points of {after.name} among its vectors, over {limit:g}"
+        return None
+
+    def _search_index(
+        self, asking: torch.Tensor, indexed: torch.Tensor, teacher: torch.Tensor, truth: list[Row]
+    ) -> Measure:
+        """By the labels or, without any, by the teacher's neighbours."""
+        measures = self.across(asking, indexed, truth)
+        return measures[0] if measures else self._overlap(asking, indexed, teacher)
+
+    def _overlap(self, asking: torch.Tensor, indexed: torch.Tensor, teacher: torch.Tensor) -> Measure:
+        """The share of each sample's nearest neighbours by the teacher that are still found."""
+        distinct = _distinct(teacher)
+        asking, indexed, teacher = (vectors[distinct] for vectors in (asking, indexed, teacher))
+        if not (count := min(NEIGHBOURS, len(distinct) // 4)):
+            return Measure("neighbour overlap", np.zeros(0))
+        chosen = _some_of(len(distinct))
+        _, ours = nearest(asking, indexed, chosen, count, self.similarity)
+        _, theirs = nearest(teacher, teacher, chosen, count, self.similarity)
+        return Measure("neighbour overlap", (ours[:, :, None] == theirs[:, None]).any(2).double().mean(1).numpy())
+
+
+def similarities(asking: torch.Tensor, indexed: torch.Tensor, kind: str) -> torch.Tensor:
+    """Of each query with each indexed vector. For the cosine, they must be unit vectors."""
+    return -torch.cdist(asking, indexed, _DISTANCES[kind]) if kind in _DISTANCES else asking @ indexed.T
+
+
+def pair_similarities(first: torch.Tensor, second: torch.Tensor, kind: str) -> torch.Tensor:
+    return -(first - second).norm(_DISTANCES[kind], dim=1) if kind in _DISTANCES else (first * second).sum(1)
+
+
+def nearest(
+    asking: torch.Tensor, indexed: torch.Tensor, chosen: torch.Tensor, count: int, kind: str = "cosine"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The similarities and the numbers of each chosen sample's neighbours, itself left out."""
+    found = [
+        similarities(asking[numbers], indexed, kind).scatter(1, numbers[:, None], -torch.inf).topk(count)
+        for numbers in chosen.split(_QUERIES_AT_ONCE)
+    ]
     return torch.cat([x.values for x in found]), torch.cat([x.indices for x in found])
+
+
+def _finding_themselves(asking: torch.Tensor, indexed: torch.Tensor) -> float:
+    """The percentage of samples whose own indexed vector is among their nearest.
+
+    It goes by the cosine whatever the model's similarity, since by the dot product a vector need not find itself.
+    """
+    distinct = _distinct(indexed)
+    asking, indexed = (functional.normalize(vectors[distinct], dim=1) for vectors in (asking, indexed))
+    if not (count := min(NEIGHBOURS, len(distinct) // 4)):
+        return 100.0
+    chosen = _some_of(len(distinct))
+    others, _ = nearest(asking, indexed, chosen, count)
+    return 100 * float((pair_similarities(asking[chosen], indexed[chosen], "cosine") >= others[:, -1]).double().mean())
+
+
+def _distinct(vectors: torch.Tensor) -> np.ndarray:
+    """Copies of a sample are equally near, and which of them is found says nothing."""
+    _, firsts = np.unique(vectors.numpy().round(5), axis=0, return_index=True)
+    return np.sort(firsts)
+
+
+def _some_of(count: int) -> torch.Tensor:
+    return torch.linspace(0, count - 1, min(count, _MOST_ASKING)).round().long()
 
 
 def _stacked(kept: list[np.ndarray]) -> torch.Tensor:
     return torch.from_numpy(np.stack(kept))
-
-
-def _overlap(asking: torch.Tensor, indexed: torch.Tensor, teacher: torch.Tensor) -> Measure:
-    """The share of each sample's nearest neighbours by the teacher that are still found."""
-    # Copies of a sample are equally near, and which of them is found says nothing.
-    distinct = np.sort(np.unique(teacher.numpy().round(5), axis=0, return_index=True)[1])
-    asking, indexed, teacher = (x[distinct] for x in (asking, indexed, teacher))
-    if not (count := min(NEIGHBOURS, len(distinct) // 4)):
-        return Measure("neighbour overlap", np.zeros(0))
-    chosen = torch.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_ASKING)).round().long()
-    ours, theirs = nearest(asking, indexed, chosen, count)[1], nearest(teacher, teacher, chosen, count)[1]
-    return Measure("neighbour overlap", (ours[:, :, None] == theirs[:, None]).any(2).double().mean(1).numpy())

@@ -25,8 +25,9 @@ def logit_losses(
         losses = {"kd": task.divergence(actual, expected, temperature)}
         if mse_weight:
             losses["logit_mse"] = mse_weight * functional.mse_loss(actual, expected)
-        if label_weight:
-            assert targets is not None
+        if label_weight and targets is None:  # Made-up text has no labels, and all ranks must give the same terms.
+            losses["labels"] = 0 * losses["kd"]
+        elif label_weight:
             losses["labels"] = label_weight * task.label_loss(actual, targets[part])
         return losses
 

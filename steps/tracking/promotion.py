@@ -18,6 +18,7 @@ from slimgate.core.reports.contest import (
     hold_contest,
     judged_by_teacher,
     why_incomparable,
+    why_index_breaks,
     wins,
 )
 from slimgate.core.reports.output import read_report
@@ -98,8 +99,11 @@ class _Candidate:
     def why_to_wait(self) -> str | None:
         if self.recipe.promotion.mode == "manual":
             return "the mode is manual"
-        if unproven := read_report(self.folder).why_unproven(drop_limit(self.recipe.target, self.recipe.promotion)):
+        report = read_report(self.folder)
+        if unproven := report.why_unproven(drop_limit(self.recipe.target, self.recipe.promotion)):
             return unproven
+        if report.collapse:
+            return report.collapse
         history = Aliases(self.version.name).history()
         arrivals = list(withdrawn(history))
         inputs = self._inputs(history[-1].version) if arrivals else set()
@@ -121,14 +125,15 @@ class _Candidate:
         try:
             with downloaded(rival) as theirs:
                 check_comparable(rival, theirs, self.folder)
-                if rival.tags.get(tags.TEACHER) != self.version.tags[tags.TEACHER]:
-                    if self.teacher.spec.task.has_own_space:
-                        raise Incomparable("had another teacher, so an index of its vectors would have to be rebuilt")
-                    if judged_by_teacher(self.teacher.spec, self.reporting):
-                        raise Incomparable("had another teacher, and there are no labels to decide between the two")
+                other_teacher = rival.tags.get(tags.TEACHER) != self.version.tags[tags.TEACHER]
+                if other_teacher and judged_by_teacher(self.teacher.spec, self.reporting):
+                    raise Incomparable("had another teacher, and there are no labels to decide between the two")
                 models = self._open(theirs, workload), self._open(self.folder, workload)
         except (BrokenVersion, InputError) as error:
             raise Incomparable(f"cannot be opened ({str(error).rstrip('.')})") from error
+        limit = drop_limit(self.recipe.target, self.recipe.promotion)
+        if why := why_index_breaks(*models, self.teacher, self.reporting, workload, limit):
+            raise Incomparable(f"has filled an index that would have to be rebuilt: {why}")
         contest = hold_contest(*models, self.teacher, self.reporting, workload, pairs)
         note = self._contest_key(rival) + contest.model_dump_json()
         MlflowClient().set_model_version_tag(self.version.name, self.version.version, tags.CONTEST, note)

@@ -7,21 +7,17 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import spearmanr
-from transformers import AutoTokenizer
 
 from slimgate.core import InputError, compress, load
-from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import DataConfig, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.models.feed import open_reader
-from slimgate.core.pruning.checks import check_supported
 from slimgate.core.reports.contest import hold_contest
 from slimgate.core.run import stages
 from slimgate.core.run.recheck import evaluate_stored
 from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.onnx_runtime import open_session, run_session
 from tests.families import cut
 from tests.support import BRIEF, index_data, load_model
 from tests.texts import (
@@ -38,12 +34,6 @@ from tests.texts import (
 
 EMBEDDING, RERANKING = "text-embedding", "reranking"
 CPU = torch.device("cpu")
-POOLINGS = {
-    "mean_tokens": lambda x: x.mean(0),
-    "cls_token": lambda x: x[0],
-    "max_tokens": lambda x: x.amax(0),
-    "mean_sqrt_len_tokens": lambda x: x.sum(0) / len(x) ** 0.5,
-}
 
 
 def teacher_of(folder, task):
@@ -74,7 +64,8 @@ def write_beir(folder):
 def score(models, task, samples, student, teacher=None):
     """Rows are given in the order of the split, and reach the task in that of its batches."""
     split = samples if isinstance(samples, Split) else Split(root="", samples=samples, digest="")
-    reader = open_reader(split, teacher_of(models / task, task).spec, CPU)
+    spec = teacher_of(models / task, task).spec
+    reader = open_reader(split, spec, CPU)
     reader.scored_together = 3
     batches = reader.batches()
     student, teacher = (
@@ -83,51 +74,10 @@ def score(models, task, samples, student, teacher=None):
     rows = (
         (student[group], teacher[group], batch.targets) for group, batch in zip(batches.groups, batches, strict=True)
     )
-    return TASKS[task].score(rows, [])
+    return spec.task.score(rows, [])
 
 
-@pytest.mark.parametrize(
-    ("kind", "pooling", "normalize"),
-    [
-        ("bert", "mean_tokens", True),
-        ("bert", "max_tokens", False),
-        ("xlm-roberta", "cls_token", True),
-        ("distilbert", "mean_sqrt_len_tokens", False),
-    ],
-)
-def test_the_file_pools_a_padded_batch_as_each_text_is_pooled_alone(tmp_path, kind, pooling, normalize):
-    encoder, texts = save_embedder(tmp_path, kind, pooling, normalize), ["a very witty film", "dull"]
-    teacher, tokenizer = teacher_of(tmp_path, EMBEDDING), AutoTokenizer.from_pretrained(tmp_path)
-    check_supported(teacher)
-    alone = [encoder(torch.tensor([tokenizer.encode(text)])).last_hidden_state[0].detach() for text in texts]
-    expected = torch.stack([x / x.norm() if normalize else x for x in map(POOLINGS[pooling], alone)])
-    inputs = teacher.spec.preprocessing.pad(list(map(tokenizer.encode, texts)))
-    outputs = run_session(open_session(export_onnx(teacher).onnx, "cpu", 1), inputs.arrays())
-    np.testing.assert_allclose(outputs["embeddings"], expected, atol=1e-4)
-
-
-@pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "distilbert"])
-def test_the_file_puts_each_texts_prompt_before_it(tmp_path, kind):
-    prompts = {"query": "this is the ", "passage": "but "}
-    encoder = save_embedder(tmp_path, kind, normalize=False, general={"prompts": prompts})
-    teacher, tokenizer = teacher_of(tmp_path, EMBEDDING), AutoTokenizer.from_pretrained(tmp_path)
-    check_supported(teacher)
-    texts = ["a very witty film", "dull", "poor plot"]
-    whole = [tokenizer.encode(x + text) for x, text in zip(["", *prompts.values()], texts, strict=True)]
-    expected = torch.stack([encoder(torch.tensor([ids])).last_hidden_state[0].mean(0).detach() for ids in whole])
-    inputs = teacher.spec.preprocessing.pad(list(map(tokenizer.encode, texts)), prompts=[0, 1, 2])
-    assert inputs.mask.sum(1).tolist() == list(map(len, whole))
-    outputs = run_session(open_session(export_onnx(teacher).onnx, "cpu", 1), inputs.arrays())
-    np.testing.assert_allclose(outputs["embeddings"], expected, atol=1e-4)
-
-
-def test_a_module_or_a_pooling_that_cannot_be_followed_is_refused(models, tmp_path):
-    save_embedder(tmp_path, pooling="weightedmean_tokens")
-    with pytest.raises(InputError, match=r"pools by .*weightedmean"):
-        teacher_of(tmp_path, EMBEDDING)
-    (tmp_path / "modules.json").write_text(json.dumps([{"type": f"a.{x}", "path": ""} for x in ("Pooling", "Dense")]))
-    with pytest.raises(InputError, match="has the modules Pooling, Dense"):
-        teacher_of(tmp_path, EMBEDDING)
+def test_a_classifier_is_neither_an_embedder_nor_a_reranker(models):
     with pytest.raises(InputError, match=r"has no modules\.json"):
         teacher_of(models / "classifier", EMBEDDING)
     with pytest.raises(InputError, match="may be text-classification"):

@@ -215,11 +215,14 @@ def test_without_labels_a_new_teacher_cannot_judge_its_own_student(model, images
     assert decide(model.name, number, reader(1), make_data(images / "red").train).decision == "incomparable"
 
 
-def test_vectors_of_another_teacher_do_not_replace_the_champions_even_with_labels(model, monkeypatch):
-    monkeypatch.setattr(type(reader(1).spec.task), "has_own_space", True)
+def test_a_better_model_that_would_break_the_champions_index_does_not_replace_it(model, monkeypatch):
+    task = type(reader(1).spec.task)
+    monkeypatch.setattr(task, "fills_index", True)
+    monkeypatch.setattr(task, "why_index_breaks", lambda *given: f"it loses over {given[-1]:g} points")
     model.run(reader(1))
-    outcome = model.run(reader(3), teacher_sha256="second")
-    assert (outcome.decision, "would have to be rebuilt" in outcome.reason) == ("incomparable", True)
+    outcome = model.run(reader(3))
+    assert outcome.decision == "incomparable"
+    assert outcome.reason.endswith("would have to be rebuilt: it loses over 5 points")
 
 
 def test_promote_keeps_the_limit_of_the_versions_own_recipe(model):

@@ -1,67 +1,122 @@
-"""What sentence-transformers does around an encoder, from the files that it saves."""
+"""What sentence-transformers does around an encoder, read from the model that it loads."""
 
-import json
+import functools
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slimgate.core.base.errors import InputError
-from slimgate.core.models.libraries.hub import fetch, read_json
+import torch
 
-_POOLINGS = {
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_max_tokens": "max",
-    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-}
+from slimgate.core.base.errors import InputError, first_line, needs_extra
+from slimgate.core.base.hashing import hash_tensors
+from slimgate.core.models.libraries.hub import fetch, fetch_weights
+from slimgate.core.models.libraries.tokenizers import save_tokenizer
+
+_MODULES = "modules.json"
+_SETTINGS = ("config_sentence_transformers.json", "sentence_bert_config.json")
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+_AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
+
+
+@dataclass(frozen=True)
+class SavedEmbedder:
+    settings: dict[str, Any]  # They become the architecture's `embedding`.
+    tokenization: dict[str, Any]  # What the library changes of the tokenizer that transformers loads.
+    prompt_tokens: dict[str, int]  # For each role, the tokens at a text's start that the pooling leaves out.
 
 
 def is_embedder(repository: str | Path) -> bool:
     with suppress(InputError):
-        return bool(fetch(repository, "modules.json"))
+        return bool(fetch(repository, _MODULES))
     return False
 
 
-def read_embedder(repository: str | Path) -> tuple[dict[str, Any], int | None]:
-    """Its pooling, normalisation and prompts by role, and the most tokens that it reads."""
+@functools.cache
+def library() -> Any:
+    with needs_extra("transformers"):
+        import sentence_transformers
+    return sentence_transformers
+
+
+def open_embedder(repository: str | Path) -> Any:
+    """Loads the `SentenceTransformer` in fp32. A repository's own code is never run."""
     if not is_embedder(repository):
         raise InputError(
-            f"{repository} has no modules.json, which says how its tokens are pooled. "
-            "Save it with sentence-transformers."
+            f"{repository} has no {_MODULES}, which says how its tokens are pooled. Save it with sentence-transformers."
         )
-    path = fetch(repository, "modules.json")
+    # The library takes a file that an outage withholds for one that does not exist, and goes on without it.
+    for name in _SETTINGS:
+        with suppress(InputError):
+            fetch(repository, name)
+    with suppress(InputError):  # An adapter has no weights under those names.
+        fetch_weights(repository)
+    options = {"device": "cpu", "trust_remote_code": False, "model_kwargs": {"dtype": torch.float32}}
+    loader = library().SentenceTransformer
     try:
-        modules = [(x["type"].rpartition(".")[2], x["path"]) for x in json.loads(path.read_bytes())]
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is not a list of modules: {error}") from error
-    kinds = [kind for kind, _ in modules]
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise InputError(f"{repository} has the modules {', '.join(kinds)}. slimgate knows Pooling and Normalize.")
-
-    pooling = read_json(fetch(repository, f"{modules[1][1]}/config.json"))
-    modes = pooling.get("pooling_mode") or [_POOLINGS.get(x, x) for x in pooling if "mode_" in x and pooling[x]]
-    modes = [modes] if isinstance(modes, str) else modes
-    if len(modes) != 1 or modes[0] not in _POOLINGS.values():
-        raise InputError(f"{repository} pools by {modes}. slimgate knows one of {', '.join(_POOLINGS.values())}.")
-    encoder, general = (_optional(repository, x) for x in ("sentence_bert_config", "config_sentence_transformers"))
-    prompts = _prompts(general)
-    if encoder.get("do_lower_case") or (prompts and not pooling.get("include_prompt", True)):
-        raise InputError(f"slimgate cannot follow do_lower_case or include_prompt=false, which {repository} has.")
-    return {"pooling": modes[0], "normalize": "Normalize" in kinds, "prompts": prompts}, encoder.get("max_seq_length")
+        return loader(str(repository), **options)
+    except Exception as error:  # The library's modules may raise anything.
+        raise InputError(f"sentence-transformers cannot load {repository}: {first_line(error)}") from error
 
 
-def _optional(repository: str | Path, name: str) -> dict[str, Any]:
-    try:
-        path = fetch(repository, f"{name}.json")
-    except InputError:
-        return {}
-    return read_json(path)
+def read_embedder(repository: str | Path) -> SavedEmbedder:
+    model = open_embedder(repository)
+    kinds = [type(module).__name__ for module in model]
+    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_AFTER_POOLING):
+        raise InputError(
+            f"{repository} has the modules {', '.join(kinds)}. "
+            f"slimgate follows a Transformer and a Pooling, and after them {', '.join(_AFTER_POOLING)}."
+        )
+    encoder, pooling = model[0], model[1]
+    if "message" in encoder.modality_config:
+        raise InputError(f"{repository} sends each text through its chat template, which slimgate cannot follow.")
+
+    prompts, layers = _prompts_by_role(model), _layers_after_pooling(model)
+    normalize = bool(layers) and layers[-1] == {"kind": "Normalize"}
+    modes = pooling.pooling_mode
+    settings = {"pooling": modes if isinstance(modes, str) else list(modes), "normalize": normalize, "prompts": prompts}
+    if layers := layers[:-1] if normalize else layers:
+        settings |= {"layers": layers, "layers_sha256": hash_tensors(weights_after_pooling(model))}
+    if model.truncate_dim:
+        settings["dimensions"] = model.truncate_dim
+    if model.similarity_fn_name != "cosine":
+        settings["similarity"] = model.similarity_fn_name
+
+    left_out = {} if pooling.include_prompt else prompts
+    counts = {role: int(model.preprocess(["a"], prompt=prompt)["prompt_length"]) for role, prompt in left_out.items()}
+    tokenization = {"sequence_length": model.max_seq_length}
+    if encoder.do_lower_case:
+        tokenization["files"] = save_tokenizer(model.tokenizer)
+    return SavedEmbedder(settings, tokenization, counts)
 
 
-def _prompts(config: dict[str, Any]) -> dict[str, str]:
-    """A text with no role gets the default one."""
-    named = config.get("prompts") or {}
-    usual = named.get(config.get("default_prompt_name"), "")
-    document = next((named[name] for name in _DOCUMENT_PROMPTS if name in named), usual)
-    return {role: x for role, x in {"": usual, "query": named.get("query", usual), "document": document}.items() if x}
+def weights_after_pooling(model: Any) -> dict[str, torch.Tensor]:
+    """Those of the `layers`, under their numbers."""
+    return torch.nn.Sequential(*_modules_after_pooling(model)).state_dict()
+
+
+def _modules_after_pooling(model: Any) -> list[Any]:
+    return [module for module in list(model)[2:] if type(module).__name__ != "Dropout"]
+
+
+def _layers_after_pooling(model: Any) -> list[dict[str, Any]]:
+    layers = []
+    for module in _modules_after_pooling(model):
+        layer: dict[str, Any] = {"kind": type(module).__name__}
+        if layer["kind"] == "Dense":
+            layer |= {"inputs": module.in_features, "outputs": module.out_features, "bias": module.bias}
+            layer |= {"activation": type(module.activation_function).__name__, "residual": module.use_residual}
+        elif layer["kind"] == "LayerNorm":
+            layer["inputs"] = module.dimension
+        layers.append(layer)
+    return layers
+
+
+def _prompts_by_role(model: Any) -> dict[str, str]:
+    """A text with no role gets the default prompt, and each other prompt is a role of its own."""
+    named = {name: prompt for name, prompt in model.prompts.items() if prompt}
+    roles = named | {
+        "": named.get(model.default_prompt_name),
+        "document": next((named[name] for name in _DOCUMENT_PROMPTS if name in named), None),
+    }
+    return {role: prompt for role, prompt in roles.items() if prompt}
