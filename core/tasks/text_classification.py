@@ -39,6 +39,9 @@ class TextClassification(OnTexts, Classification):
 
     def better_for(self, source: TeacherSource, config: DataConfig) -> str | None:
         """The files of an embedder, a reranker or a regressor also suit a classifier, so the data has a say."""
+        return self._scoring_task(source, config) or super().better_for(source, config)
+
+    def _scoring_task(self, source: TeacherSource, config: DataConfig) -> str | None:
         one_score = source.architecture.args.get("num_labels") == 1 and not source.origin.labels
         if not (one_score or source.embeds) or not (root := fresh_path(config.path)).exists():
             return None
