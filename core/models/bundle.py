@@ -22,7 +22,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.images import Preprocessing
-from slimgate.core.data.signature import Signature
+from slimgate.core.data.signature import ChannelScales, Signature
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.generation_files import GENAI_CONFIG, STOCK_FILES
@@ -72,6 +72,8 @@ class ModelSpec(Record):
     form: Form = Form()
     # Of outputs that may be in any unit: how far each varies among the training samples.
     spread: list[float] = Field(default=[], exclude_if=lambda spread: not spread)
+    # Of a module: the same for each channel of each output. Where they are absent, each output is one channel.
+    channels: list[ChannelScales] = Field(default=[], exclude_if=lambda channels: not channels)
     # Sites that a trial cut has shown to be unsafe, each with the reason.
     whole: dict[str, str] = Field(default={}, exclude_if=lambda whole: not whole)
     # Whether its layers are alike, and its folder is also one that transformers loads.
