@@ -122,7 +122,10 @@ def _tokenizer(classifies):
     single = "<s> $A </s>" if classifies else "<s> $A"
     tokenizer.post_processor = processors.TemplateProcessing(single, f"{single} $B:1", [("<s>", 0), ("</s>", 2)])
     special = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_max_length=64, **special)
+    names = ["input_ids", *(["token_type_ids"] if classifies else []), "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, model_max_length=64, model_input_names=names, **special
+    )
 
 
 def write_reviews(path, count=300):

@@ -83,7 +83,7 @@ class Task(Layout, ABC):
         """As `load_teacher`, for a task that needs more of the data than its classes."""
         return self.load_teacher(source, self.classes(data), size, keep_all_classes, train, data.seed)
 
-    def fitted(self, teacher: "Bundle", data: TrainingData) -> "Bundle":
+    def fitted(self, teacher: "Bundle", data: TrainingData, reporting: Split | None = None) -> "Bundle":
         """With what the files themselves say about their preprocessing."""
         return teacher
 

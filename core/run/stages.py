@@ -35,6 +35,7 @@ from slimgate.core.models.task import check_task, task_of
 from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.pruning.planner import NEGLIGIBLE
+from slimgate.core.reference.check import compare_with_library
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import has_batchnorm
 from slimgate.core.toolbox.checks import check_files
@@ -94,7 +95,7 @@ def load_teacher(
     lengths: str = "fixed",
 ) -> tuple[Bundle, bool]:
     teacher, untaught = task_of(source.architecture).teacher_for(source, data, input_size, keep_all_classes, train)
-    teacher = check_supported(teacher.spec.task.fitted(teacher, data))
+    teacher = check_supported(teacher.spec.task.fitted(teacher, data, reporting))
     for name, reason in list(teacher.structure.left_whole.items())[:_REASONS_SHOWN]:
         log.info("Left whole: %s (%s).", name, reason)
     if (more := len(teacher.structure.left_whole) - _REASONS_SHOWN) > 0:
@@ -103,6 +104,7 @@ def load_teacher(
         log.info("The data has no labels, so the student is judged by its agreement with the teacher.")
     for split in (data.train, data.holdout, reporting):
         open_reader(split, teacher.spec, torch.device("cpu")).check()
+    compare_with_library(source, teacher, data.train, untaught=untaught, resized=input_size is not None)
     return _with_lengths(teacher, data) if lengths == "data" else teacher, untaught
 
 

@@ -90,7 +90,7 @@ class Passages(OneRow):
     fields = ("query", "passage")
 
     def prepare(self, request: Request) -> Arrays:
-        return self.encoded(text_of(request, "query").strip(), text_of(request, "passage"))
+        return self.encoded(text_of(request, "query"), text_of(request, "passage"))
 
 
 class EmbeddedTexts(OneRow):

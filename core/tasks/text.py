@@ -49,6 +49,8 @@ class Encoder(Wrapper):
         return self.finish(output, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
 
     def encode(self, input_ids: torch.Tensor, attention_mask: Any, token_type_ids: Any) -> Any:
+        if token_type_ids is not None and getattr(self.model.config, "ignores_token_types", False):
+            token_type_ids = 0 * token_type_ids
         seen, types = attention_mask, {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         if self.biased:
             seen = attention_bias(attention_mask)[:, None, None].expand(-1, 1, input_ids.shape[1], -1)
@@ -62,9 +64,12 @@ class Encoder(Wrapper):
         return hasattr(self.model, "score")
 
     def _score_last(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """The library finds the last token by the padding's id, which many decoders lack or share with their end."""
+        """The library finds the last token by the padding's id alone, which many decoders lack."""
         given = {"input_ids": ids, "attention_mask": mask, "position_ids": token_positions(mask)}
         states = self.model.base_model(**given, use_cache=False, return_dict=True).last_hidden_state
+        if getattr(self.model.config, "skips_pad_token", False):
+            # Where an end token is also the padding, the library scores the token before it.
+            mask = mask * (ids != self.model.config.pad_token_id)
         is_last = (mask.cumsum(1) == mask.sum(1, keepdim=True)) * mask
         return self.model.score((states * is_last[..., None].to(states.dtype)).sum(1))
 
@@ -149,11 +154,15 @@ def as_encoder(listing: Listing, repository: str | Path, config: dict[str, Any])
 def with_tokenizer(listing: Listing, repository: str | Path, stays_in_bf16: bool = False) -> Listing:
     """Refuses what cannot be compressed before gigabytes are fetched, by a model with no memory behind its tensors."""
     config = hugging_face.configuration(listing.name, listing.args)
-    listing = replace(listing, preprocessing=read_tokenizer(hugging_face.library(), repository, config))
+    found, args = read_tokenizer(hugging_face.library(), repository, config), dict(listing.args)
     outline = _outline(listing)
     find_family(outline)
-    length = min(listing.preprocessing["sequence_length"], _count_positions(outline))
-    listing = replace(listing, preprocessing=listing.preprocessing | {"sequence_length": length})
+    found["sequence_length"] = min(found["sequence_length"], _count_positions(outline))
+    if found.pop("ignores_token_types", False):
+        args["ignores_token_types"] = True
+    if hasattr(outline.model, "score") and config.pad_token_id is not None:
+        args["skips_pad_token"] = True
+    listing = replace(listing, args=args, preprocessing=found)
     if stays_in_bf16 and 4 * count_weights(outline) > LARGE and listing.name in LIKE_LLAMA:
         make_compact(outline)
         listing = replace(listing, compact=True)

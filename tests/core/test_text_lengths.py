@@ -86,3 +86,19 @@ def test_a_special_token_that_the_model_lacks_is_read_as_text(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="has 23 tokens, the model 21"):
         load_model(tmp_path, [], image_size=LENGTH)
+
+
+def test_a_pair_gets_no_token_types_if_its_tokenizer_gives_none(tmp_path):
+    model = save_text_model(tmp_path, "bert")
+    tokenizer = retokenized(tmp_path, model_input_names=["input_ids", "attention_mask"])
+    teacher, encoded = teacher_of(tmp_path), tokenizer(SHORT, SHORT, return_token_type_ids=True)
+    inputs = teacher.spec.preprocessing.pad([encoded.input_ids], [encoded.token_type_ids])
+    torch.testing.assert_close(teacher.model(*inputs), model(**tokenizer(SHORT, SHORT, return_tensors="pt")).logits)
+
+
+def test_a_decoder_whose_end_is_its_padding_scores_the_token_before_that(tmp_path):
+    classifier = transformers.AutoModelForSequenceClassification
+    model = save_text_model(tmp_path, "llama", classifier, id2label={0: "BAD", 1: "GOOD"}, pad_token_id=2)
+    teacher, ids = teacher_of(tmp_path), [0, 7, 9, 2]
+    inputs = teacher.spec.preprocessing.pad([ids, [0, 5, 6, 7, 8, 2]])
+    torch.testing.assert_close(teacher.model(*inputs)[:1], model(torch.tensor([ids])).logits)

@@ -25,7 +25,10 @@ _TOKENIZER_SOURCES = (
 
 
 def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[str, Any]:
-    """Gives the fields of a `Tokenization`, whose `sequence_length` is the longest that the model takes."""
+    """Gives the fields of a `Tokenization`, whose `sequence_length` is the longest that the model takes.
+
+    `ignores_token_types` is for the architecture: a model whose tokenizer gives it no types was trained on zeros.
+    """
     # The library takes a file that an outage withholds for one that does not exist, and builds another tokenizer.
     for alternatives in _TOKENIZER_SOURCES:
         with suppress(InputError):
@@ -56,7 +59,11 @@ def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[st
         "token_types": getattr(config, "type_vocab_size", 1) > 1,
         "files": files,
     }
-    return fields | ({"truncation_side": "left"} if tokenizer.truncation_side == "left" else {})
+    if tokenizer.truncation_side == "left":
+        fields["truncation_side"] = "left"
+    if fields["token_types"] and "token_type_ids" not in tokenizer.model_input_names:
+        fields["ignores_token_types"] = True
+    return fields
 
 
 def save_tokenizer(tokenizer: Any) -> dict[str, str]:
