@@ -67,7 +67,10 @@ class EmbeddedReader(RowReader):
 
     def inputs_of(self, ids: list[list[int]], types: list[list[int]]) -> Inputs:
         """The texts take the roles in turn."""
-        return self._tokenization.pad(ids, prompts=[n % len(ROLES) for n in range(len(ids))]).to(self.device)
+        tokenization = self._tokenization
+        if tokenization.padded:
+            ids = [row + [tokenization.pad_id] * (tokenization.limit - len(row)) for row in ids]
+        return tokenization.pad(ids, prompts=[n % len(ROLES) for n in range(len(ids))]).to(self.device)
 
 
 def by_sample(truth: list[Row]) -> list[list[int]]:

@@ -87,6 +87,12 @@ class Tokenization(Record):
     def open_tokenizer(self, truncate: bool) -> Any:
         return self.encoder().cut if truncate else self.encoder().uncut
 
+    def bare_tokenizer(self) -> Any:
+        """One that neither cuts nor pads."""
+        tokenizer = self.open_tokenizer(truncate=False)
+        tokenizer.no_padding()
+        return tokenizer
+
     def encoder(self) -> Encoder:
         with needs_extra("transformers"):
             import tokenizers  # noqa: F401  Fail here, with the way to install it.

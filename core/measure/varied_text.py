@@ -36,7 +36,7 @@ def kept_on_varied_text(student: Predictor, teacher: Predictor, reader: Reader, 
 
 
 def _reads_english(tokenization: Tokenization) -> bool:
-    tokenizer = tokenization.open_tokenizer(truncate=False)
+    tokenizer = tokenization.bare_tokenizer()
     ids = tokenizer.encode(" ".join(varied_texts()), add_special_tokens=False).ids
     model = json.loads(tokenization.files[TOKENIZER])["model"]
     unknown = tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
@@ -45,7 +45,7 @@ def _reads_english(tokenization: Tokenization) -> bool:
 
 def _batches(reader: TextReader, tokenization: Tokenization) -> Iterator[Inputs]:
     """The texts of a batch are cut to one length, so that their outputs have a mean at every token."""
-    tokenizer = tokenization.open_tokenizer(truncate=False)
+    tokenizer = tokenization.bare_tokenizer()
     texts = sorted(varied_texts(), key=len, reverse=True)
     room = tokenization.longest_served - tokenizer.num_special_tokens_to_add(reader.reads_pairs)
     query_tokens = min(_QUERY_TOKENS, room // 2) if reader.reads_pairs else 0

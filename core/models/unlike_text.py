@@ -18,7 +18,7 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.data.tokens import TextReader, Tokenization
 
 _SHORTEST, _LONGEST = 8, 512  # In tokens.
-_TEMPLATE_TEXTS = 500
+_TEMPLATE_TEXTS, _TEMPLATE_CHARACTERS = 500, 2000
 _COMMON_TOKENS = 50
 _TOPIC_TOKENS = 100
 _KEPT, _ON_TOPIC = 0.7, 0.6  # The share of the common tokens that stay, and that of the others that are on the topic.
@@ -34,7 +34,9 @@ class UnlikeText:
     def __init__(self, reader: TextReader, tokenization: Tokenization, embeddings: torch.Tensor) -> None:
         """`reader` has the training text, and `embeddings` the teacher's vector for each token."""
         self._reader, self._tokenization, self._embeddings = reader, tokenization, embeddings.detach()
-        self._tokenizer = tokenization.open_tokenizer(truncate=False)
+        self._tokenizer = tokenization.bare_tokenizer()
+        samples = [reader.split.samples[index] for index in reader.spread(_TEMPLATE_TEXTS)]
+        self._texts = [" ".join(sample.texts)[:_TEMPLATE_CHARACTERS] for sample in samples]
 
     def batch(self, tokens: int, rng: np.random.Generator) -> Inputs:
         """Gives about so many tokens, in texts of one length. Short and long lengths come equally often."""
@@ -82,7 +84,7 @@ class UnlikeText:
     @cached_property
     def _frame(self) -> Any:
         """The special tokens around a text or a pair, with one token in the place of each text."""
-        word = self._tokenizer.encode("a", add_special_tokens=False)
+        word = self._tokenizer.encode(self._texts[0], add_special_tokens=False)
         word.truncate(1)
         return self._tokenizer.post_process(word, word if self._reader.reads_pairs else None)
 
@@ -94,9 +96,7 @@ class UnlikeText:
     @cached_property
     def _template(self) -> tuple[np.ndarray, np.ndarray]:
         """Some training text as one run of tokens, and which of those are common ones."""
-        samples = self._reader.split.samples
-        texts = [" ".join(samples[index].texts)[:2000] for index in self._reader.spread(_TEMPLATE_TEXTS)]
-        encoded = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        encoded = self._tokenizer.encode_batch(self._texts, add_special_tokens=False)
         tokens = np.concatenate([text.ids for text in encoded]).astype(int)
         common = [token for token, _ in Counter(tokens.tolist()).most_common(_COMMON_TOKENS)]
         return tokens, np.isin(tokens, common)

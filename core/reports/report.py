@@ -260,7 +260,7 @@ def build_report(
         shortcuts=[*filter(None, [precision.alone]), *(x for journal in journals.values() for x in journal.shortcuts)],
     )
     warning = _REPLACED.format(shipped.precision) if replaced else lost_to_shortcut(report)
-    return _with_quality_verdict(report.model_copy(update={"shortcut_warning": warning}))
+    return with_quality_verdict(report.model_copy(update={"shortcut_warning": warning}))
 
 
 def lost_to_shortcut(report: Report) -> str | None:
@@ -277,7 +277,7 @@ def lost_to_shortcut(report: Report) -> str | None:
     )
 
 
-def _with_quality_verdict(report: Report) -> Report:
+def with_quality_verdict(report: Report) -> Report:
     limit, miss, warning = report.target.max_drop, None, None
     if limit is not None:
         too_much = f"the quality dropped by {report.drop_in_words}, and the limit was {limit:g}"

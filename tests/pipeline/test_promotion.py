@@ -273,3 +273,9 @@ def test_the_lock_of_a_dead_process_is_taken_over(model, monkeypatch, messages):
     assert model.run(reader(3)).decision == "promoted"
     assert "taking the lock over" in messages.text
     assert not [x for x in MlflowClient().search_registered_models() if x.name.endswith(lock.LOCK_SUFFIX)]
+
+
+def test_a_student_that_collapses_on_unlike_text_waits_for_a_person(model):
+    outcome = model.run(reader(3), kept_on_unlike_text=0.2)
+    assert (outcome.decision, "keeps only 20%" in outcome.reason) == ("pending", True)
+    assert model.run(reader(2), kept_on_unlike_text=0.8).decision == "promoted"
