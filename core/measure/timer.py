@@ -185,7 +185,12 @@ def timed_requests(spec: ModelSpec, workload: Workload) -> list[Arrays]:
     # A batch is padded to its longest text. Neighbours differ, as requests do.
     shares = ((7 * np.arange(_LENGTHS) % _LENGTHS + 0.5) / _LENGTHS) ** (1 / workload.batch_size)
     lengths = np.quantile(known, shares, method="nearest")
-    return [{name: x[:, :length].copy() if x.ndim > 1 else x for name, x in whole.items()} for length in lengths]
+    return [{name: _with_length(x, length) if x.ndim > 1 else x for name, x in whole.items()} for length in lengths]
+
+
+def _with_length(tokens: np.ndarray, length: int) -> np.ndarray:
+    """A text may be longer than the workload's own length, and then the tokens are repeated."""
+    return np.ascontiguousarray(tokens[:, np.arange(length) % tokens.shape[1]])
 
 
 def time_against(
