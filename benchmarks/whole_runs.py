@@ -44,7 +44,7 @@ def run_slimgate(folder: Path, keys: dict[str, Any], *flags: str) -> Outcome:
     with subprocess.Popen(command, cwd=folder) as process:
         _, status, usage = os.wait4(process.pid, 0)
     seconds, status, path = time.perf_counter() - start, os.waitstatus_to_exitcode(status), folder / "out/report.json"
-    if status not in (0, 3):
+    if status not in (0, 3, 75):
         raise SystemExit(f"{' '.join(command)} failed.")
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Outcome(status, seconds, peak_bytes, json.loads(path.read_text()) if path.exists() else None)

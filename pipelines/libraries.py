@@ -1,15 +1,16 @@
 """How ZenML and MLflow are set up, wherever a run takes place. They read their variables on import."""
 
 import gc
-import io
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
+
+from slimgate.core.base.secrets import redact, redacting_errors
 
 # Capturing the terminal would break the progress bars, and the figures travel as artifacts.
 RUN_OPTIONS: dict[str, Any] = dict.fromkeys(
@@ -28,12 +29,35 @@ class _Handler(logging.Handler):
         tqdm.write(f"{indent}{label}{record.getMessage()}", file=sys.stderr)
 
 
+class _RedactingStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redact(text))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def redacted_terminal(prints_data: bool = False) -> Iterator[None]:
+    """Also covers what libraries and the user's code print. Answers and JSON on the standard output are exact."""
+    errors, output = (cast(TextIO, _RedactingStream(stream)) for stream in (sys.stderr, sys.stdout))
+    with redacting_errors(), redirect_stderr(errors), nullcontext() if prints_data else redirect_stdout(output):
+        yield
+
+
 def own_the_terminal(verbose: bool) -> None:
     """Show slimgate's own messages, and keep those of libraries away."""
     log = logging.getLogger("slimgate")
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # An ASCII locale must not fail a finished run over a ×.
     os.environ["ZENML_ENABLE_RICH_TRACEBACK"] = "false"
     if not verbose:

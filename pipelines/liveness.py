@@ -18,7 +18,8 @@ from mlflow import MlflowClient
 from slimgate.core.base.progress import log
 from slimgate.pipelines.saved_view import add_view
 from slimgate.pipelines.workspace import Workspace
-from slimgate.steps.faults import explain_outage, tracking_address
+from slimgate.steps.alerts import alerting_if_failed, post
+from slimgate.steps.faults import cause_of, tracking_address
 from slimgate.steps.tracking import tags
 
 _DIED = "The process ended without a word: it was killed, or its machine stopped."
@@ -45,15 +46,14 @@ def live_run(workspace: Workspace, experiment: str, name: str, more_tags: dict[s
         with workspace.lock():
             write(status="KILLED", error=_DIED)
         try:
-            run = LiveRun(key, start_run(experiment_id, name, more_tags | {tags.RUN_KEY: key}))
-            yield run
-            MlflowClient().set_terminated(run.mlflow_id)
+            with alerting_if_failed(f"The run {key} ({name})"):
+                run = LiveRun(key, start_run(experiment_id, name, more_tags | {tags.RUN_KEY: key}))
+                yield run
+                MlflowClient().set_terminated(run.mlflow_id)
         except BaseException as error:
-            stopped, outage = isinstance(error, KeyboardInterrupt), explain_outage(error)
-            cause = "It was stopped by a signal." if stopped else outage or str(error) or repr(error)
             # The cause matters more than a failure to record it. The note then stays, for the next command.
             with suppress(Exception):
-                write(status="KILLED" if stopped else "FAILED", error=cause[:2000])
+                write(status="KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED", error=cause_of(error))
                 _close(workspace, note)
             raise
         _remove(note)
@@ -85,6 +85,8 @@ def _close(workspace: Workspace, note: Path) -> bool:
         if run.info.status == "RUNNING":
             client.set_tag(run.info.run_id, tags.ERROR, facts["error"])
             client.set_terminated(run.info.run_id, facts["status"])
+    if facts["error"] == _DIED:  # A run that ended in any other way has told of that itself.
+        post(f"The run {note.stem} failed. {_DIED}")
     _remove(note)
     return True
 

@@ -17,7 +17,7 @@ from slimgate.pipelines.runner import run_pipeline
 from slimgate.pipelines.sweep_plot import plot_sweep
 from slimgate.pipelines.variants import Variant
 from slimgate.pipelines.workspace import Workspace
-from slimgate.steps.faults import explain_outage
+from slimgate.steps.faults import cause_of, explain_outage
 from slimgate.steps.tracking import tags
 
 SUMMARY, PLOT = "sweep.json", "sweep.png"
@@ -69,7 +69,7 @@ def _check_output(variants: Sequence[Variant], out: Path) -> None:
 def _summarise(outcomes: list[Outcome], run_id: str, out: Path) -> None:
     def describe(outcome: Outcome) -> dict[str, Any]:
         if not isinstance(outcome.result, Report):
-            return {"values": outcome.variant.values, "error": str(outcome.result)}
+            return {"values": outcome.variant.values, "error": cause_of(outcome.result)}
         figures = outcome.result.model_dump(mode="json", include=_FIGURES)
         return {"values": outcome.variant.values, "folder": outcome.variant.folder, **figures}
 

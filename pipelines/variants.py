@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.secrets import conceal
 from slimgate.core.config.recipe import Recipe
 from slimgate.pipelines.recipes import load_recipe
 
@@ -53,8 +54,21 @@ def list_variants(source: str | None, fixed: Mapping[str, Any], axes: Mapping[st
     for number, combination in enumerate(itertools.product(*axes.values()), start=1):
         chosen = dict(zip(axes, combination, strict=True))
         recipe = load_recipe(source, {**fixed, **chosen, "promotion.mode": "off"})
-        variants.append(Variant(number, {key: value for key, value in chosen.items() if len(axes[key]) > 1}, recipe))
+        # These go into the names of runs and folders.
+        differing = {key: _without_secrets(key, value) for key, value in chosen.items() if len(axes[key]) > 1}
+        variants.append(Variant(number, differing, recipe))
     return variants
+
+
+def _without_secrets(key: str, value: Any) -> Any:
+    """Any part of the key may say that the value is a secret, as in `data.args.credentials.user`."""
+    names = key.split(".")
+    for name in reversed(names):
+        value = {name: value}
+    value = conceal(value, "")
+    for name in names:
+        value = value[name]
+    return value
 
 
 def _spell(values: Mapping[str, Any]) -> str:

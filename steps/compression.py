@@ -23,7 +23,7 @@ from slimgate.core.run.stage import Stage
 from slimgate.core.run.table import STAGES
 from slimgate.core.toolbox.checks import Digest
 from slimgate.steps import materializers  # The import registers them.
-from slimgate.steps.alerts import alerting_if_withheld
+from slimgate.steps.boundary import step_boundary
 from slimgate.steps.cache_volume import check_cache_volume
 from slimgate.steps.checkpoints import checkpoint
 from slimgate.steps.code import Code
@@ -44,9 +44,10 @@ def fingerprint(
     Annotated[Hardware, "hardware"],
 ]:
     heading("Fingerprinting the data, the teacher and this machine")
-    check_cache_volume()
-    source, data, reporting = stages.fingerprint(recipe, locate)
-    return source, data, reporting, Code.here(source.code_sha256), identify_hardware()
+    with step_boundary():
+        check_cache_volume()
+        source, data, reporting = stages.fingerprint(recipe, locate)
+        return source, data, reporting, Code.here(source.code_sha256), identify_hardware()
 
 
 def declare(function: Any, signature: Signature) -> Any:
@@ -74,10 +75,11 @@ def _step_of(stage: Stage) -> BaseStep:
     def entrypoint(**inputs: Any) -> Any:
         clock = inputs["data"].clock if "data" in inputs else None
         heading(stage.title.format(**inputs) + (f" ({clock})" if clock else ""))
-        inputs |= {name: find_again(value) for name, value in inputs.items() if isinstance(value, TeacherSource)}
-        with checkpoint() if "checkpoint" in own.parameters else nullcontext() as path, alerting_if_withheld():
-            given = inputs | {"checkpoint": path}
-            outputs = stage.function(**{name: given[name] for name in own.parameters if name in given})
+        with step_boundary():
+            inputs |= {name: find_again(value) for name, value in inputs.items() if isinstance(value, TeacherSource)}
+            with checkpoint() if "checkpoint" in own.parameters else nullcontext() as path:
+                given = inputs | {"checkpoint": path}
+                outputs = stage.function(**{name: given[name] for name in own.parameters if name in given})
         if stage.artifacts[1:]:
             return outputs[0], *outputs[1:]  # ZenML reads the source, and looks for a tuple.
         return outputs

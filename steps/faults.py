@@ -5,6 +5,7 @@ import re
 import tempfile
 
 from slimgate.core.base.errors import causes
+from slimgate.core.base.secrets import redact, without_credentials
 
 _DISK_FULL = re.compile(
     r"No space left on device|Disk quota exceeded|database or disk is full|No usable temporary directory", re.IGNORECASE
@@ -13,6 +14,7 @@ _REQUEST_FAILED = re.compile(r"API request to .* failed with")
 _CAUSE = re.compile(
     r"Connection refused|timed out|Failed to resolve|certificate verify failed|error code \d+|\d+ error"
 )
+_LONGEST_CAUSE = 2000  # In characters.
 _NOTHING_LOST = "Finished steps are kept, so repeating the command goes on from there."
 
 
@@ -29,9 +31,12 @@ def explain_outage(error: BaseException) -> str | None:
     return None
 
 
+def cause_of(error: BaseException) -> str:
+    """Why a run ended, in words that may be stored and sent."""
+    if isinstance(error, KeyboardInterrupt):
+        return "It was stopped by a signal."
+    return redact(explain_outage(error) or str(error) or repr(error))[:_LONGEST_CAUSE]
+
+
 def tracking_address() -> str:
     return without_credentials(os.environ.get("MLFLOW_TRACKING_URI", "")).rstrip("/")
-
-
-def without_credentials(text: str) -> str:
-    return re.sub(r"//[^/\s]*@", "//", text)

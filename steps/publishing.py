@@ -21,7 +21,8 @@ from slimgate.core.reports.report import CUT, TEACHER, Report, build_report
 from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
-from slimgate.steps.alerts import alert_of, alerting_if_withheld
+from slimgate.steps.alerts import alert_of
+from slimgate.steps.boundary import step_boundary
 from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.code import Code
 from slimgate.steps.compression import declare
@@ -73,7 +74,6 @@ def publish(
     """Logs into a new MLflow run or, if the caller has opened one and will end it, into that."""
     given = locals() | later
     heading("Publishing to MLflow")
-    remove_checkpoints()
     stages = {stage.journal: x for stage in STAGES if stage.journal and (x := given.get(stage.artifacts[-1]))}
     report = build_report(
         recipe.target, shipped, precision, pruned_timing, timing, evaluation, stages, profile, throughput
@@ -93,7 +93,9 @@ def publish(
     }
     journals = {_CURVE_NAMES.get(stage, stage): history for stage, history in stages.items()}
 
-    with runs.joined(mlflow_run_id, recipe, *run_identity(get_step_context().pipeline_run)) as run_id:
+    identity = run_identity(get_step_context().pipeline_run)
+    with step_boundary(), runs.joined(mlflow_run_id, recipe, *identity) as run_id:
+        remove_checkpoints()
         name = model_name(recipe)
         version = f"models:/{name}/{register(run_id, name, shipped, report, recipe, lineage)}"
         report = report.model_copy(update=step_outcomes() | {"mlflow_run_id": run_id, "registered_model": version})
@@ -111,10 +113,10 @@ def promote(
 ) -> Annotated[Report, "final_report"]:
     heading("Deciding on promotion")
     run_id, (_, name, number) = str(report.mlflow_run_id), str(report.registered_model).split("/")
-    with alerting_if_withheld():
+    with step_boundary():
         promotion = consider(name, int(number), recipe, teacher, reporting)
-    report = report.model_copy(update=step_outcomes() | {"promotion": promotion})
-    runs.set_tags(run_id, {tags.DECISION: promotion.decision, tags.REASON: promotion.reason})
-    runs.log_report(run_id, report)
+        report = report.model_copy(update=step_outcomes() | {"promotion": promotion})
+        runs.set_tags(run_id, {tags.DECISION: promotion.decision, tags.REASON: promotion.reason})
+        runs.log_report(run_id, report)
     alert_of(report, recipe.promotion)
     return report

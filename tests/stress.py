@@ -44,7 +44,7 @@ def kills(folder, rng):
         for moment in moments if seed else [None, *moments[:-1]]:
             how, longest = rng.choice([signal.SIGKILL] * 2 + [signal.SIGTERM]), 0.8
             # A signal that comes too late does not count.
-            while (status := _attempt(project, command, moment, rng.uniform(0, longest), how)) in (0, 3):
+            while (status := _attempt(project, command, moment, rng.uniform(0, longest), how)) in (0, 3, 75):
                 moment, longest = REGISTRY[0], longest / 2
             assert status in (-signal.SIGKILL, -signal.SIGTERM, 143), project.output
             done += 1
@@ -100,7 +100,7 @@ def at_once(folder, rng):
     processes = [project.start(project.command(seed=seed)) for seed in (0, 0, 1, 2)]
     for process in processes:
         output = process.communicate()[0]
-        assert process.returncode in (0, 3), output
+        assert process.returncode in (0, 3, 75), output
     assert [run.info.status for run in project.runs()] == ["FINISHED"] * 4
     Stored.open(folder / "out")
     print("Four runs at once in a new workspace all finished.")

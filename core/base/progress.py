@@ -10,7 +10,16 @@ from typing import Protocol, TypeVar
 
 from tqdm import tqdm
 
+from slimgate.core.base.secrets import redact
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    return True
+
+
 log = logging.getLogger("slimgate")
+log.addFilter(_without_secrets)
 
 _WORTH_A_LINE = 10  # Seconds.
 

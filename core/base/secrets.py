@@ -28,7 +28,7 @@ _REFERENCE = re.compile(r"\$\{(?:(?P<kind>env|json):)?(?P<name>[A-Za-z_][A-Za-z0
 _PASSWORD_NAME = re.compile(r"(password|passwd|passphrase|secret|(^|_)(pass|pwd|pw|pin))$")
 _CREDENTIAL_NAME = re.compile(
     r"(token|credentials?|(^|_)(auth|authorization|bearer|cookie|creds|jwt|webhook|webhook_url)"
-    r"|(api|access|account|app|auth|client|encryption|licen[cs]e|private|secret|subscription)_?key(_id)?)s?$"
+    r"|(api|access|account|app|auth|client|encryption|licen[cs]e|private|secret|subscription)_?key)s?$"
 )
 _TOKENIZER_NAME = re.compile(r"(^|_)(bos|class|cls|end|eos|mask|pad|sep|special|start|stop|unk)_?tokens?$|_tokens$")
 # A plain `key` is as often the name of a column, so there the value decides.
@@ -116,11 +116,10 @@ def _look_up(variable: str) -> str:
 
 def redact(text: str) -> str:
     """Without the secrets that this process knows of, and without anything that has the form of one."""
-    for secret in sorted(_known_secrets(), key=len, reverse=True):
-        if len(secret) >= _SHORTEST_WITHIN_WORDS:
-            text = text.replace(secret, _HIDDEN)
-        elif secret in text:
-            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", _HIDDEN, text)
+    stand_ins = {secret: stand_in for secret, stand_in in _known_secrets().items() if secret in text}
+    if stand_ins:
+        longest_first = sorted(stand_ins, key=len, reverse=True)
+        text = re.sub("|".join(map(_pattern_of, longest_first)), lambda found: stand_ins[found[0]], text)
     return _replace_within(text, lambda _: _HIDDEN)
 
 
@@ -147,21 +146,34 @@ def redacting_errors() -> Iterator[None]:
         raise clean from None
 
 
-def _known_secrets() -> set[str]:
-    """Each in the spellings that a message may have: plain, as in a URL, and as Python and JSON quote it."""
-    secrets = set()
+def _known_secrets() -> dict[str, str]:
+    """Each with what is shown in its place."""
+    stand_ins = {}
     for variable, value in list(os.environ.items()):
-        is_given = variable in _revealed or variable.startswith(OWN_VARIABLES)
-        if is_given or (variable != "PWD" and _is_secret(variable, value)):
-            secrets.add(value)
-        if is_given or "://" in value:
-            secrets.update(found[1] for pattern in _WITHIN_TEXT for found in pattern.finditer(value))
-    spellings = set()
-    for secret in secrets:
-        raw = os.fsencode(secret)
-        spellings |= {secret, secret.strip(), unquote(secret), quote(raw, safe=""), quote_plus(raw)}
-        spellings |= {repr(secret)[1:-1], json.dumps(secret)[1:-1]}
+        is_ours = variable.startswith(OWN_VARIABLES)
+        if is_ours or (variable != "PWD" and _is_secret(variable, value) and value.lower() not in ("true", "false")):
+            stand_ins |= dict.fromkeys(_spellings(value), _HIDDEN)
+        elif variable in _revealed:
+            # It may be a plain path, and then the reader of a message needs to know which.
+            stand_ins |= dict.fromkeys(_spellings(value), f"${{env:{variable}}}")
+        if is_ours or variable in _revealed or "://" in value:
+            for found in (found for pattern in _WITHIN_TEXT for found in pattern.finditer(value)):
+                stand_ins |= dict.fromkeys(_spellings(found[1]), _HIDDEN)
+    return stand_ins
+
+
+def _spellings(secret: str) -> set[str]:
+    """Those that a message may have: plain, as in a URL, and as Python and JSON quote it."""
+    raw = os.fsencode(secret)
+    in_urls = {unquote(secret), quote(raw, safe=""), quote_plus(raw)}
+    spellings = {secret, secret.strip(), *in_urls, repr(secret)[1:-1], json.dumps(secret)[1:-1]}
     return {spelling for spelling in spellings if len(spelling) >= _SHORTEST_SECRET}
+
+
+def _pattern_of(secret: str) -> str:
+    if len(secret) >= _SHORTEST_WITHIN_WORDS:
+        return re.escape(secret)
+    return rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
 
 
 def _replace_within(text: str, replacement: Callable[[str], str]) -> str:

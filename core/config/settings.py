@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.secrets import conceal, expand
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.config.section import Section
 
@@ -16,6 +18,7 @@ Root = TypeVar("Root", bound=Section)
 
 _RIVAL_TARGET = {"target.speedup": "target.latency_ms", "target.latency_ms": "target.speedup"}
 _FLAG_OF_KEY = {"model.id": "--model", "data.path": "--data"}
+_IMPORT_PATH = re.compile(r"[\w.]+:\w+")
 
 
 def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
@@ -27,7 +30,29 @@ def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe
         if rival and value is not None and rival not in overrides:
             _assign(values, rival, None)
         _assign(values, key, value)
-    return validate(Recipe, values)
+    return validate(Recipe, _without_secrets(values))
+
+
+def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    """Recipes are stored, so what goes to the user's own code stays a reference to the environment until it is used.
+
+    slimgate reads all other settings itself, and so their references are replaced now.
+    """
+    model = values["model"] if isinstance(values["model"], dict) else {}
+    builder = str(expand(model.get("architecture") or model.get("id")))
+    is_own_module = _IMPORT_PATH.fullmatch(builder) and not builder.startswith("torchvision:")
+
+    def settle(key: str, value: Any) -> Any:
+        if key == "data.args" or (key == "model.args" and is_own_module):
+            return conceal(value, "args")
+        if key == "model.args":
+            return conceal(expand(value), "args")
+        if isinstance(value, dict):
+            return {name: settle(f"{key}.{name}".removeprefix("."), inner) for name, inner in value.items()}
+        value = expand(value)
+        return conceal(value, key) if isinstance(value, str) and "://" in value else value
+
+    return settle("", values)
 
 
 def validate(root: type[Root], values: Mapping[str, Any]) -> Root:

@@ -8,8 +8,9 @@ from importlib import import_module, metadata
 from typing import NoReturn
 
 from slimgate.core.base.errors import Fault, InputError, Withheld
-from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED, INTERRUPTED, MISSED, TERMINATED
-from slimgate.steps.faults import explain_outage, without_credentials
+from slimgate.pipelines.libraries import redacted_terminal
+from slimgate.pipelines.status import BAD_INPUT, BUSY, DONE, FAILED, INTERRUPTED, TERMINATED
+from slimgate.steps.faults import explain_outage
 
 _COMMANDS = (  # Each is a module of this package, whose `execute` gives the exit status unless that is always DONE.
     *("init", "run", "sweep", "inspect", "ui", "runs", "compare", "models", "promote", "rollback", "benchmark"),
@@ -32,13 +33,17 @@ def build_parser() -> argparse.ArgumentParser:
         module = import_module(f"slimgate.pipelines.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        command.set_defaults(execute=module.execute)
+        command.set_defaults(execute=module.execute, prints_answers=name == "predict")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    with redacted_terminal(prints_data=arguments.prints_answers or getattr(arguments, "json", False)):
+        return _execute(arguments)
 
+
+def _execute(arguments: argparse.Namespace) -> int:
     usual = signal.signal(signal.SIGTERM, _terminate)
     try:
         return arguments.execute(arguments) or DONE
@@ -46,9 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("slimgate: interrupted", file=sys.stderr)
         return TERMINATED if isinstance(stop, _Terminated) else INTERRUPTED
     except Withheld as error:
-        again = "Nothing is promoted or written. The same command, on a quieter machine, goes on from this timing."
+        again = "Nothing is promoted or written. The same command, on a quieter machine, goes on from there."
         print(f"slimgate: {error} {again}", file=sys.stderr)
-        return MISSED
+        return BUSY
     except Exception as error:
         outage = explain_outage(error)
         if not (message := outage or _explain(error)):
@@ -64,7 +69,7 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, InputError | Fault | FloatingPointError | MemoryError):
         return str(error) or "Out of memory."
     library = type(error).__module__.partition(".")[0]
-    return f"MLflow says: {without_credentials(str(error))}" if library in _OF_MLFLOW else None
+    return f"MLflow says: {error}" if library in _OF_MLFLOW else None
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -1,6 +1,7 @@
 """Compress a model, record the run in MLflow, and promote the result if it is better."""
 
 import argparse
+import platform
 from pathlib import Path
 
 from slimgate.pipelines.cli.options import (
@@ -12,6 +13,7 @@ from slimgate.pipelines.cli.options import (
 )
 from slimgate.pipelines.libraries import importing, own_the_terminal
 from slimgate.pipelines.status import DONE, MISSED
+from slimgate.steps.alerts import alerting_if_failed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    # For what goes wrong before the run has a name, such as a bad recipe or a server that is down.
+    with alerting_if_failed(f"A run of {arguments.recipe or arguments.model} on {platform.node()}"):
+        return _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     recipe, out = read_recipe(arguments), Path(arguments.out).expanduser()
     own_the_terminal(arguments.verbose)
     with importing():

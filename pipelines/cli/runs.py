@@ -3,10 +3,13 @@
 import argparse
 import itertools
 import json
+import textwrap
 from typing import Any
 
 from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, at_least, open_tracking
 from slimgate.pipelines.cli.terminal import local_time, print_table
+
+_LONGEST_CAUSE = 400  # In characters.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +31,8 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(runs, indent=2))
     else:
-        print_table(("id", "started", "name", "outcome", "speed-up", "quality", "version"), map(_row, runs), (4,))
+        header = ("id", "started", "name", "outcome", "speed-up", "quality", "version", "cause")
+        print_table(header, map(_row, runs), right=(4,))
 
 
 def _row(run: dict[str, Any]) -> tuple[object, ...]:
@@ -47,4 +51,14 @@ def _row(run: dict[str, Any]) -> tuple[object, ...]:
         f"{metrics['speedup']:.2f}×" if "speedup" in metrics else None,
         next((form.format(metrics[name]) for name, form in forms.items() if name in metrics), None),
         run["version"] and f"{run['version'].removeprefix('models:/')} {run['decision'] or ''}",
+        _cause(run),
     )
+
+
+def _cause(run: dict[str, Any]) -> str | None:
+    """Why the run failed, missed its target or did not put its version into service."""
+    if run["error"]:
+        return textwrap.shorten(run["error"], _LONGEST_CAUSE, placeholder=" … (--json has the rest)")
+    if missed := (run["verdict"] or "").partition(": ")[2]:
+        return missed
+    return run["reason"] if run["decision"] in ("pending", "incomparable", "rejected") else None

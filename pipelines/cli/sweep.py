@@ -1,6 +1,7 @@
 """Run a recipe at several targets, precisions or other settings: --speedup 1.5,2,3."""
 
 import argparse
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ from slimgate.core.base.errors import InputError, Withheld
 from slimgate.pipelines.cli import options
 from slimgate.pipelines.cli.terminal import print_table
 from slimgate.pipelines.libraries import importing, own_the_terminal
-from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED, MISSED
+from slimgate.pipelines.status import BAD_INPUT, BUSY, DONE, FAILED, MISSED
+from slimgate.steps.alerts import alerting_if_failed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    with alerting_if_failed(f"A sweep on {platform.node()}"):
+        return _sweep(arguments)
+
+
+def _sweep(arguments: argparse.Namespace) -> int:
     from slimgate.pipelines.variants import list_variants
     from slimgate.pipelines.workspace import Workspace
 
@@ -42,14 +49,14 @@ def execute(arguments: argparse.Namespace) -> int:
             statuses.add(DONE if result.target_met else MISSED)
         elif isinstance(result, Withheld):
             rows.append((outcome.variant, "", "", "", "WITHHELD", str(result)))
-            statuses.add(MISSED)
+            statuses.add(BUSY)
         else:
             rows.append((outcome.variant, "", "", "", "FAILED", str(result)))
             statuses.add(BAD_INPUT if isinstance(result, InputError) else FAILED)
     print_table(("", "speed-up", "latency", "quality", "target", "version"), rows)
     print(f"Files:    {out / PLOT}, and a folder for each run\nMLflow:   {where_to_look(arguments.workspace)}")
     print("No alias has moved. `slimgate promote NAME VERSION` puts your choice into service.")
-    return next(status for status in (FAILED, BAD_INPUT, MISSED, DONE) if status in statuses)
+    return next(status for status in (FAILED, BAD_INPUT, BUSY, MISSED, DONE) if status in statuses)
 
 
 def _read_axes(arguments: argparse.Namespace) -> dict[str, list[Any]]:

@@ -6,7 +6,9 @@ from zenml.client import Client
 
 from slimgate.core.base.errors import Fault, InputError, Withheld
 from slimgate.core.config.recipe import Recipe
+from slimgate.steps.alerts import alert_of_failed_run
 from slimgate.steps.context import fail_run, run_identity
+from slimgate.steps.faults import cause_of
 
 
 def failure_of(run_id: UUID, otherwise: str) -> Exception:
@@ -20,7 +22,18 @@ def failure_of(run_id: UUID, otherwise: str) -> Exception:
     return Fault(f"The run failed. {otherwise}")
 
 
-def record_failure(run_id: UUID, cause: str, status: str = "FAILED") -> None:
+def record_failure(run_id: UUID, error: BaseException) -> None:
+    """Tells someone first, as the cause may be that MLflow is down."""
+    alert_of_failed_run(Client().get_pipeline_run(run_id), error)
+    _record_end(run_id, cause_of(error), "FAILED")
+
+
+def record_stop(run_id: UUID, cause: str) -> None:
+    """For a run that a person has ended, who needs no alert."""
+    _record_end(run_id, cause, "KILLED")
+
+
+def _record_end(run_id: UUID, cause: str, status: str) -> None:
     # Imported here so that a pod whose run goes well does not wait for MLflow.
     from mlflow import MlflowClient
 
@@ -34,5 +47,5 @@ def record_failure(run_id: UUID, cause: str, status: str = "FAILED") -> None:
     recipe = Recipe.model_validate(steps["fingerprint"].config.parameters["recipe"])
     client, tracked = MlflowClient(), keyed_run(recipe, *run_identity(run))
     if tags.ERROR not in client.get_run(tracked).data.tags:
-        client.set_tag(tracked, tags.ERROR, cause[:2000])
+        client.set_tag(tracked, tags.ERROR, cause)
         client.set_terminated(tracked, status)

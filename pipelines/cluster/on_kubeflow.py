@@ -31,15 +31,16 @@ from zenml.stack import Stack
 
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.progress import heading
+from slimgate.core.base.secrets import referenced_variables
 from slimgate.pipelines.cluster.connection import ask
 from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_KEY, ZENML_SECRET, Deployment
 from slimgate.pipelines.cluster.orchestrator import POLL_SECONDS, Orchestrator, for_pods
-from slimgate.pipelines.cluster.placement import GPU, POD_COMMAND
+from slimgate.pipelines.cluster.placement import GPU, POD_COMMAND, RUN_VARIABLE
+from slimgate.steps.alerts import WEBHOOK
 from slimgate.steps.cache_volume import IMAGE_GROUP
 
 _RUN, _RECURRING_RUN = "kfp_run", "kfp_recurring_run"  # Keys of ZenML's metadata.
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
-RUN_VARIABLE = "SLIMGATE_KFP_RUN"
 _RETRY_SECONDS = 14 * 24 * 3600
 # KFP cannot pass a whole Secret, only keys that it is told of.
 _CREDENTIALS = (
@@ -169,6 +170,9 @@ class KubeflowFlavor(BaseOrchestratorFlavor):
 def write_ir(
     snapshot: PipelineSnapshotResponse, pods: dict[str, KubernetesPodSettings], environment: dict[str, str], path: Path
 ) -> None:
+    referenced = referenced_variables([step.config.parameters for step in snapshot.step_configurations.values()])
+    credentials = [*_CREDENTIALS, WEBHOOK, *referenced]
+
     def slimgate() -> None:
         tasks: dict[str, dsl.PipelineTask] = {}
         for name, step in snapshot.step_configurations.items():
@@ -178,7 +182,7 @@ def write_ir(
             task.after(*(tasks[earlier] for earlier in step.spec.upstream_steps))
             if step.config.retry:
                 task.set_retry(step.config.retry.max_retries)
-            _set_environment(task, environment | step.config.environment, pods[name])
+            _set_environment(task, environment | step.config.environment, pods[name], credentials)
             _place(task, pods[name])
 
     pipeline = dsl.pipeline(slimgate)
@@ -197,11 +201,13 @@ def _component(snapshot: PipelineSnapshotResponse, name: str) -> Callable[[], ds
     return dsl.container_component(container)
 
 
-def _set_environment(task: dsl.PipelineTask, environment: dict[str, str], pod: KubernetesPodSettings) -> None:
+def _set_environment(
+    task: dsl.PipelineTask, environment: dict[str, str], pod: KubernetesPodSettings, credentials: list[str]
+) -> None:
     for name, value in (environment | {variable["name"]: variable["value"] for variable in pod.env}).items():
         task.set_env_variable(name, value)
     kubernetes.use_secret_as_env(task, ZENML_SECRET, {ZENML_KEY: ZENML_KEY})
-    kubernetes.use_secret_as_env(task, CREDENTIALS_SECRET, {key: key for key in _CREDENTIALS}, optional=True)
+    kubernetes.use_secret_as_env(task, CREDENTIALS_SECRET, {key: key for key in credentials}, optional=True)
     # KFP's own placeholder for the run is the same on every tick of a recurring one.
     kubernetes.use_field_path_as_env(task, RUN_VARIABLE, "metadata.labels['pipeline/runid']")
 

@@ -8,13 +8,16 @@ from typing import Any
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
+from slimgate.core.base.secrets import OWN_VARIABLES, referenced_variables
 from slimgate.core.config.recipe import Recipe
+from slimgate.core.config.settings import flatten
 from slimgate.core.run.table import STAGES
 from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_SECRET, Deployment, LightPool, WorkPool
 from slimgate.steps.cache_volume import CACHE_VARIABLE, IMAGE_GROUP
 
 GPU = "nvidia.com/gpu"
 GPUS_VARIABLE = "SLIMGATE_GPUS"
+RUN_VARIABLE = "SLIMGATE_KFP_RUN"  # Only the pods of Kubeflow have it.
 POD_COMMAND = ["python", "-P", "-m", "slimgate.pipelines.cluster.pod"]
 _SCRATCH = "/scratch"
 _RESTRICTED = {
@@ -55,6 +58,12 @@ def place(step: str, recipe: Recipe, deployment: Deployment) -> Place:
 def check_fit(recipe: Recipe, deployment: Deployment) -> None:
     """Refuse here what would fail in a pod."""
     serving, workload = deployment.serving, recipe.workload
+    for key, value in flatten(recipe.model_dump()).items():
+        if any(name.startswith(OWN_VARIABLES) for name in referenced_variables(value)):
+            raise InputError(
+                f"{key} holds a secret, and pods get their recipe from ZenML's database, where none may lie. "
+                f"Add it to the Secret {CREDENTIALS_SECRET} as NAME, and write ${{NAME}} in its place."
+            )
     if workload.device == "cuda" and not serving.gpu:
         raise InputError("workload.device is cuda, so the profile needs serving.gpu.")
     if recipe.device == "cuda" and not (serving.gpu and (deployment.training or serving).gpu):

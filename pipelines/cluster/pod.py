@@ -5,16 +5,24 @@ import importlib
 import os
 import socket
 import sys
+import traceback
+from contextlib import nullcontext
 from uuid import UUID
 
-from slimgate.core.base.errors import Fault, InputError
-from slimgate.pipelines.libraries import configure_mlflow, importing, own_the_terminal
-from slimgate.pipelines.status import BAD_INPUT, DONE, FAILED
+from slimgate.core.base.errors import Fault, InputError, Withheld
+from slimgate.pipelines.libraries import configure_mlflow, importing, own_the_terminal, redacted_terminal
+from slimgate.pipelines.status import BAD_INPUT, BUSY, DONE, FAILED
+from slimgate.steps.alerts import alerting_if_failed
 from slimgate.steps.faults import explain_outage
 
 
 def main() -> int:
-    role = sys.argv.pop(1)
+    # The alert is for a pod that cannot even record its failure, as when ZenML's server is down.
+    with redacted_terminal(), alerting_if_failed(f"The pod {socket.gethostname()}"):
+        return _play(sys.argv.pop(1))
+
+
+def _play(role: str) -> int:
     own_the_terminal(verbose=False)
     configure_mlflow()
     if role == "doctor":
@@ -62,7 +70,7 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
     from zenml.models import PipelineRunResponse
 
     from slimgate.pipelines.cluster.failures import record_failure
-    from slimgate.pipelines.cluster.placement import GPUS_VARIABLE
+    from slimgate.pipelines.cluster.placement import GPUS_VARIABLE, RUN_VARIABLE
 
     client = Client()
     snapshot = client.zen_store.get_snapshot(snapshot_id, step_configuration_filter=[name])
@@ -76,19 +84,23 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
         return client.list_pipeline_runs(snapshot_id=snapshot_id, orchestrator_run_id=ours).items
 
     try:
-        for run in started() if step.spec.upstream_steps else ():
-            _require_same_code(run.id)
-        if gpus := int(os.environ[GPUS_VARIABLE]):
-            require_gpus(gpus)
+        # These come before ZenML knows of the step, so on Kubeflow nothing else would tell of them.
+        with alerting_if_failed(f"The pod {socket.gethostname()}") if RUN_VARIABLE in os.environ else nullcontext():
+            for run in started() if step.spec.upstream_steps else ():
+                _require_same_code(run.id)
+            if gpus := int(os.environ[GPUS_VARIABLE]):
+                require_gpus(gpus)
         launch_step(snapshot, step, ours, retry=False)  # The cluster retries, in a new pod.
     except Exception as error:
         final = isinstance(error, InputError | FloatingPointError) and not explain_outage(error)
         for run in started():
             if final or run.status.is_finished:
-                record_failure(run.id, str(error) or repr(error))
+                record_failure(run.id, error)
         if not final and not isinstance(error, Fault | InputError | RunInterruptedException):
-            raise
+            traceback.print_exception(error)
         print(f"  {name} failed: {error}", file=sys.stderr)
+        if isinstance(error, Withheld):
+            return BUSY
         return BAD_INPUT if final else FAILED
     return DONE
 
@@ -118,7 +130,7 @@ def _orchestrate() -> int:
     run = Client().get_pipeline_run(notes[RUN_ID_ANNOTATION_KEY], hydrate=False)
     if run.status.is_successful:
         return DONE
-    record_failure(run.id, str(failure_of(run.id, "The pod of a step did not start, or was killed.")))
+    record_failure(run.id, failure_of(run.id, "The pod of a step did not start, or was killed."))
     return FAILED_FOR_GOOD
 
 

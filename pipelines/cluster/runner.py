@@ -17,7 +17,7 @@ from slimgate.core.reports.output import REPORT, read_report, write_output
 from slimgate.core.reports.report import Report
 from slimgate.pipelines.cluster.configuration import placed_pipeline
 from slimgate.pipelines.cluster.deployment import Deployment
-from slimgate.pipelines.cluster.failures import failure_of, record_failure
+from slimgate.pipelines.cluster.failures import failure_of, record_failure, record_stop
 from slimgate.pipelines.cluster.orchestrator import Orchestrator
 from slimgate.pipelines.cluster.stack import activate_stack
 from slimgate.steps.tracking.listing import find_version
@@ -66,12 +66,12 @@ def _follow(orchestrator: Orchestrator, run: PipelineRunResponse) -> None:
         trouble = orchestrator.follow(run)
     except KeyboardInterrupt:
         orchestrator.cancel(run)
-        record_failure(run.id, "It was stopped by a signal.", "KILLED")
+        record_stop(run.id, "It was stopped by a signal.")
         raise
     except Exception:
         log.warning("Contact with %s is lost. The run goes on, and its result will be in MLflow.", run.name)
         raise
     if not Client().get_pipeline_run(run.id, hydrate=False).status.is_successful:
         failure = failure_of(run.id, trouble or "Its steps did not finish.")
-        record_failure(run.id, str(failure))
+        record_failure(run.id, failure)
         raise failure

@@ -11,7 +11,7 @@ from zenml.utils.pagination_utils import depaginate
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Recipe
 from slimgate.pipelines.cluster.deployment import Deployment
-from slimgate.pipelines.cluster.failures import record_failure
+from slimgate.pipelines.cluster.failures import record_stop
 from slimgate.pipelines.cluster.orchestrator import Orchestrator
 from slimgate.pipelines.cluster.stack import activate_stack
 
@@ -63,7 +63,7 @@ def delete_schedule(name: str) -> None:
     orchestrator.delete_schedule(schedule)
     for run in depaginate(client.list_pipeline_runs, schedule_id=schedule.id, in_progress=True, hydrate=True):
         orchestrator.cancel(run)
-        record_failure(run.id, "Its schedule was deleted.", "KILLED")
+        record_stop(run.id, "Its schedule was deleted.")
     client.zen_store.delete_schedule(schedule.id, soft=False)
 
 

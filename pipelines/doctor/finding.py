@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from slimgate.core.base.record import Record
-from slimgate.steps.faults import without_credentials
+from slimgate.core.base.secrets import redact
 
 
 class Finding(Record):
@@ -16,5 +16,5 @@ def attempt(subject: str, probe: Callable[[], str], remedy: str, needed: bool = 
     try:
         return Finding(subject=subject, state="ok", detail=probe())
     except Exception as error:
-        cause = without_credentials((str(error).strip() or repr(error)).splitlines()[0])[:300]
+        cause = redact((str(error).strip() or repr(error)).splitlines()[0])[:300]
         return Finding(subject=subject, state="FAILED" if needed else "absent", detail=cause, remedy=remedy)

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.secrets import expand
 from slimgate.core.config.recipe import FILE_KEYS, Recipe
 from slimgate.core.config.settings import make_recipe
 
@@ -102,7 +103,7 @@ def _read(path: Path) -> dict[str, Any]:
     values = read_yaml(path)
     # Paths in a file are relative to that file. Anything with a colon names a source, not a path.
     for section, key in (name.split(".") for name in ("data.path", "model.id", *FILE_KEYS)):
-        value = values[section].get(key) if isinstance(values.get(section), dict) else None
+        value = expand(values[section].get(key)) if isinstance(values.get(section), dict) else None
         if isinstance(value, str) and value and ":" not in value:
             beside = path.parent / Path(value).expanduser()
             if section != "model" or value.startswith(".") or beside.exists():

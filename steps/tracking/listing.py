@@ -9,6 +9,7 @@ from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.secrets import redact
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.aliases import Aliases
 from slimgate.steps.tracking.queries import get_version, if_exists, our_runs, versions_of
@@ -26,7 +27,7 @@ def describe_run(run: Run) -> dict[str, Any]:
         "version": labels.get(tags.VERSION),
         "decision": labels.get(tags.DECISION),
         "reason": labels.get(tags.REASON),
-        "error": labels.get(tags.ERROR),
+        "error": redact(labels[tags.ERROR]) if tags.ERROR in labels else None,
         "data_sha256": labels.get(tags.DATA),
         "hardware": labels.get("slimgate.hardware"),
         "workload": labels.get("slimgate.workload"),

@@ -9,7 +9,7 @@ from tests.cluster.api import BATCH, CORE
 from tests.cluster.servers import wait_for
 from tests.cluster.team import by_step, finish, resumed_at, settings
 from tests.pipeline.project import NEVER_CACHED, ran
-from tests.pipeline.stubs import Hub
+from tests.pipeline.stubs import Hub, Webhook
 from tests.support import write_images
 
 
@@ -97,9 +97,20 @@ def test_a_second_run_is_cached_but_for_a_damaged_artifact(team):
     assert report["registered_model"] == first["registered_model"]
 
 
-def test_bad_input_in_a_pod_is_exit_2_after_one_try(team):
+def set_variables(team, **change):
+    team.api(f"{CORE}/secrets/slimgate-credentials", "PATCH", change, "application/merge-patch+json")
+
+
+def test_bad_input_in_a_pod_is_exit_2_after_one_try_and_one_alert(team):
     before = len(team.nodes.pods)
-    status, output = team.call("run", "--on", "prod", *settings(**{"data.path": "s3://slimgate/colors"}))
+    with Webhook() as webhook:
+        set_variables(team, stringData={"SLIMGATE_ALERT_WEBHOOK": webhook.url})
+        try:
+            status, output = team.call("run", "--on", "prod", *settings(**{"data.path": "s3://slimgate/colors"}))
+        finally:
+            set_variables(team, data={"SLIMGATE_ALERT_WEBHOOK": None})
+    (alert,) = webhook.take()
+    assert alert.endswith("failed. Cannot read s3://slimgate/colors: nothing lies there.")
     assert status == 2
     assert output.splitlines()[-1] == "slimgate: error: Cannot read s3://slimgate/colors: nothing lies there."
     assert len(by_step(team.nodes.pods[before:])["fingerprint"]) == 1
@@ -113,18 +124,15 @@ def test_a_step_that_meets_an_outage_is_tried_again(team):
     def tries():
         return len(by_step(team.nodes.pods[before:]).get("fingerprint", ()))
 
-    def set_variables(**change):
-        team.api(f"{CORE}/secrets/slimgate-credentials", "PATCH", change, "application/merge-patch+json")
-
     before = len(team.nodes.pods)
     with Hub() as hub:
         hub.trouble = lambda method, path: 507 if tries() < 2 else None  # The client itself would wait after a 503.
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        set_variables(stringData=variables)
+        set_variables(team, stringData=variables)
         try:
             status, output = team.call("run", "--on", "prod", *settings(**{"model.id": "team/other"}))
         finally:
-            set_variables(data=dict.fromkeys(variables))
+            set_variables(team, data=dict.fromkeys(variables))
     assert "fingerprint failed: Cannot download config.json of team/other: the server answers 507" in output
     assert (tries(), status) == (2, 2)
     assert "team/other: 404" in output.splitlines()[-1], output

@@ -91,6 +91,12 @@ def ran(report):
     return {name for name, outcome in report["steps"].items() if outcome == "ran"} - NEVER_CACHED
 
 
+def files_holding(secret, *folders):
+    """Searches every byte, the free pages and the journals of databases too."""
+    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if secret.encode() in path.read_bytes()]
+
+
 def patched(code):
     """The command line, after some lines of Python."""
     return sys.executable, "-c", f"import sys\n{code}\nfrom slimgate.pipelines.cli.main import main; sys.exit(main())"

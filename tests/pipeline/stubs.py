@@ -1,6 +1,7 @@
-"""Stand-ins on loopback for the Hub, S3 and a plain file server, which fail when they are told to."""
+"""Stand-ins on loopback for the Hub, S3, a webhook and a plain file server, which fail when they are told to."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -51,6 +52,17 @@ class S3(Stub):
         return 200, {}, f"<ListBucketResult>{''.join(rows)}</ListBucketResult>".encode()
 
 
+class Webhook(Stub):
+    def __init__(self):
+        super().__init__()
+        self.texts = []
+
+    def take(self):
+        """What was posted since the last call."""
+        texts, self.texts = self.texts, []
+        return texts
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
@@ -68,6 +80,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"" if trouble == CUT_SHORT else body)
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        self.server.texts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+        self.send_response(self.server.trouble(self.command, self.path) or 200)
+        self.end_headers()
 
     def log_message(self, *_):
         pass

@@ -48,7 +48,7 @@ timer.compare = compare
 """
 
 
-def test_a_new_champion_a_miss_and_a_withheld_timing_are_told_and_nothing_else(tmp_path):
+def test_a_new_champion_a_miss_a_withheld_timing_and_a_failure_are_told_once_and_nothing_else(tmp_path):
     project = Project(tmp_path, "vit")
     (tmp_path / "notebook.py").write_text(ALERTER)
     (tmp_path / "alerts").mkdir()
@@ -66,4 +66,7 @@ def test_a_new_champion_a_miss_and_a_withheld_timing_are_told_and_nothing_else(t
     status, message = told(**{"target.max_drop": 0, "finetune.steps": 0, "data.holdout": 0.02})
     assert (status, "missed its target" in message) == (3, True), project.output
     status, message = told(BUSY, **{"benchmark.pairs": 7})
-    assert (status, message.endswith("has no verdict yet. The timing is withheld.\n")) == (3, True), project.output
+    assert (status, message.endswith("has no verdict yet. The timing is withheld.\n")) == (75, True), project.output
+    assert message.count("slimgate: ") == 1
+    status, message = told(**{"data.path": "absent"})
+    assert (status, message.count("slimgate: "), " failed. The data " in message) == (2, 1, True), project.output

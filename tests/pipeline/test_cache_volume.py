@@ -24,15 +24,17 @@ KUBEFLOW = KUBERNETES.model_copy(update={"kubeflow": "http://kubeflow", "kubeflo
 POD = pod_settings(KUBEFLOW, Place(KUBEFLOW.serving))
 
 
-def test_a_step_in_the_ir_has_the_group_that_fsgroup_gives_the_volume_to(tmp_path, monkeypatch):
+def test_a_step_in_the_ir_has_its_secrets_and_the_group_that_fsgroup_gives_the_volume_to(tmp_path, monkeypatch):
     assert not [name for name in SecurityContext.DESCRIPTOR.fields_by_name if "fs" in name], "KFP can now set it."
     monkeypatch.setattr(on_kubeflow.ContainerizedOrchestrator, "get_image", lambda *_: "slimgate:1")
-    step = SimpleNamespace(spec=SimpleNamespace(upstream_steps=[]), config=SimpleNamespace(retry=None, environment={}))
+    config = SimpleNamespace(retry=None, environment={}, parameters={"recipe": {"key": "${env:TEAM_KEY}"}})
+    step = SimpleNamespace(spec=SimpleNamespace(upstream_steps=[]), config=config)
     snapshot = SimpleNamespace(id=1, step_configurations={"fingerprint": step})
     on_kubeflow.write_ir(snapshot, {"fingerprint": KubernetesPodSettings(**POD)}, {}, tmp_path / "ir.yaml")
     _, platform = yaml.safe_load_all((tmp_path / "ir.yaml").read_text())
-    context = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]["exec-fingerprint"]["securityContext"]
-    assert context == {"runAsGroup": "10001", "runAsNonRoot": True}
+    pod = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]["exec-fingerprint"]
+    assert {"TEAM_KEY", "SLIMGATE_ALERT_WEBHOOK"} <= {key["envVar"] for key in pod["secretAsEnv"][1]["keyToEnv"]}
+    assert pod["securityContext"] == {"runAsGroup": "10001", "runAsNonRoot": True}
     assert POD["additional_pod_spec_args"]["security_context"]["fsGroup"] == 10001
 
 

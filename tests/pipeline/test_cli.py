@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from slimgate.core import InputError
+from slimgate.pipelines import load_recipe
 from slimgate.pipelines.variants import list_variants
 from slimgate.pipelines.workspace import Workspace
 from tests.pipeline.project import SLIMGATE
@@ -84,6 +85,17 @@ def test_a_sweep_takes_every_combination_and_names_runs_by_what_varies():
     ]
     assert {(x.recipe.precision, x.recipe.seed, x.recipe.promotion.mode) for x in variants} == {("int8", 3, "off")}
     assert (variants[1].folder, variants[1].remark) == ("2-speedup-1.5-finetune.steps-9", "finetune.steps=9")
+
+
+def test_a_sweep_over_secrets_names_none():
+    variants = list_variants("quickstart", {}, {"data.args.credentials.user": ["hunter2-one", "hunter2-two"]})
+    assert not [variant for variant in variants if "hunter2" in f"{variant} {variant.folder} {variant.recipe}"]
+
+
+def test_a_path_from_the_environment_is_not_taken_for_one_beside_the_recipe(tmp_path, monkeypatch):
+    (tmp_path / "recipe.yaml").write_text("model: {id: resnet18}\ndata:\n  path: ${SETS}/pets\ntarget: {speedup: 2}")
+    monkeypatch.setenv("SETS", "/sets")
+    assert load_recipe(tmp_path / "recipe.yaml").data.path == "/sets/pets"
 
 
 def test_the_doctor_says_how_to_mend_what_fails(tmp_path, monkeypatch, cli):

@@ -11,11 +11,28 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.pipeline.project import SLIMGATE, Project, ran
+from tests.pipeline.project import SLIMGATE, Project, files_holding, ran
 from tests.tasks import GATED, PLAIN
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.slow
+
+# It knows its secrets only backwards, so that the search for them can cover the whole folder.
+GUARDED = """
+import detection
+
+WORD = "2retnuh"[::-1]
+
+def detector(token, name):
+    assert token == f"{WORD}-of-the-model"
+    return detection.Detector(name)
+
+def coco(api_key, url, other, **sizes):
+    print("Logging in with", api_key, "at", url, "and", other)
+    assert (api_key, other) == (f"{WORD}-written-out", f"{WORD}-in-the-environment")
+    assert url == f"https://me:{WORD}-in-a-url@host"
+    return detection.coco(**sizes)
+"""
 
 
 def test_the_segmentation_model_keeps_its_mean_iou():
@@ -52,7 +69,7 @@ def write_coco(root):
         (root / f"annotations/instances_{split}.json").write_text(json.dumps(content))
 
 
-def test_the_detection_recipe_is_cached_until_its_code_changes(tmp_path):
+def test_the_detection_recipe_is_cached_until_its_code_changes_and_stores_no_secret(tmp_path):
     project = Project(tmp_path, "basic")
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     write_coco(tmp_path / "coco")
@@ -63,7 +80,11 @@ def test_the_detection_recipe_is_cached_until_its_code_changes(tmp_path):
     model = transformers.DetrForObjectDetection(config)
     model.class_labels_classifier.bias.data[1] = 3
     model.save_pretrained(tmp_path / "detr")
-    named = {"model.args.name": "detr", "data.args": {"root": "coco", "height": 32, "width": 48}}
+    (tmp_path / "guarded.py").write_text(GUARDED)
+    project.environment["FROM_OUTSIDE"] = "hunter2-in-the-environment"
+    logins = {"api_key": "hunter2-written-out", "url": "https://me:hunter2-in-a-url@host", "other": "${FROM_OUTSIDE}"}
+    named = {"model.id": "guarded:detector", "model.args": {"name": "detr", "token": "hunter2-of-the-model"}}
+    named |= {"data.path": "guarded:coco", "data.args": {"root": "coco", "height": 32, "width": 48, **logins}}
 
     def run(**more):
         settings = PLAIN | named | {"target.speedup": 1, "precision": "fp32", "promotion.max_drop": 100} | more
@@ -77,6 +98,9 @@ def test_the_detection_recipe_is_cached_until_its_code_changes(tmp_path):
     assert (first["metric"], first["samples"]) == ("COCO mAP", 8)
     assert first["teacher"]["score"] > 20
     assert first["student"]["macs"] < first["teacher"]["macs"]
+    assert "Logging in with *** at https://me:***@host" in project.output
+    assert "hunter2" not in project.output
+    assert files_holding("hunter2", tmp_path) == []
     assert ran(run()) == set()
     (tmp_path / "detection.py").write_text((EXAMPLES / "detection.py").read_text().replace("100 * prec", "50 * prec"))
     assert run()["teacher"]["score"] == pytest.approx(first["teacher"]["score"] / 2)

@@ -43,11 +43,12 @@ def test_a_model_for_cpus_is_timed_and_quantized_on_them_and_distilled_on_gpus()
         ({"data.path": "photos"}, "pods cannot read"),
         ({"data.path": "/data/../photos"}, "the data volume at /data"),
         ({"model.id": "/home/me/model"}, "model.id is /home/me/model"),
+        ({"data.args.api_key": "hunter2-for-a-pod"}, "data.args.api_key holds a secret"),
     ],
 )
 def test_what_would_fail_in_a_pod_is_refused(settings, message):
     deployment = validate(Deployment, PROFILE | CPU_SERVING | {"data": {"claim": "data", "path": "/data"}})
-    check_fit(load_recipe("quickstart", {"data.path": "/data/photos"}), deployment)
+    check_fit(load_recipe("quickstart", {"data.path": "/data/photos", "data.args.api_key": "${KEY}"}), deployment)
     with pytest.raises(InputError, match=message):
         check_fit(load_recipe("quickstart", settings), deployment)
 

@@ -9,11 +9,13 @@ from slimgate.core.reports.report_page import render_report
 from slimgate.pipelines.saved_view import view_path
 from slimgate.pipelines.sweep_plot import frontier
 from tests.pipeline.browser import open_page
-from tests.pipeline.project import Project, free_port, mlflow_server, ran
+from tests.pipeline.project import Project, files_holding, free_port, mlflow_server, ran
+from tests.pipeline.stubs import Webhook
 from tests.shipped import make_report
 
 pytestmark = pytest.mark.slow
 
+PASSWORD = "hunter2-of-the-server"
 SWEEP = ("sweep", "--speedup", "1.2,1.4,1.6,500")
 
 
@@ -22,13 +24,20 @@ def project(tmp_path_factory):
     """The server goes down in the first attempt at the sweep, and is back for the second."""
     project = Project(tmp_path_factory.mktemp("sweep"), "vit")
     store, port = tmp_path_factory.mktemp("server"), free_port()
-    project.environment |= {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{port}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}
-    with ExitStack() as server:
+    project.environment |= {
+        "MLFLOW_TRACKING_URI": f"http://me:{PASSWORD}@127.0.0.1:{port}",
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    }
+    project.store = store
+    with ExitStack() as server, Webhook() as webhook:
+        project.environment["SLIMGATE_ALERT_WEBHOOK"] = webhook.url
         server.enter_context(mlflow_server(store, port))
         with project.start(project.command(action=SWEEP)) as process:
             assert any(line.startswith("Distilling") for line in process.stdout)
             server.close()
             project.outage = process.stdout.read(), process.wait()
+        project.alerts = webhook.take()
+        del project.environment["SLIMGATE_ALERT_WEBHOOK"]
     with mlflow_server(store, port):
         project.status = project.call(project.command(action=SWEEP))
         project.summary = json.loads((project.folder / "out" / "sweep.json").read_text())
@@ -44,12 +53,19 @@ def test_a_lost_server_is_named_and_loses_no_finished_step(project):
     output, status = project.outage
     assert status == 1
     assert output.splitlines()[-1].startswith(
-        f"slimgate: error: Cannot use the MLflow server at {project.uri} (Connection refused)"
+        f"slimgate: error: Cannot use the MLflow server at http://{project.uri.partition('@')[2]} (Connection refused)"
     )
     assert "Traceback" not in output
     assert ran(reports(project)[0]) == set()
     assert [run.info.status for run in project.runs()[:2]] == ["FAILED", "FAILED"]
     assert not (project.folder / ".slimgate" / "mlflow.db").exists()
+
+
+def test_a_lost_server_is_told_once_and_its_password_is_nowhere(project):
+    (alert,) = project.alerts
+    assert "failed. Cannot use the MLflow server" in alert
+    assert PASSWORD not in alert + project.outage[0] + project.output
+    assert files_holding(PASSWORD, project.folder, project.store) == []
 
 
 def test_shared_steps_run_once_and_a_refused_run_stops_no_other(project):
