@@ -1,5 +1,6 @@
 """Run one recipe at several settings, under one parent run. The cache makes shared steps run once."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from mlflow import MlflowClient
 
 from slimgate.core.base.errors import Fault, InputError
+from slimgate.core.base.hashing import hash_file
 from slimgate.core.base.progress import heading, log
 from slimgate.core.reports.output import check_output, check_writable
 from slimgate.core.reports.report import Report
@@ -60,10 +62,26 @@ def _check_output(variants: Sequence[Variant], out: Path) -> None:
     check_writable(out)
     for variant in variants:
         check_output(out / variant.folder, variant.recipe.pruning.uniform)
-    summary = out / SUMMARY
-    ours = summary.is_file() and b'"slimgate_sweep"' in summary.read_bytes()
-    if not ours and (taken := [name for name in (SUMMARY, PLOT) if (out / name).exists()]):
+    _check_own_files(out)
+
+
+def _check_own_files(out: Path) -> None:
+    try:
+        summary = json.loads((out / SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        summary = None
+    if not isinstance(summary, dict) or "slimgate_sweep" not in summary:
+        foreign = [SUMMARY, PLOT]
+    elif "plot_sha256" in summary and _hash_of_plot(out) not in summary["plot_sha256"]:
+        foreign = [PLOT]
+    else:
+        foreign = []
+    if taken := [name for name in foreign if (out / name).exists()]:
         raise InputError(f"{out / taken[0]} is not from slimgate and would be overwritten. Choose another folder.")
+
+
+def _hash_of_plot(out: Path) -> str | None:
+    return hash_file(out / PLOT) if (out / PLOT).is_file() else None
 
 
 def _summarise(outcomes: list[Outcome], run_id: str, out: Path) -> None:
@@ -73,8 +91,11 @@ def _summarise(outcomes: list[Outcome], run_id: str, out: Path) -> None:
         figures = outcome.result.model_dump(mode="json", include=_FIGURES)
         return {"values": outcome.variant.values, "folder": outcome.variant.folder, **figures}
 
-    summary = {"slimgate_sweep": 1, "mlflow_run_id": run_id, "runs": list(map(describe, outcomes))}
+    summary: dict[str, Any] = {"slimgate_sweep": 1, "mlflow_run_id": run_id, "runs": list(map(describe, outcomes))}
     plot = plot_sweep({str(x.variant): x.result for x in outcomes if isinstance(x.result, Report)})
+    _check_own_files(out)
+    # The summary is replaced first, so after a kill it may lie beside the plot of the sweep before.
+    summary["plot_sha256"] = [hashlib.sha256(plot).hexdigest(), _hash_of_plot(out)]
     for name, content in {SUMMARY: json.dumps(summary, indent=2).encode(), PLOT: plot}.items():
         unfinished = out / f".{name}.{run_id}"
         unfinished.write_bytes(content)

@@ -32,9 +32,11 @@ def test_a_file_in_two_parts_is_converted_stored_and_run_as_a_whole_one(kind, pr
     assert torch.equal(*(open_predictor(model, "onnxruntime", "cpu")(inputs) for model in (whole, stored)))
     assert peak_memory(tmp_path, Workload(), inputs.arrays()) > 0
 
+    weights = (tmp_path / "model.onnx.data").read_bytes()
     (tmp_path / "model.onnx.data").write_bytes(b"cut short")
     with pytest.raises(InputError, match=r"model\.onnx\.data"):
         Bundle.open(tmp_path)
+    (tmp_path / "model.onnx.data").write_bytes(weights)
     write_output(tmp_path, whole, None)
     assert not (tmp_path / "model.onnx.data").exists()
 

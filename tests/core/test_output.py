@@ -1,7 +1,10 @@
+import errno
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import onnxruntime
 import pytest
 
 from slimgate.core import InputError
@@ -44,25 +47,118 @@ def test_other_files_and_the_permissions_stay(tmp_path, models, foreign):
     assert (out.stat().st_mode & 0o777, list(tmp_path.iterdir())) == (0o750, [out])
 
 
-@pytest.mark.parametrize("moves", range(len(FILES)))
-def test_a_kill_leaves_a_whole_model_or_a_refused_one_and_the_next_run_mends_it(tmp_path, models, monkeypatch, moves):
-    out, replace, left = tmp_path / "out", Path.replace, list(range(moves))
-    write(out, models, 0)
+def contents(folder):
+    """What a reader gets who opens each name of a bundle."""
+    return {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
+
+
+def copies_at_every_step(out, work, monkeypatch):
+    """The folder as a kill would leave it, before each change that `work` makes to any name."""
+    copies, is_copying = [], False
+
+    def after_a_copy(change):
+        def changing(*args, **kwargs):
+            nonlocal is_copying
+            if not is_copying:
+                is_copying = True
+                copies.append(shutil.copytree(out, out.with_name(f"killed-{len(copies)}"), symlinks=True))
+                is_copying = False
+            return change(*args, **kwargs)
+
+        return changing
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "link", "symlink", "unlink", "mkdir", "rmdir"):
+            patch.setattr(os, name, after_a_copy(getattr(os, name)))
+        work()
+    return copies
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("report", "report"), ("report", "bare"), ("bare", "report"), (None, "report")]
+)
+def test_a_kill_at_any_step_leaves_the_whole_old_bundle_or_the_whole_new_one(
+    tmp_path, models, monkeypatch, before, after
+):
+    (out := tmp_path / "out").mkdir()
     (out / "notes.txt").write_text("mine")
-    monkeypatch.setattr(Path, "replace", lambda *paths: (left.pop(), replace(*paths)))
-    monkeypatch.setattr("shutil.rmtree", lambda *_, **__: None)  # A killed process cleans nothing up.
-    with pytest.raises(IndexError):
-        write(out, models, 1)
-    monkeypatch.undo()
-    if moves == 1:
-        with pytest.raises(InputError):
-            Stored.open(out)
-    elif moves != 2:
-        assert Stored.open(out).onnx.contents() == models[moves > 0].onnx.contents()
-    assert not (out / "report.json").exists() or held(out, models) == 1
-    write(out, models, 1)
-    assert (held(out, models), (out / "notes.txt").read_text()) == (1, "mine")
-    assert {path.name for path in tmp_path.rglob("*")} == FILES | {"out", "notes.txt"}
+    report = make_report(samples=1)
+    if before:
+        write_output(out, models[0], make_report(samples=0) if before == "report" else None)
+    old = contents(out)
+    killed = copies_at_every_step(
+        out, lambda: write_output(out, models[1], report if after == "report" else None), monkeypatch
+    )
+    new = contents(out)
+
+    found = [contents(folder) for folder in killed]
+    assert found == [old] * found.count(old) + [new] * found.count(new)
+    assert min(found.count(old), found.count(new)) > len(FILES)
+    assert not any(path.is_symlink() for path in out.iterdir())
+    for folder in killed[::3]:
+        if contents(folder):
+            onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+            Stored.open(folder)
+        check_output(folder)
+        write_output(folder, models[1], report)
+        assert (held(folder, models), (folder / "notes.txt").read_text()) == (1, "mine")
+        assert {path.name for path in folder.rglob("*")} == FILES | {"notes.txt"}
+
+
+def refusing(*_, **__):
+    raise OSError(errno.EPERM, "Operation not permitted")
+
+
+def test_a_file_system_without_hard_links(tmp_path, models, monkeypatch):
+    write(out := tmp_path / "out", models, 0)
+    monkeypatch.setattr(os, "link", refusing)
+    killed = copies_at_every_step(out, lambda: write(out, models, 1), monkeypatch)
+    assert ({held(folder, models) for folder in killed}, held(out, models)) == ({0, 1}, 1)
+
+
+def test_a_file_system_without_symbolic_links_never_mixes_two_bundles(tmp_path, models, monkeypatch, messages):
+    write(out := tmp_path / "out", models, 0)
+    old = contents(out)
+    monkeypatch.setattr(os, "symlink", refusing)
+    for folder in copies_at_every_step(out, lambda: write(out, models, 1), monkeypatch):
+        assert any(contents(folder).items() <= whole.items() for whole in (old, contents(out)))
+        check_output(folder)
+    assert (held(out, models), "takes no symbolic links" in messages.text) == (1, True)
+
+
+@pytest.mark.parametrize("change", [lambda _: b"mine", lambda content: content + b" "], ids=["replaced", "edited"])
+@pytest.mark.parametrize("name", sorted(FILES))
+def test_a_file_that_the_user_has_changed_is_not_overwritten(tmp_path, models, name, change):
+    write(tmp_path, models, 0)
+    (tmp_path / name).write_bytes(change((tmp_path / name).read_bytes()))
+    before = contents(tmp_path)
+    for attempt in (lambda: check_output(tmp_path), lambda: write(tmp_path, models, 1)):
+        with pytest.raises(InputError, match=f"{name} is not from slimgate, or has been changed"):
+            attempt()
+    assert (contents(tmp_path), {path.name for path in tmp_path.iterdir()}) == (before, FILES)
+
+
+def test_a_report_of_the_users_own_beside_a_bundle_that_has_none(tmp_path, models):
+    write_output(tmp_path, models[0], None)
+    (tmp_path / "report.json").write_text("{}")
+    with pytest.raises(InputError, match=r"report\.json is not from slimgate"):
+        check_output(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "bundle", sorted(Path(__file__).parents[1].glob("released/**/manifest.json")), ids=lambda path: path.parent.name
+)
+def test_a_folder_of_an_earlier_release_is_replaced(tmp_path, models, bundle):
+    write(out := shutil.copytree(bundle.parent, tmp_path / "out"), models, 1)
+    assert (held(out, models), {path.name for path in out.iterdir()}) == (1, FILES)
+
+
+def test_a_folder_in_which_an_earlier_release_was_killed_is_mended(tmp_path, models):
+    models[0].save(tmp_path)
+    models[1].save(tmp_path / ".slimgate-unfinished")
+    (tmp_path / ".slimgate-unfinished/manifest.json").replace(tmp_path / "manifest.json")
+    write(tmp_path, models, 1)
+    assert (held(tmp_path, models), {path.name for path in tmp_path.iterdir()}) == (1, FILES)
 
 
 def test_a_full_disk_leaves_the_old_bundle(tmp_path, models, monkeypatch):
@@ -84,13 +180,6 @@ def test_the_current_folder_stays_the_current_folder(tmp_path, models, monkeypat
     for which in (0, 1):
         write(Path(), models, which)
     assert held(Path(), models) == 1
-
-
-def test_a_page_of_the_users_own_is_not_overwritten(tmp_path, models):
-    write(tmp_path / "out", models, 0)
-    (tmp_path / "out" / "report.html").write_text("<p>mine")
-    with pytest.raises(InputError, match=r"report\.html is not from slimgate"):
-        check_output(tmp_path / "out")
 
 
 def test_the_page_ranks_classes_by_their_loss_and_keeps_names_as_text():

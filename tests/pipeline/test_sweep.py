@@ -1,12 +1,15 @@
 """A sweep on a real MLflow server, seen through a real browser."""
 
 import json
+import shutil
 from contextlib import ExitStack
 
 import pytest
 
+from slimgate.core import InputError
 from slimgate.core.reports.report_page import render_report
 from slimgate.pipelines.saved_view import view_path
+from slimgate.pipelines.sweep import _check_own_files
 from slimgate.pipelines.sweep_plot import frontier
 from tests.pipeline.browser import open_page
 from tests.pipeline.project import Project, files_holding, free_port, mlflow_server, ran
@@ -66,6 +69,14 @@ def test_a_lost_server_is_told_once_and_its_password_is_nowhere(project):
     assert "failed. Cannot use the MLflow server" in alert
     assert PASSWORD not in alert + project.outage[0] + project.output
     assert files_holding(PASSWORD, project.folder, project.store) == []
+
+
+def test_a_plot_that_the_user_has_put_in_place_of_the_sweeps_stays(project, tmp_path):
+    out = shutil.copytree(project.folder / "out", tmp_path / "out")
+    _check_own_files(out)
+    (out / "sweep.png").write_text("mine")
+    with pytest.raises(InputError, match=r"sweep\.png is not from slimgate"):
+        _check_own_files(out)
 
 
 def test_shared_steps_run_once_and_a_refused_run_stops_no_other(project):
