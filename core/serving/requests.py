@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 Request = dict[str, Any]
+MOST_SAMPLES = 10_000  # In one request.
 _LISTS = ("words", "messages")  # One sample's value is itself a list.
 
 
@@ -17,6 +18,7 @@ class BadRequest(ValueError):
 
 def as_requests(data: Any, first_field: str) -> list[Request]:
     """Takes columns, records, a data frame, or bare values of the first field. A lone value holds for all samples."""
+    _check_count(data, first_field)
     if hasattr(data, "to_dict"):
         data = data.to_dict("list") if hasattr(data, "columns") else data.to_list()
     data = _plain(data)
@@ -29,6 +31,21 @@ def as_requests(data: Any, first_field: str) -> list[Request]:
     if counts == {0}:
         raise BadRequest("The request holds no sample.")
     return [{**columns, **{name: values[n] for name, values in lists.items()}} for n in range(max(counts, default=1))]
+
+
+def _check_count(data: Any, field: str) -> None:
+    """Before anything is copied, so that the refusal is quick."""
+    if isinstance(data, Mapping):
+        for name, values in data.items():
+            if not isinstance(values, Mapping):
+                _check_count(values, name)
+        return
+    is_sequence = isinstance(data, list | tuple) or getattr(data, "ndim", 0) > 0
+    if not is_sequence or len(data) <= MOST_SAMPLES:
+        return
+    is_one_sample = field in _LISTS and not isinstance(next(iter(data)), list | tuple | np.ndarray)
+    if not is_one_sample:
+        raise BadRequest(f"The request has {len(data):,} samples, and the most is {MOST_SAMPLES:,}. Send it in parts.")
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """What the answers of all tasks are built on: a bundle's manifest, its tokenizer and a session."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from slimgate.core.serving.texts import Encoder
 Arrays = dict[str, np.ndarray]
 Answer = dict[str, Any]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_PREPARED_TOGETHER = 16  # Samples, rounded up to whole batches.
 
 
 class Served(ABC):
@@ -29,17 +31,25 @@ class Served(ABC):
             self.encoder = Encoder(self.files["tokenizer.json"], self.rules)
 
     def predict(self, data: Any, shared: Request | None = None) -> list[Answer]:
-        """One answer for each sample. All are checked before any runs. `shared` has fields for those that lack them."""
-        prepared = []
-        for number, request in enumerate(as_requests(data, self.fields[0]), start=1):
-            request = (shared or {}) | {name: value for name, value in request.items() if value is not None}
-            if unknown := [name for name in request if name not in self.fields]:
-                raise BadRequest(f"This model takes {', '.join(self.fields)}, and not {unknown[0]}.")
-            try:
-                prepared.append(self.prepare(request))
-            except BadRequest as error:
-                raise BadRequest(f"Sample {number}: {error}.") from error
-        return self.answer(prepared)
+        """One answer for each sample. `shared` has fields for those that lack them.
+
+        A prepared image is hundreds of times as large as a thumbnail's file, so only a few samples are held at a time.
+        """
+        requests, answers = as_requests(data, self.fields[0]), []
+        together = math.ceil(_PREPARED_TOGETHER / self._batch_size) * self._batch_size
+        for start in range(0, len(requests), together):
+            numbered = enumerate(requests[start : start + together], start=start + 1)
+            answers += self.answer([self._prepare_sample(number, request, shared) for number, request in numbered])
+        return answers
+
+    def _prepare_sample(self, number: int, request: Request, shared: Request | None) -> Any:
+        request = (shared or {}) | {name: value for name, value in request.items() if value is not None}
+        if unknown := [name for name in request if name not in self.fields]:
+            raise BadRequest(f"This model takes {', '.join(self.fields)}, and not {unknown[0]}.")
+        try:
+            return self.prepare(request)
+        except BadRequest as error:
+            raise BadRequest(f"Sample {number}: {error}.") from error
 
     @abstractmethod
     def prepare(self, request: Request) -> Any: ...

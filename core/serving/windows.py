@@ -36,18 +36,22 @@ def cut_sentence(tokenizer: Any, texts: Sequence[str], length: int) -> Iterator[
     words = np.full(len(encoded), NOWHERE, np.int32)
     words[inside[firsts]] = numbers
     windows = _places(encoded, 0, length)
+    ids, types = _arrays(encoded)
+
+    # A token belongs to the window whose middle is nearest, so the borders lie halfway between the middles.
     middles = np.array([np.median(places) for places in windows])
-    owners = np.abs(np.arange(len(words))[:, None] - middles).argmin(1)
+    owners = np.searchsorted((middles[:-1] + middles[1:]) / 2, np.arange(len(words)))
     for number, places in enumerate(windows):
-        yield _window(encoded, places, np.where(owners == number, words, NOWHERE))
+        yield Window(ids[places], types[places], np.where(owners[places] == number, words[places], NOWHERE))
 
 
 def cut_context(tokenizer: Any, texts: Sequence[str], length: int) -> Iterator[Window]:
     encoded = tokenizer.encode(*texts)
     in_context = np.array([sequence == 1 for sequence in encoded.sequence_ids])
     offsets = np.where(in_context[:, None], encoded.offsets, NOWHERE).astype(np.int32)
+    ids, types = _arrays(encoded)
     for places in _places(encoded, 1, length):
-        yield _window(encoded, places, offsets)
+        yield Window(ids[places], types[places], offsets[places])
 
 
 def _places(encoded: Any, sequence: int, length: int) -> list[np.ndarray]:
@@ -62,8 +66,9 @@ def _places(encoded: Any, sequence: int, length: int) -> list[np.ndarray]:
     return [np.union1d(around, inside[start : start + room]) for start in starts]
 
 
-def _window(encoded: Any, places: np.ndarray, detail: np.ndarray) -> Window:
-    return Window(np.array(encoded.ids, np.int32)[places], np.array(encoded.type_ids, np.int8)[places], detail[places])
+def _arrays(encoded: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Call it once for a text, and not for each window: the tokenizer builds these lists anew each time."""
+    return np.array(encoded.ids, np.int32), np.array(encoded.type_ids, np.int8)
 
 
 def best_span(starts: np.ndarray, ends: np.ndarray, offsets: np.ndarray) -> Span:
