@@ -66,7 +66,7 @@ class Answering(Measured, Choice, TrainedOnTexts):
         return sample.texts[1:]
 
     def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
-        kind = partial(Question, width=spec.preprocessing.sequence_length)
+        kind = partial(Question, width=spec.preprocessing.limit)
         return OverlapReader(split, device, spec.preprocessing, cut_context, kind)
 
     def for_callers(self, model: Any) -> nn.Module:

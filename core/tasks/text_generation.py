@@ -33,7 +33,7 @@ from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Arrays, Predictor
 from slimgate.core.structure.layers import Wrapper
 from slimgate.core.tasks.choice import Choice
-from slimgate.core.tasks.text import TEXT_KEYS, build_text_teacher, token_positions, with_tokenizer
+from slimgate.core.tasks.text import LANGUAGE_MODEL_KEYS, build_text_teacher, token_positions, with_tokenizer
 
 # Keys and values by layer, each as (batch, head, token, channel).
 _Cache = dict[int, tuple[torch.Tensor, torch.Tensor]]
@@ -67,7 +67,7 @@ def _call(model: nn.Module, ids: torch.Tensor, mask: torch.Tensor | None) -> Any
 class TextGeneration(Choice):
     keys = (
         *Choice.keys,
-        *(key for key in TEXT_KEYS if key != "workload.lengths"),
+        *LANGUAGE_MODEL_KEYS,
         "data.report_windows",
         "workload.phase",
         "workload.logits",
