@@ -23,7 +23,7 @@ from tests.pipeline.test_serving import BLOCKER
 from tests.released.archive import RELEASES, bundle_folder
 from tests.released.expected import BUNDLES, as_much_as, inputs_for, recorded, roughly, tensors_of
 
-WITHHELD_OR_MISSED = 3
+WITHHELD_OR_MISSED = (75, 3)
 # In the order of their runs.
 VERSIONS = {
     "c0ee856": [*(f"colours/{number}" for number in range(1, 6)), "reviews/1", "prose/1"],
@@ -173,7 +173,7 @@ def resume(old_run, recipe):
     for _ in range(4):  # A busy machine may withhold the timing.
         run = with_zenml("resume", old_run, "run", recipe)
         output += run.stdout
-        if run.returncode != WITHHELD_OR_MISSED:
+        if run.returncode not in WITHHELD_OR_MISSED:
             break
     assert run.returncode == 0, output
     return output
