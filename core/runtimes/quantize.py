@@ -1,7 +1,7 @@
 """Convert an fp32 ONNX file to the precision that ships."""
 
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import work_by_layer
 from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes import float_parts
 from slimgate.core.runtimes.decoder.graph import can_cache
 from slimgate.core.runtimes.grids import Format, Grid, in_parts
 from slimgate.core.runtimes.half import to_half
@@ -149,15 +150,25 @@ def _converted(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inpu
         if plan.name == "fp16":
             content = OnnxFile.of(to_half(model, excluded))
         else:
-            content = _quantize(model, plan, excluded, calibration, exported.structure.int8 == "static")
+            whole, has_any_units = exported.structure.int8 == "static", bool(exported.spec.spread)
+            content = _quantize(model, plan, excluded, calibration, whole, has_any_units)
     return replace(exported, onnx=content, precision=plan.name)
 
 
 def _quantize(
-    model: onnx.ModelProto, plan: PrecisionPlan, excluded: list[str], calibration: Iterable[Inputs], whole: bool
+    model: onnx.ModelProto,
+    plan: PrecisionPlan,
+    excluded: list[str],
+    calibration: Iterable[Inputs],
+    whole: bool,
+    has_any_units: bool,
 ) -> OnnxFile:
-    """The whole graph, or only the products with weights."""
+    """The whole graph, or only the products with weights. Outputs that may be in any units are never rounded."""
     _inline_shared_weights(model)
+    ending: set[str] = set()
+    if whole and not plan.for_tensorrt:
+        float_parts.store_constants_as_weights(model)
+        ending = float_parts.mark_ending(model) if has_any_units else set()
     source, target = OnnxFile.of(model), OnnxFile()
     kinds, for_tensorrt = list(_WEIGHTED_OPERATIONS) if whole else ["MatMul"], plan.for_tensorrt
     if for_tensorrt:  # Attention's own products stay in float, where TensorRT fuses them.
@@ -175,42 +186,24 @@ def _quantize(
         return target.tidied()
     static = partial(quantize_static, source.path, target.path, _Calibration(calibration), QuantFormat.QDQ, **shared)
     if whole and not for_tensorrt:
-        if not (in_float := {node.name for node in _on_tokens(model) if node.op_type not in kinds}):
-            static(activation_type=QuantType.QUInt8)
-            return target.tidied()
-        options, excluded = _inputs_only(["MatMul"]), [*excluded, *in_float]
-        static(activation_type=QuantType.QUInt8, nodes_to_exclude=excluded, extra_options=options)
-        return OnnxFile.of(_spare_the_stream(onnx.load(target.path), lambda node: node.name in in_float))
+        on_tokens = {node.name for node in float_parts.on_tokens(model) if node.op_type not in kinds}
+        static(
+            activation_type=QuantType.QUInt8,
+            nodes_to_exclude=[*excluded, *on_tokens, *ending],
+            extra_options=_inputs_only(["MatMul"]) if on_tokens else {},
+        )
+        return float_parts.without_needless_rounding(target, model, on_tokens, ending)
     static(
         activation_type=QuantType.QInt8 if for_tensorrt else QuantType.QUInt8,
         op_types_to_quantize=kinds,
         extra_options=_inputs_only(kinds) | (_FOR_TENSORRT if for_tensorrt else {}),
     )
-    return OnnxFile.of(_spare_the_stream(onnx.load(target.path), lambda node: node.op_type not in kinds))
+    in_float = {node.name for node in model.graph.node if node.op_type not in kinds}
+    return float_parts.without_needless_rounding(target, model, in_float, ending)
 
 
 def _inputs_only(kinds: list[str]) -> dict[str, Any]:
     return {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": kinds}
-
-
-def _on_tokens(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """The transformer within a CNN: from a product or a LayerNorm to the next convolution."""
-    found, written = [], set[str]()
-    for node in model.graph.node:
-        if node.op_type in ("MatMul", "LayerNormalization") or (node.op_type != "Conv" and written & {*node.input}):
-            found.append(node)
-            written.update(node.output)
-    return found
-
-
-def _spare_the_stream(model: onnx.ModelProto, is_float: Callable[[onnx.NodeProto], bool]) -> onnx.ModelProto:
-    """The quantizer hands a rounded tensor to all that read it, and in BERT that includes the shortcut."""
-    nodes = model.graph.node
-    floats = {node.output[0]: node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
-    exact = {node.output[0]: floats.get(node.input[0]) for node in nodes if node.op_type == "DequantizeLinear"}
-    for node in filter(is_float, nodes):
-        node.input[:] = [exact.get(name) or name for name in node.input]
-    return model
 
 
 class _Calibration(CalibrationDataReader):
