@@ -148,7 +148,7 @@ def redacting_errors() -> Iterator[None]:
 
 def _known_secrets() -> dict[str, str]:
     """Each with what is shown in its place."""
-    stand_ins = {}
+    stand_ins: dict[str, str] = {}
     for variable, value in list(os.environ.items()):
         is_ours = variable.startswith(OWN_VARIABLES)
         if is_ours or (variable != "PWD" and _is_secret(variable, value) and value.lower() not in ("true", "false")):

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.secrets import conceal, expand
-from slimgate.core.config.recipe import Recipe
+from slimgate.core.config.recipe import Recipe, ReportingSet
 from slimgate.core.config.section import Section
 
 Root = TypeVar("Root", bound=Section)
@@ -61,7 +61,7 @@ def validate(root: type[Root], values: Mapping[str, Any]) -> Root:
     except ValidationError as error:
         problems: dict[str, str] = {}
         for details in error.errors():
-            key, problem = _explain(details, recipe_keys(root))
+            key, problem = _explain(details, _known_keys(root, values))
             if problems.setdefault(key, problem) != problem and details["type"] == "literal_error":
                 # A later branch of a union, which is mostly `auto`.
                 problems[key] = problems[key].replace(" (got ", f", or {details['ctx']['expected']} (got ", 1)
@@ -101,6 +101,15 @@ def recipe_keys(section: type[Section] = Recipe) -> list[str]:
             keys += [f"{name}.{key}" for key in recipe_keys(inner)]
         else:
             keys.append(name)
+    return keys
+
+
+def _known_keys(root: type[Section], values: Mapping[str, Any]) -> list[str]:
+    """With those of each reporting set, whose name is the user's choice."""
+    keys, sets = recipe_keys(root), values.get("reporting_sets")
+    if "reporting_sets" in keys and isinstance(sets, Mapping):
+        keys.remove("reporting_sets")
+        keys += [f"reporting_sets.{name}.{key}" for name in sets for key in recipe_keys(ReportingSet)]
     return keys
 
 

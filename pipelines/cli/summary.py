@@ -24,6 +24,8 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     if report.precision_speedup is not None:
         print(f"          {report.precision} alone gives {report.precision_speedup:.2f}×")
     print(f"Drop:     {report.drop_in_words} on {report.samples:,} samples")
+    for line in report.further_in_words():
+        print(f"          {line}")
     if report.throughput:
         print(f"Batches:  {report.throughput}")
     print_verdict(report.missed)

@@ -70,7 +70,9 @@ def check_fit(recipe: Recipe, deployment: Deployment) -> None:
         raise InputError("With the device cuda, serving and training nodes both need a `gpu`. Use the device auto.")
     if workload.threads > (cores := serving.size(1).cpu):
         raise InputError(f"workload.threads is {workload.threads}, but the profile's serving.cpu is {cores:g}.")
-    for key, location in {"data.path": recipe.data.path, "model.id": recipe.model.id, **recipe.files}.items():
+    locations = {"data.path": recipe.data.path, "model.id": recipe.model.id, **recipe.files}
+    locations |= {f"reporting_sets.{name}.path": given.path for name, given in recipe.reporting_sets.items()}
+    for key, location in locations.items():
         is_path = location.startswith((".", "/", "~")) or (key != "model.id" and ":" not in location)
         volume = deployment.data
         if is_path and not (volume and PurePosixPath(posixpath.normpath(location)).is_relative_to(volume.path)):

@@ -101,11 +101,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     values = read_yaml(path)
-    # Paths in a file are relative to that file. Anything with a colon names a source, not a path.
     for section, key in (name.split(".") for name in ("data.path", "model.id", *FILE_KEYS)):
-        value = expand(values[section].get(key)) if isinstance(values.get(section), dict) else None
-        if isinstance(value, str) and value and ":" not in value:
-            beside = path.parent / Path(value).expanduser()
-            if section != "model" or value.startswith(".") or beside.exists():
-                values[section][key] = str(beside.absolute())
+        _make_absolute(values.get(section), key, path.parent, may_be_an_id=section == "model")
+    if isinstance(sets := values.get("reporting_sets"), dict):
+        for reporting_set in sets.values():
+            _make_absolute(reporting_set, "path", path.parent)
     return values
+
+
+def _make_absolute(section: Any, key: str, folder: Path, may_be_an_id: bool = False) -> None:
+    """Paths in a file are relative to that file. Anything with a colon names a source, not a path."""
+    value = expand(section.get(key)) if isinstance(section, dict) else None
+    if isinstance(value, str) and value and ":" not in value:
+        beside = folder / Path(value).expanduser()
+        if not may_be_an_id or value.startswith(".") or beside.exists():
+            section[key] = str(beside.absolute())

@@ -26,6 +26,7 @@ from slimgate.steps.tracking import tags
 _DIGEST_LENGTH = 32  # MLflow stores at most 36 characters.
 _DESCRIPTION = "mlflow.note.content"
 _PARAMETER_LENGTH = 6000  # recipe.yaml has the whole value.
+_NAME_LENGTH = 200  # MLflow takes 250 characters.
 _NOT_FIGURES = {"metric", "per_class", "latencies_ms"}
 _CLASSIC_VIEWS = {"mlflow.experimentKind": "custom_model_development"}
 
@@ -125,6 +126,8 @@ def log_figures(run_id: str, report: Report, journals: dict[str, Journal]) -> No
         "drop": report.drop,
         **dict(zip(("drop_low", "drop_high"), report.drop_interval or (), strict=False)),
         "kl": report.kl,
+        "kept_on_unlike_text": report.kept_on_unlike_text,
+        **{_name_of_drop(score.where): score.drop for score in report.further},
         **flatten({role: model.model_dump(exclude=_NOT_FIGURES) for role, model in models.items()}),
         **flatten({"throughput": dict(report.throughput.best) if report.throughput and report.throughput.best else {}}),
         **{f"seconds/{name}": value for name, value in report.step_seconds.items()},
@@ -147,6 +150,11 @@ def describe_run(report: Report) -> str:
     rivals = "; ".join(f"{name}, {quality or agreement} at {speedup}" for name, speedup, quality, agreement, _ in rows)
     text = f"{report.quality} at {report.speedup:.2f}× in {report.precision}."
     return re.sub(r"[\\<>*_`\[\]]", r"\\\g<0>", text + f" On held-out data: {rivals}." * bool(rivals))
+
+
+def _name_of_drop(where: str) -> str:
+    """Users name their reporting sets, and MLflow takes few signs in a metric's name."""
+    return "drop_" + re.sub(r"[^\w-]+", "_", where.replace("'", ""))[:_NAME_LENGTH]
 
 
 def _metric_name(name: str) -> str:

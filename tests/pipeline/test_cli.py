@@ -98,6 +98,26 @@ def test_a_path_from_the_environment_is_not_taken_for_one_beside_the_recipe(tmp_
     assert load_recipe(tmp_path / "recipe.yaml").data.path == "/sets/pets"
 
 
+def test_a_reporting_set_lies_beside_its_recipe(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("reporting_sets: {legal: {path: legal.csv}}")
+    recipe = load_recipe(tmp_path / "recipe.yaml", {"model.id": "resnet18", "data.path": "x", "target.speedup": 2})
+    assert recipe.reporting_sets["legal"].path == str(tmp_path / "legal.csv")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("reporting_sets.legal.pth=x", "did you mean reporting_sets.legal.path?"),
+        ("reporting_sets.legal.max_drop=1", "reporting_sets.legal.path is required"),
+        ("reporting_sets.legal.max_drop=-1", "reporting_sets.legal.max_drop: input should be greater"),
+        ("reporting_sets.legal=x.csv", "reporting_sets.legal is a section of keys"),
+    ],
+)
+def test_a_mistake_in_a_reporting_set_names_its_key(cli, setting, message):
+    status, output = cli("run", "quickstart", "--set", setting)
+    assert (status, message in output) == (2, True), output
+
+
 def test_the_doctor_says_how_to_mend_what_fails(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").touch()

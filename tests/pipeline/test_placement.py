@@ -43,6 +43,7 @@ def test_a_model_for_cpus_is_timed_and_quantized_on_them_and_distilled_on_gpus()
         ({"data.path": "photos"}, "pods cannot read"),
         ({"data.path": "/data/../photos"}, "the data volume at /data"),
         ({"model.id": "/home/me/model"}, "model.id is /home/me/model"),
+        ({"reporting_sets.legal.path": "/home/me/legal"}, "reporting_sets.legal.path is /home/me/legal"),
         ({"data.args.api_key": "hunter2-for-a-pod"}, "data.args.api_key holds a secret"),
     ],
 )
