@@ -2,31 +2,31 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.data.cells import Table, literal
 from slimgate.core.data.column_names import USUAL_TEXTS, find_columns
-from slimgate.core.data.columns import header, literal
+from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.tables import Table
 from slimgate.core.serving.chat import ChatTemplate
 from slimgate.core.serving.requests import BadRequest
 
 CHAT = "chat"  # The role of a sample whose text is a conversation in JSON.
 
 
-def chat_samples(path: Path, table: Table, named: str | None) -> list[Sample] | None:
+def chat_samples(table: Table, columns: Columns) -> list[Sample] | None:
     """None if the table holds plain text."""
-    names = header(table)
+    names, named = table.columns, columns.config.text_column
     found = find_columns(names, [named or "messages"])
     if not found or (not named and find_columns(names, USUAL_TEXTS)):
         return None
-    chats = {f"{path.name}, {place}": literal(row.get(found[0])) for place, row in table.items()}
+    chats = {f"{table.path.name}, {place}": literal(row.get(found[0])) for place, row in table.items()}
     if named and not any(isinstance(chat, list) for chat in chats.values()):
         return None
     for where, chat in chats.items():
         if not (isinstance(chat, list) and chat and all(isinstance(x, dict) and "role" in x for x in chat)):
             raise InputError(f"{where}: {found[0]} must be a list of messages, each with a role and its content.")
+    columns.roles[found[0]] = "conversation"
     return [Sample(where, None, (json.dumps(chat),), role=CHAT) for where, chat in chats.items()]
 
 

@@ -21,6 +21,10 @@ def fold(name: str) -> str:
     return str(int(folded)) if folded.isdecimal() else folded
 
 
+def is_missing(written: str) -> bool:
+    return bool(_NO_CLASS.fullmatch(written) or _NO_NUMBER.fullmatch(written))
+
+
 def name_classes(written: dict[str, str], labels: ModelLabels) -> list[str | None]:
     """The class of each label, which stands under its place. If none names a class, the data is unlabelled."""
     known, values = set(map(fold, labels or ())), set(written.values())

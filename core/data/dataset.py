@@ -31,6 +31,9 @@ class Split(Record):
     most_scored: int | None = None  # Of a language model's windows.
     workers: int | Auto = "auto"
     args: dict[str, JsonValue] = Field(default={}, exclude_if=lambda args: not args)  # Of a root that is code.
+    files: list[str] = []  # That it was read from, inside the root.
+    columns: dict[str, str] = {}  # The role of each.
+    fingerprints: list[str] = []  # For each sample, those of its parts with spaces between them.
     # Covers the samples and their bytes, but not where the root lies or how many workers read it.
     digest: str
 

@@ -13,7 +13,7 @@ from slimgate.core.data.classes import ModelLabels, name_classes
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.image_listings import INSIDE, LIST_SUFFIXES, lists_images, read_listing
-from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible, split_folders
+from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split, is_visible, splits_of
 from slimgate.core.data.tables import RARER_SUFFIXES
 
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
@@ -32,14 +32,16 @@ def list_image_splits(root: Path, columns: Columns) -> list[list[Sample]]:
     if root.is_file():
         if not (is_archive(root) or root.name.lower().endswith(LIST_SUFFIXES + RARER_SUFFIXES)):
             raise InputError(f"{root} is no folder of images, no table of their paths, and no tar or Parquet file.")
+        columns.files = [[root.name]]
         return [read_listing(root.parent, root, columns)]
     found = _walk(root)
+    if columns.config.ignore:
+        found = {kind: [name for name in names if not columns.ignores(name)] for kind, names in found.items()}
     if listings := _listings(root, found["images"], found["others"]):
-        groups = group_by_split(root, listings)
+        groups = columns.files = group_by_split(root, [path.relative_to(root).as_posix() for path in listings])
         if len(groups[0]) > 1 and len(groups) == 1 and not is_archive(listings[0]):
             raise InputError(f"{root} has several tables of images, such as {listings[0].name}. Give one as the data.")
-        splits = [[sample for path in group for sample in read_listing(root, path, columns)] for group in groups]
-        log.info("The images and their labels are those in %s.", ", ".join(x.name for x in listings[:3]))
+        splits = [[sample for name in group for sample in read_listing(root, root / name, columns)] for group in groups]
         if unlisted := sorted(set(found["images"]) - {os.path.normpath(x.name) for split in splits for x in split}):
             log.warning("Skipped %d images that are not listed, such as %s.", len(unlisted), root / unlisted[0])
         return splits
@@ -47,8 +49,33 @@ def list_image_splits(root: Path, columns: Columns) -> list[list[Sample]]:
         raise InputError(f"data.label_column is for tables and archives, and the classes of {root} are its folders.")
     if others := found["others"]:
         log.warning("Skipped %d files that are not images, such as %s.", len(others), root / others[0])
-    folders = [child.name for child in root.iterdir() if child.is_dir() and is_visible(child.name)]
-    return [_in_folders(root, prefix, found["images"], columns.labels) for prefix in split_folders(root, folders)]
+    columns.files = _split_folders(root, found["images"])
+    return [
+        [x for name in names for x in _in_folders(root, name, found["images"], columns.labels)]
+        for names in columns.files
+    ]
+
+
+def _split_folders(root: Path, images: list[str]) -> list[list[str]]:
+    """How the names of each split's images begin. Without splits, there is one with no prefix."""
+    above = os.path.commonpath(images or [""])  # As in train_test_split/train.
+    start = len(above) + 1 if any(name.lower().startswith(f"{above}/train".lower()) for name in images) else 0
+    folders = sorted({name[: name.index("/", start) + 1] for name in images if "/" in name[start:]})
+    exact = [name for name in folders if name[start:-1].lower() in SPLIT_NAMES]
+    # One class among others may well be called `test`, or `bullet train`.
+    if not any(name[start:].lower().startswith("train") for name in exact) and exact != folders:
+        if not folders[1:] or not all(splits_of(folders).values()):
+            return [[""]]
+        if any(name.count("/", start) < 2 for name in images):
+            raise InputError(
+                f"The folders {' and '.join(folders[:3])} of {root} look like splits, and not like classes. "
+                "Name them train and test, or give the table of their labels as the data."
+            )
+    # Beside train/, a folder such as train_masks/ is no further part of that split.
+    parts = [
+        name for name, split in splits_of(folders).items() if name in exact or split not in splits_of(exact).values()
+    ]
+    return group_by_split(root, parts) if folders else [[""]]
 
 
 def _listings(root: Path, images: list[str], others: list[str]) -> list[Path]:

@@ -22,7 +22,7 @@ from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.batch import Batch, Reader, Row
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.signature import Signature, Tensors, divide
-from slimgate.core.data.split_names import SPLIT_NAMES, used_splits
+from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split
 from slimgate.core.structure.adapter import leaves
 from slimgate.core.structure.graph.recorder import Slot
 
@@ -33,7 +33,7 @@ _HELD_OUT_VALUES, _LEAST_HELD_OUT = 2**27, 16  # The teacher's outputs for those
 def by_split(data: Any) -> dict[str, Any]:
     """Each can be measured and indexed. The training split comes first."""
     if isinstance(data, Mapping) and data and all(str(key).lower() in SPLIT_NAMES for key in data):
-        return {name: _indexable(data[name]) for name in used_splits("The data", list(data))}
+        return {name: _indexable(data[name]) for name, *_ in group_by_split("The data", list(data))}
     return {_ALL: _indexable(data)}
 
 

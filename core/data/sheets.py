@@ -2,68 +2,98 @@
 
 import csv
 import re
+import tempfile
 import warnings
 import zipfile
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.base.progress import log
-from slimgate.core.data.column_names import KNOWN_COLUMNS, simplify
-from slimgate.core.data.lines import LONGEST_CELL, read_lines
+from slimgate.core.data.column_names import find_columns
+from slimgate.core.data.lines import LONGEST_LINE, kind_of, read_lines
+from slimgate.core.data.split_names import split_of
 
-Rows = Iterator[tuple[str, dict[str, Any]]]  # Each one's place in the file, such as "line 3", and its values by column.
-_Cells = Iterator[tuple[str, list[str]]]
+Cells = Iterator[tuple[str, list[str]]]  # The header and then each row, with its place in the file, such as "line 3".
 
-_TITLE_LINES = 10
-
-
-def csv_rows(path: Path) -> Rows:
-    lines = read_lines(path, quiet=True)
-    delimiter = _delimiter(list(islice(filter(str.strip, lines), _TITLE_LINES)))
-    return _under_header(path, _cells(path, delimiter, csv.QUOTE_MINIMAL))
-
-
-def tsv_rows(path: Path) -> Rows:
-    """In most TSV files quotes are plain characters, and two stray ones must not swallow the rows between them."""
-    counts: dict[Literal[0, 3], int] = {}
-    if any('"' in line for line in read_lines(path, quiet=True)):
-        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
-            with suppress(InputError):
-                counts[quoting] = sum(1 for _ in _under_header(path, _cells(path, "\t", quoting, True), quiet=True))
-    return _under_header(path, _cells(path, "\t", max(counts, key=counts.__getitem__, default=csv.QUOTE_NONE)))
+_TITLE_LINES, _OPENING_LINES, _OPENING_CHARACTERS = 10, 30, 100_000
+_NO_SEPARATOR = "\x1f"  # That of a CSV file with one column, whose texts may hold all the others.
+_HALF_QUOTED = re.compile(r'(?:^|\t) ?"(?!(?:[^"\t]|"")*+" *(?:\t|$))')
+_TEXT_AFTER_QUOTE = re.compile(r'(?:^|\t)"[^"\t]+" *[^"\s]')  # No writer that quotes gives this.
+# The sniffer is off, since it takes the rows above an uneven one for a title and drops them.
+_READ_CSV = """FROM read_csv($path, auto_detect = false, header = false, columns = $columns, delim = $separator,
+    quote = $quote, escape = $quote, null_padding = true, parallel = false, max_line_size = $longest)"""
+_OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
 
 
-def excel_rows(path: Path) -> Rows:
-    return _under_header(path, _excel_cells(path), ragged=True)
+class Header(NamedTuple):
+    names: list[str]
+    line: int
+    separator: str
 
 
-def _delimiter(lines: list[str]) -> str:
-    """That of the header, with its words blanked: texts and names are full of punctuation that misleads a sniffer."""
-    from clevercsv import Detector  # Only CSV files should wait for this import.
+def find_header(path: Path, known: Collection[str]) -> Header:
+    """Split by the separator that sets a known name apart or, failing that, gives the most columns."""
+    opening = "".join(line[:_OPENING_CHARACTERS] for line in islice(read_lines(path), _OPENING_LINES))
+    lines, readings = opening[:_OPENING_CHARACTERS].split("\n"), []
+    for separator in ("\t" if kind_of(path) == ".tsv" else _NO_SEPARATOR, "\t", ",", ";", "|"):
+        reader = csv.reader((line + "\n" for line in lines), delimiter=separator)
+        if rows := [Header(cells, reader.line_num, separator) for cells in reader if any(map(str.strip, cells))]:
+            readings.append(rows[_header_place([row.names for row in rows], known)])
 
-    headers = [line for line in lines if _known(re.split('[,;\t"]', line))]
-    # After a title's commas come spaces.
-    header = next((line for line in headers if re.search(r"[,;\t](?! )", line)), (headers or lines or [""])[0])
-    blanked = re.sub('("[^"]*"|[^,;\t])+', "a", header.rstrip("\n"))
-    dialect = Detector().detect(blanked, [",", ";", "\t"], method="consistency")
-    return (dialect and dialect.delimiter) or ","
+    def merit(header: Header) -> tuple[bool, bool, int, int]:
+        return bool(find_columns(header.names, known)), not _is_prose(header.names), -header.line, len(header.names)
 
-
-def _cells(path: Path, delimiter: str, quoting: Literal[0, 3], quiet: bool = False) -> _Cells:
-    reader = csv.reader(read_lines(path, quiet), delimiter=delimiter, quoting=quoting, strict=True)
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    try:
-        yield from ((f"line {reader.line_num}", cells) for cells in reader if any(map(str.strip, cells)))
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
+    header = max(readings, key=merit, default=Header([], 0, _NO_SEPARATOR))
+    if len(opening) >= _OPENING_CHARACTERS and header.line in (0, len(lines)):
+        raise InputError(f"{path} has no header that ends within its first {_OPENING_CHARACTERS:,} characters.")
+    return header
 
 
-def _excel_cells(path: Path) -> _Cells:
+def csv_cells(path: Path, known: Collection[str]) -> Cells:
+    import duckdb  # Only CSV files should wait for this import.
+
+    header = find_header(path, known)
+    # DuckDB reads a copy in UTF-8 of what follows the header. Blank lines stay in it, so that lines can be counted.
+    with tempfile.NamedTemporaryFile("w+", encoding="utf-8") as body, duckdb.connect(config=_OFFLINE) as database:
+        body.writelines(chain("\n" * header.line, islice(read_lines(path), header.line, None)))
+        body.seek(0)
+        quote = "" if header.separator == "\t" and _has_plain_quotes(body, len(header.names)) else '"'
+        body.seek(0)
+        numbers = (number for number, line in enumerate(body, start=1) if line != "\n")
+        columns = {str(place): "VARCHAR" for place in range(len(header.names) + 2)}
+        given = {"path": body.name, "separator": header.separator, "quote": quote, "longest": LONGEST_LINE}
+        is_spaced = any(header.names[1:]) and _is_prose(header.names)  # As in `text, label`.
+        yield f"line {header.line}", header.names
+        try:
+            database.execute(_READ_CSV, given | {"columns": columns})
+            for row in chain.from_iterable(iter(lambda: database.fetchmany(256), [])):
+                cells = [cell or "" for cell in row]
+                if is_spaced:
+                    cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
+                line_breaks = len(re.findall("\n+", " ".join(cells)))
+                yield f"line {next(islice(numbers, line_breaks, None), '?')}", cells
+        except duckdb.Error as error:
+            told = [line for line in str(error).partition("Possible ")[0].splitlines() if line.strip()]
+            raise InputError(f"{path}, line {told[0].rpartition(' ')[2]}: {told[-1][:200]}") from error
+        if unread := next(numbers, None):
+            raise InputError(f"{path}, line {unread}: a quote opens a cell, and none closes it.")
+
+
+def _has_plain_quotes(lines: Iterable[str], width: int) -> bool:
+    """So it is in most tab-separated files, where two stray quotes must not swallow the rows between them."""
+    tabs, is_half_quoted = set(), False
+    for line in filter(str.strip, lines):
+        if '"' in line and _TEXT_AFTER_QUOTE.search(line):
+            return True
+        tabs.add(line.count("\t"))
+        is_half_quoted = is_half_quoted or ('"' in line and bool(_HALF_QUOTED.search(line)))
+    return is_half_quoted and len(tabs) == 1 and max(tabs) >= width - 1  # No cell hides a tab or a line break.
+
+
+def excel_cells(path: Path, known: Collection[str]) -> Cells:
     import openpyxl  # Only Excel files should wait for this import.
 
     try:
@@ -71,44 +101,31 @@ def _excel_cells(path: Path) -> _Cells:
             book = openpyxl.load_workbook(path, read_only=True, data_only=True)
         with closing(book):
             sheet, *others = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            if others:
-                log.info("Of the sheets of %s, the first is read: %s.", path.name, sheet.title)
+            if splits := [other.title for other in others if split_of(other.title)]:
+                raise ValueError(f"its sheet {splits[0]} looks like a split. Save each split in a file of its own.")
             sheet.reset_dimensions()  # Some programs write wrong ones.
-            for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-                cells = ["" if value is None else str(value) for value in values]
-                if filled := [place for place, text in enumerate(cells) if text.strip()]:
-                    yield f"row {number}", cells[: filled[-1] + 1]
+            texts = (["" if value is None else str(value) for value in row] for row in sheet.values)
+            rows = ((f"row {number}", cells) for number, cells in enumerate(texts, 1) if any(map(str.strip, cells)))
+            opening = list(islice(rows, _TITLE_LINES))
+            yield from chain(opening[_header_place([cells for _, cells in opening], known) :], rows)
     except (KeyError, OSError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
 
 
-def _under_header(path: Path, rows: _Cells, ragged: bool = False, quiet: bool = False) -> Rows:
-    """In a `ragged` table, a row ends with its last value."""
-    opening = list(islice(rows, _TITLE_LINES))
-    starts = [n for n, (_, cells) in enumerate(opening) if all(_is_title(x, cells) for _, x in opening[:n])]
-    if (start := max(starts, default=0)) and not quiet:
-        log.info("The header of %s is in %s, and what stands above is taken for a title.", path.name, opening[start][0])
-    (place, header), *first = opening[start:] or [("", [])]
-    if repeated := [name for name, count in Counter(map(simplify, header)).items() if name and count > 1]:
-        raise InputError(f"{path}, {place}: the column {repeated[0]} is named twice.")
-    for place, cells in chain(first, rows):
-        if len(cells) != len(header):
-            if not ragged or len(cells) > len(header):
-                raise InputError(f"{path}, {place}: {len(cells)} values stand under {len(header)} column names.")
-            cells += [""] * (len(header) - len(cells))
-        yield place, dict(zip(header, cells, strict=True))
+def _header_place(rows: list[list[str]], known: Collection[str]) -> int:
+    """The last of the opening rows above which there are only titles. Only known names tell it from a row of texts."""
+
+    def is_title(cells: list[str], header: list[str]) -> bool:
+        in_header, in_title = (len(find_columns(row, known)) * (len(row) > 1) for row in (header, cells))
+        if sum(bool(cell.strip()) for cell in cells) == 1:
+            return in_header > 0
+        looks_different = len(cells) != len(header) or (_is_prose(cells) and not _is_prose(header))
+        return in_header > in_title and (looks_different or in_header > 1 > in_title)
+
+    places = range(min(len(rows), _TITLE_LINES))
+    return max((place for place in places if all(is_title(above, rows[place]) for above in rows[:place])), default=0)
 
 
-def _is_title(cells: list[str], header: list[str]) -> bool:
-    """Only known names tell a header from a row of texts."""
-    filled = [cell for cell in cells if cell.strip()]
-    if not _known(header) or len(filled) == 1:
-        return bool(_known(header))
-    is_prose = all(cell.startswith(" ") for cell in filled[1:]) and not header[1].startswith(" ")
-    return _known(header) > _known(cells) and (
-        is_prose or len(cells) != len(header) or _known(header) > 1 > _known(cells)
-    )
-
-
-def _known(cells: list[str]) -> int:
-    return len(KNOWN_COLUMNS.intersection(map(simplify, cells))) if len(cells) > 1 else 0
+def _is_prose(cells: list[str]) -> bool:
+    """After the commas of a sentence come spaces."""
+    return all(cell.startswith(" ") for cell in cells[1:] if cell.strip())

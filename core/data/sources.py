@@ -1,9 +1,10 @@
 """Find the samples of a data source, split them and fingerprint them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import ClassVar
@@ -15,11 +16,14 @@ from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.classes import ModelLabels, merge_spellings
 from slimgate.core.data.columns import Columns
+from slimgate.core.data.copies import fingerprint
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.split_names import group_by_split
 
 _REPORTING_SHARE = 0.2
 MOST_HELD_OUT = 1000
 _FEW_SET_ASIDE = 250
+_LONG_SENTENCE = re.compile(r"[^.!?\n]{50,}")
 
 Contents = dict[Sample, str]  # The hash of each one's image or texts.
 
@@ -30,6 +34,7 @@ class Layout(ABC):
     built_in: ClassVar[dict[str, Callable[[], list[Sample]]]] = {}  # Data that has a name in place of a path.
     fewest = "three of a class that differ"  # The least data that can be split.
     columns = Columns
+    read_with: Columns | None = None  # Of the last files that were listed.
 
     @abstractmethod
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]: ...
@@ -43,12 +48,17 @@ class Layout(ABC):
         path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
         if not path.exists():
             raise InputError(f"The data {path} does not exist.")
-        splits = self.list_splits(path, self.columns(config, labels))
+        columns = self.read_with = self.columns(config, labels)
+        splits = _by_marks(path, self.list_splits(path, columns), columns)
         return config.path if config.path.startswith(S3) else str(path), splits
 
     def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
         """Of those that can be read."""
         return {sample: hash_parts(sample.texts) for sample in samples}
+
+    def parts(self, sample: Sample) -> list[tuple[str, ...]]:
+        """A sample is a copy if another split has one of these texts or pairs."""
+        return [sample.texts]
 
     def drawn_by(self, sample: Sample) -> tuple[str, ...]:
         """Samples that share this are set aside together, but for one group at the edge."""
@@ -58,34 +68,75 @@ class Layout(ABC):
         return None
 
 
+@dataclass(frozen=True)
+class _Source:
+    """What is known of the samples that can be read."""
+
+    config: DataConfig
+    layout: Layout
+    root: str
+    contents: Contents
+    files: dict[Sample, list[str]]  # Those of the split in which each was found.
+
+    def fingerprints(self, sample: Sample) -> list[str]:
+        parts = self.layout.parts(sample) if sample.texts else [(self.contents[sample],)]
+        return [fingerprint(sample.role, *part) for part in parts]
+
+    def unseen(self, scored: list[Sample], used: list[Sample]) -> list[Sample]:
+        names = {own: sample.name for sample in used for own in self.fingerprints(sample)} if scored else {}
+        copies = {x: f"{x.name} is {names[own]}" for x in scored for own in self.fingerprints(x) if own in names}
+        if first := next(iter(copies.values()), None):
+            log.warning(
+                "%d of %d samples are not scored, as another split has them: %s.", len(copies), len(scored), first
+            )
+        return [sample for sample in scored if sample not in copies]
+
+    def split(self, samples: list[Sample], most_scored: int | None = None) -> Split:
+        # A text's name is only its place in a file.
+        lines = (f"{self.contents[x]} {x.label!r} {'' if x.texts else x.name!r}{_judgements(x)}" for x in samples)
+        return Split(
+            root=self.root,
+            samples=samples,
+            most_scored=most_scored,
+            digest=hash_parts(["\n".join(lines), str(most_scored)]),
+            files=self.files.get(samples[0], []),
+            columns=self.layout.read_with.roles if self.layout.read_with else {},
+            fingerprints=[" ".join(self.fingerprints(x) + _of_sentences(x)) for x in samples],
+            **self.config.model_dump(include={"workers", "args"}),
+        )
+
+
 def index_data(config: DataConfig, layout: Layout, labels: ModelLabels = None) -> tuple[Split, Split, Split]:
     """The training, held-out and reporting splits."""
-    root, (train, *rest), contents = _read_splits(config, layout, labels)
+    source, (train, *rest) = _read_splits(config, layout, labels)
+    root = source.root
     if unseen := sorted(map(str, {x.label for split in rest for x in split} - {x.label for x in train})):
         raise InputError(f"The train split of {root} has no samples of: {', '.join(unseen[:10])}.")
-    train, reporting = (train, rest.pop()) if rest else _set_aside(train, _REPORTING_SHARE, contents, layout)
+    train, reporting = (train, rest.pop()) if rest else _set_aside(train, _REPORTING_SHARE, source)
     share = min(config.holdout, MOST_HELD_OUT / len(train))
-    train, holdout = (train, rest.pop()) if rest else _set_aside(train, share, contents, layout)
+    train, holdout = (train, rest.pop()) if rest else _set_aside(train, share, source)
     if not holdout or not reporting:
         raise InputError(f"{root} has too few samples to set some aside; give at least {layout.fewest}.")
     if absent := sorted(map(str, {sample.label for sample in train} - {sample.label for sample in reporting})):
         named = ", ".join(absent[:3]) + (f" and {len(absent) - 3} more classes" if absent[3:] else "")
         log.warning("The reporting split has no samples of %s, so the accuracy leaves them out.", named)
-    split = partial(_split, root, contents, config)
-    return split(train), split(holdout), split(reporting, layout.most_scored(config))
+    return source.split(train), source.split(holdout), source.split(reporting, layout.most_scored(config))
 
 
 def index_for_scoring(config: DataConfig, layout: Layout, labels: ModelLabels = None) -> Split:
     """The reporting split or, where the data has no splits, all of it."""
-    root, splits, contents = _read_splits(config, layout, labels, first_used=-1)
-    return _split(root, contents, config, splits[-1], layout.most_scored(config))
+    source, splits = _read_splits(config, layout, labels, first_used=-1)
+    return source.split(splits[-1], layout.most_scored(config))
 
 
 def _read_splits(
     config: DataConfig, layout: Layout, labels: ModelLabels, first_used: int = 0
-) -> tuple[str, list[list[Sample]], Contents]:
+) -> tuple[_Source, list[list[Sample]]]:
     """Without the images that cannot be read, and with no sample in two splits. Only those in use must be sound."""
     root, splits = layout.list_source(config, labels)
+    columns = layout.read_with or Columns(config, labels)
+    if idle := sorted(set(config.ignore) - columns.ignored):
+        raise InputError(f"data.ignore lists {idle[0]}, and {root} has no such column, file or folder.")
     listed, splits = len(splits), _without_fillers(merge_spellings(splits, labels))
     if first_used and listed > len(splits) == 1:
         raise InputError(f"Only the train split of {root} has labels. To score that, give its own path.")
@@ -95,9 +146,23 @@ def _read_splits(
     train, *scored = splits = [[sample for sample in split if sample in contents] for split in splits]
     if not all(splits):
         raise InputError(f"A split of {root} has no image that can be read.")
-    reporting = _unseen(scored.pop(), train, contents) if scored else []
-    validation = _unseen(scored.pop(), train + reporting, contents) if scored else []
-    return root, [split for split in (train, validation, reporting) if split], contents
+    files = {sample: names for split, names in zip(splits, columns.files, strict=False) for sample in split}
+    source = _Source(config, layout, root, contents, files)
+    reporting = source.unseen(scored.pop(), train) if scored else []
+    validation = source.unseen(scored.pop(), train + reporting) if scored else []
+    return source, [split for split in (train, validation, reporting) if split]
+
+
+def _by_marks(root: Path, splits: list[list[Sample]], columns: Columns) -> list[list[Sample]]:
+    """A column may say which split each row is of."""
+    if not columns.marked:
+        return splits
+    if splits[1:]:
+        raise InputError(f"The files of {root} name splits, and so does a column. List that column in data.ignore.")
+    marks = [columns.marked.get(sample.name, "train") for sample in splits[0]]
+    groups = group_by_split(root, sorted(set(marks)))
+    columns.files *= len(groups)
+    return [[sample for sample, mark in zip(splits[0], marks, strict=True) if mark in group] for group in groups]
 
 
 def _without_fillers(splits: list[list[Sample]]) -> list[list[Sample]]:
@@ -122,18 +187,9 @@ def _check_labels(root: str, samples: list[Sample]) -> None:
         )
 
 
-def _unseen(scored: list[Sample], used: list[Sample], contents: Contents) -> list[Sample]:
-    names = {contents[sample]: sample.name for sample in used}
-    if seen := [f"{x.name} is {names[contents[x]]}" for x in scored if contents[x] in names]:
-        log.warning("%d of %d samples are not scored, as another split has them: %s.", len(seen), len(scored), seen[0])
-    return [sample for sample in scored if contents[sample] not in names]
-
-
-def _set_aside(
-    samples: list[Sample], share: float, contents: Contents, layout: Layout
-) -> tuple[list[Sample], list[Sample]]:
+def _set_aside(samples: list[Sample], share: float, source: _Source) -> tuple[list[Sample], list[Sample]]:
     """A stratified split by the hash of each text or file name, so that new samples move few of the old ones."""
-    drawn, by_label = sorted(samples, key=lambda x: hash_parts(layout.drawn_by(x))), defaultdict(list)
+    drawn, by_label = sorted(samples, key=lambda x: hash_parts(source.layout.drawn_by(x))), defaultdict(list)
     for sample in drawn:
         by_label[sample.label].append(sample)
     aside = {x for group in by_label.values() for x in group[: min(max(1, round(share * len(group))), len(group) - 1)]}
@@ -141,17 +197,13 @@ def _set_aside(
     if len(aside) > max(_FEW_SET_ASIDE, len(samples) / 4, 2 * share * len(samples)):
         aside = set([x for x in drawn if x in aside][: max(_FEW_SET_ASIDE, round(share * len(samples)))])
     kept = [sample for sample in samples if sample not in aside]
-    return kept, _unseen([sample for sample in samples if sample in aside], kept, contents)
+    return kept, source.unseen([sample for sample in samples if sample in aside], kept)
 
 
-def _split(
-    root: str, contents: Contents, config: DataConfig, samples: list[Sample], most_scored: int | None = None
-) -> Split:
-    # A text's name is only its place in a file.
-    lines = (f"{contents[x]} {x.label!r} {'' if x.texts else x.name!r}{_judgements(x)}" for x in samples)
-    digest = hash_parts(["\n".join(lines), str(most_scored)])
-    reading = config.model_dump(include={"workers", "args"})
-    return Split(root=root, samples=samples, most_scored=most_scored, digest=digest, **reading)
+def _of_sentences(sample: Sample) -> list[str]:
+    """Running text is cut at other places once lines are added or moved, so it is also known by its sentences."""
+    is_running = sample.texts and sample.name.lower().endswith((".txt", ".txt.gz"))
+    return [fingerprint(sentence) for sentence in _LONG_SENTENCE.findall(sample.texts[0])] if is_running else []
 
 
 def _judgements(sample: Sample) -> str:

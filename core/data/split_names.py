@@ -1,60 +1,64 @@
 """The names by which folders and files say which split they are."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
-from pathlib import Path
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
+from slimgate.core.data.column_names import words_of
 
-_VALIDATION = ("val", "valid", "validation", "dev")
-_SHORT = {"training": "train", "testing": "test"}
-SPLIT_NAMES = ("train", *_VALIDATION, "test", *_SHORT)
+VALIDATION = ("val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "heldout")
+SPLIT_NAMES = ("train", "training", *VALIDATION, "test", "testing")
+_SPLIT_WORD = re.compile(rf"[xy]?({'|'.join(SPLIT_NAMES)})(?:set|data|dataset|split|file|val|a|b)?")
+_SIDE_FILE = re.compile(
+    r"submission|labels?|class(es)?|tags|vocab|meta(data)?|info|stats|notes|results|metrics|unlabell?ed"
+)
 
 
-def split_folders(root: Path, folders: list[str]) -> list[str]:
-    """How the names of each split's files begin. Without splits, there is one with no prefix."""
-    named = {_SHORT.get(name.lower(), name.lower()): name for name in folders}
-    exact = bool(named) and named.keys() <= {*SPLIT_NAMES}
-    if "train" not in named and len(folders) > 1 and all(map(split_of, folders)) and not exact:
+def split_of(name: str) -> str | None:
+    """By the first word that names one, as in `testset.csv` and `TrainData`."""
+    found = filter(None, map(_SPLIT_WORD.fullmatch, words_of(name)))
+    return next((match[1].removesuffix("ing") for match in found), None)
+
+
+def splits_of(names: list[str]) -> dict[str, str | None]:
+    """Of relative paths. What all of them begin with tells none apart, as `train_test_split/` does not."""
+    shared = os.path.commonprefix([name for name in names if re.search("(?i)train|test", name)])  # noqa: RUF071
+    shared = re.sub(r"(?i)(t|tr[a-z]*|te[a-z]*)$", "", shared)
+    splits = {}
+    for name in names:
+        stem = name.rpartition("/")[2].partition(".")[0]
+        exact = stem if stem.lower() in SPLIT_NAMES else ""
+        splits[name] = split_of(exact) or split_of(name.removeprefix(shared)) or split_of(name)
+    return splits
+
+
+def group_by_split(source: object, names: list[str]) -> list[list[str]]:
+    """The training split comes first and the reporting split last. Names that tell of no split are one group."""
+    groups = defaultdict(list)
+    for name, split in splits_of(names).items():
+        groups[split].append(name)
+    if len(groups) < 2 and "test" not in groups:
+        return [names]
+    unused, validation = groups.pop(None, []), [split for split in VALIDATION if split in groups]
+    if "train" not in groups:
+        raise InputError(f"{source} has {' and '.join(names[:5])} but no train split.")
+    # Beside a test split, another file is taken for a copy or a side file.
+    doubtful = [name for name in unused if "test" not in groups and not is_side_file(name)]
+    if doubtful := doubtful + [groups[split][0] for split in validation[1:]]:
         raise InputError(
-            f"The folders {' and '.join(sorted(folders)[:3])} of {root} look like splits, and not like classes. "
-            "Name them train and test, or give the table of their labels as the data."
+            f"{doubtful[0]} in {source} may be a test split, or no part of the data. "
+            "Put `test` in its name, or list it in data.ignore."
         )
-    # One class among others may well be called `test`.
-    splits = _choose(root, named) if "train" in named or exact else []
-    return [f"{named[name]}/" for name in splits] or [""]
+    if unused:
+        log.warning("Not used, because their names tell of no split: %s.", ", ".join(unused))
+    return [groups[split] for split in ("train", *validation, "test") if split in groups]
 
 
-def group_by_split(root: Path, files: list[Path]) -> list[list[Path]]:
-    """By a word in each file's path."""
-    named = defaultdict(list)
-    for path in files:
-        relative = path.relative_to(root).as_posix()
-        named[split_of(relative) or relative].append(path)
-    return [files] if named.keys().isdisjoint(SPLIT_NAMES) else [named[name] for name in _choose(root, named)]
-
-
-def used_splits(source: str, names: list[str]) -> list[str]:
-    named = {_SHORT.get(name.lower(), name.lower()): name for name in names}
-    return [named[name] for name in _choose(source, named)]
+def is_side_file(name: str) -> bool:
+    return any(map(_SIDE_FILE.fullmatch, words_of(name)))
 
 
 def is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
-
-
-def split_of(name: str) -> str | None:
-    return next((_SHORT.get(word, word) for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_NAMES), None)
-
-
-def _choose(root: Path | str, found: Collection[str]) -> list[str]:
-    """Those that are read, the training split first and the reporting split last."""
-    if "train" not in found:
-        raise InputError(f"{root} has {' and '.join(sorted(found)[:5])} but no train split.")
-    validation = [name for name in _VALIDATION if name in found]
-    used = [name for name in ("train", *validation[:1], "test") if name in found]
-    if unused := sorted(set(found) - set(used)):
-        log.warning("Not used, because only %s are read: %s.", ", ".join(used), ", ".join(unused))
-    return used

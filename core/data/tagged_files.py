@@ -1,80 +1,138 @@
-"""Sentences with a tag for each word: CoNLL columns, tables of tokens and tags, or plain text."""
+"""Sentences with a tag for each word: a word or a sentence in each row, or plain text."""
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.data.column_names import find_columns
-from slimgate.core.data.columns import Columns, cell, header, listed
+from slimgate.core.data.cells import Table
+from slimgate.core.data.column_names import USUAL_TAGS, USUAL_WORDS, find_columns, words_of
+from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.lines import kind_of, read_text
-from slimgate.core.data.tables import TABLE_SUFFIXES
-from slimgate.core.data.text_files import check_truths, files_by_split, refuse_named_columns
+from slimgate.core.data.lines import kind_of, read_lines
+from slimgate.core.data.tables import TABLE_SUFFIXES, table_rows
+from slimgate.core.data.text_files import check_truths, files_by_split, is_plain_text
 
 ENTITY_TAG = re.compile(r"O|[BIESLU]-.+")
 _CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
-_EITHER_SUFFIXES = (".txt", ".tsv")
-_USUAL_WORDS, _USUAL_TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "ner", "label")
 _NO_WORD = re.compile(r"-DOCSTART-|# +\w[\w ]* = ")
+_LOOKED_AT = 500  # Rows, which show whether a table has a word or a sentence in each.
+_COUNTER = re.compile(r"\d+([-.]\d+)?")
 
 
 def list_tagged(root: Path, columns: Columns) -> list[list[Sample]]:
-    groups = columns.shared_out(files_by_split(root, (*_CONLL_SUFFIXES, *TABLE_SUFFIXES, ".txt")))
+    groups = files_by_split(root, columns, (*_CONLL_SUFFIXES, *TABLE_SUFFIXES, ".txt"))
     return check_truths(root, [[x for path in files for x in _read(path, columns)] for files in groups], "tags")
 
 
 def _read(path: Path, columns: Columns) -> Iterator[Sample]:
-    if (suffix := kind_of(path)) in (*_CONLL_SUFFIXES, *_EITHER_SUFFIXES):
-        lines = [(n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), start=1)]
-        tagged = [bool(ENTITY_TAG.fullmatch(line.split()[-1])) for _, line in lines if line]
-        has_header = suffix == ".tsv" and find_columns(lines[0][1].split("\t"), _USUAL_WORDS)
-        if suffix in _CONLL_SUFFIXES or (2 * sum(tagged) > len(tagged) and not has_header):
-            refuse_named_columns(path, columns)
-            return _conll(path, lines)
-        if suffix == ".txt":
-            refuse_named_columns(path, columns)
-            return (Sample(f"{path.name}, line {n}", None, _words(line)) for n, line in lines if line)
+    if (suffix := kind_of(path)) in (*_CONLL_SUFFIXES, ".txt", ".tsv"):
+        lines = {number: line.strip() for number, line in enumerate(read_lines(path), start=1)}
+        if suffix in _CONLL_SUFFIXES or _has_a_word_in_each_line(list(lines.values())):
+            return _conll(path, lines, columns)
+        if is_plain_text(path, columns):
+            return (Sample(f"{path.name}, line {n}", None, tuple(line.split())) for n, line in lines.items() if line)
     return _table(path, columns)
 
 
-def _conll(path: Path, lines: list[tuple[int, str]]) -> Iterator[Sample]:
-    """The word is in the first column and its tag in the last. A blank line ends a sentence."""
-    rows = [
-        (n, re.split(" *\t[\t ]*" if "\t" in x else " +", x) if x else []) for n, x in lines if not _NO_WORD.match(x)
-    ]
-    (width, _), *_ = Counter(len(cells) for _, cells in rows if cells).most_common(1) or [(0, 0)]
-    rows = [(n, cells) for n, cells in rows if len(cells) in (0, width) or not cells[0].startswith("#")]
-    for _, group in itertools.groupby(rows, lambda row: bool(row[1])):
-        if sentence := [row for row in group if row[1]]:
-            if odd := next(((n, cells) for n, cells in sentence if len(cells) != width), None):
-                raise InputError(f"{path}, line {odd[0]} has {len(odd[1])} columns, and most lines have {width}.")
-            words, tags = (tuple(cells[place] for _, cells in sentence) for place in (0, -1))
-            yield Sample(f"{path.name}, line {sentence[0][0]}", None, words, truth=tags if width > 1 else ())
+def _has_a_word_in_each_line(lines: list[str]) -> bool:
+    """Most lines then hold an entity's tag, or as many fields with blank lines between the sentences."""
+    rows = [_fields(line) for line in lines if line and not line.startswith("#")]
+    rows_of_words = [row for row in rows if row[1:] and " " not in "".join(row[-2:])]
+    _, alike = Counter(map(len, rows_of_words)).most_common(1)[0] if rows_of_words else (0, -1)
+    tagged = sum(any(map(ENTITY_TAG.fullmatch, row)) for row in rows_of_words)
+    has_gaps = 0 < lines.count("") < len(rows) - 1
+    return 2 * tagged > len(rows) or (alike >= 0.8 * len(rows) and has_gaps)
+
+
+def _fields(line: str) -> list[str]:
+    return re.split(" *\t[\t ]*" if "\t" in line else " +", line)
+
+
+def _conll(path: Path, lines: dict[int, str], columns: Columns) -> Iterator[Sample]:
+    """A blank line ends a sentence. Without a header, the columns are called 1, 2 and so on."""
+    rows = {number: _fields(line) for number, line in lines.items() if line and not _NO_WORD.match(line)}
+    width = Counter(map(len, rows.values())).most_common(1)[0][0] if rows else 0
+    rows = {number: cells for number, cells in rows.items() if len(cells) == width or not cells[0].startswith("#")}
+    if odd := next((number for number, cells in rows.items() if len(cells) != width), None):
+        raise InputError(f"{path}, line {odd} has {len(rows[odd])} columns, and most lines have {width}.")
+    first = next(iter(rows.values()), [])
+    has_header = len(find_columns(first, [*USUAL_TAGS, *columns.known, "pos", "upos"])) > 1
+    names = rows.pop(min(rows)) if has_header else [str(place + 1) for place in range(width)]
+    table = Table(
+        path, columns.without_ignored((f"line {n}", dict(zip(names, x, strict=True))) for n, x in rows.items())
+    )
+    gaps, sentence_of = 0, {}
+    for number, line in lines.items():
+        gaps += not line
+        sentence_of[f"line {number}"] = str(gaps)
+    word, tag = _word_and_tag(table, columns)
+    return _sentences(table, word, tag, _sentence_ids(table) or sentence_of, columns)
+
+
+def _word_and_tag(table: Table, columns: Columns) -> tuple[str, str | None]:
+    """A column that is not named is told by its values."""
+    word, tag = columns.choose("text_column", table, USUAL_WORDS), columns.choose("label_column", table, USUAL_TAGS)
+    values = {column: table.distinct(column) - {"-", "_"} for column in table.columns}
+    entities = [x for x in values if 2 * sum(bool(ENTITY_TAG.fullmatch(y)) for y in values[x]) > len(values[x])]
+    words = [x for x in values if x not in (tag, *entities) and not all(map(_COUNTER.fullmatch, values[x]))]
+    if not word:
+        word, varied = words[0] if words else "1", max(words, key=lambda x: len(values[x]), default=None)
+        if varied and 2 * len(values[word]) < len(values[varied]):  # Words vary more than tags and sentence ids do.
+            raise InputError(f"{table.path} may have its words in column {word} or {varied}. Set data.text_column.")
+    others = [column for column in values if column != word and values[column]]
+    # CoNLL's own files have phrase chunks before the entities, and without entities the tag last.
+    tags = [x for x in entities if not {"B-NP", "I-NP"} & values[x]] or entities
+    tags = tags or (others[-1:] if [word] == table.columns[:1] else others[1:] or others[:1] * (words != [word]))
+    if not tag and tags[1:]:
+        raise InputError(f"{table.path} may have its tags in column {' or '.join(tags)}. Set data.label_column.")
+    return word, tag or next(iter(tags), None)
 
 
 def _table(path: Path, columns: Columns) -> Iterator[Sample]:
-    names = header(table := columns.read(path, plain_texts=False))
-    tagged = columns.score(path, names, _USUAL_TAGS)
-    usual = [] if columns.config.text_column else find_columns(names, _USUAL_WORDS)
-    text, *_ = usual or columns.texts(path, names, tagged, pairs=False)
-    for place, row in table.items():
-        words, tags = (_entries(row, column, f"{path}, {place}") for column in (text, tagged))
+    table = Table(path, islice(columns.without_ignored(table_rows(path, columns.known)), _LOOKED_AT))
+    tag = columns.choose("label_column", table, USUAL_TAGS)
+    word = columns.choose("text_column", table, USUAL_WORDS) or columns.texts(table, tag, pairs=False)[0]
+    if len(table) > 1 and all(table.entries(x, word) is None and len(table.text(x, word).split()) < 2 for x in table):
+        table = Table(path, columns.without_ignored(table_rows(path, columns.known)))  # A sample would lose words.
+        if not (sentence_of := _sentence_ids(table)):
+            raise InputError(f"{table.path} has one word in each row. Add a column sentence_id that groups them.")
+        yield from _sentences(table, word, tag, sentence_of, columns)
+        return
+    table = columns.read(path, plain_texts=False)
+    tag = columns.choose("label_column", table, USUAL_TAGS)
+    columns.settle(table, [word], [tag], lambda values: True)
+    for place in table:
+        words, tags = (_entries(table, place, column) if column else () for column in (word, tag))
         if tags and len(tags) != len(words):
-            raise InputError(f"{path}, {place} has {len(words)} tokens and {len(tags)} tags.")
+            raise InputError(f"{table.path}, {place} has {len(words)} tokens and {len(tags)} tags.")
         if words:
-            yield Sample(f"{path.name}, {place}", None, words, truth=tags)
+            yield Sample(f"{table.path.name}, {place}", None, words, truth=tags)
 
 
-def _entries(row: dict[str, Any], column: str | None, where: str) -> tuple[str, ...]:
-    if column is None:
-        return ()
-    entries = listed(row, column, where)
-    return _words(cell(row, column, where)) if entries is None else tuple(entries)
+def _sentence_ids(table: Table) -> dict[str, str]:
+    """Of each row, if a column has them. Some files give an id only beside its sentence's first word."""
+    sentence_of, current = {}, ""
+    for column in [column for column in table.columns if {"sentence", "sent"} & {*words_of(column)}][:1]:
+        for place in table:
+            sentence_of[place] = current = table.text(place, column).strip() or current
+    return sentence_of
 
 
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(text.split())
+def _sentences(
+    table: Table, word: str, tag: str | None, sentence_of: dict[str, str], columns: Columns
+) -> Iterator[Sample]:
+    columns.settle(table, [word], [tag], lambda values: not tag)
+    for _, group in groupby((place for place in table if table.text(place, word).strip()), sentence_of.get):
+        places = list(group)
+        words, tags = (tuple(table.text(x, column).strip() for x in places) if column else () for column in (word, tag))
+        if "" in tags:
+            raise table.error(places[tags.index("")], "this word has no tag.")
+        yield Sample(f"{table.path.name}, {places[0]}", None, words, truth=tags)
+
+
+def _entries(table: Table, place: str, column: str) -> tuple[str, ...]:
+    entries = table.entries(place, column)
+    return tuple(table.text(place, column).split() if entries is None else entries)

@@ -1,92 +1,104 @@
 """Columns that give each text or image several labels, or numbers."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from pathlib import Path
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.base.progress import log
-from slimgate.core.data.column_names import USUAL_LABELS, USUAL_NUMBERS, USUAL_SCORES, USUAL_SETS, find_columns
-from slimgate.core.data.columns import Columns, cell, header, listed, number
+from slimgate.core.data.cells import Table, number
+from slimgate.core.data.classes import is_missing
+from slimgate.core.data.column_names import (
+    USUAL_LABELS,
+    USUAL_NUMBERS,
+    USUAL_SCORES,
+    USUAL_SETS,
+    find_columns,
+    is_metadata,
+)
+from slimgate.core.data.columns import Columns, are_numbers
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.tables import Table
 
 LABELLED = ""  # In the truth of each labelled sample, since it may rightly have no label at all.
 _SEPARATOR = re.compile(r"[,;|]")
+_TOTAL = re.compile(r"(?i)\s*(grand )?(total|sum|average|mean)\W*")
 
 
-class _Values(Columns):
-    usual: tuple[str, ...]
-
-    def label(self, path: Path, table: Table, usual: tuple[str, ...] = ()) -> str | None:
+class LabelSets(Columns):
+    def label(self, table: Table, names: tuple[str, ...] = ()) -> str | None:
         """The one column that holds them all, unless the table has columns that are named as the outputs are."""
-        names = header(table)
-        return self.score(path, names, self.usual) if self.config.label_column or not self._of_outputs(names) else None
+        found = [] if find_columns(table.columns, self.labels or ()) else [*USUAL_SETS, *USUAL_LABELS]
+        return self.choose("label_column", table, found)
 
-    def _of_outputs(self, names: Collection[str]) -> list[str]:
-        return find_columns(names, self.labels or ())
-
-
-@dataclass
-class LabelSets(_Values):
-    usual = (*USUAL_SETS, *USUAL_LABELS)
-    _flags: list[str] = field(default_factory=list)
-
-    def judged(
-        self, samples: list[Sample], path: Path, table: Table, label: str | None, unread: Collection[str]
-    ) -> list[Sample]:
+    def judged(self, samples: list[Sample], table: Table, label: str | None, inputs: list[str]) -> list[Sample]:
+        chosen = [label] if label else self._flag_columns(table, inputs)
+        self.settle(table, inputs, chosen, lambda values: True)
+        if not chosen:
+            return samples
         if label:
-            sets = self._listed(path, table, label)
+            sets = self._listed(table, label)
         else:
-            ones = [x for x in unread if all(number(str(row.get(x))) in (0, 1) for row in table.values())]
-            named = self._of_outputs(unread)
-            self._flags = self._flags or (named if 2 * len(named) >= len(ones) else ones * (len(ones) > 1))
-            if not (flags := find_columns(unread, self._flags)):
-                return _unlabelled(samples, path, unread)
-            if others := [x for x in ones if x not in flags]:
-                log.warning("The model has no output for %s of %s, so they are not read.", others, path.name)
-            sets = [[x for x in flags if _flag(row, x, f"{path}, {place}")] for place, row in table.items()]
+            raised = {column: _raised(table, column) for column in chosen}
+            sets = [[column for column in chosen if place in raised[column]] for place in table]
         return [x._replace(truth=(LABELLED, *sorted({*names} - {""}))) for x, names in zip(samples, sets, strict=True)]
 
-    def _listed(self, path: Path, table: Table, label: str) -> list[list[str]]:
-        lists = [listed(row, label, f"{path}, {place}") for place, row in table.items()]
-        if all(x is None for x in lists):
-            texts = [cell(row, label, f"{path}, {place}").strip() for place, row in table.items()]
+    def _flag_columns(self, table: Table, inputs: list[str]) -> list[str]:
+        """Those that are named as the outputs, or an earlier table's, or else all that mostly hold 0 and 1."""
+        if earlier := [column for column, role in self.roles.items() if role == "truth"]:
+            return find_columns(table.columns, earlier)
+        others = [column for column in table.columns if column not in inputs]
+        named = find_columns(others, self.labels or ())
+        flags = [x for x in others if x in named or _holds_flags(table, x)]
+        if 2 * len(named) < len(flags):
+            return flags if flags[1:] else []
+        if odd := [column for column in flags if column not in named and not is_metadata(column)]:
+            raise InputError(f"In {table.path}, {odd[0]} may be a label that the model lacks. List it in data.ignore.")
+        return named
+
+    def _listed(self, table: Table, label: str) -> list[list[str]]:
+        lists, outputs = [table.entries(place, label) for place in table], self.labels or ()
+        if all(entries is None for entries in lists):
+            texts = [table.text(place, label).strip() for place in table]
             separate = _SEPARATOR.split if any(map(_SEPARATOR.search, texts)) else str.split
-            lists = [[text] if text in (self.labels or ()) else separate(text) for text in texts]
-        sets = [[name.strip() for name in x or []] for x in lists]
+            lists = [[text] if text in outputs else separate(text) for text in texts]
+        sets = [[name.strip() for name in entries or []] for entries in lists]
         is_square = len({len(x) for x in sets}) == 1 and len(sets[0]) > 1
         if is_square and all(number(flag) in (0, 1) for x in sets for flag in x):  # A flag for each output.
             return [[str(place) for place, flag in enumerate(x) if number(flag)] for x in sets]
-        return sets
+        return [[name for name in names if name in outputs or not is_missing(name)] for names in sets]
 
 
-class Numbers(_Values):
-    usual = (*USUAL_SCORES, *USUAL_NUMBERS)
+class Numbers(Columns):
+    scores = (*USUAL_SCORES, *USUAL_NUMBERS)
 
-    def judged(
-        self, samples: list[Sample], path: Path, table: Table, label: str | None, unread: Collection[str]
-    ) -> list[Sample]:
-        if not (chosen := [label] if label else self._of_outputs(unread)):
-            return _unlabelled(samples, path, unread)
-        judged = []
-        for sample, (place, row) in zip(samples, table.items(), strict=True):
-            where = f"{path}, {place}"
-            written = [(x, y) for x in chosen for y in listed(row, x, where) or [cell(row, x, where).strip()]]
-            if odd := next(((column, text) for column, text in written if number(text) is None), None):
-                raise InputError(f"{where}: the column {odd[0]} must hold a number, not {odd[1][:40]!r}.")
-            judged.append(sample._replace(scores=tuple(number(text) or 0.0 for _, text in written)))
-        return judged
+    def label(self, table: Table, names: tuple[str, ...] = ()) -> str | None:
+        """The one column that holds them all, unless the table has columns that are named as the outputs are."""
+        by_output = not self.config.label_column and find_columns(table.columns, self.labels or ())
+        return None if by_output else self.score(table)
 
-
-def _flag(row: dict[str, object], column: str, where: str) -> bool:
-    if (value := number(written := cell(row, column, where).strip())) not in (0, 1):
-        raise InputError(f"{where}: the column {column} must hold 0 or 1, not {written[:40]!r}.")
-    return bool(value)
+    def judged(self, samples: list[Sample], table: Table, label: str | None, inputs: list[str]) -> list[Sample]:
+        chosen = [label] if label else find_columns(table.columns, self.labels or ())
+        self.settle(table, inputs, chosen, are_numbers)
+        if chosen and samples and _TOTAL.fullmatch("".join(samples[-1].texts)):
+            raise InputError(f"{samples[-1].name} may be a sample, or the sum of the others. Remove it, or move it up.")
+        for column in chosen:
+            numbers = table.numbers(column)
+            if blank := [place for place in table if not numbers[place]]:
+                raise table.error(blank[0], f"the column {column} must hold a number, and is empty.")
+            samples = [x._replace(scores=x.scores + numbers[place]) for x, place in zip(samples, table, strict=True)]
+        return samples
 
 
-def _unlabelled(samples: list[Sample], path: Path, unread: Collection[str]) -> list[Sample]:
-    if unread:
-        log.warning("%s has no labels. If one of %s holds them, name it in data.label_column.", path.name, unread)
-    return samples
+def _holds_flags(table: Table, column: str) -> bool:
+    written = [str(row.get(column)).strip() for row in table.values()]
+    filled = [number(text) for text in written if not is_missing(text)]
+    share = sum(value in (0, 1) for value in filled) / max(1, len(filled))
+    return share == 1 and len(table) > 2 if is_metadata(column) else share > 0.5
+
+
+def _raised(table: Table, column: str) -> set[str]:
+    """The rows that have this label. A blank stands for 0 only where no 0 is written, and may else be unknown."""
+    written = {place: table.text(place, column).strip() for place in table}
+    values = {place: number(text) for place, text in written.items()}
+    has_zeros = 0 in values.values()
+    for place, text in written.items():
+        if values[place] not in (0, 1) and (text or has_zeros):
+            raise table.error(place, f"the column {column} must hold 0 or 1, not {text[:40]!r}.")
+    return {place for place, value in values.items() if value}

@@ -41,6 +41,9 @@ class Reranking(Measured, TrainedOnTexts):
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_reranked(path, columns)
 
+    def parts(self, sample: Sample) -> list[tuple[str, ...]]:
+        return [(sample.texts[0], passage) for passage in sample.texts[1:]]
+
     def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
         return RerankedReader(split, device, spec.preprocessing)
 

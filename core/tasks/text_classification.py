@@ -10,7 +10,6 @@ from slimgate.core.base.mirror import fresh_path
 from slimgate.core.config.recipe import Augmentation, DataConfig
 from slimgate.core.data.batch import Reader
 from slimgate.core.data.column_names import find_columns, query_columns
-from slimgate.core.data.columns import header
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.ranked_files import first_table, has_classes, has_fractions
 from slimgate.core.data.tokens import TextReader
@@ -45,14 +44,14 @@ class TextClassification(OnTexts, Classification):
         one_score = source.architecture.args.get("num_labels") == 1 and not source.origin.labels
         if not (one_score or source.embeds) or not (root := fresh_path(config.path)).exists():
             return None
-        table = first_table(root)
+        table = first_table(root, config)
         if source.embeds:
             return None if has_classes(table, config.label_column) else "text-embedding"
-        if query_columns(names := header(table)) and not config.text_column:
+        if query_columns(names := table.columns) and not config.text_column:
             return "reranking"
         if has_classes(table, config.label_column):
             return None
-        scored = find_columns(names, [config.label_column] if config.label_column else Numbers.usual)
+        scored = find_columns(names, [config.label_column] if config.label_column else Numbers.scores)
         return "text-regression" if scored and has_fractions(table, scored[0]) else None
 
     def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary:

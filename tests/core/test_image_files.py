@@ -199,6 +199,8 @@ def test_names_that_are_nearly_those_of_splits_are_understood_or_refused(clean):
     (clean / "val").rename(clean / "Testing")
     assert content(clean) == expected
     (clean / "Training").rename(clean / "train_images")
+    assert content(clean) == expected
+    shutil.copy(clean / "train_images/red/0.png", clean / "train_images")
     with pytest.raises(InputError, match="look like splits"):
         index(clean)
 

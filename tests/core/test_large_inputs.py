@@ -126,7 +126,7 @@ def test_a_column_that_nothing_reads_is_not_kept(name, tmp_path):
     frame = FRAME.assign(html="x" * 1000, flag=1)
     (frame.to_parquet if name == "a.parquet" else frame.to_csv)(tmp_path / name, index=False)
     first, _ = Columns(DataConfig(path="."), None).read(tmp_path / name).values()
-    assert (first["html"], int(first["flag"]), first["text"]) == (None, 1, ROWS[0]["text"])
+    assert (first["html"], int(first["flag"]), first["text"]) == ("x" * 64, 1, ROWS[0]["text"])
     assert read(tmp_path / name, text_column="html")[0] == (("x" * 1000,), "1")
     assert (
         read(tmp_path / "b.csv", f"body,hypothesis,label\n{'x' * 99},y,1", pair_column="hypothesis")[0][0][0]

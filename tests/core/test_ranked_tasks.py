@@ -130,7 +130,7 @@ def test_no_query_lies_in_two_splits_and_a_label_is_in_the_digest(tmp_path):
         (RERANKING, "query,passage,label", ["a,b,-1"], "a relevance is 0 or more"),
         (RERANKING, "text,label", ["a,1"], "Name the query and the passage"),
         (EMBEDDING, "text1,text2,score", ["a,b,nan"], "must hold a number"),
-        (EMBEDDING, "text1,text2,score", ["a,b,1", "a,c,"], "mixes scored texts"),
+        (EMBEDDING, "text1,text2,score", ["a,b,1", "a,c,"], "mixes samples that have scores"),
     ],
 )
 def test_a_bad_table_names_its_fault(tmp_path, task, header, rows, message):

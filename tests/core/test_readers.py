@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from slimgate.core import InputError, load
 from slimgate.core.config.settings import recipe_keys
-from slimgate.core.data.tables import read_table
+from slimgate.core.data.tables import table_rows
 from slimgate.pipelines import load_recipe
 from slimgate.pipelines.cli.main import main
 from slimgate.pipelines.recipes import parse_yaml
@@ -112,7 +112,7 @@ CELLS = st.text(st.sampled_from([*"ab ,;\t\n\"'é€", "\u2028"]), min_size=1).f
 def test_a_table_comes_back_as_it_was_written(folder, rows, delimiter, encoding):
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("text", "label"), *rows])
     (folder / "table.csv").write_bytes(text.getvalue().encode(encoding))
-    assert [tuple(row.values()) for row in read_table(folder / "table.csv").values()] == rows
+    assert [tuple(row.values()) for row in dict(table_rows(folder / "table.csv")).values()] == rows
 
 
 @settings(max_examples=200)
@@ -120,7 +120,7 @@ def test_a_table_comes_back_as_it_was_written(folder, rows, delimiter, encoding)
 def test_any_bytes_are_a_table_or_are_refused(folder, content, suffix):
     (folder / f"table.{suffix}").write_bytes(content)
     with suppress(InputError):
-        assert all(isinstance(row, dict) for row in read_table(folder / f"table.{suffix}").values())
+        assert all(isinstance(row, dict) for _, row in table_rows(folder / f"table.{suffix}"))
 
 
 def test_a_bundle_of_format_version_1_opens_and_predicts_the_same():

@@ -59,7 +59,7 @@ def test_windows_1252_that_looks_like_utf_8_in_one_place_is_read(tmp_path):
 def test_one_accent_at_the_end_is_read_right(tmp_path, messages, encoding, rows):
     content = "text\n" + "a plain line; no more\n" * rows + "café €\n"
     assert read(tmp_path / "a.csv", content.encode(encoding))[-1] == (("café €",), None)
-    assert ("Windows-1252, which gives: café €" in messages.text) == (encoding == "cp1252")
+    assert ("read as Windows-1252" in messages.text) == (encoding == "cp1252")
 
 
 @pytest.mark.parametrize("header", ["Unnamed: 0;text;Price, EUR", "a;b,text,owner's", '"a,b,c,d";"text";"e"'])
@@ -84,9 +84,8 @@ def test_pairs_are_found_by_their_usual_names_or_named(tmp_path):
     assert read(tmp_path / "a.csv", "r,q,gold,label\nb,a,x,y\n", **columns) == [(("a", "b"), "x")]
 
 
-def test_empty_texts_and_unread_labels_are_announced(tmp_path, messages):
-    assert read(tmp_path / "a.csv", "text,stars\na,1\n ,2\n") == [(("a",), None)]
-    assert "data.label_column" in messages.text
+def test_empty_texts_are_announced(tmp_path, messages):
+    assert read(tmp_path / "a.csv", "text,id\na,1\n ,2\n") == [(("a",), None)]
     assert "1 rows of a.csv that have no text, such as line 3" in messages.text
 
 
@@ -101,7 +100,7 @@ def test_empty_texts_and_unread_labels_are_announced(tmp_path, messages):
         ("a.csv", b"text,label\n\xe2\x80\x9d,1\n\xe9,0\n", "is damaged or not UTF-8"),
         ("a.csv", "text,label\na,1".encode("utf-16-le"), "UTF-16 without its mark"),
         ("a.csv", "text,label, Text\na,1,b\n", "named twice"),
-        pytest.param("a.csv", "text\n" + "x" * (2**24 + 1), "line 2: field larger than", id="endless"),
+        pytest.param("a.csv", "text\n" + "x" * (2**25 + 1), "line 2: Maximum line size", id="endless"),
         ("a.csv", "text,label\n", "holds no rows"),
         ("a.csv", "", "holds no rows"),
         ("a.csv", "\ufeff", "holds no rows"),
@@ -154,7 +153,8 @@ def test_a_pair_is_tokenised_with_types_cut_and_padded(tmp_path, messages):
     teacher = text_teacher(tmp_path, "bert")
     (tmp_path / "train.csv").write_text("text,text_pair,label\n" + "a,b,good\nb,a,bad\na,a,good\nb,b,bad\n")
     (tmp_path / "test.csv").write_text(f"text,text_pair,label\n{'very ' * 40},it,bad\nthe film,fine,good\n")
-    reader = open_reader(index(tmp_path)[2], teacher.spec, torch.device("cpu"))
+    spec = teacher.spec.model_copy(update={"preprocessing": teacher.spec.preprocessing.for_training()})
+    reader = open_reader(index(tmp_path)[2], spec, torch.device("cpu"))
     reader.check()
     assert "1 of 2 texts" in messages.text
     (batch,) = reader.batches()

@@ -1,0 +1,29 @@
+"""A few lines that say how the data was read, so that a misreading shows before any training."""
+
+from slimgate.core.data.dataset import Sample, Split, TrainingData
+
+_FILES_SHOWN, _PARTS_SHOWN, _CHARACTERS_SHOWN = 3, 8, 120
+
+
+def describe_reading(task: str, data: TrainingData, reporting: Split) -> list[str]:
+    lines = [f"Task: {task}"]
+    for title, split in {"Trained on": data.train, "Held out": data.holdout, "Reported on": reporting}.items():
+        files = ", ".join(split.files[:_FILES_SHOWN])
+        if more := len(split.files[_FILES_SHOWN:]):
+            files += f" and {more} more files"
+        lines.append(f"{title}: {len(split.samples):,} samples" + (f" of {files}" if files else ""))
+    if roles := data.train.columns:
+        by_role = {role: [name or "(no name)" for name in roles if roles[name] == role] for role in roles.values()}
+        lines.append("Columns: " + "; ".join(f"{', '.join(names)} ({role})" for role, names in by_role.items()))
+    return [*lines, f"Sample: {_show(data.train.samples[0])}"]
+
+
+def _show(sample: Sample) -> str:
+    texts = " ".join(map(_shortened, sample.texts[:_PARTS_SHOWN])) + " ..." * (len(sample.texts) > _PARTS_SHOWN)
+    truth = [*filter(None, (sample.label, *sample.truth)), *(f"{score:g}" for score in sample.scores)]
+    answer = " ".join(truth[:_PARTS_SHOWN]) + " ..." * (len(truth) > _PARTS_SHOWN) or "no label"
+    return f"{sample.name}: {texts} -> {answer}" if texts else f"{sample.name} -> {answer}"
+
+
+def _shortened(text: str) -> str:
+    return repr(text[:_CHARACTERS_SHOWN]) + "..." * (len(text) > _CHARACTERS_SHOWN)
