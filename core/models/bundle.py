@@ -36,9 +36,10 @@ from slimgate.core.structure.layers import crashes_channels_last
 from slimgate.core.structure.sites import Plan, Structure
 from slimgate.core.structure.surgery import apply_plan
 
-FORMAT_VERSION = 2  # Version 1 has no form. A bundle in the teacher's form is still written as that.
+FORMAT_VERSION = 3
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
-OPTIONAL_FILES = (ONNX, ONNX_DATA, *TOKENIZER_FILES, GENAI_CONFIG)
+SEEN = "seen_samples.bin"  # The fingerprints of the samples that were trained on or held out.
+OPTIONAL_FILES = (ONNX, ONNX_DATA, *TOKENIZER_FILES, GENAI_CONFIG, SEEN)
 _WORTH_SHARING = 256 * 2**20
 _HELD: WeakValueDictionary[tuple[str, str], nn.Module] = WeakValueDictionary()
 
@@ -51,7 +52,7 @@ class State(Record):
     median_ms: float
     accuracy: float | None = None
     perplexity: float | None = None
-    # Of a task that has no accuracy. Other manifests stay as every release reads them.
+    # Of a task that has no accuracy.
     score: float | None = Field(default=None, exclude_if=lambda score: score is None)
     agreement: float = 1.0
     kl: float = 0.0
@@ -122,6 +123,7 @@ class Stored:
     spec: ModelSpec
     onnx: OnnxFile | None
     precision: Precision
+    seen: bytes = b""  # Empty in the bundles of older releases.
 
     @classmethod
     def open(cls, folder: Path) -> "Stored":
@@ -135,7 +137,8 @@ class Stored:
             preprocessing = preprocessing.model_copy(update={"files": files})
         fields = {key: getattr(manifest, key) for key in ModelSpec.model_fields}
         spec = ModelSpec.model_validate(fields | {"preprocessing": preprocessing})
-        return cls(spec, OnnxFile(folder) if ONNX in manifest.files else None, manifest.precision)
+        seen = (folder / SEEN).read_bytes() if SEEN in listed else b""
+        return cls(spec, OnnxFile(folder) if ONNX in manifest.files else None, manifest.precision, seen)
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,7 @@ class Bundle:
     spec: ModelSpec
     onnx: OnnxFile | None = None
     precision: Precision = "fp32"
+    seen: bytes = b""  # Of one that ships, the fingerprints of the samples that shaped it.
 
     @property
     def structure(self) -> Structure:
@@ -154,7 +158,7 @@ class Bundle:
 
     @property
     def digest(self) -> str:
-        return self.digest_with(self.spec.model_dump_json())
+        return self.digest_with(self.spec.model_dump_json().encode() + self.seen)
 
     def digest_with(self, spec: str | bytes) -> str:
         unseen = [self.precision] * (self.precision == "bf16")  # That file is the one of fp32.
@@ -210,16 +214,18 @@ class Bundle:
         for name, text in self.spec.preprocessing.files.items():
             (folder / name).write_bytes(text.encode())
         exported = self.onnx.save(folder) + self.spec.task.save_for_others(folder, self) if self.onnx else []
+        if self.seen:
+            (folder / SEEN).write_bytes(self.seen)
+            exported.append(SEEN)
         manifest = Manifest(
             **dict(self.spec),
-            format_version=FORMAT_VERSION if self.spec.form else 1,
+            format_version=FORMAT_VERSION,
             small_input=self._small_input(),
             precision=self.precision,
             history=list(history),
             files={name: hash_file(folder / name) for name in (WEIGHTS, *self.spec.preprocessing.files, *exported)},
         )
-        hidden: Any = {"preprocessing": {"files"}} | ({} if self.spec.form else {"form": True, "small_input": True})
-        (folder / MANIFEST).write_text(manifest.model_dump_json(exclude=hidden), encoding="utf-8")
+        (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")
         for name in (name for name in manifest.files if name.endswith(".safetensors")):
             shutil.copymode(folder / MANIFEST, folder / name)  # safetensors lets only the owner read.
 
@@ -255,7 +261,7 @@ class Bundle:
             load_model(model, folder / WEIGHTS) if compact else model.load_state_dict(load_file(folder / WEIGHTS))
         except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
-        return cls(model.eval(), spec, stored.onnx, stored.precision)
+        return cls(model.eval(), spec, stored.onnx, stored.precision, stored.seen)
 
     @classmethod
     def open_sharing(cls, folder: Path) -> "Bundle":
@@ -270,7 +276,7 @@ class Bundle:
             _HELD[key] = (bundle := cls.open(folder)).model
             return bundle
         stored = Stored.open(folder)
-        return cls(model, stored.spec, stored.onnx, stored.precision)
+        return cls(model, stored.spec, stored.onnx, stored.precision, stored.seen)
 
     @classmethod
     def open_trusting(cls, folder: Path, architecture: str | None) -> "Bundle":

@@ -1,14 +1,15 @@
-"""What pruning can do for a model on a workload. It takes no data and trains nothing."""
+"""What pruning can do for a model on a workload. It trains nothing, and needs no data."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.plugins import RUNTIMES, TASKS
-from slimgate.core.base.progress import log
+from slimgate.core.base.progress import log, quiet
 from slimgate.core.base.record import Record
 from slimgate.core.base.threads import following_free_cores
-from slimgate.core.config.recipe import Workload
+from slimgate.core.config.recipe import Recipe, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.latency_profile import profile_latency
 from slimgate.core.measure.timer import check_workload, export_for_timing, time_against
@@ -18,12 +19,14 @@ from slimgate.core.models.source import locate_teacher
 from slimgate.core.models.task import check_task
 from slimgate.core.precision.selection import draft_plans
 from slimgate.core.pruning.checks import check_supported
+from slimgate.core.run import stages
+from slimgate.core.run.reading import describe_reading
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.structure.limits import Limits
 
-_SECTIONS = ("model", "workload", "pruning", "profile")
+_SECTIONS = ("model", "workload", "pruning", "profile", "data")
 _PAIRS = 30
 
 
@@ -50,6 +53,7 @@ class Inspection(Record):
     teacher_ms: float
     best_speedup: float
     alternatives: list[Alternative]
+    reading: list[str] = []  # How a run would read the data, if any was given.
 
 
 @following_free_cores()
@@ -58,10 +62,10 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
     if unused := [key for key in settings if key.partition(".")[0] not in _SECTIONS]:
         raise InputError(f"{unused[0]} has no bearing on an inspection.")
     check_workload(recipe.workload)
-    source = locate_teacher(recipe.model)
-    check_task(recipe, source.architecture.task)
-    teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], recipe.workload.input_size, True, False, 0)
-    teacher = check_supported(teacher)
+    has_data = "data.path" in settings
+    if not has_data and (unused := [key for key in settings if key.startswith("data.")]):
+        raise InputError(f"{unused[0]} has no bearing on an inspection without --data.")
+    teacher, reading = _teacher_for_data(recipe) if has_data else (_teacher_alone(recipe), [])
     profile = profile_latency(
         teacher, recipe.workload, PrecisionPlan.full(recipe.workload, teacher), recipe.profile, recipe.pruning
     )
@@ -85,7 +89,24 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
         teacher_ms=profile.teacher_ms,
         best_speedup=1 / profile.floor,
         alternatives=list(_alternatives(teacher, recipe.workload)),
+        reading=reading,
     )
+
+
+def _teacher_alone(recipe: Recipe) -> Bundle:
+    source = locate_teacher(recipe.model)
+    check_task(recipe, source.architecture.task)
+    teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], recipe.workload.input_size, True, False, 0)
+    return check_supported(teacher)
+
+
+def _teacher_for_data(recipe: Recipe) -> tuple[Bundle, list[str]]:
+    """By the first stages of a run, since the data has a say in the task and in the head."""
+    with quiet(logging.INFO):  # The result holds the lines that a run logs.
+        source, data, reporting = stages.fingerprint(recipe)
+    size, keep_all_classes = recipe.workload.input_size, recipe.model.keep_all_classes
+    teacher, _ = stages.load_teacher(source, data, reporting, size, keep_all_classes, "auto", recipe.workload.lengths)
+    return teacher, describe_reading(source.architecture.task, data, reporting)
 
 
 def _alternatives(teacher: Bundle, own: Workload) -> Iterator[Alternative]:

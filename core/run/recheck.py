@@ -14,6 +14,8 @@ from slimgate.core.base.threads import following_free_cores
 from slimgate.core.config.options import ThroughputConfig
 from slimgate.core.config.recipe import Recipe, Target, Workload
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.data.copies import without_seen
+from slimgate.core.data.ranked_files import INDEXED
 from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.measure.benchmark import Benchmark, benchmark
 from slimgate.core.measure.evaluation import open_predictor, read_as_served
@@ -53,7 +55,15 @@ _SCORING_KEYS = (
         f"data.{name}"
         for name in ("path", "max_damaged", "text_column", "pair_column", "label_column", "report_windows", "workers")
     ),
-    *("data.args", "data.max_rows", "workload.batch_size", "workload.device", "model.architecture", "model.task"),
+    *(
+        "data.args",
+        "data.ignore",
+        "data.max_rows",
+        "workload.batch_size",
+        "workload.device",
+        "model.architecture",
+        "model.task",
+    ),
 )
 _REQUIRED_BUT_UNREAD = {"model": {"id": "stored"}, "data": {"path": "none"}, "target": {"max_drop": 0}}
 
@@ -127,7 +137,12 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
         stored = Bundle.open_trusting(folder, trusted)
     check_task(recipe, spec.architecture.task)
     spec = _with_own_task(spec, recipe.model.task)
-    split, spec = spec.task.relabel(index_for_scoring(recipe.data, spec.task, spec.labels), spec)
+    split = without_seen(index_for_scoring(recipe.data, spec.task, spec.labels), stored.seen)
+    if not stored.seen:
+        log.warning("This bundle has no record of the samples that it was made with, so none of them is left out.")
+    if all(sample.role == INDEXED for sample in split.samples):
+        raise InputError(f"The model was made with every sample of {recipe.data.path}. Give data that it has not seen.")
+    split, spec = spec.task.relabel(split, spec)
     reader = open_reader(split, spec, torch.device("cpu"))
     reader.check()
     predictor = open_predictor(stored, runtime, recipe.workload.device, recipe.workload.batch_size)

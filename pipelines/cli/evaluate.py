@@ -10,7 +10,7 @@ _CLASSES_SHOWN = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle_options(parser)
-    meaning = "its test or val split is scored or, if it has no splits, all of it"
+    meaning = "its test or val split is scored, or else all of it, but no sample that the model was made with"
     parser.add_argument("--data", metavar="PATH", required=True, help=meaning)
     add_set_option(parser, "how to read the data: data.text_column=review")
 

@@ -13,13 +13,14 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="as for `run --model`")
-    add_set_option(parser, "model.*, workload.*, pruning.* and profile.* keys: workload.image_size=160")
+    parser.add_argument("--data", metavar="PATH", help="also say how a run would read this, and for which task")
+    add_set_option(parser, "model.*, data.*, workload.*, pruning.* and profile.* keys: workload.image_size=160")
     add_json_option(parser)
 
 
 def execute(arguments: argparse.Namespace) -> None:
     own_the_terminal(verbose=False)
-    settings = read_set_option(arguments)
+    settings = ({"data.path": arguments.data} if arguments.data else {}) | read_set_option(arguments)
 
     from slimgate.core.run.inspection import inspect_model
 
@@ -31,6 +32,8 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _print(inspection: "Inspection") -> None:
+    if inspection.reading:
+        print(*inspection.reading, sep="\n", end="\n\n")
     rows = [(site.name, site.kind, site.units, site.fewest, f"{site.time_share:.1%}") for site in inspection.sites]
     print_table(("site", "kind", "units", "fewest", "time"), rows, right=(2, 3, 4))
     print("A layer's time counts for each site that it reads, writes or lies in.\n")

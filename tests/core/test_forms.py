@@ -62,17 +62,17 @@ def test_the_file_takes_the_teachers_input_and_the_manifest_says_how_to_feed_the
 
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     told = manifest["small_input"]
-    assert (manifest["format_version"], told["crop"], told["image_size"]) == (2, 28, 20)
+    assert (manifest["format_version"], told["crop"], told["image_size"]) == (3, 28, 20)
     onnx.utils.extract_model(tmp_path / "model.onnx", tmp_path / "small.onnx", [told["tensor"]], ["logits"])
     direct = run_file(tmp_path / "small.onnx", **{told["tensor"]: small.numpy()})
     torch.testing.assert_close(direct, teacher.model(small), atol=1e-4, rtol=1e-4)
 
 
-def test_a_bundle_in_the_teachers_form_is_still_version_1(teacher, tmp_path):
+def test_a_bundle_in_the_teachers_form_has_no_small_input(teacher, tmp_path):
     teacher.save(tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
-    assert not {"form", "small_input"} & manifest.keys()
+    assert manifest["format_version"] == 3
+    assert manifest["small_input"] is None
 
 
 def test_blocks_that_merge_nothing_and_then_keep_the_class_token_give_the_teachers_logits(vit):

@@ -29,7 +29,7 @@ def test_a_budgeted_run_registers_a_student_that_takes_the_teachers_input(tmp_pa
     assert "min left)" in project.output
     assert "px alone" in project.output
     assert report["student"]["accuracy"] > 0.8
-    assert json.loads((tmp_path / "out" / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "out" / "manifest.json").read_text())["format_version"] == 3
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", project.uri)
     images = torch.randn(3, 3, 32, 32)
