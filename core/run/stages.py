@@ -20,6 +20,7 @@ from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import Exporter, ModelConfig, QuantizeConfig, Recipe, Workload
 from slimgate.core.config.section import Count
 from slimgate.core.config.settings import idle_settings
+from slimgate.core.data.copies import seen_in
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import index_data
 from slimgate.core.distributed.launch import on_ranks
@@ -36,6 +37,7 @@ from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.pruning.planner import NEGLIGIBLE
 from slimgate.core.reference.check import compare_with_library
+from slimgate.core.run.reading import describe_reading
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import has_batchnorm
 from slimgate.core.toolbox.checks import check_files
@@ -72,6 +74,8 @@ def fingerprint(
     settings["unlike_text"] = bool(task.unlike_share) and not recipe.data.only_similar_text
     exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
     data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)
+    for line in describe_reading(source.architecture.task, data, reporting):
+        log.info("%s", line)
     if not task.learns_labels(data):
         if recipe.finetune.label_loss not in ("auto", 0):
             lack = (
@@ -176,7 +180,9 @@ def export_onnx(
 ) -> tuple[Bundle, Journal]:
     feed, reserve = Feed(data, teacher), precision.reserve if may_use_reserve else None
     shipped = ship(model, precision, feed, config, exporter)
-    shipped = replace(shipped, spec=shipped.spec.model_copy(update={"stock": stock}))
+    shipped = replace(
+        shipped, spec=shipped.spec.model_copy(update={"stock": stock}), seen=seen_in([data.train, data.holdout])
+    )
     # In fp32, the parity check has shown that the file gives what the model does.
     if precision.name == "fp32" and not reserve:
         return shipped, Journal()
