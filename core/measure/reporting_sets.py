@@ -8,6 +8,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import DataConfig, Recipe
+from slimgate.core.data.copies import seen_in, without_seen
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.models.bundle import Bundle, ModelSpec
@@ -32,11 +33,13 @@ class ReportingSets(Record):
 
 def read_reporting_sets(teacher: Bundle, data: TrainingData, recipe: Recipe) -> ReportingSets:
     """They are read before the training, so that a mistake in one costs no run."""
-    sets, spec = [], teacher.spec
+    sets, spec, seen = [], teacher.spec, seen_in([data.train, data.holdout])
     for name, given in recipe.reporting_sets.items():
         config = DataConfig(**recipe.data.model_dump(include=_SHARED_KEYS), **given.model_dump(exclude={"max_drop"}))
         try:
-            split = index_for_scoring(config, spec.task, spec.labels)
+            split = without_seen(index_for_scoring(config, spec.task, spec.labels), seen)
+            if not split.samples:
+                raise InputError("This run trains on all of its samples, so none is left to score.")
             open_reader(*labelled_for(spec, split), torch.device("cpu")).check()
         except InputError as error:
             raise InputError(f"reporting_sets.{name}: {error}") from error

@@ -8,6 +8,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Recipe, Workload
+from slimgate.core.data.copies import without_seen
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle, Stored
 from slimgate.core.reports.contest import (
@@ -131,10 +132,14 @@ class _Candidate:
                 models = self._open(theirs, workload), self._open(self.folder, workload)
         except (BrokenVersion, InputError) as error:
             raise Incomparable(f"cannot be opened ({str(error).rstrip('.')})") from error
+        # As the data grows, samples that the champion was trained on may come to lie in the reporting split.
+        unseen = without_seen(self.reporting, models[0].seen)
+        if not unseen.samples:
+            raise Incomparable("was made with every sample of this reporting split")
         limit = drop_limit(self.recipe.target, self.recipe.promotion)
-        if why := why_index_breaks(*models, self.teacher, self.reporting, workload, limit):
+        if why := why_index_breaks(*models, self.teacher, unseen, workload, limit):
             raise Incomparable(f"has filled an index that would have to be rebuilt: {why}")
-        contest = hold_contest(*models, self.teacher, self.reporting, workload, pairs)
+        contest = hold_contest(*models, self.teacher, unseen, workload, pairs)
         note = self._contest_key(rival) + contest.model_dump_json()
         MlflowClient().set_model_version_tag(self.version.name, self.version.version, tags.CONTEST, note)
         return contest

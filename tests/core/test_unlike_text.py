@@ -144,6 +144,11 @@ def test_each_further_set_is_scored_as_a_reporting_split_is(tmp_path, teacher, d
     assert (reviews.where, reviews.metric, reviews.max_drop) == ("on reviews", "top-1", 1)
     assert (reviews.teacher, reviews.drop) == pytest.approx((alone.teacher.score, alone.drop))
     assert (unlabelled.metric, unlabelled.teacher, unlabelled.max_drop) == ("agreement", 100, None)
+    with pytest.raises(InputError, match=r"reporting_sets\.own: This run trains on all"):
+        trained = write_table(
+            tmp_path / "own.csv", ["text", "label"], [(*x.texts, x.label) for x in data.train.samples]
+        )
+        read_reporting_sets(teacher, data, recipe_with({"own": {"path": str(trained)}}))
     with pytest.raises(InputError, match=r"reporting_sets\.lost: The data .* does not exist"):
         read_reporting_sets(teacher, data, recipe_with({"lost": {"path": str(tmp_path / "lost.csv")}}))
 

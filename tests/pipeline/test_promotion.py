@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from mlflow import MlflowClient
 
 from slimgate.core.base.errors import Fault, Withheld
 from slimgate.core.config.recipe import Workload
+from slimgate.core.data.copies import seen_in
 from slimgate.core.measure.timer import Comparison, time_against
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.pipelines.workspace import Workspace
@@ -279,3 +281,12 @@ def test_a_student_that_collapses_on_unlike_text_waits_for_a_person(model):
     outcome = model.run(reader(3), kept_on_unlike_text=0.2)
     assert (outcome.decision, "keeps only 20%" in outcome.reason) == ("pending", True)
     assert model.run(reader(2), kept_on_unlike_text=0.8).decision == "promoted"
+
+
+def test_the_contest_leaves_out_the_samples_that_the_champion_was_made_with(model, images):
+    reporting = make_data(images).train
+    not_red = [place for place, sample in enumerate(reporting.samples) if sample.label != "red"]
+    seen = reporting.model_copy(update={"fingerprints": [reporting.fingerprints[place] for place in not_red]})
+    model.run(replace(reader(1), seen=seen_in([seen])))
+    # On all samples the gain would be two thirds.
+    assert model.run(reader(3)).contest.gain == 100
