@@ -137,8 +137,17 @@ def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
         raise InputError(f"model.architecture goes with a checkpoint file, and {config.id} is not a file.")
     if path.is_dir():
         return _saved(path, config)
-    name = config.id.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+    name = _bare_name(config.id)
     return _saved(name, config) if "/" in name else _named(name, config.pretrained)
+
+
+def _bare_name(model_id: str) -> str:
+    return model_id.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+
+
+def is_named_in_timm(model_id: str) -> bool:
+    """Of a model of timm: whether its settings are those in timm's own list, and not those of a saved folder."""
+    return "/" not in _bare_name(model_id) and not Path(model_id).expanduser().is_dir()
 
 
 def _named(name: str, pretrained: bool) -> tuple[Library, Listing]:
@@ -167,7 +176,7 @@ def _saved(repository: str | Path, model: ModelConfig) -> tuple[Library, Listing
             fetch(repository, *_PROCESSORS)
         except InputError:
             repository = base
-    hugging_face.refuse_quantized(base, config)
+    hugging_face.refuse_quantized(base, read_json(fetch(base, "config.json")) if adapter else config)
     listing = hugging_face.list_saved(repository, config, model.task, pretrained)
     return "transformers", replace(listing, weights=fetch_weights(base) if pretrained else None, adapter=adapter)
 

@@ -15,10 +15,13 @@ from slimgate.core.base.process_memory import release_freed
 from slimgate.core.base.progress import log
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.reference import generation, images, modules, texts, within_texts
 from slimgate.core.reference.comparison import Comparison, Subject
 from slimgate.core.reference.differences import Difference
+
+_WORTH_FREEING = 50_000_000  # In weights.
 
 _COMPARISONS: dict[str, type[Comparison]] = {
     "image-classification": images.Images,
@@ -46,8 +49,8 @@ def compare_with_library(
     if not source.is_trained or task not in _COMPARISONS:
         return 0
     count = _run(_COMPARISONS[task](Subject(source, teacher, untaught, resized)), split)
-    if source.architecture.compact:
-        # The library's model has cycles, and would hold its gigabytes into the next stage.
+    if count_weights(teacher.model) > _WORTH_FREEING:
+        # The library's model has cycles, and would hold its memory into the next stage.
         gc.collect()
         release_freed()
     return count

@@ -65,8 +65,8 @@ def function_for(subject: Subject) -> str:
 
 
 def pipeline_scores(subject: Subject, pipeline: Any, sample: Any, **options: Any) -> np.ndarray:
-    """The score of each output. The pipeline chooses its own function, unless the run has chosen the task."""
-    if subject.source.origin.task or subject.untaught:
+    """The score of each output. The pipeline chooses its own function, where the saved files have named the task."""
+    if subject.source.origin.task or subject.source.adapter or subject.untaught:
         options["function_to_apply"] = function_for(subject)
     (entries,) = pipeline([sample], top_k=pipeline.model.config.num_labels, **options)
     return np.array([entry["score"] for entry in sorted(entries, key=lambda entry: int(entry["label"]))])
@@ -89,7 +89,8 @@ def compare_scores(subject: Subject, answer: Answer, scores: np.ndarray, allowed
     if len(scores) == 1 and len(labels) == 2:  # A lone logit is that of the second class.
         scores = np.array([1 - scores[0], scores[0]])
     expected = dict(zip(labels, scores.tolist(), strict=True))
-    for label, value in answer.get("probabilities", answer.get("values", {})).items():
+    served = answer["values"] if "values" in answer else answer["probabilities"]
+    for label, value in served.items():
         compare_values(value, expected[label], allowed, f"the score of {label}")
 
     if "label" in answer and expected[answer["label"]] < scores.max() - allowed:

@@ -1,6 +1,7 @@
 """Images, through the transform and the model of timm, torchvision or transformers, or through the user's module."""
 
 import io
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import torchvision
 from PIL import Image, ImageOps
 from timm.data import create_transform, resolve_data_config
+from timm.layers import PatchEmbed
 from timm.models.vision_transformer import VisionTransformer
 
 from slimgate.core.data.batch import IMAGES
@@ -18,17 +20,19 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.data.decoding import read_image_file
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.models.libraries import hugging_face, processors
-from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING
+from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, read_json
+from slimgate.core.models.source import is_named_in_timm
 from slimgate.core.models.weights import load_weights
 from slimgate.core.reference import heads, transformers_models
 from slimgate.core.reference.comparison import Comparison, Subject, by_size
 from slimgate.core.reference.differences import compare_outputs, compare_pixels, compare_vectors
-from slimgate.core.reference.served_path import Trace
+from slimgate.core.reference.served_path import Call, Trace
 from slimgate.core.serving import pixels
 from slimgate.core.serving.requests import Request
 from slimgate.core.structure.adapter import leaves
 
 _LOOKED_AT = 32  # Images, among which the smallest and the largest are found.
+_SAVED_BY_TIMM = {"num_classes", "num_features", "pretrained_cfg"}  # A config.json that was written by hand lacks some.
 
 
 class Images(Comparison):
@@ -82,7 +86,7 @@ class Images(Comparison):
         heads.compare_scores(self.subject, trace.answer, scores, allowed)
 
     def _open(self, content: bytes) -> Image.Image:
-        image = Image.open(io.BytesIO(content))
+        image: Image.Image = Image.open(io.BytesIO(content))
         if image.has_transparency_data or pixels.has_16_bits(image, image.format):
             # The libraries drop the transparency and clip at 255, where slimgate reads what a viewer would show.
             image = pixels.decode(content, self._preprocessing.bit_depth)
@@ -97,24 +101,26 @@ class Images(Comparison):
         """No library reads what a training script has saved. The model is still the one that its code builds."""
         architecture = self.source.architecture
         model = architecture.as_written(seed=0)
-        plain_heads = [name for name in self.teacher.spec.architecture.heads if f"{name}.weight" in model.state_dict()]
-        load_weights(model, architecture, plain_heads, self.source)
+        if self.source.weights:  # Otherwise the module brings its weights along.
+            names = [name for name in self.teacher.spec.architecture.heads if f"{name}.weight" in model.state_dict()]
+            load_weights(model, architecture, names, self.source)
         return model.float()
 
     def _load_timm(self) -> Any:
         architecture, origin, weights = self.source.architecture, self.source.origin, Path(str(self.source.weights))
         args: dict[str, Any] = origin.args | ({"num_classes": 0} if self._embeds else {})
         settings: dict[str, Any] = origin.model_dump(include={"mean", "std", "crop_pct"}, exclude_none=True)
-        if origin.architecture or weights.suffix != ".safetensors":
-            model, settings = self._load_checkpoint(), dict(self.source.preprocessing)
-        elif weights.with_name("config.json").is_file():
-            model = timm.create_model(f"local-dir:{weights.parent}", pretrained=True, **args)
-        else:
+        is_readable = not origin.architecture and weights.suffix == ".safetensors"
+        if is_readable and is_named_in_timm(origin.id):
             downloaded = {"file": str(weights), "custom_load": False}
             model = timm.create_model(architecture.name, pretrained=True, pretrained_cfg_overlay=downloaded, **args)
+        elif is_readable and read_json(weights.with_name("config.json")).keys() >= _SAVED_BY_TIMM:
+            model = timm.create_model(f"local-dir:{weights.parent}", pretrained=True, **args)
+        else:
+            model, settings = self._load_checkpoint(), dict(self.source.preprocessing)
 
         shape = self._preprocessing.shape
-        if self.subject.resized and isinstance(model, VisionTransformer) and hasattr(model.patch_embed, "img_size"):
+        if self.subject.resized and isinstance(model, VisionTransformer) and isinstance(model.patch_embed, PatchEmbed):
             model.set_input_size(img_size=shape[1:])
         # timm's data settings do not follow the arguments of a model, so its users give them again.
         if self.subject.resized or "img_size" in architecture.args:
@@ -163,10 +169,13 @@ class Images(Comparison):
             scores = heads.pipeline_scores(self.subject, self._pipeline, image)
         return calls[0].output.logits, scores
 
-    def _ask_model(self, our_pixels: torch.Tensor, call: Any) -> tuple[torch.Tensor, np.ndarray]:
+    def _ask_model(self, our_pixels: torch.Tensor, call: Call) -> tuple[torch.Tensor, np.ndarray]:
         """A module of the user's may give several tensors. The logits are the one that is nearest to the file's."""
         ours = torch.tensor(call.outputs[0]).ravel()
+
+        def distance(tensor: torch.Tensor) -> float:
+            return float((tensor.ravel() - ours).abs().max()) if tensor.numel() == len(ours) else math.inf
+
         tensors = [leaf for _, leaf in leaves(self._model(our_pixels)) if isinstance(leaf, torch.Tensor)]
-        fitting = [tensor for tensor in tensors if tensor.numel() == len(ours)] or tensors[:1]
-        logits = min(fitting, key=lambda tensor: float(torch.dist(tensor.ravel()[: len(ours)], ours[: tensor.numel()])))
+        logits = min(tensors, key=distance)
         return logits, heads.plain_scores(self.subject, logits)

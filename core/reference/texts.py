@@ -112,7 +112,10 @@ class EmbeddedTexts(Comparison):
         with needs_extra("transformers"):
             from sentence_transformers import SentenceTransformer
 
-        options = {"config_kwargs": dict(self.source.origin.args), "model_kwargs": {"dtype": torch.float32}}
+        options: dict[str, Any] = {
+            "config_kwargs": dict(self.source.origin.args),
+            "model_kwargs": {"dtype": torch.float32},
+        }
         with _saved_folder(self.source) as folder, hugging_face.quietly():
             self._encoder = SentenceTransformer(str(folder), **options, **_AS_THE_TEACHER)
         _follow_the_run(self.source, self._encoder)
@@ -125,7 +128,8 @@ class EmbeddedTexts(Comparison):
         compare_vectors(np.array(trace.answer["embedding"]), vector, self.subject.tolerance, "answers")
 
     def _ask_encoder(self, trace: Trace, call: Call) -> np.ndarray:
-        encoder, role = self._encoder, trace.request.get("role")
+        encoder: Any = self._encoder
+        role = trace.request.get("role")
         if role == "query":
             encode, prompt_name = encoder.encode_query, None
         elif role == "document":

@@ -44,11 +44,10 @@ def watching(model: Any) -> Iterator[list[LibraryCall]]:
 
 
 def compare_encodings(ours: Arrays, theirs: dict[str, Any]) -> None:
-    """Of one text or pair. A model that is given no token types takes zeros."""
+    """Of one text or pair. Where only one side takes token types, the outputs show whether that matters."""
     compare_tokens(ours[IDS], theirs[IDS].numpy())
-    if TYPES in ours:  # A model that has no table of types ignores those of its tokenizer.
-        their_types = 0 * theirs[IDS] if theirs.get(TYPES) is None else theirs[TYPES]
-        compare_tokens(ours[TYPES], their_types.numpy(), "type")
+    if TYPES in ours and theirs.get(TYPES) is not None:
+        compare_tokens(ours[TYPES], theirs[TYPES].numpy(), "type")
 
 
 def folder_with(source: TeacherSource, *names: str) -> Path:
@@ -101,6 +100,9 @@ def load_model(subject: Subject) -> Any:
         lora.attach(model, Path(source.adapter), architecture.args.get("vocab_size"))
     if architecture.compact:
         make_compact(model)
+        if source.adapter:  # PEFT's layers for single tokens compute in the type of their table.
+            model.get_input_embeddings().float()
+            model.get_output_embeddings().float()
     return model.eval()
 
 

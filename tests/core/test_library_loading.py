@@ -225,3 +225,15 @@ def test_an_answerer_gives_no_answer_where_it_prefers_none(truths, abstains, tmp
     assert (answer["answer"] == "") == abstains
     assert main(["predict", str(tmp_path / "out"), question, "--with", f"context={context}"]) == 0
     assert ("(no answer)" in capsys.readouterr().out) == abstains
+
+
+def test_an_adapter_is_refused_only_if_its_base_is_stored_quantized(tmp_path):
+    base = save_text_model(tmp_path / "base", "llama")
+    base.name_or_path = str(tmp_path / "base")
+    tune(base, task_type="CAUSAL_LM").save_pretrained(tmp_path / "adapter")
+    base.config.save_pretrained(tmp_path / "adapter")
+    edit_json(tmp_path / "adapter/config.json", quantization_config={"load_in_4bit": True})
+    assert "quantization_config" not in locate_teacher(ModelConfig(id=str(tmp_path / "adapter"))).architecture.args
+    edit_json(tmp_path / "base/config.json", quantization_config={"load_in_4bit": True})
+    with pytest.raises(InputError, match="base is a checkpoint that bitsandbytes has quantized"):
+        locate_teacher(ModelConfig(id=str(tmp_path / "adapter")))

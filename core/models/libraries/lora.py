@@ -39,6 +39,7 @@ def open_adapter(repository: str | Path) -> tuple[Path, str | Path, dict[str, An
     config = read_json(
         path.with_name("config.json") if path.with_name("config.json").exists() else fetch(base, "config.json")
     )
+    config.pop("quantization_config", None)  # QLoRA rounds the base only while it trains.
     if head := _HEADS.get(settings.get("task_type") or ""):
         config["architectures"] = [head]
     elif trained_as := (settings.get("auto_mapping") or {}).get("base_model_class"):
