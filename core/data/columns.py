@@ -25,9 +25,8 @@ Fits = Callable[[set[str]], bool]  # Whether a column with these values could be
 
 _LONGEST_UNREAD = 64  # So much of an unread value is kept, to tell what its column may be.
 _JUDGING = (*usual.USUAL_LABELS, *usual.USUAL_SCORES, *usual.USUAL_SETS, *usual.USUAL_NUMBERS)
-_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "fold", "data_split", "dataset", "usage")
 _SENTENCE = re.compile(r"[^\W\d]\S* \S+ \S*[^\W\d]|[\u3040-\u9fff]{6}")
-_FEW_CLASSES = 20
+_FEW_CLASSES, _BEST_GRADE = 20, 4
 
 
 @dataclass
@@ -162,9 +161,8 @@ class Columns:
         truths = [column for column in truths if column]
         roles = dict(zip(inputs, ("input", "second input"), strict=False)) | dict.fromkeys(truths, "truth")
         is_lone_text = len(inputs) == 1 and inputs == self._texts and not self.config.text_column
-        for column in find_columns(table.columns, _SPLIT_COLUMNS):
-            if len(names := set(map(str.lower, table.distinct(column)))) > 1 and names <= {*SPLIT_NAMES}:
-                self.marked |= {f"{table.path.name}, {x}": split_of(table.text(x, column)) or "train" for x in table}
+        for column in table.columns:
+            if column not in roles and self._marks_splits(table, column):
                 roles[column] = "split"
         outputs = {fold(label) for label in self.labels or () if not label.isdecimal()}
         for column in [column for column in table.columns if column not in roles and column not in self.roles]:
@@ -188,10 +186,22 @@ class Columns:
                         f"{table.path} may have its truth in {column}, or have none. "
                         f"Name {column} in data.label_column, or list it in data.ignore."
                     )
-                # Beside a plain score, any column of flags may hold the judgements.
-                if names_truth(column) or (simplify(truths[0]) == "score" and {*map(number, values)} == {0, 1}):
+                # A plain score may be a retriever's, and any column of grades beside it the judgements.
+                are_grades = usual.names_class(column) or {*map(number, values)} <= {*range(_BEST_GRADE + 1)}
+                if names_truth(column) or (simplify(truths[0]) == "score" and are_grades):
                     _only(table, [truths[0], column])
         self.roles = dict.fromkeys(table.columns, "not used") | self.roles | roles
+
+    def _marks_splits(self, table: Table, column: str) -> bool:
+        values = {value.lower() for value in table.distinct(column)}
+        if split_of(column) and len(values) == 2 and {*map(number, values)} == {0, 1}:
+            raise InputError(
+                f"In {table.path}, {column} may tell the splits apart, or be a flag like any other. "
+                "Write train or test in it, or list it in data.ignore."
+            )
+        if marks := len(values & {*SPLIT_NAMES}) > max(1, len(values) // 2):
+            self.marked |= {f"{table.path.name}, {x}": table.text(x, column).strip() or "train" for x in table}
+        return marks
 
 
 def header(table: Table) -> list[str]:
@@ -220,4 +230,6 @@ def _may_be_text(column: str, values: set[str], first: str) -> bool:
     if usual.names_class(column) or (values and are_numbers(values)):
         return False
     is_sibling = re.fullmatch(rf"{re.escape(simplify(first))}(\d|_?b)", simplify(column))
-    return bool(is_sibling or find_columns([column], usual.TEXT_COLUMNS)) or _are_sentences(values)
+    return bool(is_sibling or find_columns([column], (*usual.TEXT_COLUMNS, "passage", "context"))) or _are_sentences(
+        values
+    )

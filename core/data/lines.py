@@ -48,7 +48,7 @@ def _encoding(file: Any) -> str:
     if stretch.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
         return "utf-16"
     text = stretch.decode(errors="surrogateescape")
-    bad, in_runs = (len("".join(re.findall(f"[\udc80-\udcff]{{{least},}}", text))) for least in (1, 3))
+    bad, in_runs = (len("".join(re.findall(f"[\udc80-\udcff]{{{least},}}", text))) for least in (1, 4))
     # Whole words of bad bytes are of another script, which is refused rather than garbled.
     is_western = bad > 2 * in_runs and not stretch.startswith(BOM_UTF8) and not _SURELY_UTF_8.search(text)
     return "cp1252" if is_western else "utf-8-sig"

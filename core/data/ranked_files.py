@@ -87,7 +87,8 @@ def _rows(path: Path, columns: Columns) -> list[Sample]:
     scored, named = columns.score(table), columns.config.text_column or columns.config.pair_column
     chosen = (not named and query_columns(table.columns)) or columns.texts(table, scored, pairs=True)
     scored = scored if chosen[1:] else None
-    columns.settle(table, chosen, [scored], are_numbers if chosen[1:] else None)
+    fits = are_numbers if scored else bool  # Without a score, whatever has values may be the judgement.
+    columns.settle(table, chosen, [scored], fits if chosen[1:] else None)
     table, samples = row_samples(table, chosen, all)
     scores = table.numbers(scored) if scored else dict.fromkeys(table, ())
     if several := [place for place in table if len(scores[place]) > 1]:

@@ -135,8 +135,7 @@ def _read_splits(
     """Without the images that cannot be read, and with no sample in two splits. Only those in use must be sound."""
     root, splits = layout.list_source(config, labels)
     columns = layout.read_with or Columns(config, labels)
-    # Other data that is scored with the same settings need not have what the run ignored.
-    if not first_used and (idle := sorted(set(config.ignore) - columns.ignored)):
+    if idle := sorted(set(config.ignore) - columns.ignored):
         raise InputError(f"data.ignore lists {idle[0]}, and {root} has no such column, file or folder.")
     listed, splits = len(splits), _without_fillers(merge_spellings(splits, labels))
     if first_used and listed > len(splits) == 1:

@@ -3,14 +3,16 @@
 import os
 import re
 from collections import defaultdict
+from itertools import product
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
-from slimgate.core.data.column_names import words_of
+from slimgate.core.data.column_names import names_truth, words_of
 
 VALIDATION = ("val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "heldout")
 SPLIT_NAMES = ("train", "training", *VALIDATION, "test", "testing")
 _SPLIT_WORD = re.compile(rf"[xy]?({'|'.join(SPLIT_NAMES)})(?:set|data|dataset|split|file|val|a|b)?")
+_INNER_NAMES = {"test": "test", "tst": "test", "dev": "dev", "val": "val", "valid": "val"}
 _SIDE_FILE = re.compile(
     r"submission|labels?|class(es)?|tags|vocab|meta(data)?|info|stats|notes|results|metrics|unlabell?ed"
 )
@@ -31,6 +33,11 @@ def splits_of(names: list[str]) -> dict[str, str | None]:
         stem = name.rpartition("/")[2].partition(".")[0]
         exact = stem if stem.lower() in SPLIT_NAMES else ""
         splits[name] = split_of(exact) or split_of(name.removeprefix(shared)) or split_of(name)
+    # Inside a longer word, a split's name counts where another file has `train` in its place, or `trn` for `tst`.
+    for name, (inner, split) in product(names, _INNER_NAMES.items()):
+        twin = name.replace(inner, "trn" if inner == "tst" else "train")
+        if twin != name and twin in splits and not splits[name]:
+            splits |= {twin: "train", name: split}
     return splits
 
 
@@ -57,7 +64,7 @@ def group_by_split(source: object, names: list[str]) -> list[list[str]]:
 
 
 def is_side_file(name: str) -> bool:
-    return any(map(_SIDE_FILE.fullmatch, words_of(name)))
+    return any(map(_SIDE_FILE.fullmatch, words_of(name))) and not names_truth(name)
 
 
 def is_visible(name: str) -> bool:

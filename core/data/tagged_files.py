@@ -19,6 +19,7 @@ ENTITY_TAG = re.compile(r"O|[BIESLU]-.+")
 _CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 _NO_WORD = re.compile(r"-DOCSTART-|# +\w[\w ]* = ")
 _LOOKED_AT = 500  # Rows, which show whether a table has a word or a sentence in each.
+_GLUED_TAG = re.compile(rf"[,;|/]({ENTITY_TAG.pattern})$")
 _COUNTER = re.compile(r"\d+([-.]\d+)?")
 
 
@@ -33,6 +34,8 @@ def _read(path: Path, columns: Columns) -> Iterator[Sample]:
         if suffix in _CONLL_SUFFIXES or _has_a_word_in_each_line(list(lines.values())):
             return _conll(path, lines, columns)
         if is_plain_text(path, columns):
+            if 2 * sum(bool(_GLUED_TAG.search(line)) for line in lines.values()) > sum(map(bool, lines.values())):
+                raise InputError(f"{path} has tags joined to its words. Put each word, a tab and its tag on a line.")
             return (Sample(f"{path.name}, line {n}", None, tuple(line.split())) for n, line in lines.items() if line)
     return _table(path, columns)
 
@@ -58,8 +61,9 @@ def _conll(path: Path, lines: dict[int, str], columns: Columns) -> Iterator[Samp
     rows = {number: cells for number, cells in rows.items() if len(cells) == width or not cells[0].startswith("#")}
     if odd := next((number for number, cells in rows.items() if len(cells) != width), None):
         raise InputError(f"{path}, line {odd} has {len(rows[odd])} columns, and most lines have {width}.")
-    first = next(iter(rows.values()), [])
-    has_header = len(find_columns(first, [*USUAL_TAGS, *columns.known, "pos", "upos"])) > 1
+    first, second, *_ = *islice(rows.values(), 2), [], []
+    is_untagged = any(map(ENTITY_TAG.fullmatch, second)) and not any(map(ENTITY_TAG.fullmatch, first))
+    has_header = is_untagged or len(find_columns(first, [*USUAL_TAGS, *columns.known, "pos", "upos"])) > 1
     names = rows.pop(min(rows)) if has_header else [str(place + 1) for place in range(width)]
     table = Table(
         path, columns.without_ignored((f"line {n}", dict(zip(names, x, strict=True))) for n, x in rows.items())

@@ -20,6 +20,7 @@ from slimgate.core.data.thinning import thinned
 
 _SUFFIXES = (*TABLE_SUFFIXES, ".txt")
 _UNREADABLE = (".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".arrow", ".feather", ".pkl", ".dat", ".tab", ".conllu")
+_LABELLED_LINE = re.compile(r"\t|\D[,;|]-?\d+$|^__label__")
 _NOT_DATA = ("readme", "license", "licence")
 _RARER = (*RARER_SUFFIXES, ".txt.gz", ".conll.gz")
 # The unit in which running text is held out: to the end of a line or, where there is none nearby, of a word.
@@ -56,7 +57,9 @@ def _group_files(root: Path, columns: Columns, suffixes: tuple[str, ...]) -> lis
     usual = {x for x in splits if x.lower().endswith(suffixes)} or {x for x in splits if x.lower().endswith(_RARER)}
     # Beside those, a file of another kind is metadata or a copy, unless it brings a new split.
     taken = {None, *(splits[name] for name in usual)}
-    others = {name for name in splits if splits[name] not in taken and not is_side_file(name)}
+    others = {
+        name for name in splits if splits[name] not in taken and not (name.endswith(".json") and is_side_file(name))
+    }
     return group_by_split(root, [name for name in splits if name in usual or name in others])
 
 
@@ -70,7 +73,7 @@ def check_truths(root: Path, splits: list[list[Sample]], kind: str, first_judged
 
 
 def is_plain_text(path: Path, columns: Columns, running: bool = False) -> bool:
-    """Excel saves its "Unicode Text" as .txt. Unless the text is `running`, tabs in each line also mark a table."""
+    """Excel saves its "Unicode Text" as .txt. Unless the text is `running`, labels in each line also mark a table."""
     if (
         kind_of(path) != ".txt"
         or columns.config.text_column
@@ -81,9 +84,10 @@ def is_plain_text(path: Path, columns: Columns, running: bool = False) -> bool:
     if len(opening := list(islice(filter(str.strip, read_lines(path)), 10))) < 2 or len(opening[0]) > 10_000:
         return True
     header = find_header(path, columns.known)
-    if header.names[1:] and find_columns(header.names, columns.known):
-        return header.separator != "\t" and (header.line > 1 or header.names[1].startswith(" "))
-    return running or not all("\t" in line.strip() for line in opening)
+    if header.names[1:] and (known := find_columns(header.names, columns.known)):
+        is_sentence = header.line > 1 or header.names[1].startswith(" ")  # One may well have `review` after a comma.
+        return is_sentence and header.separator != "\t" and len(known) < 2
+    return running or not all(_LABELLED_LINE.search(line.strip()) for line in opening)
 
 
 def _read_file(root: Path, path: Path, columns: Columns, classifying: bool) -> list[Sample]:

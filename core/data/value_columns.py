@@ -18,6 +18,7 @@ from slimgate.core.data.dataset import Sample
 
 LABELLED = ""  # In the truth of each labelled sample, since it may rightly have no label at all.
 _SEPARATOR = re.compile(r"[,;|]")
+_FLAG_WORDS = ("x", "y", "n", "yes", "no")
 _TOTAL = re.compile(r"(?i)\s*(grand )?(total|sum|average|mean)\W*")
 
 
@@ -54,15 +55,14 @@ class LabelSets(Columns):
 
     def _listed(self, table: Table, label: str) -> list[list[str]]:
         lists, outputs = [table.entries(place, label) for place in table], self.labels or ()
-        if all(entries is None for entries in lists):
-            texts = [table.text(place, label).strip() for place in table]
-            separate = _SEPARATOR.split if any(map(_SEPARATOR.search, texts)) else str.split
-            lists = [[text] if text in outputs else separate(text) for text in texts]
+        texts = [table.text(x, label).strip() if y is None else "" for x, y in zip(table, lists, strict=True)]
+        separate = _SEPARATOR.split if any(map(_SEPARATOR.search, texts)) else str.split
+        lists = [x or ([text] if text in outputs else separate(text)) for x, text in zip(lists, texts, strict=True)]
         sets = [[name.strip() for name in entries or []] for entries in lists]
         is_square = len({len(x) for x in sets}) == 1 and len(sets[0]) > 1
         if is_square and all(number(flag) in (0, 1) for x in sets for flag in x):  # A flag for each output.
             return [[str(place) for place, flag in enumerate(x) if number(flag)] for x in sets]
-        return [[name for name in names if name in outputs or not is_missing(name)] for names in sets]
+        return [[name for name in names if name in outputs or not is_missing(name.strip("-"))] for names in sets]
 
 
 class Numbers(Columns):
@@ -88,8 +88,8 @@ class Numbers(Columns):
 
 def _holds_flags(table: Table, column: str) -> bool:
     written = [str(row.get(column)).strip() for row in table.values()]
-    filled = [number(text) for text in written if not is_missing(text)]
-    share = sum(value in (0, 1) for value in filled) / max(1, len(filled))
+    filled = [text.lower() for text in written if not is_missing(text)]
+    share = sum(number(text) in (0, 1) or text in _FLAG_WORDS for text in filled) / max(1, len(filled))
     return share == 1 and len(table) > 2 if is_metadata(column) else share > 0.5
 
 
@@ -100,5 +100,7 @@ def _raised(table: Table, column: str) -> set[str]:
     has_zeros = 0 in values.values()
     for place, text in written.items():
         if values[place] not in (0, 1) and (text or has_zeros):
-            raise table.error(place, f"the column {column} must hold 0 or 1, not {text[:40]!r}.")
+            raise table.error(
+                place, f"the column {column} must hold 0 or 1, not {text[:40]!r}, or be listed in data.ignore."
+            )
     return {place for place, value in values.items() if value}

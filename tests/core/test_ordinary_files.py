@@ -51,6 +51,7 @@ def rows(word, count):
         ("a.csv", 'text,label\n"good, really",1,\nbad,0,\n'),
         ("a.csv", 'text,label,note\n"good, really",1\nbad,0,seen\n'),
         ("a.csv", 'label, text\n1, "good, really"\n0, bad\n'),
+        ("a.txt", 'My export\ntext,label\n"good, really",1\ntext,label\nbad,0\n'),
         ("a.csv", "text|label\ngood, really|1\nbad|0\n"),
         ("a.csv", 'sep=,\ntext,label,"Price\nin EUR",note\n"good, really",1,2,x\nbad,0,3,y\n'),
         ("a.tsv", 'text,label\n"good, really",1\nbad,0\n'),
@@ -119,6 +120,9 @@ def test_the_column_shows_whether_a_mark_is_for_thousands(read, written, expecte
         (CLASSES, "text,reply,label\na,so it is,x\n", "a pair of it and reply", {"text_column": "text"}, "x"),
         (RERANKING, "query,passage,score,label\nq,a,7.5,0\n", "score or label", {"label_column": "label"}, (0,)),
         (RERANKING, "query,doc,score,hit\nq,a,7.5,0\nr,b,2,1\n", "score or hit", {"ignore": ["hit"]}, (7.5,)),
+        (RERANKING, "query,doc,score,grade\nq,a,7,2\nr,b,6,3\n", "score or grade", {"label_column": "grade"}, (2,)),
+        (CLASSES, "text,label,is_test\na,x,0\nb,y,1\n", "tell the splits apart", {"ignore": ["is_test"]}, "x"),
+        (SETS, "text,k,l,m\na,1,x,0\nb,0,,1\n", "column l must hold 0 or 1", {"ignore": ["l"]}, ("k",)),
         (RERANKING, "query,doc,is_selected\nq,a,1\n", "truth in is_selected", {"label_column": "is_selected"}, (1,)),
         (EMBEDDING, "text1,text2,related\na,b,2\nc,d,3\n", "truth in related", {"label_column": "related"}, (2,)),
         (ANSWERS, "question,context,gold answer\nq,a b,b\n", "gold answer", {"label_column": "gold answer"}, ("b",)),
@@ -139,6 +143,20 @@ def test_a_lone_comma_is_not_guessed_and_metadata_may_hold_the_models_classes(re
         read(CLASSES, "text,language\na,en\nb,de\n", model=["de", "en"])
 
 
+@pytest.mark.parametrize(
+    ("task", "content", "cause"),
+    [
+        (CLASSES, "good film\t1\nbad\t0\n", "first row names"),
+        (CLASSES, "good film,1\nbad,0\n", "first row names"),
+        (CLASSES, "__label__1 good\n__label__0 bad\n", "first row names"),
+        (TAGS, "Ada/B-PER runs/O\nGo/O\n", "tags joined to its words"),
+    ],
+)
+def test_labels_in_plain_text_do_not_become_a_part_of_it(read, task, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(task, content, "a.txt")
+
+
 def test_a_sum_below_the_rows_is_not_taken_for_a_sample(read):
     with pytest.raises(InputError, match="line 4 may be a sample, or the sum"):
         read(NUMBERS, "text,score\na,1\nb,2\nTotal,3\n")
@@ -152,6 +170,7 @@ def test_no_flag_vanishes_and_no_filler_becomes_a_label(read):
     with pytest.raises(InputError, match="spam may be a label that the model lacks"):
         read(SETS, flags, model=["toxic", "rude"])
     assert [truth for _, truth in read(SETS, "text,labels\na,N/A\nb,nan\nc,x;y\n")] == [(), (), ("x", "y")]
+    assert [truth for _, truth in read(SETS, "text,labels\na,['x']\nb,y\nc,-\n")] == [("x",), ("y",), ()]
 
 
 WORDS = [(1, 1, "Ada", "B-PER"), (1, 2, "runs", "O"), (2, 1, "In", "O"), (2, 2, "1843", "O"), (2, 3, "Rome", "B-LOC")]
@@ -162,6 +181,7 @@ WORDS = [(1, 1, "Ada", "B-PER"), (1, 2, "runs", "O"), (2, 1, "In", "O"), (2, 2, 
     [
         ("a.tsv", "tokens\ttags\n", "{word}\t{tag}\n", "\n"),
         ("a.conll", "word\ttag\n", "{word}\t{tag}\n", "\n"),
+        ("a.conll", "Token NE\n", "{word} {tag}\n", "\n"),
         ("a.txt", "", "{place}\t{word}\t{tag}\n", "\n"),
         ("a.iob2", "# sent_id = 1\n", "{place}\t{word}\t{tag}\t-\tann\n", "\n# text = In Rome\n"),
         ("a.bio", "", "{tag}\t{word}\n", "\n"),
@@ -194,6 +214,8 @@ def test_parts_of_speech_are_tags_and_two_columns_of_entities_are_not_guessed(re
         ("train_test_split/train.csv", "train_test_split/test.csv"),
         ("training_data_train.csv", "training_data_test.csv"),
         ("imdbtrain.csv", "imdbtest.csv"),
+        ("trainsamples.csv", "testsamples.csv"),
+        ("trn.csv", "tst.csv"),
         ("train.csv", "holdout.csv"),
     ],
 )
