@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from slimgate.core.data.classes import ModelLabels
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split, TrainingData
 from slimgate.core.data.own_data import ItemReader, list_items, read_batch, read_items
-from slimgate.core.data.signature import Signature, name_inputs
+from slimgate.core.data.signature import ChannelScales, Signature, name_inputs
 from slimgate.core.data.sources import Contents
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.libraries.hub import Listing
@@ -32,13 +32,16 @@ from slimgate.core.models.weights import load_weights
 from slimgate.core.structure.adapter import Adapter, leaves, mapped
 from slimgate.core.structure.graph.recorder import Slot
 from slimgate.core.structure.plain import is_lazy
-from slimgate.core.tasks import own
+from slimgate.core.tasks import channels, own
 from slimgate.core.tasks.choice import kl_by_row
 from slimgate.core.tasks.measured import EXPLAINED, Measure, Measured, measure_spread, signs
 
 _TRIED = 16  # Samples, which show the outputs' shapes and spread.
+_SURVEYED = 64  # Samples, which show the scale of each channel,
+_SURVEYED_VALUES = 2**24  # if their outputs have no more values than this.
+_MEAN_EXPLAINED = f"mean {EXPLAINED}"
 _TOLERANCE = 1e-4
-_NUDGE = 0.1  # Of an output's spread.
+_NUDGE = 0.1  # Of a channel's spread.
 _CHANGES = (
     "A second call of the model gives other outputs. It may draw random numbers, keep a state, "
     "or read a Conv1d's weight, kernel_size or padding in its forward, which slimgate cannot follow"
@@ -47,7 +50,8 @@ _CHANGES = (
 
 class _Kept(NamedTuple):
     prediction: Any
-    likeness: float
+    # Of a classifier, its share of the teacher's choices. Of others, each channel's squared error and deviation.
+    likeness: float | np.ndarray
 
 
 class AnyModule(Measured):
@@ -104,8 +108,7 @@ class AnyModule(Measured):
             load_weights(model, source.architecture, [], source)
         names, by_name = name_inputs(model, read_items(data.train, [0])[0])
         architecture = source.architecture.model_copy(update={"keywords": names if by_name else []})
-        count = len(data.train.samples)
-        batch = read_batch(data.train, names, sorted({*np.linspace(0, count - 1, _TRIED).astype(int).tolist()}))
+        batch = read_batch(data.train, names, _evenly_spaced(data.train, _TRIED))
         slots = {name: Slot.of(x[0]) for name, x in batch.inputs.tensors.items()}
         with _blaming(f"The model does not run on {', '.join(f'{x} of {slots[x]}' for x in slots)}"), _unfused():
             given = batch.inputs.changed(torch.clone)
@@ -125,8 +128,11 @@ class AnyModule(Measured):
         if was_lazy and not architecture.plain_on:
             architecture = architecture.model_copy(update={"plain_on": signature.shape})
         spec = ModelSpec(architecture=architecture, preprocessing=signature, labels=[], spread=spread)
-        rows, task = torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1), spec.task
+        rows = torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1)
         _check_unchanged(adapter, batch.inputs, rows)
+        if not signature.classifies:  # Logits share one unit.
+            spec = spec.model_copy(update={"channels": _measure_channels(adapter, data.train, signature)})
+        task = spec.task
         assert isinstance(task, AnyModule)
         task._try_own_code(rows, batch.targets)
         return Bundle(adapter, spec), False
@@ -163,7 +169,7 @@ class AnyModule(Measured):
                 return self._own.divergence(self._nested(student), self._nested(teacher))
         if self._signature.classifies:
             return kl_by_row(self._logits(student), self._logits(teacher)).mean()
-        return self._errors(student, teacher).mean() / 2
+        return channels.total_error([channels.unexplained(*pair) for pair in self._errors(student, teacher)]) / 2
 
     def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
         """For each output, the gradient after a small random step, scaled to the Hessian's trace.
@@ -171,8 +177,10 @@ class AnyModule(Measured):
         This is exact for a squared error. Other divergences have their stiffest directions overrated.
         """
         rows, found = rows.detach().float(), []
-        parts = [part.reshape(len(rows), -1) for part in self._apart(rows).values()]
-        for place, (part, spread) in enumerate(zip(parts, self.spec.spread, strict=True)):
+        outputs = list(self._apart(rows).values())
+        parts = [output.reshape(len(rows), -1) for output in outputs]
+        for place, (part, output, scales) in enumerate(zip(parts, outputs, self._scales, strict=True)):
+            spread = channels.units(output, scales).flatten()
             with torch.enable_grad():
                 moves = signs(part, generator).requires_grad_()
                 moved = torch.cat([*parts[:place], part + _NUDGE * spread * moves, *parts[place + 1 :]], 1)
@@ -200,12 +208,13 @@ class AnyModule(Measured):
             choices = self._logits(rows).argmax(-1)
             likeness = (choices == self._logits(teacher).argmax(-1)).reshape(len(rows), -1).double().mean(1)
         else:
-            likeness = 1 - self._errors(rows, teacher)
+            # As (samples, 2, the channels of all outputs).
+            likeness = torch.cat([torch.stack(pair, 1) for pair in self._errors(rows.float(), teacher.float())], 2)
         if own.defines(self._own, "score"):
             decoded = self._own.decode(self._nested(rows))
         else:
             decoded = choices if self._signature.classifies else None
-        return [_Kept(mapped(decoded, lambda x, n=n: x[n]), share) for n, share in enumerate(likeness.tolist())]
+        return [_Kept(mapped(decoded, lambda x, n=n: x[n]), share) for n, share in enumerate(likeness.numpy())]
 
     def measures(self, kept: list[_Kept], truth: list[Row]) -> list[Measure]:
         if not self._can_score or truth[0].detail is None:
@@ -226,7 +235,19 @@ class AnyModule(Measured):
         return [Measure(self._own.metric, np.arange(len(kept)), score, factor=1)]
 
     def likeness(self, kept: list[_Kept], teacher: list[_Kept], truth: list[Row]) -> Measure:
-        return Measure(AGREEMENT if self._signature.classifies else EXPLAINED, np.array([x.likeness for x in kept]))
+        """The explained variance is that of the worst channel, since a mean would hide the collapse of a few."""
+        if self._signature.classifies:
+            return Measure(AGREEMENT, np.array([x.likeness for x in kept]))
+        return _explained(EXPLAINED, kept, torch.max)
+
+    def beside_teacher(self, kept: list[_Kept], teacher: list[_Kept], truth: list[Row]) -> list[Measure]:
+        """The user's metric may not read every channel, so the worst one is shown beside it too."""
+        if self._signature.classifies:
+            return []
+        found = [self.likeness(kept, teacher, truth)] if self.measures(kept, truth) else []
+        if sum(len(scales.spreads) for scales in self._scales) > 1:
+            found.append(_explained(_MEAN_EXPLAINED, kept, torch.mean))
+        return found
 
     def for_callers(self, model: Any) -> nn.Module:
         (model := copy.deepcopy(model)).restore_convolutions()
@@ -256,10 +277,50 @@ class AnyModule(Measured):
         """With the classes last."""
         return rows.reshape(len(rows), *self._logits_shape).movedim(1, -1)
 
-    def _errors(self, rows: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
-        """Each sample's squared error over the teacher's variance. All outputs count alike, whatever their size."""
-        parts = zip(self._apart(rows - teacher).values(), self.spec.spread, strict=True)
-        return torch.stack([(x / spread).square().reshape(len(x), -1).mean(1) for x, spread in parts]).mean(0)
+    @property
+    def _scales(self) -> list[ChannelScales]:
+        """Of each output. Where no channels are stored, each output is one."""
+        return self.spec.channels or [ChannelScales(axis=None, spreads=[spread]) for spread in self.spec.spread]
+
+    def _errors(self, rows: torch.Tensor, teacher: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each output, the student's squared errors and the teacher's squared deviations, by sample and channel."""
+        outputs = zip(self._apart(rows).values(), self._apart(teacher).values(), self._scales, strict=True)
+        return [
+            (channels.squared_errors(actual, wanted, scales), channels.squared_deviations(wanted, scales))
+            for actual, wanted, scales in outputs
+        ]
+
+
+def _explained(name: str, kept: list[_Kept], over_channels: Callable[[torch.Tensor], torch.Tensor]) -> Measure:
+    def reduce(items: np.ndarray) -> float:
+        errors, deviations = torch.from_numpy(items).unbind(1)
+        return 1 - float(over_channels(channels.unexplained(errors, deviations)))
+
+    return Measure(name, np.stack([x.likeness for x in kept]), reduce)
+
+
+def _evenly_spaced(split: Split, count: int) -> list[int]:
+    return sorted(set(np.linspace(0, len(split.samples) - 1, count).astype(int).tolist()))
+
+
+@torch.no_grad()
+def _measure_channels(adapter: Adapter, split: Split, signature: Signature) -> list[ChannelScales]:
+    sizes = [math.prod(shape) for shape in signature.outputs.values()]
+    numbers = _evenly_spaced(split, max(_TRIED, min(_SURVEYED, _SURVEYED_VALUES // sum(sizes))))
+    batches = (
+        read_batch(split, list(signature.inputs), numbers[n : n + _TRIED]) for n in range(0, len(numbers), _TRIED)
+    )
+    rows = torch.cat([adapter(*batch.inputs) for batch in batches])
+    found = []
+    for (name, shape), values in zip(signature.outputs.items(), rows.split(sizes, 1), strict=True):
+        _check_finite(name, values)
+        found.append(channels.measure_scales(values.reshape(len(rows), *shape)))
+    return found
+
+
+def _check_finite(name: str, output: torch.Tensor) -> None:
+    if not output.isfinite().all():
+        raise InputError(f"The model's {name} holds a NaN or an infinity.")
 
 
 def _name_outputs(result: Any, inputs: list[str], samples: int) -> dict[str, torch.Tensor]:
@@ -273,8 +334,7 @@ def _name_outputs(result: Any, inputs: list[str], samples: int) -> dict[str, tor
                 f"For {samples} samples, the model's {name} is a {found}. Each output must be a tensor of floats "
                 "with one row for each sample: wrap the model so that it stops before any choice or loss."
             )
-        if not part.isfinite().all():
-            raise InputError(f"The model's {name} holds a NaN or an infinity.")
+        _check_finite(name, part)
         outputs[name] = part
     if not outputs:
         raise InputError("The model returns nothing.")
