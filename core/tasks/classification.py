@@ -55,9 +55,9 @@ class Classification(Choice):
         if source.architecture.library != "transformers" or not is_open:
             return None
         try:
-            table = first_table(fresh_path(config.path))
+            table = first_table(fresh_path(config.path), config)
         except (InputError, OSError):  # Such as folders of images. Reading the data names any real fault.
-            table = {}
+            table = None
         outputs = args.get("num_labels", 2)
         assert isinstance(outputs, int)
         kind = kind_of_labels(table, config.label_column, outputs, source.labels) if table else None

@@ -2,15 +2,14 @@
 
 import re
 
+from slimgate.core.data.cells import Table, literal, number
 from slimgate.core.data.column_names import USUAL_LABELS, USUAL_NUMBERS, USUAL_SCORES, USUAL_SETS, find_columns
-from slimgate.core.data.columns import header, literal, number
-from slimgate.core.data.tables import Table
 
 
 def kind_of_labels(table: Table, label_column: str | None, outputs: int, names: list[str] | None) -> str | None:
     """Gives "multi-label" or "regression" if the labels are such and fit a head with these outputs."""
     usual = (*USUAL_LABELS, *USUAL_SETS, *USUAL_SCORES, *USUAL_NUMBERS)
-    if columns := find_columns(header(table), [label_column] if label_column else usual):
+    if columns := find_columns(table.columns, [label_column] if label_column else usual):
         cells = [literal(row.get(columns[0])) for row in table.values()]
         if any(isinstance(cell, list) for cell in cells):
             return _kind_of_lists([cell if isinstance(cell, list) else [] for cell in cells], outputs)
@@ -20,9 +19,9 @@ def kind_of_labels(table: Table, label_column: str | None, outputs: int, names: 
             return None  # That column holds one class for each sample.
 
     # Otherwise each output may have a column of its own.
-    columns = find_columns(header(table), names or ())
+    columns = find_columns(table.columns, names or ())
     if len(columns) != outputs:
-        columns = [name for name in header(table) if _holds_flags(table, name)]
+        columns = [name for name in table.columns if _holds_flags(table, name)]
     if len(columns) != outputs or outputs == 1:
         return None
     return _kind_of_lists([[row.get(name) for name in columns] for row in table.values()], outputs)
