@@ -11,10 +11,11 @@ import transformers
 from PIL import Image
 
 from slimgate.core import InputError
-from slimgate.core.config.recipe import Augmentation, ModelConfig
+from slimgate.core.config.recipe import Augmentation, DataConfig, ModelConfig
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.dataset import Sample, Split, TrainingData
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.ranked_files import first_table
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries.processors import read_image_processor
 from slimgate.core.models.source import locate_teacher
@@ -22,6 +23,7 @@ from slimgate.core.run import stages
 from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.serving import pixels
+from slimgate.core.tasks.head_kinds import kind_of_labels
 from slimgate.pipelines.cli.main import main
 from tests.support import HUGGING_FACE, load_model, write_images
 from tests.texts import DECODERS, LENGTH, WORDS, save_embedder, save_text_model, write_table
@@ -122,7 +124,6 @@ def task_for(model, data):
         (3, ["label"], lambda n: [[n / 7, n / 3, 0.5]], "text-regression"),
         (1, ["label"], lambda n: [n % 5], "text-regression"),
         (3, ["label"], lambda n: [["very bad", "bad", "not bad"][n % 3]], "text-classification"),
-        (3, ["a", "b", "c"], lambda n: [int(n % 3 == place) for place in range(3)], "text-classification"),
     ],
 )
 def test_the_labels_say_what_an_adapters_head_is_for(outputs, columns, cells, task, tmp_path):
@@ -131,6 +132,12 @@ def test_the_labels_say_what_an_adapters_head_is_for(outputs, columns, cells, ta
     tune(base, task_type="SEQ_CLS").save_pretrained(tmp_path / "adapter")
     rows = [(f"text {number}", *cells(number)) for number in range(60)]
     assert task_for(tmp_path / "adapter", write_table(tmp_path / "rows.csv", ["text", *columns], rows)) == task
+
+
+def test_exactly_one_flag_in_each_row_stands_for_classes(tmp_path):
+    rows = [("text", *(int(number % 3 == place) for place in range(3))) for number in range(9)]
+    path = write_table(tmp_path / "rows.csv", ["text", "a", "b", "c"], rows)
+    assert kind_of_labels(first_table(path, DataConfig(path=str(path))), None, 3, None) is None
 
 
 def test_an_adapter_on_an_image_backbone_is_the_classifier_that_it_was_trained_as(tmp_path):
