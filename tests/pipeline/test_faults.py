@@ -11,6 +11,7 @@ import pytest
 
 from slimgate import core
 from tests.pipeline.project import FROM_FINETUNE, SLIMGATE, WIDE_MARGIN, Project, patched, ran
+from tests.pipeline.stubs import Webhook
 from tests.support import BRIEF
 
 pytestmark = pytest.mark.slow
@@ -65,9 +66,13 @@ def project(tmp_path_factory):
     for name in ("mlflow.db", "zenml/local_stores/default_zen_store/zenml.db", "mlflow.unfinished", "zenml.unfinished"):
         (workspace / name).write_text("half")
 
-    project.full_disk = ending(project, project.call(project.command(patched(FULL_DISK), **SETTINGS)))
-    project.killed = stop_after_a_checkpoint(project, signal.SIGKILL)
-    project.terminated = stop_after_a_checkpoint(project, signal.SIGTERM)
+    with Webhook() as webhook:
+        project.environment["SLIMGATE_ALERT_WEBHOOK"] = webhook.url
+        project.full_disk = ending(project, project.call(project.command(patched(FULL_DISK), **SETTINGS)))
+        project.killed = stop_after_a_checkpoint(project, signal.SIGKILL)
+        project.terminated = stop_after_a_checkpoint(project, signal.SIGTERM)
+        project.alerts = webhook.take()
+        del project.environment["SLIMGATE_ALERT_WEBHOOK"]
     project.report = project.run(**SETTINGS)
     project.finished = ending(project, 0)
     return project
@@ -88,6 +93,13 @@ def test_a_killed_run_is_marked_by_the_next_and_a_terminated_one_by_itself(proje
     assert (end.status, end.zenml, end.mlflow) == (143, ["failed"] * 3, ["FAILED", "KILLED", "KILLED"])
     assert "Traceback" not in end.output
     assert not project.zenml("SELECT name FROM step_run WHERE status = 'running'")
+
+
+def test_each_fault_is_told_once_and_listed_with_its_cause(project):
+    causes = ["A disk is full", "The process ended without a word", "It was stopped by a signal"]
+    assert all(f"failed. {cause}" in alert for cause, alert in zip(causes, project.alerts, strict=True))
+    assert project.call([SLIMGATE, "runs"]) == 0
+    assert all(cause in project.output for cause in causes)
 
 
 def test_each_attempt_resumes_from_the_last_checkpoint(project):
