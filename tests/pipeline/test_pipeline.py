@@ -119,7 +119,7 @@ def test_changing_the_fine_tune_runs_only_it_and_what_follows(project, cli):
 def test_a_stored_model_is_checked_from_its_folder_and_from_the_registry(project, cli):
     workspace, data = ("--workspace", project.folder / ".slimgate"), ("--data", project.folder / "data")
     scores = json.loads(cli("evaluate", project.first["registered_model"], *data, "--json", *workspace)[1])
-    assert (scores["samples"], list(scores["per_class"])) == (120, list(COLOURS))
+    assert (scores["samples"], list(scores["per_class"])) == (24, list(COLOURS))  # The run used the other 96.
     assert f"{scores['accuracy']:.1%}" in cli("evaluate", project.bundle, *data)[1]
     status, output = cli("benchmark", project.bundle, "--set", "target.speedup=500", "benchmark.pairs=3")
     assert (status, "MISSED" in output) == (3, True)
