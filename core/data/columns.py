@@ -204,10 +204,6 @@ class Columns:
         return marks
 
 
-def header(table: Table) -> list[str]:
-    return table.columns
-
-
 def _only(table: Table, found: list[str]) -> str | None:
     """Columns with the same values are no two readings."""
     if any(row.get(column) != row.get(found[0]) for column in found[1:] for row in table.values()):

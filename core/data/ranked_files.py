@@ -44,9 +44,9 @@ def list_reranked(root: Path, columns: Columns) -> list[list[Sample]]:
     return check_truths(root, splits, "scores", first_judged=1)
 
 
-def first_table(root: Path, config: DataConfig | None = None) -> Table:
+def first_table(root: Path, config: DataConfig) -> Table:
     """Some of its rows. Empty for a BEIR folder or plain text."""
-    columns = Columns(config or DataConfig(path=str(root)), None)
+    columns = Columns(config, None)
     if (root / _CORPUS).is_file() or is_plain_text(path := files_by_split(root, columns)[0][0], columns):
         return Table(root, [])
     rows = islice(columns.without_ignored(table_rows(path, columns.known)), _LOOKED_AT)

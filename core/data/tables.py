@@ -10,7 +10,6 @@ from typing import Any
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
-from slimgate.core.data.cells import Table as Table
 from slimgate.core.data.classes import ModelLabels, goes_by_number
 from slimgate.core.data.column_names import KNOWN_COLUMNS, simplify
 from slimgate.core.data.lines import LONGEST_LINE, kind_of, read_lines

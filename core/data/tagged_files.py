@@ -61,7 +61,8 @@ def _conll(path: Path, lines: dict[int, str], columns: Columns) -> Iterator[Samp
     rows = {number: cells for number, cells in rows.items() if len(cells) == width or not cells[0].startswith("#")}
     if odd := next((number for number, cells in rows.items() if len(cells) != width), None):
         raise InputError(f"{path}, line {odd} has {len(rows[odd])} columns, and most lines have {width}.")
-    first, second, *_ = *islice(rows.values(), 2), [], []
+    opening = iter(rows.values())
+    first, second = next(opening, []), next(opening, [])
     is_untagged = any(map(ENTITY_TAG.fullmatch, second)) and not any(map(ENTITY_TAG.fullmatch, first))
     has_header = is_untagged or len(find_columns(first, [*USUAL_TAGS, *columns.known, "pos", "upos"])) > 1
     names = rows.pop(min(rows)) if has_header else [str(place + 1) for place in range(width)]
@@ -86,10 +87,11 @@ def _word_and_tag(table: Table, columns: Columns) -> tuple[str, str | None]:
         word, varied = words[0] if words else "1", max(words, key=lambda x: len(values[x]), default=None)
         if varied and 2 * len(values[word]) < len(values[varied]):  # Words vary more than tags and sentence ids do.
             raise InputError(f"{table.path} may have its words in column {word} or {varied}. Set data.text_column.")
-    others = [column for column in values if column != word and values[column]]
-    # CoNLL's own files have phrase chunks before the entities, and without entities the tag last.
+    others = [x for x in values if x != word and values[x] and (x in words or x != table.columns[0])]
+    # CoNLL's own files have phrase chunks before the entities, and without entities the word first and its tag last.
     tags = [x for x in entities if not {"B-NP", "I-NP"} & values[x]] or entities
-    tags = tags or (others[-1:] if [word] == table.columns[:1] else others[1:] or others[:1] * (words != [word]))
+    if not tags:
+        tags = others[-1:] if table.columns[:1] == [word] else others
     if not tag and tags[1:]:
         raise InputError(f"{table.path} may have its tags in column {' or '.join(tags)}. Set data.label_column.")
     return word, tag or next(iter(tags), None)
