@@ -3,11 +3,12 @@
 import gzip
 import re
 import zlib
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+from bs4 import UnicodeDammit
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
@@ -15,8 +16,9 @@ from slimgate.core.base.progress import log
 LONGEST_LINE = 2**25  # A longer one comes in pieces.
 _BLOCK = 2**23
 _UNDECODED = re.compile("[\0\udc80-\udcff]")  # Python's surrogateescape turns a bad byte into one of these.
-# Accents, typeset punctuation, emoji and other scripts. Windows-1252 does not spell these in UTF-8 by chance.
-_SURELY_UTF_8 = re.compile("[\xa0-\u017f\u2000-\u20ff\U0001f000-\U0001ffff]|[\u0370-\ud7ff]{2}")
+_CODECS = {"windows-1252": "cp1252", "utf-16le": "utf-16", "utf-16be": "utf-16"}
+# What Windows-1252 makes of the accents, quotes and emoji of UTF-8, and of a word in another script.
+_GARBLED = re.compile(r"[ÂÃÄÅ][^\0-\x7fÀ-ÿ]|â€|ðŸ|([^\0-\x7f])(?!\1)[^\0-\x7f]{4}")
 
 
 def kind_of(path: Path) -> str:
@@ -43,15 +45,13 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def _encoding(file: Any) -> str:
     """The first stretch that is not ASCII decides. It ends with its line, so that no character is cut."""
-    blocks = (block + file.readline(_BLOCK) for block in iter(partial(file.read, _BLOCK), b""))
-    stretch = next((block for block in blocks if not block.isascii()), b"")
-    if stretch.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-        return "utf-16"
-    text = stretch.decode(errors="surrogateescape")
-    bad, in_runs = (len("".join(re.findall(f"[\udc80-\udcff]{{{least},}}", text))) for least in (1, 4))
-    # Whole words of bad bytes are of another script, which is refused rather than garbled.
-    is_western = bad > 2 * in_runs and not stretch.startswith(BOM_UTF8) and not _SURELY_UTF_8.search(text)
-    return "cp1252" if is_western else "utf-8-sig"
+    # UTF-16, which has NUL bytes, is cut between characters already.
+    blocks = (x if b"\0" in x else x + file.readline(_BLOCK) for x in iter(partial(file.read, _BLOCK), b""))
+    stretch = next((block for block in blocks if not block.isascii()), b" ")
+    decoded = UnicodeDammit(stretch, user_encodings=["utf-8", "windows-1252"])
+    if decoded.original_encoding == "windows-1252" and _GARBLED.search(decoded.unicode_markup or ""):
+        return "utf-8-sig"  # Neither reading is sound, and this one lets the error name the damaged line.
+    return _CODECS.get(str(decoded.original_encoding), "utf-8-sig")
 
 
 @cache

@@ -84,9 +84,9 @@ def _word_and_tag(table: Table, columns: Columns) -> tuple[str, str | None]:
     entities = [x for x in values if 2 * sum(bool(ENTITY_TAG.fullmatch(y)) for y in values[x]) > len(values[x])]
     words = [x for x in values if x not in (tag, *entities) and not all(map(_COUNTER.fullmatch, values[x]))]
     if not word:
-        word, varied = words[0] if words else "1", max(words, key=lambda x: len(values[x]), default=None)
-        if varied and 2 * len(values[word]) < len(values[varied]):  # Words vary more than tags and sentence ids do.
-            raise InputError(f"{table.path} may have its words in column {word} or {varied}. Set data.text_column.")
+        word = words[0] if words else "1"
+        if rival := next((x for x in words[1:] if _are_likelier_words(values[x], values[word])), None):
+            raise InputError(f"{table.path} may have its words in column {word} or {rival}. Set data.text_column.")
     others = [x for x in values if x != word and values[x] and (x in words or x != table.columns[0])]
     # CoNLL's own files have phrase chunks before the entities, and without entities the word first and its tag last.
     tags = [x for x in entities if not {"B-NP", "I-NP"} & values[x]] or entities
@@ -95,6 +95,11 @@ def _word_and_tag(table: Table, columns: Columns) -> tuple[str, str | None]:
     if not tag and tags[1:]:
         raise InputError(f"{table.path} may have its tags in column {' or '.join(tags)}. Set data.label_column.")
     return word, tag or next(iter(tags), None)
+
+
+def _are_likelier_words(values: set[str], first: set[str]) -> bool:
+    """Words vary more than tags and sentence ids do, and are not in capitals throughout as parts of speech are."""
+    return len(values) > 2 * len(first) or ("".join(first).isupper() and not "".join(values).isupper())
 
 
 def _table(path: Path, columns: Columns) -> Iterator[Sample]:

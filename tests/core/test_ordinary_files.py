@@ -272,3 +272,10 @@ def test_beir_keeps_max_rows_documents_and_among_them_the_relevant(tmp_path):
     *documents, asked = index(tmp_path, EMBEDDING, max_rows=20)[2].samples
     assert (len(documents), asked.relevant) == (20, ("document 333",))
     assert "document 333" in [x.name for x in documents]
+
+
+def test_parts_of_speech_in_the_first_column_are_not_taken_for_the_words(read):
+    content = "PROPN\tAda\nVERB\truns\n\nPRON\tShe\nVERB\tsings\n"
+    with pytest.raises(InputError, match="may have its words in column 1 or 2"):
+        read(TAGS, content, "a.conll")
+    assert read(TAGS, content, "a.conll", text_column="2")[0] == (("Ada", "runs"), ("PROPN", "VERB"))
