@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -109,9 +110,10 @@ class Feed:
 
     @functools.cached_property
     def _unlike(self) -> UnlikeText:
-        tokenization, wrapper = self._spec.preprocessing, self._teacher.model
+        tokenization = self._spec.preprocessing
+        encoder: Any = self._teacher.model.model
         assert isinstance(self._train, TextReader) and isinstance(tokenization, Tokenization)
-        return UnlikeText(self._train, tokenization, wrapper.model.get_input_embeddings().weight)
+        return UnlikeText(self._train, tokenization, encoder.get_input_embeddings().weight)
 
     def heaviest_batch(self, size: int) -> Batch:
         return self._train.heaviest(self.batch("trial", 0, size))

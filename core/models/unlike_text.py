@@ -52,7 +52,8 @@ class UnlikeText:
         lengths = [first, room - first]
         all_ids, all_types = [], []
         for topic in self._topics(count, rng):
-            ids, types = [], []
+            ids: list[int] = []
+            types: list[int] = []
             for token, kind, sequence in zip(frame.ids, frame.type_ids, frame.sequence_ids, strict=True):
                 part = [token] if sequence is None else self._passage(lengths[sequence], topic, rng)
                 ids += part

@@ -38,6 +38,7 @@ class TextEmbedding(Embedding, TrainedOnTexts):
     auto_class, wrapper, heads = "AutoModel", Embedder, 0
     fewest, counted = "ten texts", "texts, or pairs whose scores differ"
     unlike_share = 0.5  # An embedder is given text on any subject.
+    transformer_rate = 1.5e-3  # It has no noise of labels to fit, and learns from every value of its vector.
     most_stretch = 4.0  # A whole vector takes longer to match than a class does.
 
     @property

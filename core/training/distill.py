@@ -38,7 +38,6 @@ _BLENDS = (0.65, 0.35)
 _LAST_SHARE = 0.25  # Of the weight of the features.
 _RELATIVE_RATE = 2e-3
 _SMALL_IMAGE_RATE = 1e-3  # Such a student starts closer to the best that it can be.
-_TRANSFORMER_RATE = 4e-4  # Whitening magnifies their steps more, and the usual rate undoes their refit.
 
 
 def finetune(
@@ -70,7 +69,7 @@ class Distillation(Objective):
         self._temperature = self._first_temperature = or_auto(config.temperature, task.temperature)
         self._feature_weight = or_auto(config.features, task.feature_weight)
         self._label_weight = or_auto(config.label_loss, float(task.learns_labels(feed.data)))
-        self._rate = _TRANSFORMER_RATE if teacher.structure.has_heads else _RELATIVE_RATE
+        self._rate = task.transformer_rate if teacher.structure.has_heads else _RELATIVE_RATE
         self._judge = Judge(teacher, feed)
         # For each of the student's taps, the teacher's.
         self._taps = (
