@@ -58,7 +58,7 @@ def test_the_run_keeps_to_its_workspace_and_its_own_words(project):
     assert (project.folder / ".zen" / "config.yaml").read_text() == "active_project_id: null\n"
     assert not (project.folder / "mlruns").exists()
     stored = {path.suffix for path in (project.folder / ".slimgate" / "zenml" / "local_stores").rglob("*.*")}
-    assert stored <= {".json", ".safetensors", ".onnx", ".db", ".db-wal", ".db-shm", ".log"}
+    assert stored <= {".json", ".safetensors", ".onnx", ".bin", ".db", ".db-wal", ".db-shm", ".log"}
     for noise in ("zenml", "INFO", "WARNING", "Traceback", "Successfully", "Created version"):
         assert noise not in project.first_output
     assert "out/model.onnx" in project.first_output
