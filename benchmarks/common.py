@@ -65,14 +65,12 @@ IMAGENET_RUNS = {
 }
 _EMBEDDER, _RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 _ANSWERER, _TAGGER = "distilbert/distilbert-base-cased-distilled-squad", "dslim/bert-base-NER"
-ABSTRACT_LENGTH = {"workload.sequence_length": 256}
 TASK_RUNS = {
     "embedder-2x": Run("MiniLM on stsb, 2×, fp32", _EMBEDDER, "stsb", 2, "fp32"),
     "embedder-4x": Run("MiniLM on stsb, 4×, auto", _EMBEDDER, "stsb", 4, "auto"),
     "reranker-2x": Run("MiniLM on trecqa, 2×, fp32", _RERANKER, "trecqa", 2, "fp32"),
     "reranker-4x": Run("MiniLM on trecqa, 4×, auto", _RERANKER, "trecqa", 4, "auto"),
-    "embedder-wikitext": Run("MiniLM on stsb and wikitext2, 2×, fp32", _EMBEDDER, "stsb", 2, "fp32"),
-    "embedder-scifact": Run("MiniLM on scifact, 2×, fp32", _EMBEDDER, "scifact", 2, "fp32", ABSTRACT_LENGTH),
+    "embedder-scifact": Run("MiniLM on scifact, 2×, auto", _EMBEDDER, "scifact", 2, "auto"),
     "answerer-2x": Run("DistilBERT on squad, 2×, fp32", _ANSWERER, "squad", 2, "fp32"),
     "answerer-4x": Run("DistilBERT on squad, 4×, auto", _ANSWERER, "squad", 4, "auto"),
     "tagger-2x": Run("BERT on wnut17, 2×, fp32", _TAGGER, "wnut17", 2, "fp32"),

@@ -1,10 +1,12 @@
 """Embedders, rerankers, taggers, answerers and a detector, each beside what a user would do instead."""
 
+import json
 import os
-import shutil
 from pathlib import Path
 
-from benchmarks.common import ABSTRACT_LENGTH, RUNS, WORK, Setting
+import numpy as np
+
+from benchmarks.common import RUNS, WORK, Setting
 from benchmarks.page import Lines
 from benchmarks.plain_distillation import distil_for
 from benchmarks.results import TASKS, to_match
@@ -15,6 +17,7 @@ from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
+from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.runtimes.export import export_baseline, export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 
@@ -25,10 +28,7 @@ _EXAMPLES = Path(__file__).parents[1] / "examples"
 def whole_run(name: str, data: Path) -> Lines:
     run, folder = RUNS[name], new_folder(name)
     keys = run.keys(data)
-    if name == "embedder-wikitext":
-        keys["data.path"] = str(shutil.copytree(data / run.data, folder / "data"))
-        shutil.copyfile(data / "wikitext2/train.txt", folder / "data/train.txt")
-    elif name == "detr":
+    if name == "detr":
         keys |= {
             "model.task": "detection:Detection",
             "data.path": "detection:coco",
@@ -43,6 +43,11 @@ def whole_run(name: str, data: Path) -> Lines:
     line |= {"speed-up": f"{report['speedup']:.2f}×", "precision": report["precision"]}
     line |= {"distillation": f"{report['step_seconds']['kd_finetune'] / 60:.1f} min", "time": f"{seconds / 60:.1f} min"}
     yield TASKS, line
+    for score in report["further"]:
+        line = {"run": run.title, "metric": f"{score['metric']} {score['where']}"}
+        yield TASKS, line | {role: f"{score[role]:.1f}" for role in ("teacher", "student")}
+    if (kept := report["kept_on_unlike_text"]) is not None:
+        yield TASKS, {"run": run.title, "metric": "kept on unlike text", "teacher": "1", "student": f"{kept:.2f}"}
 
 
 def run_rivals(name: str, data: Path) -> Lines:
@@ -70,11 +75,26 @@ def run_rivals(name: str, data: Path) -> Lines:
 
 
 def search_scifact(name: str, data: Path) -> Lines:
-    """With the student that the row `name` has left, on abstracts that are longer than any text it was trained on."""
-    teacher = Setting(data, name, ABSTRACT_LENGTH).teacher
+    """With the student that the row `name` has left, on abstracts that are unlike any text it was given."""
+    teacher = Setting(data, name).teacher
     split = index_for_scoring(DataConfig(path=str(data / "scifact")), teacher.spec.task)
     scores = evaluate(teacher, Bundle.open(WORK / name / "out"), split, "cpu")
     teachers, students = scores.teacher.named_scores, scores.student.named_scores
     for metric in (name for name in students if name.startswith("nDCG")):
         line = {"run": f"{RUNS[name].title}, on scifact", "metric": metric}
         yield TASKS, line | {"teacher": f"{teachers[metric]:.1f}", "student": f"{students[metric]:.1f}"}
+
+
+def compare_vectors(data: Path) -> Lines:
+    """The unpruned embedder as it is served, against its own library, on every whole document of scifact."""
+    from sentence_transformers import SentenceTransformer
+
+    setting, folder = Setting(data, "embedder-scifact"), new_folder("vectors")
+    export_onnx(setting.teacher, exporter="auto").save(folder)
+    rows = map(json.loads, (data / "scifact/corpus.jsonl").read_text(encoding="utf-8").splitlines())
+    documents = [f"{row['title']} {row['text']}" for row in rows]
+    served = np.array([answer["embedding"] for answer in open_for_requests(folder).predict(documents)])
+    library = SentenceTransformer(setting.recipe.model.id, device="cpu")
+    lowest = library.similarity_pairwise(served.astype(np.float32), library.encode(documents)).min()
+    line = {"run": f"MiniLM unpruned, on scifact's {len(documents)} documents", "precision": "fp32"}
+    yield TASKS, line | {"metric": "lowest cosine to `SentenceTransformer.encode`", "student": f"{lowest:.6f}"}
