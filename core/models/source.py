@@ -1,6 +1,7 @@
 """Find a teacher's architecture, preprocessing and weights from what the recipe names."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -186,11 +187,15 @@ def _holds_weights(folder: Path) -> bool:
 
 
 def _own_config(repository: str | Path) -> dict[str, Any] | None:
-    """None for an adapter. A folder may hold one beside its base."""
-    names = ("config.json", lora.CONFIG)
-    if (path := fetch(repository, *(reversed(names) if isinstance(repository, Path) else names))).name == lora.CONFIG:
+    """None for an adapter. One may lie beside a configuration of transformers, which then loads it too."""
+    path = fetch(repository, "config.json", lora.CONFIG)
+    if path.name == lora.CONFIG:
         return None
     config = read_json(path)
+    if "model_type" in config:
+        with suppress(InputError):
+            fetch(repository, lora.CONFIG)
+            return None
     if "architecture" not in config and "model_type" not in config:
         raise InputError(f"{path} is neither timm's configuration nor that of transformers.")
     return config

@@ -86,6 +86,12 @@ def fingerprint(
             raise InputError(f"finetune.label_loss needs {lack}.")
         if source.headless:
             raise InputError(f"{recipe.model.id} has no classifier, and training one needs labels.")
+        if source.adapter and task.variants and not (model.task or source.architecture.args.get("problem_type")):
+            readings = [source.architecture.task, task.variants["multi-label"], task.variants["regression"]]
+            raise InputError(
+                "An adapter does not store what its head is for, and the data has no labels to show it. "
+                f"Set model.task to one of {', '.join(readings)}."
+            )
     return source, data, reporting
 
 

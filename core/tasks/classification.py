@@ -61,8 +61,6 @@ class Classification(Choice):
         outputs = args.get("num_labels", 2)
         assert isinstance(outputs, int)
         kind = kind_of_labels(table, config.label_column, outputs, source.labels) if table else None
-        if source.adapter and not kind and not args.get("problem_type"):
-            log.info("The adapter is taken to choose one class. If it gives several labels or numbers, set model.task.")
         return self.variants[kind] if kind else None
 
     def load_teacher(

@@ -134,6 +134,15 @@ def test_the_labels_say_what_an_adapters_head_is_for(outputs, columns, cells, ta
     assert task_for(tmp_path / "adapter", write_table(tmp_path / "rows.csv", ["text", *columns], rows)) == task
 
 
+def test_without_labels_an_adapters_head_is_not_guessed(tmp_path):
+    save_text_model(tmp_path / "base", "bert", transformers.AutoModel, id2label=None)
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
+    tune(base, task_type="SEQ_CLS").save_pretrained(tmp_path / "adapter")
+    texts = write_table(tmp_path / "texts.csv", ["text"], [(f"text {number}",) for number in range(60)])
+    with pytest.raises(InputError, match="one of text-classification, text-multi-label, text-regression"):
+        task_for(tmp_path / "adapter", texts)
+
+
 def test_exactly_one_flag_in_each_row_stands_for_classes(tmp_path):
     rows = [("text", *(int(number % 3 == place) for place in range(3))) for number in range(9)]
     path = write_table(tmp_path / "rows.csv", ["text", "a", "b", "c"], rows)

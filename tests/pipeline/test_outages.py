@@ -83,6 +83,12 @@ def test_a_cached_repository_with_only_bin_weights_needs_no_hub(hub, monkeypatch
     assert locate_teacher(ModelConfig(id=REPOSITORY)).weights_sha256 == hashlib.sha256(b"weights").hexdigest()
 
 
+def test_an_adapter_beside_a_configuration_is_not_passed_over(hub):
+    hub.files |= {"config.json": b'{"model_type": "bert"}', "adapter_config.json": b"{}"}
+    with pytest.raises(InputError, match=r"holds no adapter_model\.safetensors"):
+        locate_teacher(ModelConfig(id=REPOSITORY))
+
+
 def test_a_hiccup_does_not_fetch_other_weights(hub):
     hub.files["model.safetensors"] = b"the usual"
     hub.trouble = lambda method, path: 503 if path.endswith("safetensors") else None
