@@ -12,7 +12,12 @@ from benchmarks.run import ROWS, select
 @pytest.fixture(autouse=True)
 def copy_of_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "PAGE", shutil.copy(page.PAGE, tmp_path / "results.md"))
+    monkeypatch.setattr(page, "FIGURES", shutil.copy(page.FIGURES, tmp_path / "figures.jsonl"))
     monkeypatch.setattr(page, "stamp", lambda row: {"row": row, "CPU": "here", "commit": "abc1234"})
+
+
+def test_the_page_shows_the_stored_figures():
+    assert page.PAGE.read_text(encoding="utf-8") == page.render({})
 
 
 def test_a_row_replaces_its_own_lines_in_place():
