@@ -22,17 +22,30 @@ OWN_VARIABLES = "SLIMGATE_SECRET_"  # How the names of the variables that `conce
 _HIDDEN = "***"
 
 # Users write ${NAME}. ZenML would replace that form by its value before it stores a run, so recipes keep ${env:NAME}.
-_REFERENCE = re.compile(r"\$\{(?:(?P<kind>env|json):)?(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
+# $${NAME} is no reference but the text ${NAME}, and is kept as ${text:NAME}.
+_REFERENCE = re.compile(r"(?P<escape>\$)?\$\{(?:(?P<kind>env|json|text):)?(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
 
 # These match the end of a name in snake case, so `password_file` and `max_tokens` are no secrets.
-_PASSWORD_NAME = re.compile(r"(password|passwd|passphrase|secret|(^|_)(pass|pwd|pw|pin))$")
-_CREDENTIAL_NAME = re.compile(
-    r"(token|credentials?|(^|_)(auth|authorization|bearer|cookie|creds|jwt|webhook|webhook_url)"
-    r"|(api|access|account|app|auth|client|encryption|licen[cs]e|private|secret|subscription)_?key)s?$"
+_SECRET_NAME = re.compile(
+    r"(password|passwd|passphrase|secret|credential|(^|_)(pass|pwd|pw|pin)"
+    r"|(^|_)(auth|authorization|bearer|cookie|creds|jwt|webhook|webhook_url)"
+    r"|(api|access|account|app|auth|client|encryption|licen[cs]e|private|secret|subscription)_?key"
+    r"|(api|access|auth|bearer|hf|hub|lab|refresh|session)_?token)s?$|^token$"
 )
-_TOKENIZER_NAME = re.compile(r"(^|_)(bos|class|cls|end|eos|mask|pad|sep|special|start|stop|unk)_?tokens?$|_tokens$")
-# A plain `key` is as often the name of a column, so there the value decides.
-_KEY_NAME, _RANDOM_VALUE = re.compile(r"(^|_)key$"), re.compile(r"(?=.*\d)[\w+=-]{16,}")
+_COUNTING_NAME = re.compile(r"^(n|num|max|min|one|two|multi|single|low|high|band)_")  # As in `two_pass`.
+_VERSION = re.compile(r"_?v?\d+$")
+# Another `key` is as often a column, and another `token` one of a tokenizer, so there the value decides.
+_SECRET_VALUES = {
+    re.compile(r"(^|_)key$"): re.compile(r"(?=.*\d)(?=.*[A-Za-z\d]{12})[\w+=-]{16,}"),
+    re.compile(r"token$"): re.compile(r"[^\s<\[]\S{7,}"),
+}
+_LEAST_SECRET_NUMBER = 1000
+
+# A text in one of these forms is concealed whole, since it is not certain where its secret ends.
+_HOLDS_SECRET = re.compile(
+    r"(?i)(password|passwd|pwd|secret|api[_-]?key|authorization|token(?=['\"]))['\"]?(\s*:|\s+=|=[\s'\"])\s*\S"
+    r"|:\S+@(tcp|unix)\(|://[^\s/:]*:[^\s@/]*['\"]\S*@"
+)
 
 # Secrets within a longer text. Each pattern has the secret as its group.
 _WITHIN_TEXT = (
@@ -64,15 +77,19 @@ def _conceal(value: Any, name: str, within_secret: bool) -> Any:
         return {key: _conceal(inner, str(key), within_secret) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [_conceal(inner, name, within_secret) for inner in value]
-    if type(value) is int and _PASSWORD_NAME.search(_snake_case(name)):
+    if type(value) is int and value >= _LEAST_SECRET_NUMBER and _is_secret(name, str(value)):
         return f"${{json:{_keep(str(value), name)}}}"  # YAML reads a password of digits as a number.
     if not isinstance(value, str) or not value:
         return value
 
-    value = _REFERENCE.sub(lambda found: f"${{{found['kind'] or 'env'}:{found['name']}}}", value)
-    if (within_secret or _is_secret(name, value)) and not _REFERENCE.search(value):
-        return f"${{env:{_keep(value, name)}}}"
+    value = _REFERENCE.sub(lambda found: f"${{{_kind_of(found)}:{found['name']}}}", value)
+    if (within_secret or _is_secret(name, value) or _HOLDS_SECRET.search(value)) and not referenced_variables(value):
+        return f"${{env:{_keep(expand(value), name)}}}"
     return _replace_within(value, lambda secret: f"${{env:{_keep(secret, name)}}}")
+
+
+def _kind_of(reference: re.Match[str]) -> str:
+    return "text" if reference["escape"] else reference["kind"] or "env"
 
 
 def _keep(secret: str, name: str) -> str:
@@ -96,21 +113,23 @@ def expand(value: Any) -> Any:
         return [expand(inner) for inner in value]
     if not isinstance(value, str):
         return value
-    if (whole := _REFERENCE.fullmatch(value)) and whole["kind"] == "json":
+    if (whole := _REFERENCE.fullmatch(value)) and _kind_of(whole) == "json":
         try:
             return json.loads(_look_up(whole["name"]))
         except json.JSONDecodeError:
             raise InputError(f"The environment variable {whole['name']} does not hold JSON.") from None
-    return _REFERENCE.sub(lambda found: _look_up(found["name"]), value)
+    return _REFERENCE.sub(lambda x: f"${{{x['name']}}}" if _kind_of(x) == "text" else _look_up(x["name"]), value)
 
 
 def referenced_variables(value: Any) -> list[str]:
-    return sorted({found["name"] for found in _REFERENCE.finditer(str(value))})
+    return sorted({found["name"] for found in _REFERENCE.finditer(str(value)) if _kind_of(found) != "text"})
 
 
 def _look_up(variable: str) -> str:
     if variable not in os.environ:
-        raise InputError(f"A setting refers to the environment variable {variable}, which is not set.")
+        raise InputError(
+            f"A setting refers to the environment variable {variable}, which is not set. For plain text, write $${{."
+        )
     return os.environ[variable]
 
 
@@ -188,12 +207,13 @@ def _replace_within(text: str, replacement: Callable[[str], str]) -> str:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return _names_secret(name) or bool(_KEY_NAME.search(_snake_case(name)) and _RANDOM_VALUE.fullmatch(value))
+    plain_name = _VERSION.sub("", _snake_case(name))
+    return _names_secret(name) or any(x.search(plain_name) and y.fullmatch(value) for x, y in _SECRET_VALUES.items())
 
 
 def _names_secret(name: str) -> bool:
-    name = _snake_case(name)
-    return bool(_PASSWORD_NAME.search(name) or _CREDENTIAL_NAME.search(name)) and not _TOKENIZER_NAME.search(name)
+    name = _VERSION.sub("", _snake_case(name))
+    return bool(_SECRET_NAME.search(name)) and not _COUNTING_NAME.search(name)
 
 
 def _snake_case(name: str) -> str:

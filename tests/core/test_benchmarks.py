@@ -26,7 +26,8 @@ def test_a_row_replaces_its_own_lines_in_place():
     results.record("targets/2x", iter([(title, {"target": "2×", "reported": "a|b"})]))
     after = page.read_lines(title)
     assert after[:3] + after[4:] == before[:3] + before[6:]
-    assert (after[3]["reported"], after[3]["seed"], after[3]["commit"]) == ("a/b", "", "abc1234")
+    assert (after[3]["reported"], after[3]["seed"], after[3]["commit"]) == ("a|b", "", "abc1234")
+    assert "| a/b |" in page.PAGE.read_text(encoding="utf-8")
     page.write_lines(title, before)
     assert page.PAGE.read_text(encoding="utf-8") == text
 

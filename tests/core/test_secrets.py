@@ -32,7 +32,15 @@ def own_environment(monkeypatch):
     [
         *({name: SECRET} for name in ("api_key", "apiKey", "password", "db_pass", "hf_token", "aws_secret_access_key")),
         {"openai_key": SECRET},
-        {"password": 81726354},
+        *({name: 81726354} for name in ("password", "api_key", "token")),
+        *({name: SECRET} for name in ("api_key_v2", "password1", "slack_token")),
+        {"access_tokens": [SECRET]},
+        {"dsn": f"host=db password='{SECRET}'"},
+        {"dsn": f"host=db password = {SECRET}"},
+        {"dsn": f"reader:{SECRET}@tcp(db:3306)/x"},
+        {"url": f"postgresql://me:it's{SECRET}@host/db"},
+        {"headers": [f"X-API-Key: {SECRET}", f"Authorization: Basic {SECRET}"]},
+        {"options": json.dumps({"password": SECRET})},
         {"headers": {"X-API-Key": SECRET, "Authorization": f"Basic {SECRET}"}},
         {"auth": ["me", SECRET]},
         {"credentials": {"anything": SECRET}},
@@ -59,10 +67,22 @@ def test_a_secret_that_is_written_out_leaves_the_recipe_and_reaches_the_code(sec
 def test_settings_that_only_look_like_secrets_stay():
     args = {
         **{"pad_token": "[PAD]", "max_tokens": "all", "n_token": 5, "use_auth_token": True, "label_key": "class"},
+        **{"pool_token": "cls", "unknown_token": "<unk>", "n_pass": 2, "two_pass": "yes", "pin": 3},
+        **{"sort_key": "created_at_2024_utc", "eos_token": 128001, "prompt": "next token: "},
         **{"password_file": "/run/secrets/db", "key": "sets/train-000001.parquet", "bypass": "yes", "author": "me"},
         **{"url": "http://host:5000/models/x@champion?page=1", "root": "abfss://container@account/sk-learn"},
     }
     assert make_recipe({}, USUAL | {"data.args": args}).data.args == args
+
+
+def test_a_doubled_dollar_keeps_a_text_that_looks_like_a_reference():
+    args = {"template": "Review: $${text}", "password": "a$${b}c"}
+    recipe = make_recipe({}, USUAL | {"data.args": args})
+    assert "${text}" not in recipe.model_dump_json()  # ZenML would replace that.
+    assert reveal(make_recipe(recipe.model_dump(), {}).data.args) == {
+        "template": "Review: ${text}",
+        "password": "a${b}c",
+    }
 
 
 def test_two_recipes_keep_their_own_secrets():
