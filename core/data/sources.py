@@ -80,7 +80,7 @@ class _Source:
 
     def fingerprints(self, sample: Sample) -> list[str]:
         parts = self.layout.parts(sample) if sample.texts else [(self.contents[sample],)]
-        return [fingerprint(sample.role, *part) for part in parts]
+        return [fingerprint(sample.role, *part) for part in parts] + _of_sentences(sample)
 
     def unseen(self, scored: list[Sample], used: list[Sample]) -> list[Sample]:
         names = {own: sample.name for sample in used for own in self.fingerprints(sample)} if scored else {}
@@ -101,7 +101,7 @@ class _Source:
             digest=hash_parts(["\n".join(lines), str(most_scored)]),
             files=self.files.get(samples[0], []),
             columns=self.layout.read_with.roles if self.layout.read_with else {},
-            fingerprints=[" ".join(self.fingerprints(x) + _of_sentences(x)) for x in samples],
+            fingerprints=[" ".join(self.fingerprints(x)) for x in samples],
             **self.config.model_dump(include={"workers", "args"}),
         )
 
