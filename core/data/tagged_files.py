@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice, pairwise, takewhile
 from pathlib import Path
 
 from slimgate.core.base.errors import InputError
@@ -21,6 +21,10 @@ _NO_WORD = re.compile(r"-DOCSTART-|# +\w[\w ]* = ")
 _LOOKED_AT = 500  # Rows, which show whether a table has a word or a sentence in each.
 _GLUED_TAG = re.compile(rf"[,;|/]({ENTITY_TAG.pattern})$")
 _COUNTER = re.compile(r"\d+([-.]\d+)?")
+# These are searched for in the words of a column's name.
+_SENTENCE_ID = re.compile(r"\b(sent(ence)?(id)?|sid)\b")
+_DOCUMENT_ID = re.compile(r"^(doc(ument)?|article|paragraph|file) ?(id|idx|index|no|number|name)?$")
+_POSITION = re.compile(r"\b(position|pos|word|token|offset|start|end|(with)?in sent(ence)?)\b")
 
 
 def list_tagged(root: Path, columns: Columns) -> list[list[Sample]]:
@@ -61,20 +65,24 @@ def _conll(path: Path, lines: dict[int, str], columns: Columns) -> Iterator[Samp
     rows = {number: cells for number, cells in rows.items() if len(cells) == width or not cells[0].startswith("#")}
     if odd := next((number for number, cells in rows.items() if len(cells) != width), None):
         raise InputError(f"{path}, line {odd} has {len(rows[odd])} columns, and most lines have {width}.")
-    opening = iter(rows.values())
-    first, second = next(opening, []), next(opening, [])
-    is_untagged = any(map(ENTITY_TAG.fullmatch, second)) and not any(map(ENTITY_TAG.fullmatch, first))
-    has_header = is_untagged or len(find_columns(first, [*USUAL_TAGS, *columns.known, "pos", "upos"])) > 1
+    has_header = _is_header(list(rows.values()), columns)
     names = rows.pop(min(rows)) if has_header else [str(place + 1) for place in range(width)]
     table = Table(
         path, columns.without_ignored((f"line {n}", dict(zip(names, x, strict=True))) for n, x in rows.items())
     )
-    gaps, sentence_of = 0, {}
-    for number, line in lines.items():
-        gaps += not line
-        sentence_of[f"line {number}"] = str(gaps)
+    after_gaps = {f"line {b}" for a, b in pairwise(rows) if not all(lines[number] for number in range(a, b))}
     word, tag = _word_and_tag(table, columns)
-    return _sentences(table, word, tag, _sentence_ids(table) or sentence_of, columns)
+    return _sentences(table, word, tag, _sentence_starts(table, word, after_gaps), columns)
+
+
+def _is_header(rows: list[list[str]], columns: Columns) -> bool:
+    """The first row is one if it has two known names, or stands above a column of entity tags and has none there."""
+    known = find_columns(rows[0] if rows else [], [*USUAL_TAGS, *columns.known, "pos", "upos"])
+    for name, *below in zip(*rows, strict=True):
+        are_tags = below and all(map(ENTITY_TAG.fullmatch, below)) and (known or set(below) != {"O"})
+        if are_tags and not any(map(ENTITY_TAG.fullmatch, rows[0])) and len(name) > 1:
+            return True
+    return len(known) > 1
 
 
 def _word_and_tag(table: Table, columns: Columns) -> tuple[str, str | None]:
@@ -83,6 +91,8 @@ def _word_and_tag(table: Table, columns: Columns) -> tuple[str, str | None]:
     values = {column: table.distinct(column) - {"-", "_"} for column in table.columns}
     entities = [x for x in values if 2 * sum(bool(ENTITY_TAG.fullmatch(y)) for y in values[x]) > len(values[x])]
     words = [x for x in values if x not in (tag, *entities) and not all(map(_COUNTER.fullmatch, values[x]))]
+    if words[1:] and len(values) > 2 and _are_ids([table.text(place, words[0]) for place in table]):
+        del words[0]
     if not word:
         word = words[0] if words else "1"
         if rival := next((x for x in words[1:] if _are_likelier_words(values[x], values[word])), None):
@@ -106,11 +116,11 @@ def _table(path: Path, columns: Columns) -> Iterator[Sample]:
     table = Table(path, islice(columns.without_ignored(table_rows(path, columns.known)), _LOOKED_AT))
     tag = columns.choose("label_column", table, USUAL_TAGS)
     word = columns.choose("text_column", table, USUAL_WORDS) or columns.texts(table, tag, pairs=False)[0]
-    if len(table) > 1 and all(table.entries(x, word) is None and len(table.text(x, word).split()) < 2 for x in table):
+    if _has_a_word_in_each_row(table, word, tag):
         table = Table(path, columns.without_ignored(table_rows(path, columns.known)))  # A sample would lose words.
-        if not (sentence_of := _sentence_ids(table)):
+        if not (starts := _sentence_starts(table, word, set())):
             raise InputError(f"{table.path} has one word in each row. Add a column sentence_id that groups them.")
-        yield from _sentences(table, word, tag, sentence_of, columns)
+        yield from _sentences(table, word, tag, starts, columns)
         return
     table = columns.read(path, plain_texts=False)
     tag = columns.choose("label_column", table, USUAL_TAGS)
@@ -123,19 +133,61 @@ def _table(path: Path, columns: Columns) -> Iterator[Sample]:
             yield Sample(f"{table.path.name}, {place}", None, words, truth=tags)
 
 
-def _sentence_ids(table: Table) -> dict[str, str]:
-    """Of each row, if a column has them. Some files give an id only beside its sentence's first word."""
-    sentence_of, current = {}, ""
-    for column in [column for column in table.columns if {"sentence", "sent"} & {*words_of(column)}][:1]:
-        for place in table:
-            sentence_of[place] = current = table.text(place, column).strip() or current
-    return sentence_of
+def _has_a_word_in_each_row(table: Table, word: str, tag: str | None) -> bool:
+    """Where the rows are grouped into sentences, a few words may hold a space, as `New York` does."""
+
+    def singles(column: str) -> int:
+        return sum(table.entries(x, column) is None and len(table.text(x, column).split()) < 2 for x in table)
+
+    if singles(word) == len(table):
+        return len(table) > 1
+    has_single_tags = not tag or singles(tag) == len(table)
+    return (
+        2 * singles(word) >= len(table)
+        and has_single_tags
+        and 0 < len(_sentence_starts(table, word, set())) < len(table)
+    )
 
 
-def _sentences(
-    table: Table, word: str, tag: str | None, sentence_of: dict[str, str], columns: Columns
-) -> Iterator[Sample]:
+def _sentence_starts(table: Table, word: str, after_gaps: set[str]) -> set[str]:
+    """The rows that begin a sentence, or none if nothing shows them."""
+    names = {column: " ".join(words_of(column)) for column in table.columns if column != word}
+
+    def cells(column: str) -> list[str]:
+        return [table.text(place, column).strip() for place in table]
+
+    def changes(column: str) -> set[str]:
+        """Some files give an id only beside its sentence's first word."""
+        given = ((place, cell) for place, cell in zip(table, cells(column), strict=True) if cell)
+        return {next(run)[0] for _, run in groupby(given, lambda entry: entry[1])}
+
+    ids = [column for column, name in names.items() if _SENTENCE_ID.search(name) and not _POSITION.search(name)]
+    starts = after_gaps.union(*map(changes, ids))
+    # Failing those, a column before the words may count them from the start of each sentence, or hold ids.
+    for column in [] if starts else takewhile(lambda column: column != word, table.columns):
+        if names[column] in ("", "id") or _POSITION.search(names[column]):
+            if _are_positions(values := cells(column)):
+                starts |= {place for place, value in zip(table, values, strict=True) if value == values[0]}
+            elif _are_ids(values):
+                starts |= changes(column)
+    documents = [column for column, name in names.items() if starts and _DOCUMENT_ID.search(name)]
+    return starts.union(*map(changes, documents))
+
+
+def _are_positions(cells: list[str]) -> bool:
+    """They count up, and start again at least once."""
+    steps = list(pairwise(map(int, cells))) if all(map(str.isdecimal, cells)) else []
+    return any(b < a for a, b in steps) and all(b in (a + 1, int(cells[0])) for a, b in steps)
+
+
+def _are_ids(cells: list[str]) -> bool:
+    """Each has a digit, and they stand in runs."""
+    return all(re.search(r"\d", cell) for cell in cells) and 4 * len(list(groupby(cells))) <= 3 * len(cells)
+
+
+def _sentences(table: Table, word: str, tag: str | None, starts: set[str], columns: Columns) -> Iterator[Sample]:
     columns.settle(table, [word], [tag], lambda values: not tag)
+    sentence_of = dict(zip(table, accumulate(place in starts for place in table), strict=True))
     for _, group in groupby((place for place in table if table.text(place, word).strip()), sentence_of.get):
         places = list(group)
         words, tags = (tuple(table.text(x, column).strip() for x in places) if column else () for column in (word, tag))
