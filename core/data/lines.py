@@ -17,8 +17,10 @@ LONGEST_LINE = 2**25  # A longer one comes in pieces.
 _BLOCK = 2**23
 _UNDECODED = re.compile("[\0\udc80-\udcff]")  # Python's surrogateescape turns a bad byte into one of these.
 _CODECS = {"windows-1252": "cp1252", "utf-16le": "utf-16", "utf-16be": "utf-16"}
-# What Windows-1252 makes of the accents, quotes and emoji of UTF-8, and of a word in another script.
-_GARBLED = re.compile(r"[ÂÃÄÅ][^\0-\x7fÀ-ÿ]|â€|ðŸ|([^\0-\x7f])(?!\1)[^\0-\x7f]{4}")
+# In Windows-1252, an accent before a closing mark, as at the end of a quoted word, may be sound UTF-8 by chance.
+_MARK = rb"[\x85\x91-\x94\x96\x97\x99\xa0\xab\xae\xbb]"
+_WORD_END = re.compile(rb"(?:(?<=[A-Z\xc0-\xde])[\xc0-\xde]|\xdf)%b|[\xe0-\xef]%b++(?![a-z\x80-\xbf])" % (_MARK, _MARK))
+_OTHER_SCRIPT = re.compile(rb"([\x80-\xff])(?!\1)[\x80-\xff]{4}")
 
 
 def kind_of(path: Path) -> str:
@@ -49,9 +51,15 @@ def _encoding(file: Any) -> str:
     blocks = (x if b"\0" in x else x + file.readline(_BLOCK) for x in iter(partial(file.read, _BLOCK), b""))
     stretch = next((block for block in blocks if not block.isascii()), b" ")
     decoded = UnicodeDammit(stretch, user_encodings=["utf-8", "windows-1252"])
-    if decoded.original_encoding == "windows-1252" and _GARBLED.search(decoded.unicode_markup or ""):
+    if decoded.original_encoding == "windows-1252" and _would_be_garbled(stretch):
         return "utf-8-sig"  # Neither reading is sound, and this one lets the error name the damaged line.
     return _CODECS.get(str(decoded.original_encoding), "utf-8-sig")
+
+
+def _would_be_garbled(stretch: bytes) -> bool:
+    """Windows-1252 reads almost any bytes, among them any character of UTF-8 and the words of other scripts."""
+    rest = _WORD_END.sub(b" ", stretch)
+    return not rest.decode("utf-8", "ignore").isascii() or bool(_OTHER_SCRIPT.search(rest))
 
 
 @cache

@@ -20,7 +20,10 @@ from slimgate.core.data.thinning import thinned
 
 _SUFFIXES = (*TABLE_SUFFIXES, ".txt")
 _UNREADABLE = (".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".arrow", ".feather", ".pkl", ".dat", ".tab", ".conllu")
-_LABELLED_LINE = re.compile(r"\t|\D[,;|]-?\d+$|^__label__")
+# A label stands first or last, and has no space after its separator as the clause of a sentence would.
+_LABELLED_LINE = re.compile(
+    r'\t|^__label__|^"?[\w.-]+"?[,;|](?!\d{3}\b)\S|[,;|@](?!\d{3}$)"?[\w-][\w .-]*"?$', re.ASCII
+)
 _NOT_DATA = ("readme", "license", "licence")
 _RARER = (*RARER_SUFFIXES, ".txt.gz", ".conll.gz")
 # The unit in which running text is held out: to the end of a line or, where there is none nearby, of a word.
@@ -85,8 +88,10 @@ def is_plain_text(path: Path, columns: Columns, running: bool = False) -> bool:
         return True
     header = find_header(path, columns.known)
     if header.names[1:] and (known := find_columns(header.names, columns.known)):
-        is_sentence = header.line > 1 or header.names[1].startswith(" ")  # One may well have `review` after a comma.
-        return is_sentence and header.separator != "\t" and len(known) < 2
+        # A sentence may well have `review` between two commas.
+        is_sentence = header.names[1].startswith(" ") and any(" " in name.strip() for name in header.names)
+        if len(known) == len(header.names) or (header.is_steady and not is_sentence):
+            return False
     return running or not all(_LABELLED_LINE.search(line.strip()) for line in opening)
 
 
