@@ -56,12 +56,20 @@ class Table(dict[str, dict[str, Any]]):
         written = {place: self.entries(place, column) or [self.text(place, column)] for place in self}
         readings = {text: number_readings(text) for texts in written.values() for text in texts if text.strip()}
         shown = {mark for found in readings.values() if len(found) == 1 for mark in found}
+        # Where nothing shows it, 1.250 has decimals beside 5, and may have thousands beside 980.
+        wholes = [abs(found["."]) for text, found in readings.items() if found and not re.search("[.,]", text)]
+        points = [abs(found["."]) for text, found in readings.items() if "." in text and len(found) == 2]
+        doubts_points = not shown and points and max(wholes, default=0) >= min(100, 10 * min(points))
 
         def read(text: str, place: str) -> float:
             if not (found := readings[text]):
                 raise self.error(place, f"the column {column} must hold a number, not {text[:40]!r}.")
-            if len(shown) != 1 and "," in text and len(set(found.values())) > 1:
-                raise self.error(place, f"{text} may be {found['.']:g} or {found[',']:g}. Write it without a comma.")
+            if len(shown) != 1 and len(set(found.values())) > 1:
+                both = f"{text} may be {found['.']:g} or {found[',']:g}."
+                if "," in text:
+                    raise self.error(place, f"{both} Write it without a comma.")
+                if doubts_points and isinstance(self[place][column], str):
+                    raise self.error(place, f"{both} Write thousands without a point, or decimals with a fourth digit.")
             return found[","] if shown == {","} or "." not in found else found["."]
 
         return {place: tuple(read(text, place) for text in texts if text.strip()) for place, texts in written.items()}

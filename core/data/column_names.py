@@ -14,6 +14,7 @@ USUAL_PAIRS = (
     ("question1", "question2"),
     ("question", "sentence"),
 )
+PLAIN_LABELS = ("cls", "label", "labels")
 USUAL_TEXTS = ("text", "sentence", "review", "content")
 USUAL_LABELS = ("label", "labels", "class", "category", "target", "sentiment")
 USUAL_QUERIES, USUAL_PASSAGES = ("query", "question"), ("passage", "document", "doc")
@@ -26,14 +27,25 @@ USUAL_IMAGES = ("path", "file", "file_name", "filename", "filepath", "file_path"
 TEXT_COLUMNS = (*USUAL_TEXTS, *USUAL_QUERIES, *chain(*USUAL_PAIRS))
 KNOWN_COLUMNS = (*TEXT_COLUMNS, *USUAL_LABELS, *USUAL_IMAGES, *USUAL_WORDS, "query_id", "corpus_id")
 
-# These match the last word of a name, as in `user_id` and `reviewDate`.
+_ID = r"[a-z]*idx|[a-z]?id|[gu]uid|hash|index|row|no|nr|unnamed"
+_NO_TRUTH = (
+    r"date|timestamp|at|created|updated|url|uri|link|path|file|filename|email|licen[cs]e|meta|metadata|split|fold"
+)
+# This matches the last word of a name, as in `user_id` and `reviewDate`.
 _METADATA = re.compile(
-    r"|[a-z]*idx|q?id|[pdu]id|[gu]uid|key|hash|index|row|no|nr|unnamed|source|origin|domain|genre|dataset|split|set|fold"
-    r"|date|time|timestamp|year|month|day|at|created|updated|version|lang|language|locale|country|city|location"
-    r"|url|uri|link|path|file|filename|author|user|username|name|email|annotator|licen[cs]e|meta|metadata"
-    r"|title|headline|summary|notes?|comments?|length|len|count|width|height"
+    rf"|{_ID}|{_NO_TRUTH}|key|source|origin|domain|genre|dataset|set|time|year|month|day|version|lang|language|locale"
+    r"|country|city|location|author|user|username|name|annotator|title|headline|summary|notes?|comments?"
+    r"|length|len|count|width|height"
+)
+# This matches a whole name. The id of a query or a sentence is repeated in each of its rows.
+_BOOKKEEPING = re.compile(
+    rf"(query|question|doc|document|passage|corpus|context|sentence|sent|word|token|image|file)?_?({_ID}|key|title|)"
+    rf"|file_name|(.*_)?({_NO_TRUTH})"
 )
 _OF_A_CLASS = {"label", "labels", "class", "category", "target"}  # As in `label_id` and `class_name`.
+_OF_A_JUDGEMENT = {*_OF_A_CLASS, "topic", "intent", "click"}
+_OF_A_TEXT = {*TEXT_COLUMNS, "passage", "context", "reply", "response", "completion"}
+_OF_A_SPLIT = {"split", "splits", "set", "subset", "fold", "partition", "usage"}
 _SURELY_TRUTH = re.compile(r"gold|golden|truth|true|actual|correct|selected|relevant|judge?ment")
 
 
@@ -60,9 +72,30 @@ def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])", name)]
 
 
+def _last_word(column: str) -> str:
+    return "".join(words_of(column)[-1:])
+
+
 def is_metadata(column: str) -> bool:
-    last = "".join(words_of(column)[-1:])
-    return bool(_METADATA.fullmatch(last)) and not names_truth(column) and not names_class(column)
+    """Such a column is no rival to a truth that was found."""
+    is_judgement = names_truth(column) or not _OF_A_JUDGEMENT.isdisjoint(words_of(column))
+    return bool(_METADATA.fullmatch(_last_word(column))) and not is_judgement
+
+
+def is_bookkeeping(column: str, is_unique: bool) -> bool:
+    """Such a column is not the truth even where there is no other."""
+    is_id = is_unique and re.fullmatch(_ID, _last_word(column))
+    return is_metadata(column) and bool(is_id or _BOOKKEEPING.fullmatch("_".join(words_of(column))))
+
+
+def names_text(column: str, first: str) -> bool:
+    """As `reply` does, and `text2` beside `text`."""
+    is_sibling = re.fullmatch(rf"{re.escape(simplify(first))}(\d|_?b)", simplify(column))
+    return bool(is_sibling) or simplify(column).removeprefix("second_") in _OF_A_TEXT
+
+
+def names_splits(column: str) -> bool:
+    return _last_word(column) in _OF_A_SPLIT
 
 
 def names_class(column: str) -> bool:

@@ -14,7 +14,7 @@ from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data import column_names as usual
 from slimgate.core.data.cells import Table, literal, number
 from slimgate.core.data.classes import ModelLabels, fold, name_classes
-from slimgate.core.data.column_names import find_columns, is_metadata, names_truth, query_columns, simplify
+from slimgate.core.data.column_names import find_columns, query_columns, simplify
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.lines import kind_of, read_lines
 from slimgate.core.data.split_names import SPLIT_NAMES, split_of
@@ -25,15 +25,19 @@ Fits = Callable[[set[str]], bool]  # Whether a column with these values could be
 
 _LONGEST_UNREAD = 64  # So much of an unread value is kept, to tell what its column may be.
 _JUDGING = (*usual.USUAL_LABELS, *usual.USUAL_SCORES, *usual.USUAL_SETS, *usual.USUAL_NUMBERS)
-_SENTENCE = re.compile(r"[^\W\d]\S* \S+ \S*[^\W\d]|[\u3040-\u9fff]{6}")
-_FEW_CLASSES, _BEST_GRADE = 20, 4
+# Three words with no full stop may well be a name.
+_SENTENCE = re.compile(r"[^\W\d]\S* \S+ (\S+ \S*[^\W\d]|\S*[^\W\d][.?!])|[\u3040-\u9fff]{6}")
+_FEW_CLASSES, _FEW_SPLITS = 20, 4
+_SPLIT_MARKS = {*SPLIT_NAMES, "tr", "trn", "te", "tst", ""}
 
 
 @dataclass
 class Columns:
     """What is chosen in the first table holds for the others, as a test file may lack the labels that decided it."""
 
-    scores: ClassVar[tuple[str, ...]] = (*usual.USUAL_SCORES, "label", "labels")
+    # The names under which the truth is found, and those of them that leave no doubt.
+    truth_names: ClassVar[tuple[str, ...]] = usual.USUAL_LABELS
+    clear_names: ClassVar[tuple[str, ...]] = (*usual.PLAIN_LABELS, *usual.USUAL_ANSWERS, *usual.USUAL_TAGS)
 
     config: DataConfig
     labels: ModelLabels
@@ -43,6 +47,7 @@ class Columns:
     ignored: set[str] = field(default_factory=set)  # The entries of `data.ignore` that were met.
     _label: str | None = None
     _texts: list[str] = field(default_factory=list)
+    _takes_pairs: bool = True
     _most_rows: dict[Path, int] = field(default_factory=dict)
 
     @property
@@ -116,37 +121,31 @@ class Columns:
         choices = [*(usual.USUAL_PAIRS if pairs and not pair else ()), *((name,) for name in usual.USUAL_TEXTS)]
         for names in [[text]] if text else [*choices, others if label and len(others) == 1 else self._texts]:
             if names and len(found := find_columns(table.columns, names)) == len(names):
-                self._texts = found
+                self._texts, self._takes_pairs = found, pairs
                 return found + ([pair] if pair else [])
         raise InputError(
             f"Name the text column of {table.path} in data.text_column. Its first row names {table.columns}."
         )
 
-    def label(self, table: Table, names: tuple[str, ...] = usual.USUAL_LABELS) -> str | None:
-        """Of several columns of classes, the one with the model's names or else with its numbers."""
-        self._label = self._label or self.named("label_column", table)
+    def label(self, table: Table, names: tuple[str, ...] = ()) -> str | None:
+        """The column of the truth. Of several with usual names, `label` or the one with the model's names is read."""
+        names, self._label = names or self.truth_names, self._label or self.named("label_column", table)
         if len(found := find_columns(table.columns, [self._label] if self._label else names)) < 2:
             return next(iter(found), None)
-        values = {x: {re.sub(r"[.,]0+$", "", fold(str(row.get(x)))) for row in table.values()} for x in found}
-        known = set(map(fold, self.labels or ()))
-        outputs = {"-1", *map(str, range(len(known) or len(table)))} if self.labels is not None else set()
-        named = [column for column in found if 2 * len(values[column] & known) > len(values[column])]
-        numbered = [column for column in found if values[column] <= outputs]
-        plain = find_columns(found, ("cls", "label", "labels"))[:1]  # It yields only if it fits neither.
-        self._label = _only(table, [x for x in plain if x in named + numbered] or named or numbered or plain or found)
-        return self._label
-
-    def score(self, table: Table) -> str | None:
-        """Of several columns of numbers, one may be another model's output, so none is preferred."""
-        found = find_columns(table.columns, self.scores)
         numeric = [column for column in found if are_numbers(table.distinct(column))]
-        return self.named("label_column", table) or _only(table, numeric or found[:1])
+        if "score" in names:  # Of several columns of numbers, one may be another model's output, so none is preferred.
+            self._label = _only(table, numeric or found[:1])
+        else:
+            named = [column for column in found if self._holds_outputs(table.distinct(column))]
+            plain = find_columns(found, usual.PLAIN_LABELS)[:1]
+            self._label = _only(table, [x for x in plain if x in named + numeric] or named or plain or found)
+        return self._label
 
     def judged(self, samples: list[Sample], table: Table, label: str | None, inputs: list[str]) -> list[Sample]:
         """The sample of each row, with its class."""
 
         def fits(values: set[str]) -> bool:
-            are_classes = len(values) <= max(_FEW_CLASSES, len(table) // 2) and not _are_sentences(values)
+            are_classes = len(values) <= max(0 if are_sentences(values) else _FEW_CLASSES, len(table) // 2)
             return are_classes or (not self.labels and are_numbers(values))  # A lone output may give a score.
 
         self.settle(table, inputs, [label], fits)
@@ -158,57 +157,90 @@ class Columns:
 
     def settle(self, table: Table, inputs: list[str], truths: Collection[str | None], fits: Fits | None) -> None:
         """Note the roles, and stop at any other column that may have one. Without `fits`, no truth is needed."""
-        truths = [column for column in truths if column]
-        roles = dict(zip(inputs, ("input", "second input"), strict=False)) | dict.fromkeys(truths, "truth")
-        is_lone_text = len(inputs) == 1 and inputs == self._texts and not self.config.text_column
-        for column in table.columns:
-            if column not in roles and self._marks_splits(table, column):
-                roles[column] = "split"
-        outputs = {fold(label) for label in self.labels or () if not label.isdecimal()}
+        chosen = [column for column in truths if column]
+        roles = dict(zip(inputs, ("input", "second input"), strict=False)) | dict.fromkeys(chosen, "truth")
+        roles |= {column: "split" for column in table.columns if column not in roles and self._marks(table, column)}
         for column in [column for column in table.columns if column not in roles and column not in self.roles]:
             values = table.distinct(column)
-            if is_metadata(column) and not all(fold(value) in outputs for value in values or [""]):
+            if len(inputs) == 1 and inputs == self._texts and not self.config.text_column:
+                self._check_text(table, column, values, inputs[0])
+            if not (fits and values) or self.config.label_column:
                 continue
-            if is_lone_text and _may_be_text(column, values, inputs[0]):
-                raise InputError(
-                    f"In {table.path}, the text may be {inputs[0]} alone, or a pair of it and {column}. "
-                    f"Name {column} in data.pair_column, or list it in data.ignore."
-                )
-            if (
-                fits
-                and not self.config.label_column
-                and (len(values) > 1 or names_truth(column))
-                and values
-                and fits(values)
-            ):
-                if not truths:
+            if self._may_be_truth(table, column, values, chosen) and fits(values):
+                if not chosen:
                     raise InputError(
                         f"{table.path} may have its truth in {column}, or have none. "
                         f"Name {column} in data.label_column, or list it in data.ignore."
                     )
-                # A plain score may be a retriever's, and any column of grades beside it the judgements.
-                are_grades = usual.names_class(column) or {*map(number, values)} <= {*range(_BEST_GRADE + 1)}
-                if names_truth(column) or (simplify(truths[0]) == "score" and are_grades):
-                    _only(table, [truths[0], column])
+                _only(table, [chosen[0], column])
         self.roles = dict.fromkeys(table.columns, "not used") | self.roles | roles
 
-    def _marks_splits(self, table: Table, column: str) -> bool:
-        values = {value.lower() for value in table.distinct(column)}
-        if split_of(column) and len(values) == 2 and {*map(number, values)} == {0, 1}:
+    def _check_text(self, table: Table, column: str, values: set[str], text: str) -> None:
+        """Stop if the column may be a second text. `label_text` only spells out a class."""
+        if usual.is_metadata(column) or usual.names_class(column) or are_numbers(values):
+            return
+        if usual.names_text(column, text) or (self._takes_pairs and are_sentences(values)):
+            reading, key = ("a pair of it and", "pair") if self._takes_pairs else ("stand in", "text")
             raise InputError(
-                f"In {table.path}, {column} may tell the splits apart, or be a flag like any other. "
-                "Write train or test in it, or list it in data.ignore."
+                f"In {table.path}, the text may be {text} alone, or {reading} {column}. "
+                f"Name {column} in data.{key}_column, or list it in data.ignore."
             )
-        if marks := len(values & {*SPLIT_NAMES}) > max(1, len(values) // 2):
+
+    def _may_be_truth(self, table: Table, column: str, values: set[str], chosen: list[str]) -> bool:
+        """The clearer the truth that was chosen, the fewer columns are its rivals."""
+        if usual.names_truth(column):
+            return True
+        if len(_states(table, column)) == 1:
+            return False
+        if not chosen:
+            return not usual.is_bookkeeping(column, len(values) == len(table)) or self._holds_outputs(values)
+        has_clear_name = find_columns(chosen, (*self.clear_names, *(self.labels or ())))
+        if has_clear_name or self._holds_outputs(table.distinct(chosen[0])):
+            return False
+        spells_it_out = re.fullmatch(rf"{re.escape(simplify(chosen[0]))}_?(id|names?|text)", simplify(column))
+        return self._holds_outputs(values) or not (usual.is_metadata(column) or spells_it_out)
+
+    def _holds_outputs(self, values: set[str]) -> bool:
+        """Whether most values are the model's own names, or lists of them."""
+        outputs = {fold(label) for label in self.labels or () if not label.isdecimal()}
+        parts = ([value, *re.split(r"[,;|'\"]", value)] for value in values)
+        return bool(outputs) and 2 * sum(not outputs.isdisjoint(map(fold, x)) for x in parts) > len(values)
+
+    def _marks(self, table: Table, column: str) -> bool:
+        """Whether the column says which split each row is of. One that seems to and is not understood stops the run."""
+        if len(states := _states(table, column)) > _FEW_CLASSES:
+            return False
+        splits = [split for value in states if len(usual.words_of(value)) <= 3 and (split := split_of(value))]
+        # Files whose names tell of no split may each hold one.
+        is_one_of_several = len(self.files) == 1 and len(self.files[0]) > 1 and usual.names_splits(column)
+        has_several = len({*splits}) > 1
+        if (has_several and len(splits) == len(states - {""})) or (is_one_of_several and len(splits) == len(states)):
             self.marked |= {f"{table.path.name}, {x}": table.text(x, column).strip() or "train" for x in table}
-        return marks
+            return True
+        is_flag = len(states) == 2 and split_of(column) and not usual.is_metadata(column)
+        seems_to = is_flag or usual.names_splits(column) or {*map(str.lower, states)} <= _SPLIT_MARKS
+        is_doubtful = seems_to and 1 < len(states) <= _FEW_SPLITS and len(splits) < len(states)
+        if is_doubtful or (has_several and 2 * len(splits) >= len(states)):
+            raise InputError(
+                f"In {table.path}, {column} may tell the splits apart, or be a column like any other. "
+                "Write train or test in each of its rows, or list it in data.ignore."
+            )
+        return False
 
 
-def _only(table: Table, found: list[str]) -> str | None:
+def _states(table: Table, column: str) -> set[str]:
+    """What is written in a column, where a blank counts too."""
+    return {"" if row.get(column) is None else str(row[column]).strip() for row in table.values()}
+
+
+def _only(table: Table, found: list[str]) -> str:
     """Columns with the same values are no two readings."""
     if any(row.get(column) != row.get(found[0]) for column in found[1:] for row in table.values()):
-        raise InputError(f"{table.path} may have its truth in {' or '.join(found)}. Name one in data.label_column.")
-    return next(iter(found), None)
+        raise InputError(
+            f"{table.path} may have its truth in {' or '.join(found)}. "
+            "Name one in data.label_column, or list what is not the truth in data.ignore."
+        )
+    return found[0]
 
 
 def are_numbers(values: set[str]) -> bool:
@@ -216,16 +248,6 @@ def are_numbers(values: set[str]) -> bool:
     return 2 * sum(number(value) is not None or isinstance(literal(value), list) for value in values) > len(values)
 
 
-def _are_sentences(values: set[str]) -> bool:
+def are_sentences(values: set[str]) -> bool:
     prose = [value for value in values if _SENTENCE.search(value) and not value.startswith(("[", "{"))]
     return 2 * len(prose) > len(values)
-
-
-def _may_be_text(column: str, values: set[str], first: str) -> bool:
-    """By a name such as `text2`, or by what it holds. `label_text` spells out a class."""
-    if usual.names_class(column) or (values and are_numbers(values)):
-        return False
-    is_sibling = re.fullmatch(rf"{re.escape(simplify(first))}(\d|_?b)", simplify(column))
-    return bool(is_sibling or find_columns([column], (*usual.TEXT_COLUMNS, "passage", "context"))) or _are_sentences(
-        values
-    )

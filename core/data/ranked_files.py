@@ -10,8 +10,15 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.cells import Table, number
-from slimgate.core.data.column_names import USUAL_LABELS, USUAL_PASSAGES, USUAL_QUERIES, find_columns, query_columns
-from slimgate.core.data.columns import Columns, are_numbers
+from slimgate.core.data.column_names import (
+    USUAL_LABELS,
+    USUAL_PASSAGES,
+    USUAL_QUERIES,
+    USUAL_SCORES,
+    find_columns,
+    query_columns,
+)
+from slimgate.core.data.columns import Columns, are_sentences
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.sheets import csv_cells
 from slimgate.core.data.tables import table_rows
@@ -24,6 +31,7 @@ _CORPUS = "corpus.jsonl"
 _BEIR_IDS = ("_id", "id", "docid", "doc_id", "qid", "query_id")
 _BEIR_TEXTS = ("text", "contents", "content", "body", "abstract", *USUAL_QUERIES, *USUAL_PASSAGES)
 _QRELS = ("query-id", "corpus-id", "score")
+_SCORES = (*USUAL_SCORES, "label", "labels")
 _LOOKED_AT, _KEPT = 200_000, 2000  # Rows, for the choice of the task.
 
 
@@ -84,10 +92,11 @@ def _by_query(files: list[Path], columns: Columns) -> Iterator[Sample]:
 def _rows(path: Path, columns: Columns) -> list[Sample]:
     """A text for each row, or a pair with its score if it has one."""
     table = columns.read(path)
-    scored, named = columns.score(table), columns.config.text_column or columns.config.pair_column
+    scored, named = columns.label(table, _SCORES), columns.config.text_column or columns.config.pair_column
     chosen = (not named and query_columns(table.columns)) or columns.texts(table, scored, pairs=True)
     scored = scored if chosen[1:] else None
-    fits = are_numbers if scored else bool  # Without a score, whatever has values may be the judgement.
+    # A score may be a retriever's, and the judgement beside it may be written in words or marks.
+    fits = (lambda values: not are_sentences(values)) if scored else bool
     columns.settle(table, chosen, [scored], fits if chosen[1:] else None)
     table, samples = row_samples(table, chosen, all)
     scores = table.numbers(scored) if scored else dict.fromkeys(table, ())

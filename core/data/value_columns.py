@@ -6,27 +6,38 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.data.cells import Table, number
 from slimgate.core.data.classes import is_missing
 from slimgate.core.data.column_names import (
+    PLAIN_LABELS,
     USUAL_LABELS,
     USUAL_NUMBERS,
     USUAL_SCORES,
     USUAL_SETS,
     find_columns,
     is_metadata,
+    names_splits,
 )
 from slimgate.core.data.columns import Columns, are_numbers
 from slimgate.core.data.dataset import Sample
+from slimgate.core.data.split_names import SPLIT_NAMES, split_of
 
 LABELLED = ""  # In the truth of each labelled sample, since it may rightly have no label at all.
 _SEPARATOR = re.compile(r"[,;|]")
 _FLAG_WORDS = ("x", "y", "n", "yes", "no")
+_HIGHEST_GRADE = 5
+_AMOUNT = re.compile(r"(\W*|[A-Z]{3} )\d[\d.,: ]*\D{0,10}")  # As in $19, EUR 19 and 19 kg.
 _TOTAL = re.compile(r"(?i)\s*(grand )?(total|sum|average|mean)\W*")
 
 
-class LabelSets(Columns):
+class _Values(Columns):
+    clear_names = PLAIN_LABELS
+
     def label(self, table: Table, names: tuple[str, ...] = ()) -> str | None:
         """The one column that holds them all, unless the table has columns that are named as the outputs are."""
-        found = [] if find_columns(table.columns, self.labels or ()) else [*USUAL_SETS, *USUAL_LABELS]
-        return self.choose("label_column", table, found)
+        by_output = not self.config.label_column and find_columns(table.columns, self.labels or ())
+        return None if by_output else super().label(table)
+
+
+class LabelSets(_Values):
+    truth_names = (*USUAL_SETS, *USUAL_LABELS)
 
     def judged(self, samples: list[Sample], table: Table, label: str | None, inputs: list[str]) -> list[Sample]:
         chosen = [label] if label else self._flag_columns(table, inputs)
@@ -41,7 +52,7 @@ class LabelSets(Columns):
         return [x._replace(truth=(LABELLED, *sorted({*names} - {""}))) for x, names in zip(samples, sets, strict=True)]
 
     def _flag_columns(self, table: Table, inputs: list[str]) -> list[str]:
-        """Those that are named as the outputs, or an earlier table's, or else all that mostly hold 0 and 1."""
+        """Those that are named as the outputs, or an earlier table's, or else all that look like flags."""
         if earlier := [column for column, role in self.roles.items() if role == "truth"]:
             return find_columns(table.columns, earlier)
         others = [column for column in table.columns if column not in inputs]
@@ -65,17 +76,12 @@ class LabelSets(Columns):
         return [[name for name in names if name in outputs or not is_missing(name.strip("-"))] for names in sets]
 
 
-class Numbers(Columns):
-    scores = (*USUAL_SCORES, *USUAL_NUMBERS)
-
-    def label(self, table: Table, names: tuple[str, ...] = ()) -> str | None:
-        """The one column that holds them all, unless the table has columns that are named as the outputs are."""
-        by_output = not self.config.label_column and find_columns(table.columns, self.labels or ())
-        return None if by_output else self.score(table)
+class Numbers(_Values):
+    truth_names = scores = (*USUAL_SCORES, *USUAL_NUMBERS)
 
     def judged(self, samples: list[Sample], table: Table, label: str | None, inputs: list[str]) -> list[Sample]:
         chosen = [label] if label else find_columns(table.columns, self.labels or ())
-        self.settle(table, inputs, chosen, are_numbers)
+        self.settle(table, inputs, chosen, _are_amounts)
         if chosen and samples and _TOTAL.fullmatch("".join(samples[-1].texts)):
             raise InputError(f"{samples[-1].name} may be a sample, or the sum of the others. Remove it, or move it up.")
         for column in chosen:
@@ -86,11 +92,19 @@ class Numbers(Columns):
         return samples
 
 
+def _are_amounts(values: set[str]) -> bool:
+    return are_numbers(values) or 2 * sum(bool(_AMOUNT.fullmatch(value)) for value in values) > len(values)
+
+
 def _holds_flags(table: Table, column: str) -> bool:
+    """Shares and grades count too, so that such a label is refused and does not vanish."""
+    if names_splits(column) or (split_of(column) and column.lower() not in SPLIT_NAMES):  # A `train` is a thing too.
+        return False
     written = [str(row.get(column)).strip() for row in table.values()]
-    filled = [text.lower() for text in written if not is_missing(text)]
-    share = sum(number(text) in (0, 1) or text in _FLAG_WORDS for text in filled) / max(1, len(filled))
-    return share == 1 and len(table) > 2 if is_metadata(column) else share > 0.5
+    values = [1 if text.lower() in _FLAG_WORDS else number(text) for text in written if not is_missing(text)]
+    if is_metadata(column):
+        return len(table) > 2 and bool(values) and {*values} <= {0, 1}
+    return 2 * sum(value is not None and abs(value) <= _HIGHEST_GRADE for value in values) > len(values)
 
 
 def _raised(table: Table, column: str) -> set[str]:

@@ -105,7 +105,8 @@ def test_of_two_label_columns_the_model_or_the_user_chooses(table):
     rows, columns = ["books;Positive", "toys;negative"], "category;sentiment"
     assert table.classes(rows, ["NEGATIVE", "POSITIVE"], columns) == ["Positive", "negative"]
     assert table.classes(rows, ["books", "toys"], columns) == ["books", "toys"]
-    assert table.classes(["books;1", "toys;0"], ["bad", "good"], columns) == ["1", "0"]
+    with pytest.raises(InputError, match="category or sentiment"):
+        table.classes(["books;1", "toys;0"], ["bad", "good"], columns)
     assert table.classes(rows, None, columns, label_column="sentiment") == ["Positive", "negative"]
     for model in (None, ["ham", "spam"]):
         with pytest.raises(InputError, match=r"category or sentiment\. Name one in data\.label_column"):

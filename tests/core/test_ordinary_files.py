@@ -138,7 +138,6 @@ def test_two_readings_stop_the_run_until_a_setting_decides(read, task, content, 
 def test_a_lone_comma_is_not_guessed_and_metadata_may_hold_the_models_classes(read):
     with pytest.raises(InputError, match=r"line 2: 1,250 may be 1250 or 1\.25"):
         read(NUMBERS, 'text,score\na,"1,250"\nb,3\n')
-    assert read(CLASSES, "text,language\na,en\nb,de\n", model=["bad", "good"]) == [(("a",), ()), (("b",), ())]
     with pytest.raises(InputError, match="truth in language"):
         read(CLASSES, "text,language\na,en\nb,de\n", model=["de", "en"])
 
