@@ -60,6 +60,7 @@ class Tokenization(Record):
     lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
     # The most tokens that are scored and served, if that is more than `sequence_length`.
     max_length: int | None = Field(default=None, exclude_if=lambda length: length is None)
+    refused_beyond: int | None = Field(default=None, exclude_if=lambda length: length is None)
     truncation_side: Literal["left", "right"] = Field(default="right", exclude_if=lambda side: side == "right")
 
     @property
@@ -143,6 +144,7 @@ class TextReader(Reader):
         return len(self.split.samples[0].texts) > 1
 
     def check(self) -> None:
+        self._refuse_endless_texts()
         lengths, timed, limit = self._lengths, self._tokenization.sequence_length, self._tokenization.limit
         if cut := sum(length > limit for length in lengths):
             log.info("%d of %d texts that were measured are cut to the model's %d tokens.", cut, len(lengths), limit)
@@ -152,6 +154,18 @@ class TextReader(Reader):
                 "They are scored and served at their own length, which takes longer.",
                 *(longer, len(lengths), timed),
             )
+
+    def _refuse_endless_texts(self) -> None:
+        if not (most := self._tokenization.refused_beyond):
+            return
+        for sample in self.split.samples:
+            # A token has at least one byte, which spares most texts the tokenizer.
+            texts = self._encoder.shortened(sample.texts)
+            if len("".join(texts).encode()) > most / 2 and len(self._encoder.uncut.encode(*texts)) > most:
+                raise InputError(
+                    f"{sample.name} has over {most:,} tokens, and a file's memory grows with the square of a text's "
+                    f"length. Set model.max_length: {most} cuts such texts, and {self._tokenization.limit} reads them."
+                )
 
     def lengths(self) -> list[int]:
         return [min(length, self._tokenization.longest_served) for length in self._lengths]
@@ -163,13 +177,13 @@ class TextReader(Reader):
         return len(self.encode(index))
 
     def grouped(self, indices: list[int]) -> list[list[int]]:
-        """Texts beyond the timed length come in smaller batches, which take no more memory than the others."""
+        """Texts beyond the timed length come in smaller batches, as attention's memory grows with its square."""
         groups = super().grouped(indices)
         if not self.in_any_order or not self._tokenization.max_length:
             return groups
         smaller = []
         for group in groups:
-            parts = math.ceil(self.count_tokens(group[-1]) / self._tokenization.sequence_length)
+            parts = math.ceil((self.count_tokens(group[-1]) / self._tokenization.sequence_length) ** 2)
             size = max(1, len(group) // max(1, parts))
             smaller += [group[start : start + size] for start in range(0, len(group), size)]
         return smaller

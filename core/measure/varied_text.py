@@ -14,7 +14,6 @@ from slimgate.core.models.unlike_text import varied_texts
 _BATCH = 8
 _QUERY_TOKENS = 8
 _MOST_UNKNOWN = 0.1  # The share of unknown tokens, beyond which the model does not read English.
-_LEAST_VARIATION = 0.1  # In divergence. Where a teacher gives all texts one answer, tiny errors are no collapse.
 
 
 def kept_on_varied_text(student: Predictor, teacher: Predictor, reader: Reader, spec: ModelSpec) -> float | None:
@@ -32,7 +31,7 @@ def kept_on_varied_text(student: Predictor, teacher: Predictor, reader: Reader, 
         expected = teacher(inputs)
         errors.append(task.divergence(student(inputs), expected, 1.0))
         variations.append(task.divergence(expected.mean(0).expand_as(expected), expected, 1.0))
-    return 1 - float(torch.stack(errors).mean()) / max(_LEAST_VARIATION, float(torch.stack(variations).mean()))
+    return 1 - float(torch.stack(errors).mean()) / max(task.least_variation, float(torch.stack(variations).mean()))
 
 
 def _reads_english(tokenization: Tokenization) -> bool:

@@ -77,6 +77,11 @@ class Evaluation(Record):
         return round(100 * (self.teacher.accuracy - self.student.accuracy), 6)
 
     @property
+    def largest_drop(self) -> float:
+        """Of all the scores to which a limit applies."""
+        return max([self.drop, *(score.drop for score in self.further)])
+
+    @property
     def perplexity_rise(self) -> float:
         """In percent."""
         before, after = self.teacher.perplexity, self.student.perplexity

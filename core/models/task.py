@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 # A model's output is cut into rows, one for each prediction. Losses and scores see only those.
 Rows = torch.Tensor
 Predictor = Callable[[Inputs], Rows]
+Outputs = Iterable[tuple[Rows, Any]]  # Of each batch of a split, with its right answers.
 Arrays = dict[str, np.ndarray]
 
 
@@ -45,6 +46,8 @@ class Task(Layout, ABC):
     # The relative learning rate in distilling a transformer. Whitening magnifies its steps, and more undoes its refit.
     transformer_rate = 4e-4
     unlike_share = 0.0  # Of the batches, that are made-up text unlike the training text.
+    # In divergence. Where a teacher gives all unlike texts nearly one answer, tiny errors are no collapse.
+    least_variation = 0.1
     cpu_share = 1.0  # Of the usual samples and steps.
     most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.
     # `task_of` sets these.
@@ -141,9 +144,7 @@ class Task(Layout, ABC):
     ) -> tuple[str, float, float]:
         """The measure's name, what `new` gains in it, and the chance of that. `teacher` stands in for labels."""
 
-    def why_index_breaks(
-        self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch], limit: float
-    ) -> str | None:
+    def why_index_breaks(self, old: Outputs, new: Outputs, teacher: Outputs | None, limit: float) -> str | None:
         """Says what `new` would lose, beyond `limit` points, on an index that `old` has filled."""
         raise NotImplementedError
 

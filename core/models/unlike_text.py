@@ -42,7 +42,9 @@ class UnlikeText:
         """Gives about so many tokens, in texts of one length. Short and long lengths come equally often."""
         longest = min(_LONGEST, self._tokenization.longest_served)
         length = round(math.exp(rng.uniform(math.log(min(_SHORTEST, longest)), math.log(longest))))
-        return self.texts(max(1, round(tokens / length)), length, rng)
+        tokenization = self._tokenization
+        width = tokenization.limit if tokenization.padded else length + max(tokenization.prompt_lengths, default=0)
+        return self.texts(max(1, round(tokens / width)), length, rng)
 
     def texts(self, count: int, length: int, rng: np.random.Generator) -> Inputs:
         """Gives single texts or pairs, as the training text has them. The two of a pair share their topic."""
@@ -85,7 +87,8 @@ class UnlikeText:
     @cached_property
     def _frame(self) -> Any:
         """The special tokens around a text or a pair, with one token in the place of each text."""
-        word = self._tokenizer.encode(self._texts[0], add_special_tokens=False)
+        # The tokenizer keeps all that it cuts off, and pairs each piece with each, so this text must be short.
+        word = self._tokenizer.encode(self._texts[0].strip()[:8], add_special_tokens=False)
         word.truncate(1)
         return self._tokenizer.post_process(word, word if self._reader.reads_pairs else None)
 

@@ -150,7 +150,7 @@ class _Trials:
         if speedup < _LEAST_GAIN:
             return True
         gain, loss = self._gain(speedup), damage.kl / self._price
-        allowed = not self.target or self.target.allows(damage.drop, damage.perplexity_rise)
+        allowed = not self.target or self.target.allows(damage.largest_drop, damage.perplexity_rise)
         plan = plan.model_copy(update={"alone": alone})
         if allowed and gain - loss > self.best_worth:
             self.best, self.best_worth = plan, gain - loss

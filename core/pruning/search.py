@@ -182,7 +182,7 @@ class Search(Objective):
     @torch.no_grad()
     def end_step(self, step: int) -> dict[str, float]:
         memory = min(_LOSS_MEMORY, step / (step + 1))
-        self._typical_loss = memory * self._typical_loss + (1 - memory) * ranks.mean(self._task_loss) / self._samples
+        self._typical_loss = memory * self._typical_loss + (1 - memory) * ranks.mean(self._task_loss / self._samples)
         figures = self._take_probe() if (step + 1) % self._probe_every == 0 else {}
         if not self._gate_turn:
             return figures

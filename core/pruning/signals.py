@@ -51,8 +51,9 @@ def signals(
             autocast(feed.mixed_precision, feed.device),
         ):
             logits = predict(model, batch)
-            # A batch of a few long passages counts as much as a full one. The effects are squared later.
-            weight = math.sqrt(feed.effort.batch_size / batch.samples)
+            # A batch of a few long passages counts as much as a full one, as it does anyway if each token has a row.
+            # The effects are squared later.
+            weight = math.sqrt(feed.effort.batch_size / batch.samples) if len(logits.rows) == batch.samples else 1
             total = logits.mean(projection)[label] * len(logits.rows) * weight
         gradients = torch.autograd.grad(total, [*inputs.values(), *outputs.values()], materialize_grads=True)
         found = Signals(

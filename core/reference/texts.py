@@ -27,7 +27,6 @@ from slimgate.core.reference.transformers_models import (
 from slimgate.core.serving.requests import Request
 
 _AS_THE_TEACHER: dict[str, Any] = {"device": "cpu", "trust_remote_code": False, "local_files_only": True}
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 def characters(sample: Sample) -> int:
@@ -133,9 +132,7 @@ class EmbeddedTexts(Comparison):
         if role == "query":
             encode, prompt_name = encoder.encode_query, None
         elif role == "document":
-            # The library documents this order, but stops at the empty prompt "document" that it adds to every model.
-            prompt_name = next((name for name in _DOCUMENT_PROMPTS if encoder.prompts.get(name)), None)
-            encode = encoder.encode_document
+            encode, prompt_name = encoder.encode_document, None
         else:
             encode, prompt_name = encoder.encode, role
         with watching(encoder.transformers_model) as calls:

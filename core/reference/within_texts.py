@@ -8,7 +8,7 @@ import numpy as np
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.reference import heads
-from slimgate.core.reference.comparison import Comparison, by_size
+from slimgate.core.reference.comparison import Comparison, Subject, by_size
 from slimgate.core.reference.differences import compare_answers, compare_outputs, compare_values
 from slimgate.core.reference.served_path import Trace
 from slimgate.core.reference.texts import characters
@@ -20,11 +20,19 @@ from slimgate.core.reference.transformers_models import (
     watching,
 )
 from slimgate.core.serving.requests import Request
+from slimgate.core.tasks.text import MOST_TOKENS_UNASKED
 
 # In tokens, as in the examples of transformers. slimgate also leaves a question at most a third of a window.
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30
 # So much of a text fills several windows. More would only take time.
 _MOST_WORDS, _MOST_CHARACTERS = 2000, 10_000
+
+
+def _window_length(subject: Subject, tokenizer: Any, model: Any) -> int:
+    """The library's limit, unless that is so high that slimgate keeps its windows shorter."""
+    timed = subject.teacher.spec.preprocessing.shape[-1]
+    most = subject.source.origin.max_length or max(MOST_TOKENS_UNASKED, timed)
+    return min(longest_input(subject.source, tokenizer, model), most)
 
 
 class TaggedWords(Comparison):
@@ -35,7 +43,7 @@ class TaggedWords(Comparison):
     def load_library(self) -> str:
         self._model, tokenizer = load_model(self.subject), load_tokenizer(self.source)
         heads.fit_transformers_heads(self.subject, self._model)
-        tokenizer.model_max_length = longest_input(self.source, tokenizer, self._model)
+        tokenizer.model_max_length = _window_length(self.subject, tokenizer, self._model)
         tokenizer.truncation_side = "right"
         self._pipeline = hugging_face.library().pipeline(
             "token-classification", self._model, tokenizer=tokenizer, device="cpu"
@@ -107,7 +115,7 @@ class Questions(Comparison):
 
     def _encode(self, question: str, context: str) -> tuple[dict[str, Any], dict[int, list[int]]]:
         """The model's inputs, and where each token of the context starts and ends in it."""
-        longest = longest_input(self.source, self._tokenizer, self._model)
+        longest = _window_length(self.subject, self._tokenizer, self._model)
         encoded = self._tokenizer(question, context, return_offsets_mapping=True, return_tensors="pt", verbose=False)
         parts = encoded.sequence_ids()
         in_question = [place for place, part in enumerate(parts) if part == 0]

@@ -1,7 +1,5 @@
 """Measure a challenger against the champion, on the same samples in the same minutes, and say when it wins."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -10,20 +8,19 @@ from slimgate.core.base.progress import track
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import PromotionConfig, Target, Workload
 from slimgate.core.config.section import Count
-from slimgate.core.data.batch import Batch
 from slimgate.core.data.dataset import Split
 from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import open_reader
-from slimgate.core.models.task import Predictor
+from slimgate.core.models.task import Outputs
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.serving.whole_samples import class_names
 
 _LENIENT_DROP = 5.0
-# Neither changes how a model is called. The contest times and scores both models at the challenger's lengths.
-_LENGTHS = {"lengths": None, "max_length": None}
+# None of them changes how a model is called. The contest times and scores both models at the challenger's lengths.
+_LENGTHS = {"lengths": None, "max_length": None, "refused_beyond": None}
 
 Decision = Literal["promoted", "kept", "pending", "rejected", "incomparable", "off"]
 
@@ -97,8 +94,13 @@ def hold_contest(
     pairs: Count,
 ) -> Contest:
     timing = time_against(champion, challenger, workload, Effort.of_timing(teacher, workload).verdict_pairs(pairs))
-    with _side_by_side(champion, challenger, teacher, split, workload) as compared:
-        measure, gain, p_value = teacher.spec.task.contest(*compared)
+    models, reader = (champion, challenger), open_reader(split, challenger.spec, torch.device("cpu"))
+    old, new = (open_predictor(model, workload.runtime, workload.device, workload.batch_size) for model in models)
+    read_as_served(reader, workload.batch_size, *models)
+    judge = export_baseline(teacher, workload.runtime) if judged_by_teacher(teacher.spec, split) else None
+    truth = open_predictor(judge, workload.runtime, workload.device) if judge else None
+    with reader.batches(split.most_scored, workload.device) as batches:
+        measure, gain, p_value = teacher.spec.task.contest(old, new, truth, track(batches, "comparing"))
     return Contest(
         measure=measure, gain=gain, p_value=p_value, speedup=timing.speedup, speedup_interval=timing.speedup_interval()
     )
@@ -115,22 +117,21 @@ def why_index_breaks(
     """An embedder's callers keep the vectors that the champion has given them, and search those with the new ones."""
     if not teacher.spec.task.fills_index:
         return None
-    with _side_by_side(champion, challenger, teacher, split, workload) as compared:
-        return teacher.spec.task.why_index_breaks(*compared, limit)
+    old, new = (_outputs_as_served(model, split, workload) for model in (champion, challenger))
+    judge = None
+    if judged_by_teacher(teacher.spec, split):
+        judge = _outputs_as_served(export_baseline(teacher, workload.runtime), split, workload)
+    return teacher.spec.task.why_index_breaks(old, new, judge, limit)
 
 
-@contextmanager
-def _side_by_side(
-    champion: Bundle | Stored, challenger: Bundle | Stored, teacher: Bundle, split: Split, workload: Workload
-) -> Iterator[tuple[Predictor, Predictor, Predictor | None, Iterable[Batch]]]:
-    """Gives the two models, the teacher if it must stand in for labels, and the batches."""
-    models, reader = (champion, challenger), open_reader(split, challenger.spec, torch.device("cpu"))
-    old, new = (open_predictor(model, workload.runtime, workload.device, workload.batch_size) for model in models)
-    read_as_served(reader, workload.batch_size, *models)
-    judge = export_baseline(teacher, workload.runtime) if judged_by_teacher(teacher.spec, split) else None
-    truth = open_predictor(judge, workload.runtime, workload.device) if judge else None
+def _outputs_as_served(model: Bundle | Stored, split: Split, workload: Workload) -> Outputs:
+    """With the model's own preprocessing, since two versions may cut a long text at different lengths."""
+    reader = open_reader(split, model.spec, torch.device("cpu"))
+    predictor = open_predictor(model, workload.runtime, workload.device, workload.batch_size)
+    read_as_served(reader, workload.batch_size, model)
     with reader.batches(split.most_scored, workload.device) as batches:
-        yield old, new, truth, track(batches, "comparing")
+        for batch in track(batches, "checking the index"):
+            yield predictor(batch.inputs), batch.targets
 
 
 def judged_by_teacher(spec: ModelSpec, split: Split) -> bool:

@@ -53,7 +53,7 @@ def choose_target(
         trial, _ = distill.finetune(teacher, planner.choose(Target(speedup=1 / budget), 1).cut, feed, finetuning)
         shipped = ship(trial, profile.precision, feed, quantize)
         scores = judge.score_file(shipped, profile.workload.runtime, profile.workload.device)
-        drop = max([estimate_drop(scores), *(score.drop for score in scores.further)])
+        drop = max(estimate_drop(scores), scores.largest_drop)
         log.info("A trial at %.2f× loses %.1f points.", 1 / budget, drop)
         return drop if max_perplexity_rise is None or scores.perplexity_rise <= max_perplexity_rise else math.inf
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from slimgate.core.serving.requests import BadRequest
+
 MOST_CHARACTERS = 100  # For a token, on average.
 _SPARE_TOKENS = 8
 
@@ -51,7 +53,10 @@ class Encoder:
 
     def encode(self, texts: Sequence[str], room: int = 0) -> Any:
         """Encodes one text or a pair, and leaves `room` for so many more tokens."""
-        return self._cutting_at(self.length - room).encode(*self.shortened(texts))
+        encoded = self._cutting_at(self.length - room).encode(*self.shortened(texts))
+        if (most := self._rules.get("refused_beyond")) and len(encoded) > most:
+            raise BadRequest(f"it has over {most:,} tokens, and only a run with model.max_length allows more")
+        return encoded
 
     def shortened(self, texts: Sequence[str]) -> list[str]:
         """Drops most of what truncation would. The tokenizer would build every window, and for a pair every two."""

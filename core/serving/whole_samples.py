@@ -90,7 +90,10 @@ class Passages(OneRow):
     fields = ("query", "passage")
 
     def prepare(self, request: Request) -> Arrays:
-        return self.encoded(text_of(request, "query"), text_of(request, "passage"))
+        query = text_of(request, "query")
+        if self.manifest["format_version"] < 3:  # Such a model has always been served so.
+            query = query.strip()
+        return self.encoded(query, text_of(request, "passage"))
 
 
 class EmbeddedTexts(OneRow):

@@ -41,6 +41,7 @@ class Answering(Measured, Choice, TrainedOnTexts):
     keys = (*TEXT_KEYS, "data.pair_column", "data.label_column", *(x for x in Choice.keys if "temperature" in x))
     auto_class, wrapper, usual_length, least_length = "AutoModelForQuestionAnswering", Answerer, 384, 16
     fewest, counted = "ten questions", "questions"
+    reads_windows = True
     cpu_share = 0.65  # Timing and scoring so long an input take much of a run.
 
     def recognises(self, model_type: str, saved_as: str) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from slimgate.core.data.batch import Batch, Row
+from slimgate.core.data.batch import Row
 from slimgate.core.models.scores import Evaluation, FurtherScore
-from slimgate.core.models.task import Predictor
+from slimgate.core.models.task import Outputs
 from slimgate.core.tasks.measured import Measure, Measured, signs
 
 NEIGHBOURS = 10
@@ -68,12 +68,10 @@ class Embedding(Measured):
         on_index = FurtherScore(where=_ON_INDEX, metric=metric, teacher=teacher, student=student)
         return evaluation.model_copy(update={"further": [on_index]})
 
-    def why_index_breaks(
-        self, old: Predictor, new: Predictor, teacher: Predictor | None, batches: Iterable[Batch], limit: float
-    ) -> str | None:
-        models = [old, new, *([teacher] if teacher else [])]
-        kept, truth = self._gather((*(model(x.inputs) for model in models), x.targets) for x in batches)
-        index, asking, judge = _stacked(kept[0]), _stacked(kept[1]), _stacked(kept[-1])
+    def why_index_breaks(self, old: Outputs, new: Outputs, teacher: Outputs | None, limit: float) -> str | None:
+        index, truth = self._vectors(old)
+        asking, _ = self._vectors(new)
+        judge, _ = self._vectors(teacher) if teacher else (index, truth)
         if index.shape != asking.shape:
             return f"its vectors have {index.shape[1]} values, and the new ones {asking.shape[1]}"
         found = _finding_themselves(asking, index)
@@ -83,6 +81,11 @@ class Embedding(Measured):
         if (loss := before.points() - after.points()) > limit:
             return f"the new queries lose {loss:.1f} points of {after.name} among its vectors, over {limit:g}"
         return None
+
+    def _vectors(self, outputs: Outputs) -> tuple[torch.Tensor, list[Row]]:
+        """In the order of the split, however it was batched."""
+        (kept,), truth = self._gather(outputs)
+        return _stacked(kept), truth
 
     def _search_index(
         self, asking: torch.Tensor, indexed: torch.Tensor, teacher: torch.Tensor, truth: list[Row]

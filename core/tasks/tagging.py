@@ -35,6 +35,7 @@ class Tagging(Measured, Choice, OnTexts):
     keys = (*Choice.keys, *TEXT_KEYS, "data.label_column", "model.labels")
     auto_class = "AutoModelForTokenClassification"
     fewest, counted = "ten sentences", "sentences with an entity"
+    reads_windows = True
     cpu_share = 0.35  # A sentence teaches at each of its tokens.
 
     def recognises(self, model_type: str, saved_as: str) -> bool:

@@ -36,6 +36,7 @@ from slimgate.core.structure.layers import Wrapper, weighted_layers
 
 LANGUAGE_MODEL_KEYS = ("data.text_column", "data.max_rows", "workload.sequence_length")
 TEXT_KEYS = (*LANGUAGE_MODEL_KEYS, "workload.lengths", "model.max_length", "data.only_similar_text")
+MOST_TOKENS_UNASKED = 4096  # At this length, the attention of a file with 16 heads takes about 5 GB.
 BACKBONES = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
@@ -87,6 +88,7 @@ class OnTexts(Task):
     heads = 1  # The last layers, whose outputs the model's callers get.
     usual_length, least_length = USUAL_LENGTH, 4
     unlike_share = 0.125
+    reads_windows = False  # Whether a long text is read in several windows, and not cut.
 
     def build(self, source: TeacherSource, size: int | None, seed: int) -> tuple[nn.Module, Architecture, Any]:
         own = Tokenization.model_validate(source.preprocessing)
@@ -100,8 +102,12 @@ class OnTexts(Task):
         if length < (least := self.least_length + max(own.prompt_lengths, default=0)):
             raise InputError(f"workload.sequence_length is {length}, and this model needs at least {least} tokens.")
         model, architecture, tokenization = build_text_teacher(source, length, seed, self.heads)
-        max_length = own.limit if own.limit > length else None
-        return model, architecture, tokenization.model_copy(update={"max_length": max_length})
+        limit, refused_beyond = own.limit, None
+        if not own.max_length and limit > (most := max(MOST_TOKENS_UNASKED, length)):
+            # Windows lose no text by being shorter. A cut would, so it is for the user to choose.
+            limit, refused_beyond = (most, None) if self.reads_windows else (limit, most)
+        lengths = {"max_length": limit if limit > length else None, "refused_beyond": refused_beyond}
+        return model, architecture, tokenization.model_copy(update=lengths)
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_text_splits(path, columns, classifying=True)

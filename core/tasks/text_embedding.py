@@ -39,6 +39,7 @@ class TextEmbedding(Embedding, TrainedOnTexts):
     fewest, counted = "ten texts", "texts, or pairs whose scores differ"
     unlike_share = 0.5  # An embedder is given text on any subject.
     transformer_rate = 1.5e-3  # It has no noise of labels to fit, and learns from every value of its vector.
+    least_variation = 0.01  # The vectors of some embedders all lie close together.
     most_stretch = 4.0  # A whole vector takes longer to match than a class does.
 
     @property

@@ -1,6 +1,7 @@
 """Embedders, against sentence-transformers itself."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -86,6 +87,8 @@ def test_the_served_vectors_are_the_librarys(tmp_path, options):
 def test_each_prompt_gives_the_librarys_vectors_of_long_texts_too(tmp_path, case):
     prompts = {"query": "this is the ", "document": "but ", "topic": "a film ", "usual": "it "}
     options = {"include_prompt": case != "left out", "kind": "distilbert" if case == "left out" else "bert"}
+    if case == "left out":
+        prompts["passage"] = prompts.pop("document")
     if case == "bytes":
         prompts |= {"query": "the Query:", "document": ""}
         options = {"kind": "qwen3", "pooling": "lasttoken", "tokenizer": byte_tokenizer()}
@@ -97,7 +100,7 @@ def test_each_prompt_gives_the_librarys_vectors_of_long_texts_too(tmp_path, case
 
 
 def test_the_file_itself_puts_a_prompt_before_a_text(tmp_path):
-    model, teacher = save(tmp_path, prompts={"query": "this is the ", "passage": "but "}), teacher_of(tmp_path)
+    model, teacher = save(tmp_path, prompts={"query": "this is the ", "document": "but "}), teacher_of(tmp_path)
     inputs = teacher.spec.preprocessing.pad(model.tokenizer(TEXTS[:3]).input_ids, prompts=[0, 1, 2])
     expected = model.encode([TEXTS[0], f"this is the {TEXTS[1]}", f"but {TEXTS[2]}"])
     np.testing.assert_allclose(teacher.model(*inputs).detach(), expected, atol=1e-4)
@@ -162,3 +165,7 @@ def test_vectors_that_do_not_fit_the_champions_index_are_found_out(embedder):
     near, other = changed(embedder, lambda layer: layer.weight.mul_(1.001)), changed(embedder, reverse)
     assert why_index_breaks(embedder, near, embedder, split, Workload(), 5) is None
     assert "find themselves" in why_index_breaks(embedder, other, embedder, split, Workload(), 5)
+    # A champion that reads only the start of each text has filled its index with other vectors.
+    cutting = embedder.spec.preprocessing.model_copy(update={"sequence_length": 4, "max_length": None})
+    champion = replace(embedder, spec=embedder.spec.model_copy(update={"preprocessing": cutting}))
+    assert "find themselves" in why_index_breaks(champion, embedder, embedder, split, Workload(), 5)

@@ -43,7 +43,7 @@ def teacher_of(folder, task):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranked")
-    save_embedder(folder / EMBEDDING, general={"prompts": {"query": "very ", "passage": "the "}})
+    save_embedder(folder / EMBEDDING, general={"prompts": {"query": "very ", "document": "the "}})
     save_reranker(folder / RERANKING)
     save_text_model(folder / "classifier", "bert")
     return folder

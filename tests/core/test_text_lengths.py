@@ -51,7 +51,7 @@ def test_training_reads_the_timed_length_and_scoring_takes_long_texts_in_smaller
     rows = [(f"{' '.join(rng.choice(WORDS[4:], 70))}", mood) for mood in [*MOODS] * 80]
     feed = make_feed(teacher_of(tmp_path / "model"), write_table(tmp_path / "long.csv", ["text", "label"], rows))
     assert feed.batch("any", 0, 32).inputs.mask.shape == (32, LENGTH)
-    assert {batch.inputs.mask.shape for batch in feed.holdout} == {(8, 64)}
+    assert {batch.inputs.mask.shape for batch in feed.holdout} == {(2, 64)}
 
 
 def test_a_recipe_may_lower_the_limit_but_not_raise_it(tmp_path):
@@ -61,6 +61,20 @@ def test_a_recipe_may_lower_the_limit_but_not_raise_it(tmp_path):
         teacher_of(tmp_path, max_length=65)
     with pytest.raises(InputError, match=r"model\.max_length is only 8"):
         teacher_of(tmp_path, max_length=8)
+
+
+def test_a_text_that_would_take_gigabytes_is_refused_until_the_recipe_says_what_to_do(tmp_path):
+    save_text_model(tmp_path, "bert", max_position_embeddings=5000)
+    retokenized(tmp_path, model_max_length=5000)
+    split = Split(root="", samples=[Sample("line 7", "good", (f"{ENDLESS} {ENDLESS}",))], digest="")
+    (shipped := export_onnx(teacher_of(tmp_path))).save(tmp_path / "out")
+    with pytest.raises(InputError, match=r"line 7 has over 4,096 tokens.*model\.max_length: 4096 cuts"):
+        open_reader(split, shipped.spec, torch.device("cpu")).check()
+    with pytest.raises(ValueError, match="Sample 1: it has over 4,096 tokens"):
+        open_for_requests(tmp_path / "out").predict([split.samples[0].texts[0]])
+    reader = open_reader(split, teacher_of(tmp_path, max_length=5000).spec, torch.device("cpu"))
+    reader.check()
+    assert reader.count_tokens(0) == 5000
 
 
 def test_a_roberta_whose_tokenizer_names_no_limit_reads_as_many_tokens_as_it_can(tmp_path):

@@ -5,17 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from slimgate.core.base.errors import InputError, first_line, needs_extra
 from slimgate.core.base.hashing import hash_tensors
+from slimgate.core.base.progress import log
 from slimgate.core.models.libraries.hub import fetch, fetch_weights
 from slimgate.core.models.libraries.tokenizers import save_tokenizer
 
 _MODULES = "modules.json"
 _SETTINGS = ("config_sentence_transformers.json", "sentence_bert_config.json")
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 _AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
 
 
@@ -114,9 +115,11 @@ def _layers_after_pooling(model: Any) -> list[dict[str, Any]]:
 
 def _prompts_by_role(model: Any) -> dict[str, str]:
     """A text with no role gets the default prompt, and each other prompt is a role of its own."""
-    named = {name: prompt for name, prompt in model.prompts.items() if prompt}
-    roles = named | {
-        "": named.get(model.default_prompt_name),
-        "document": next((named[name] for name in _DOCUMENT_PROMPTS if name in named), None),
-    }
-    return {role: prompt for role, prompt in roles.items() if prompt}
+    names = {name: name for name in model.prompts} | {"": model.default_prompt_name}
+    # Which prompt these two calls take differs between the library's releases, so they are asked.
+    with patch.object(model, "encode", lambda *_, prompt_name, **__: prompt_name or model.default_prompt_name):
+        names |= {"query": model.encode_query(""), "document": model.encode_document("")}
+    prompts = {role: model.prompts[name] for role, name in names.items() if model.prompts.get(name)}
+    if "passage" in prompts and "document" not in prompts:
+        log.warning("encode_document does not use this model's prompt `passage`. To serve with it, send role=passage.")
+    return prompts
