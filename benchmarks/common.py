@@ -76,7 +76,7 @@ TASK_RUNS = {
     "tagger-2x": Run("BERT on wnut17, 2×, fp32", _TAGGER, "wnut17", 2, "fp32"),
     "tagger-4x": Run("BERT on wnut17, 4×, auto", _TAGGER, "wnut17", 4, "auto"),
     "dinov2": Run("DINOv2-small on imagewoof, 1.5×, fp32", "facebook/dinov2-small", "imagewoof", 1.5, "fp32"),
-    "detr": Run("DETR on coco, 1.3×, auto", "detection:Detector", "coco", 1.3, "auto"),
+    "detr": Run("DETR on coco, 2×, auto", "detection:Detector", "coco", 2, "auto"),
 }
 _WINDOWS = {"data.report_windows": 64}
 _AT_ANY_PRICE = {"quantize.kl_per_doubling": 100}

@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import (
     ablation,
     feed,
+    frontier,
     half_precision,
     language,
     latency_checks,
@@ -49,6 +50,12 @@ ROWS = {
     **{f"{name}-magnitude": partial(magnitude.prune_by_magnitude, name) for name in TRANSFORMER_RUNS},
     "imagenet/idle": partial(whole_runs.imagenet_run, 0, 1),
     "imagenet/busy": partial(whole_runs.imagenet_run, 4, 0.2),
+    **{f"explore/{name}": partial(frontier.explore, name) for name in frontier.SUBJECTS},
+    **{
+        f"limit/{name}-seed{seed}": partial(frontier.keep_limit, name, seed)
+        for name in frontier.SUBJECTS
+        for seed in range(3)
+    },
     "load": load.tabulate_verdicts,
     "shared-machine": shared_machine.measure_sharing,
     **{f"targets/{target}x": partial(latency_checks.hit_target, target) for target in (1.5, 2, 3)},

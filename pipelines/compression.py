@@ -1,10 +1,12 @@
 """The stages of `core/run/table.py` as ZenML steps, between the fingerprint and the registry."""
 
+from typing import Any
+
 from zenml import pipeline
 from zenml.enums import ExecutionMode
 
 from slimgate.core.config.recipe import Recipe
-from slimgate.core.run.stage import Made
+from slimgate.core.run.stage import Made, Stage
 from slimgate.core.run.table import STAGES
 from slimgate.core.toolbox.checks import names_files
 from slimgate.steps.compression import STEPS, fingerprint
@@ -13,17 +15,30 @@ from slimgate.steps.publishing import promote, publish
 
 @pipeline(name="slimgate", execution_mode=ExecutionMode.FAIL_FAST)
 def compression_pipeline(recipe: Recipe, mlflow_run_id: str | None = None) -> None:
+    made, code, last = _add_stages(recipe, STAGES)
+    journals = {stage.artifacts[-1]: made.journals[stage.journal] for stage in STAGES if stage.journal in made.journals}
+    measured = (made.shipped, made.precision, made.pruned_timing, made.timing, made.evaluation)
+    rest = {"mlflow_run_id": mlflow_run_id, "profile": made.profile, "throughput": made.throughput, "pick": made.pick}
+    report = publish(recipe, *measured, made.source, made.data, made.reporting, code, **rest, **journals, after=last)
+    promote(recipe, report, made.teacher, made.reporting, code)
+
+
+@pipeline(name="slimgate-explore", execution_mode=ExecutionMode.FAIL_FAST)
+def exploration_pipeline(recipe: Recipe) -> None:
+    """The stages before any training. They have the same cache keys as in a whole run."""
+    names = [stage.name for stage in STAGES]
+    _add_stages(recipe, STAGES[: names.index("explore_cuts") + 1])
+
+
+def _add_stages(recipe: Recipe, stages: list[Stage]) -> tuple[Made, Any, str]:
+    """Gives their outputs, the code's fingerprint and the name of the last step."""
     source, data, reporting, code, hardware = fingerprint(recipe)
     made, previous = Made(recipe, source, data, reporting), "fingerprint"
-    for stage in (stage for stage in STAGES if stage.when(recipe)):
+    for stage in (stage for stage in stages if stage.when(recipe)):
         keys = {"code": code} | ({"hardware": hardware} if stage.nodes == "serving" else {})
         if stage.files_of and names_files(recipe, stage.files_of):
             keys["files"] = getattr(made, f"{stage.files_of}_files")
         # One step at a time, which keeps other work off the machine while a model is timed.
         stage.keep(STEPS[stage.name](**stage.arguments(recipe, made), **keys, after=previous), made)
         previous = stage.name
-    journals = {stage.artifacts[-1]: made.journals[stage.journal] for stage in STAGES if stage.journal in made.journals}
-    measured = (made.shipped, made.precision, made.pruned_timing, made.timing, made.evaluation)
-    rest = {"mlflow_run_id": mlflow_run_id, "profile": made.profile, "throughput": made.throughput}
-    report = publish(recipe, *measured, source, data, reporting, code, **rest, **journals, after=previous)
-    promote(recipe, report, made.teacher, reporting, code)
+    return made, code, previous

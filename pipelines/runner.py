@@ -41,5 +41,6 @@ def run_pipeline(
         assert run is not None
         steps = run.steps
         report: Report = steps["promote"].output.load()
-        write_output(out, steps["export_onnx"].outputs["shipped_student"][0].load(), report)
+        replacement = steps["pick_best"].output.load().bundle if "pick_best" in steps else None
+        write_output(out, replacement or steps["export_onnx"].outputs["shipped_student"][0].load(), report)
     return report

@@ -12,7 +12,7 @@ __all__ = [
     *("fingerprint", "load_teacher", "check_options", "train_teacher", "choose_precision", "profile_latency"),
     *("choose_target", "build_gated_student", "lagrangian_train", "export_pruned", "prune_plain", "benchmark_pruned"),
     *("sparsify", "recover_masked", "kd_finetune", "train_quantized", "export_onnx", "evaluate", "benchmark"),
-    *("sweep_batch_sizes", "publish", "promote", "plan_effort"),
+    *("sweep_batch_sizes", "publish", "promote", "plan_effort", "survey_precisions", "explore_cuts", "pick_best"),
 ]
 __getattr__: Callable[[str], "BaseStep"] = lazy_exports(
     __name__, dict.fromkeys(__all__, "compression") | dict.fromkeys(("promote", "publish"), "publishing")

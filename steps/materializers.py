@@ -14,6 +14,7 @@ from slimgate.core.base.process_memory import release_freed
 from slimgate.core.base.record import Record
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.pruning.student import GatedStudent
+from slimgate.core.reports.pick import Pick
 from slimgate.steps.integrity import is_intact, retire_producer, upload, write_checksums
 
 _RECORD = "record.json"
@@ -104,5 +105,20 @@ class GatedStudentMaterializer(_FolderMaterializer):
         return GatedStudent.open(folder)
 
     def compute_content_hash(self, data: GatedStudent) -> str:
-        measured = (record.model_dump_json() for record in (data.cost, *data.shortcuts))
+        measured = (record.model_dump_json() for record in (data.cost, *data.rivals))
         return hash_parts([data.bundle.digest, hash_tensors(data.logits), *measured])
+
+
+class PickMaterializer(_FolderMaterializer):
+    ASSOCIATED_TYPES = (Pick,)
+    ASSOCIATED_ARTIFACT_TYPE = ArtifactType.MODEL
+    SKIP_REGISTRATION = False
+
+    def write(self, data: Pick, folder: Path) -> None:
+        data.save(folder)
+
+    def read(self, data_type: type[Any], folder: Path) -> Pick:
+        return Pick.open(folder)
+
+    def compute_content_hash(self, data: Pick) -> str:
+        return hash_parts([data.decision.model_dump_json(), data.bundle.digest if data.bundle else ""])

@@ -17,6 +17,7 @@ from slimgate.core.measure.throughput import Throughput
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.scores import Evaluation
 from slimgate.core.models.source import TeacherSource
+from slimgate.core.reports.pick import Pick, what_ships
 from slimgate.core.reports.report import CUT, TEACHER, Report, build_report
 from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -69,6 +70,7 @@ def publish(
     masked_history: Journal | None = None,
     qat_history: Journal | None = None,
     throughput: Throughput | None = None,
+    pick: Pick | None = None,
     **later: Journal | None,
 ) -> Annotated[Report, "report"]:
     """Logs into a new MLflow run or, if the caller has opened one and will end it, into that."""
@@ -76,8 +78,9 @@ def publish(
     heading("Publishing to MLflow")
     stages = {stage.journal: x for stage in STAGES if stage.journal and (x := given.get(stage.artifacts[-1]))}
     report = build_report(
-        recipe.target, shipped, precision, pruned_timing, timing, evaluation, stages, profile, throughput
+        recipe.target, shipped, precision, pruned_timing, timing, evaluation, stages, profile, throughput, pick
     )
+    shipped = what_ships(shipped, pick)
     lineage = {
         "slimgate.teacher": source.origin.id,
         tags.TEACHER: source.weights_sha256 or "random weights",

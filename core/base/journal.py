@@ -30,7 +30,7 @@ class Journal(Record):
 
     curves: dict[str, list[tuple[int, float]]] = Field(default_factory=dict)
     summary: dict[str, float] = Field(default_factory=dict)
-    shortcuts: list[Shortcut] = []
+    shortcuts: list[Shortcut] = []  # Only the stored journals of afbd41d have any.
 
     def add(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():

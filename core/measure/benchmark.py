@@ -65,7 +65,7 @@ def benchmark(
     teacher: Bundle, student: Bundle, precision: PrecisionPlan, workload: Workload, pairs: Count
 ) -> Benchmark:
     """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
-    pairs, precision = Effort.of_timing(teacher, workload).verdict_pairs(pairs), precision.used_by(student)
+    pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
     is_teacher = student.is_whole and not student.onnx and precision.name == "fp32"
     shipped = student if student.onnx or is_teacher else export_for_timing(student, precision, workload.runtime)
     # By the student's exporter, so that a speed-up is never that of the exporter.

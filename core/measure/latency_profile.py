@@ -29,6 +29,7 @@ Fraction = TypeVar("Fraction", float, torch.Tensor)
 _MEASUREMENT_NOISE = 0.02
 _TERM_SPREAD = 0.25  # How far one layer's efficiency may differ from the model-wide one.
 _PRIOR_PULL = 0.02
+_FEW_PAIRS = 6
 _LEAST_EFFICIENCY = 0.2
 _IDLE_FLOOR = 0.6  # The smallest plan has a few percent of the arithmetic, and often half of the launches.
 # Takes a plan and a number of timed pairs. Gives latency as a share of the teacher's at fp32.
@@ -152,6 +153,8 @@ def make_probe(teacher: Bundle, profile: LatencyProfile, target: Target, base: B
 def profile_latency(
     teacher: Bundle, workload: Workload, precision: PrecisionPlan, config: ProfileConfig, pruning: PruningConfig
 ) -> LatencyProfile:
+    if precision.is_enough:
+        return _unpruned_profile(teacher, workload, precision, pruning)
     limits = Limits(teacher.structure, pruning)
     rng, effort = np.random.default_rng(0), Effort.of_timing(teacher, workload)
     levels = np.linspace(0.2, 0.95, effort.count(config.plans, usual=24, least=8) - 2)
@@ -175,4 +178,16 @@ def profile_latency(
         )
     return LatencyProfile(
         workload=workload, precision=precision, pruning=pruning, teacher_ms=teacher_ms, cost=cost, floor=floor
+    )
+
+
+def _unpruned_profile(
+    teacher: Bundle, workload: Workload, precision: PrecisionPlan, pruning: PruningConfig
+) -> LatencyProfile:
+    """Where nothing will be pruned, one plan is all there is to time."""
+    timing = Prober(teacher, workload, precision)({}, _FEW_PAIRS)
+    share = 1 / timing.speedup
+    cost = CostModel(terms=[((), share)])
+    return LatencyProfile(
+        workload=workload, precision=precision, pruning=pruning, teacher_ms=timing.baseline_ms, cost=cost, floor=share
     )

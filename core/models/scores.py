@@ -6,6 +6,7 @@ from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 
 TOP1, AGREEMENT = "top-1", "agreement"
+_NEGLIGIBLE_DROP, _NEGLIGIBLE_RISE = 0.5, 1.0  # In points of the metric, and in percent of the perplexity.
 LEAST_SKILL = 0.1  # The share of the way from chance to perfect that a teacher must cover.
 
 
@@ -61,7 +62,8 @@ class Evaluation(Record):
     student: Quality
     agreement: float
     kl: float
-    expected_drop: float  # In points, if the teacher's probabilities were the truth.
+    # In points. Where the teacher gives probabilities, they stand in for the truth, which is steadier than a count.
+    expected_drop: float
     drop_interval: tuple[float, float] | None = None
     blind_spot: str | None = None  # Why these samples could not expose a useless student.
     further: list[FurtherScore] = []
@@ -80,6 +82,17 @@ class Evaluation(Record):
     def largest_drop(self) -> float:
         """Of all the scores to which a limit applies."""
         return max([self.drop, *(score.drop for score in self.further)])
+
+    @property
+    def likely_drop(self) -> float:
+        """The steady estimate of the largest drop, unless the labels prove that more is lost."""
+        proven = self.drop_interval[0] if self.drop_interval else self.drop
+        return max([self.expected_drop, proven, *(score.drop for score in self.further)])
+
+    @property
+    def is_negligible(self) -> bool:
+        """Whether the loss is too small to be worth any search or training."""
+        return self.likely_drop <= _NEGLIGIBLE_DROP and self.perplexity_rise <= _NEGLIGIBLE_RISE
 
     @property
     def perplexity_rise(self) -> float:

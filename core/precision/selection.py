@@ -1,34 +1,18 @@
-"""Choose the precision that ships by measuring its speed and its damage."""
+"""Choose the precision that ships, from what the survey has measured."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import cast
 
-from slimgate.core.base.errors import InputError
-from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, QuantizeConfig, Target, Workload
+from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import TrainingData
-from slimgate.core.measure.evaluation import Judge
-from slimgate.core.measure.timer import export_for_timing, time_against
+from slimgate.core.measure.frontier import Candidate, Frontier, is_gain
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.feed import Feed
-from slimgate.core.precision.bits import choose_bits
-from slimgate.core.precision.sensitivity import measure_sensitivity, rank_sensitivity
-from slimgate.core.precision.shipping import ship
-from slimgate.core.precision.tune import tune, tuned_full
-from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.precision.survey import Bench, survey_precisions
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.runtimes.runtime import find_runtime
-from slimgate.core.structure.layers import weighted_layers, wide_head
 
-_LEAST_GAIN = 1.05  # Less could be noise.
-_CLEAR_MARGIN = 1.2
-_TIMED_PAIRS = 30
-_NEGLIGIBLE = 0.2  # Of a doubling. So little damage is not worth a search for sensitive layers.
-_UNBEATABLE = 0.02  # And so little is not worth trying another precision.
+_DRIFT = 1.2  # Milliseconds drift with a machine's load, and ratios hardly do.
+_CLEAR_MARGIN = 1.15  # A brief timing that is so far past the target needs no second one.
+_CLOSE_PAIRS, _CLOSE_MARGIN = 120, 1.007
 
 
 def choose_precision(
@@ -39,136 +23,65 @@ def choose_precision(
     workload: Workload,
     config: QuantizeConfig,
     static: bool,
+    frontier: Frontier | None = None,
 ) -> PrecisionPlan:
-    """The candidate whose speed is worth most after its damage, at the rate that pruning would charge for it."""
-    full, free = tuned_full(teacher, workload), wanted == "auto"
-    if not (free or find_runtime(workload.runtime).has_hardware_for(cast(Precision, wanted))):
-        raise InputError(f"This CPU has no instructions for {wanted}. Use --precision fp32 or auto.")
-    if not (lower := [x for x in draft_plans(teacher, workload, full, static)[1:] if free or x.name == wanted]):
-        if wanted not in ("auto", "fp32"):
-            raise InputError(f"This model has no {wanted} on this workload. Use another precision, or auto.")
-        return full
-    baseline = export_baseline(teacher, workload.runtime, full.baseline)
-    needed = _needed_speedup(baseline, target, workload) if free else math.inf
-    if needed <= 1:
+    """The cheapest way to the target comes first.
+
+    1. If a precision alone meets the target at a negligible loss, that is all there is to do.
+    2. Otherwise the precisions that are slow to round are measured too.
+    3. The one whose speed is worth most after its damage is taken, and pruning makes up what is still missing.
+    """
+    frontier = frontier or survey_precisions(teacher, data, wanted, workload, config, static)
+    if not (frontier.candidates or frontier.postponed):
+        return frontier.full
+    bench, is_free = Bench(teacher, data, workload, config, frontier.full), wanted == "auto"
+    needed = _needed_speedup(bench, target)
+    if is_free and needed <= 1:
         log.info("The teacher meets the target as it is, so it stays in fp32.")
-        return full
+        return frontier.full
 
-    trials = _Trials(teacher, baseline, Feed(data, teacher), workload, config, target if free else None, needed)
-    for plan in sorted(lower, key=lambda plan: plan.name != "w8"):  # That loses next to nothing, and may be enough.
-        if trials.best_worth < math.log2(needed) - _UNBEATABLE:
-            trials.try_precision(tune(teacher, plan, workload))
-    if trials.best:
-        return trials.with_reserve(trials.best)
-    if not free:
-        why = f"runs at {trials.speedup:.2f}×, which is no gain" if trials.speedup else "overflows in this model"
-        decoding = ", or set workload.phase=decode" * (wanted in WEIGHTS_ONLY and workload.phase != "decode")
-        raise InputError(f"{wanted} {why}. Use --precision fp32 or auto{decoding}.")
-    log.info("That does not pay, so the model stays in fp32.")
-    return trials.with_reserve(full.model_copy(update={"alone": trials.first}))
+    def is_usable(candidate: Candidate) -> bool:
+        return is_gain(candidate.speedup) and (not is_free or candidate.keeps_limit(target))
 
+    def worth(candidate: Candidate) -> float:
+        """In doublings of speed. Of a precision that was named, all the speed counts."""
+        useful = min(candidate.speedup, needed) if is_free else candidate.speedup
+        damage = 0.0 if candidate.scores.is_negligible else candidate.scores.kl
+        return math.log2(useful) - damage / bench.price
 
-def draft_plans(
-    teacher: Bundle, workload: Workload, full: PrecisionPlan | None = None, static: bool = False
-) -> list[PrecisionPlan]:
-    """One for each precision that this model can have on this machine, from fp32 down."""
-    full, generates = full or PrecisionPlan.full(workload, teacher), wide_head(teacher.model) is not None
-    by_token = generates and not static
-    # A GPU's kernels bear all eight bits, whatever those of its host do.
-    shared = {"static": static} | ({"levels": 127} if workload.tensorrt else {})
-    plans = [full]
-    # TensorRT has no scale for each token, and a language model does not bear one for all.
-    lacking = ("int8",) * workload.tensorrt if generates else WEIGHTS_ONLY
-    for name in filter(find_runtime(workload.runtime).has_hardware_for, workload.precisions[1:]):
-        own = {"half": name in WEIGHTS_ONLY and workload.device == "cuda", "by_token": by_token and name == "int8"}
-        plans += [full.model_copy(update=shared | own | {"name": name})] if name not in lacking else []
-    return plans
+    usable = list(filter(is_usable, frontier.candidates))
+    for candidate in sorted(usable, key=lambda candidate: candidate.scores.kl):
+        if candidate.scores.is_negligible and _surely_reaches(bench, candidate, needed):
+            return _chosen(candidate, is_enough=True)
+
+    for plan in frontier.postponed:
+        to_beat = 2 ** max([0.0, *map(worth, usable)])
+        if to_beat < needed:
+            usable += filter(is_usable, bench.measure_precision(plan, needed, to_beat))
+
+    best = max(usable, key=worth, default=None)
+    if best is None or (is_free and worth(best) <= 0):
+        log.info("No lower precision pays, so the model stays in fp32.")
+        return frontier.full
+    return _chosen(best, _surely_reaches(bench, best, needed))
 
 
-@dataclass
-class _Trials:
-    teacher: Bundle
-    baseline: Bundle
-    feed: Feed
-    workload: Workload
-    config: QuantizeConfig
-    target: Target | None  # None if the precision is given, and then fp32 is no rival.
-    needed: float
-
-    def __post_init__(self) -> None:
-        self.best: PrecisionPlan | None = None
-        self.best_worth = 0.0 if self.target else -math.inf
-        self.first: Shortcut | None = None
-        self._sufficient: list[tuple[float, PrecisionPlan]] = []  # With their damage.
-        self.speedup = 0.0  # Of the last that did not overflow.
-        self._price = self.config.kl_per_doubling * self.feed.task.pruning_price
-        self._pairs = Effort.of_timing(self.teacher, self.workload).count("auto", _TIMED_PAIRS, least=8)
-
-    def try_precision(self, plan: PrecisionPlan) -> None:
-        if plan.packs:  # Rounding such a model well takes minutes, and a draft shows whether that can pay.
-            self.speedup = self._draft_speedup(plan)
-            if self.speedup < _LEAST_GAIN or self._gain(self.speedup) <= self.best_worth:
-                log.info("%s runs at %.2f×, which does not pay.", plan.name, self.speedup)
-                return
-        for candidate in self._candidates(plan):
-            # A module is cast as a whole.
-            if self._ends_the_search(candidate) or find_runtime(self.workload.runtime).runs_module:
-                return
-
-    def with_reserve(self, chosen: PrecisionPlan) -> PrecisionPlan:
-        """The price of pruning is only a guess, so the export compares its result with this."""
-        ranked = (plan for _, plan in sorted(self._sufficient, key=lambda pair: pair[0]) if plan.name != chosen.name)
-        return chosen.model_copy(update={"reserve": next(ranked, None)})
-
-    def _candidates(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
-        """Every layer rounded, and then the most sensitive 1, 2, 4… spared."""
-        if plan.name == "w4":
-            sizes = {name: layer.weight.numel() for name, layer in weighted_layers(self.teacher.model).items()}
-            damage = measure_sensitivity(self.teacher, plan.name, self.feed)
-            plan = choose_bits(plan, damage, sizes, self._draft_speedup, _LEAST_GAIN * self.needed, self._price)
-        yield plan
-        ranked, count = (
-            [] if plan.name in (*WEIGHTS_ONLY, "bf16") else rank_sensitivity(self.teacher, plan.name, self.feed),
-            1,
-        )
-        while count < len(ranked):
-            yield plan.model_copy(update={"float_layers": ranked[:count]})
-            count *= 2
-
-    def _ends_the_search(self, plan: PrecisionPlan) -> bool:
-        candidate, workload = ship(self.teacher, plan, self.feed, self.config), self.workload
-        speedup = time_against(self.baseline, candidate, workload, self._pairs).speedup
-        spared = f" with {len(plan.float_layers)} layers in float" if plan.float_layers else ""
-        try:
-            damage = Judge(self.teacher, self.feed).score_file(candidate, workload.runtime, workload.device)
-        except FloatingPointError:
-            log.info("%s%s overflows.", plan.name, spared)
-            return False
-        log.info("%s%s runs at %.2f× and is %.3f from the teacher in KL.", plan.name, spared, speedup, damage.kl)
-        alone = damage.as_shortcut(f"{plan.name} alone{spared}", speedup)
-        self.speedup, self.first = speedup, self.first or alone
-        if speedup < _LEAST_GAIN:
-            return True
-        gain, loss = self._gain(speedup), damage.kl / self._price
-        allowed = not self.target or self.target.allows(damage.largest_drop, damage.perplexity_rise)
-        plan = plan.model_copy(update={"alone": alone})
-        if allowed and gain - loss > self.best_worth:
-            self.best, self.best_worth = plan, gain - loss
-        if allowed and speedup >= _LEAST_GAIN * self.needed:
-            self._sufficient.append((damage.kl, plan))
-        # Sparing more layers only costs speed, so later candidates cannot gain more than this one.
-        return gain <= self.best_worth or (allowed and loss < _NEGLIGIBLE)
-
-    def _gain(self, speedup: float) -> float:
-        return math.log2(min(speedup, self.needed))
-
-    def _draft_speedup(self, plan: PrecisionPlan) -> float:
-        draft = export_for_timing(self.teacher, plan, self.workload.runtime)
-        return time_against(self.baseline, draft, self.workload, self._pairs).speedup
-
-
-def _needed_speedup(baseline: Bundle, target: Target, workload: Workload) -> float:
+def _needed_speedup(bench: Bench, target: Target) -> float:
     if target.latency_ms is None:
         return target.speedup or math.inf
-    teacher_ms = time_against(baseline, baseline, workload, _TIMED_PAIRS).baseline_ms
-    return float(_CLEAR_MARGIN * teacher_ms / target.latency_ms)
+    return _DRIFT * bench.teacher_ms() / target.latency_ms
+
+
+def _surely_reaches(bench: Bench, candidate: Candidate, needed: float) -> bool:
+    if needed <= 1 or candidate.speedup >= _CLEAR_MARGIN * needed:
+        return True
+    if candidate.speedup < needed:
+        return False
+    slowest, _ = bench.time_draft(candidate.precision, _CLOSE_PAIRS).speedup_interval()
+    return slowest >= _CLOSE_MARGIN * needed
+
+
+def _chosen(candidate: Candidate, is_enough: bool) -> PrecisionPlan:
+    if is_enough:
+        log.info("%s meets the target, so nothing needs pruning.", candidate.name)
+    return candidate.precision.model_copy(update={"alone": candidate.as_shortcut(), "is_enough": is_enough})

@@ -66,7 +66,7 @@ def measure_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, la
     return Importance(
         {name: _descending(x.cpu() / (2 * samples), units.orders[name]) for name, x in units.squares.items()},
         {name: _descending(x.cpu() / (2 * samples), list(range(len(x)))) for name, x in components.squares.items()},
-        components.bases,
+        {name: Basis(basis.analyse.cpu(), basis.synthesise.cpu()) for name, basis in components.bases.items()},
     )
 
 

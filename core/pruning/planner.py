@@ -6,13 +6,14 @@ Estimates of damage pick a few candidates. Those are built, timed and judged on 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import get_args
 
 import numpy as np
+from cachetools import LRUCache, cached
 
-from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.progress import log
 from slimgate.core.config.loops import RefitConfig
-from slimgate.core.config.recipe import FormKind, ImportanceConfig, ProbeConfig, Target
+from slimgate.core.config.recipe import FormConfig, FormKind, ImportanceConfig, ProbeConfig, Target
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import CostModel, LatencyProfile, Prober, make_probe
 from slimgate.core.models.bundle import Bundle
@@ -28,11 +29,12 @@ from slimgate.core.pruning.student import HEADROOM, GatedStudent, initial_logits
 from slimgate.core.pruning.token_damage import measure_merging
 from slimgate.core.pruning.trades import NOTHING, Offer
 from slimgate.core.pruning.views import View, Views
-from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.form import Form, rank_site
 from slimgate.core.structure.limits import Limits
+from slimgate.core.structure.sites import Plan
 
 NEGLIGIBLE = 0.005  # In KL. Nothing that a search could save is worth its time below this.
+UNTIMED = ProbeConfig(enabled=False)
 _TRIALS = 3
 _ROOM = 0.85  # Of the aim. A mix must be able to go further, in case the cost model flatters it.
 _FEW_PAIRS = 12
@@ -87,13 +89,16 @@ class Planner:
         teacher: Bundle,
         feed: Feed,
         profile: LatencyProfile,
-        kinds: Collection[FormKind],
+        form: FormConfig | None,
         importance: ImportanceConfig,
         probes: ProbeConfig,
         refit: RefitConfig,
     ) -> None:
         self._teacher, self._feed, self._profile = teacher, feed, profile
-        self._kinds, self._config, self._probes = kinds, importance, probes
+        self._config, self._probes = importance, probes
+        self._kinds: Collection[FormKind] = []
+        if form is not None:
+            self._kinds = get_args(FormKind) if form.kinds == "auto" else form.kinds
         self._limits, self._judge = Limits(teacher.structure, profile.pruning), Judge(teacher, feed)
         self._views = Views(teacher, feed, self._judge)
         self._refit = refit.model_copy(update={"rounds": min(1, refit.rounds)})
@@ -128,9 +133,14 @@ class Planner:
         if not done:  # The offers drop no blocks, and the gates do.
             done = [self._try(Mix(slower[-1], widths=min(self._width_offers, key=lambda x: x.share)), target)]
         best = min(done, key=_damage) if done[1:] else done[0]
-        shortcuts = self._shortcuts([view for view in (slower[-1], enough) if view])
-        best.student = replace(best.student, shortcuts=shortcuts)
+        rivals = [trial.student.bundle.spec.form for trial in done if not trial.student.logits]
+        best.student = replace(best.student, rivals=[form for form in rivals if form])
         return best
+
+    def rebuild(self, form: Form, plan: Plan) -> Bundle:
+        """The untrained cut that a trial with this form and plan has made."""
+        base = self._teacher.formed(form, self._importance.bases if form.ranks else {})
+        return refit_layers(self._teacher, base.pruned(plan), self._feed, self._refit, base) if plan else base
 
     def _ladder(self) -> Iterator[int]:
         return self._views.ladder() if "resolution" in self._kinds else iter(())
@@ -160,16 +170,6 @@ class Planner:
                 1 / self._prober(base)({}, _FEW_PAIRS).speedup if timed else _whole(self._cost_of(base))
             )
         return self._shares[size]
-
-    def _shortcuts(self, views: list[View]) -> list[Shortcut]:
-        found, workload = [], self._profile.workload
-        for view in views:
-            if view.evaluation and self._probes.enabled:
-                tuning = self._profile.precision.baseline
-                plain = PrecisionPlan(name="fp32", runtime=workload.runtime, tuning=tuning, baseline=tuning)
-                timing = Prober(self._teacher, workload, plain, self._teacher.formed(view.form))({}, 3 * _FEW_PAIRS)
-                found.append(view.evaluation.as_shortcut(f"{view.form} alone", timing.speedup))
-        return found
 
     def _mixes(self, views: list[View], aim: float, ranks: list[Offer], widths: list[Offer]) -> Iterator[Mix]:
         for view in views:
@@ -256,7 +256,7 @@ class Planner:
         if layers and (why := why_unfit(self._teacher, Form(ranks=dict.fromkeys(layers, 2)))):
             log.info("No layer is factored, because the model would not run so (%s).", why)
             layers = []
-        return measure_importance(self._teacher, self._feed, self._config, layers)
+        return _shared_importance(self._teacher, self._feed, self._config, layers)
 
     @cached_property
     def _width_offers(self) -> list[Offer]:
@@ -274,6 +274,12 @@ class Planner:
             return []
         damage = measure_merging(self._teacher, self._feed, self._feed.effort.count("auto", usual=256, least=48))
         return [NOTHING, *trades.token_offers(self._teacher, damage, self._profile.cost)]
+
+
+# Exploring, the cut that follows it and every target of a sweep ask for the same importance.
+@cached(LRUCache(1), key=lambda teacher, feed, config, layers: (teacher.digest, feed.data.digest, config, *layers))
+def _shared_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, layers: list[str]) -> Importance:
+    return measure_importance(teacher, feed, config, layers)
 
 
 def _damage(candidate: Mix | Trial | View) -> float:

@@ -1,6 +1,5 @@
-"""From gate logits to a plan that fits a budget: by the cost model, by measurement, or by a quality limit."""
+"""From gate logits to a plan that fits a budget: by the cost model, or by measurement."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,7 +11,6 @@ from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import ProbeConfig
 from slimgate.core.measure.latency_profile import CostModel, Probe
-from slimgate.core.models.scores import Evaluation
 from slimgate.core.pruning.gates import GateLogits
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
@@ -21,7 +19,6 @@ Candidate = TypeVar("Candidate")
 
 _IN_THE_PROBE = 0.028  # Of the margin. A probe gives the low end of its interval, which takes the place of this much.
 _BAND = 0.014  # Inside it, another attempt would only chase noise.
-_TRIALS = 5
 
 
 @dataclass(frozen=True)
@@ -118,24 +115,3 @@ def tighten(
 ) -> tuple[Plan, Journal]:
     measure = (lambda plan: probe(plan, config.pairs)) if probe else None
     return Landing(budget, config).approach(lambda asked: solve(logits, cost, asked, limits), measure)
-
-
-def estimate_drop(evaluation: Evaluation) -> float:
-    """Points lost on held-out data, erring on the high side.
-
-    A few hundred labels give a noisy count. The teacher's own probabilities give a steadier one, which
-    holds as far as the teacher is calibrated. The larger of the two is taken.
-    """
-    return max(evaluation.drop, evaluation.expected_drop)
-
-
-def lowest_budget(drop_at: Callable[[float], float], floor: float, ceiling: float, max_drop: float) -> float | None:
-    """The lowest latency tried whose drop is inside the limit, or None if none is."""
-    best = None
-    for _ in range(_TRIALS):
-        middle = math.sqrt(floor * ceiling)
-        if drop_at(middle) <= max_drop:
-            best = ceiling = middle
-        else:
-            floor = middle
-    return best

@@ -4,20 +4,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
 from scipy.optimize import brentq
 
-from slimgate.core.base.journal import Journal, Shortcut
 from slimgate.core.config.recipe import PruningConfig
 from slimgate.core.measure.latency_profile import CostModel
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.pruning.gates import GateLogits, expected_fractions, project
+from slimgate.core.structure.form import Form
 from slimgate.core.structure.limits import Limits
 
 _SHARPNESS = 3.0  # Logits for each factor of e in damage per latency.
 _BALANCING_ROUNDS = 8
 HEADROOM = 1.1  # The gates start this far above the budget, and training decides what else goes.
-_GATES, _COST, _SHORTCUTS = "gates.safetensors", "cost.json", "shortcuts.json"
+_GATES, _COST, _RIVALS = "gates.safetensors", "cost.json", "rivals.json"
+_FORMS = TypeAdapter(list[Form])
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class GatedStudent:
     bundle: Bundle
     logits: GateLogits  # Empty when the target needs no pruning.
     cost: CostModel  # With the corrections of all probes so far.
-    shortcuts: list[Shortcut] = field(default_factory=list)
+    rivals: list[Form] = field(default_factory=list)  # The forms that meet the target with no cut and no training.
 
     def limits(self, config: PruningConfig) -> Limits:
         return Limits(self.bundle.structure, config, self.logits.keys())
@@ -34,17 +36,15 @@ class GatedStudent:
         self.bundle.save(folder)
         save_file({name: values.clone() for name, values in self.logits.items()}, folder / _GATES)
         (folder / _COST).write_text(self.cost.model_dump_json())
-        (folder / _SHORTCUTS).write_text(Journal(shortcuts=self.shortcuts).model_dump_json())
+        (folder / _RIVALS).write_bytes(_FORMS.dump_json(self.rivals))
 
     @classmethod
     def open(cls, folder: Path) -> "GatedStudent":
         bundle, stored = Bundle.open_sharing(folder), load_file(folder / _GATES)
         # The order of the sites decides which random numbers each one draws.
         logits = {site.name: stored[site.name].clone() for site in bundle.structure.sites if site.name in stored}
-        cost, path = CostModel.model_validate_json((folder / _COST).read_text()), folder / _SHORTCUTS
-        return cls(
-            bundle, logits, cost, Journal.model_validate_json(path.read_bytes()).shortcuts if path.exists() else []
-        )
+        cost, path = CostModel.model_validate_json((folder / _COST).read_text()), folder / _RIVALS
+        return cls(bundle, logits, cost, _FORMS.validate_json(path.read_bytes()) if path.exists() else [])
 
 
 def initial_logits(damage: dict[str, torch.Tensor], cost: CostModel, budget: float, limits: Limits) -> GateLogits:

@@ -9,7 +9,6 @@ from slimgate.core.data.images import Preprocessing
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
-from slimgate.core.models.scores import Evaluation
 from slimgate.core.structure.form import Form
 
 _RUNGS = 14  # In the teacher's size, which makes steps of 16 px at 224.
@@ -21,7 +20,6 @@ _CLOSER = 0.875  # A closer crop keeps objects nearer to the size that the teach
 class View:
     form: Form
     damage: float
-    evaluation: Evaluation | None = None  # None for the teacher's own view.
 
 
 class Views:
@@ -60,4 +58,5 @@ class Views:
         return self._judged[size]
 
     def _judge_view(self, form: Form) -> View:
-        return View(form, *self._judge.distance(self._teacher.formed(form).working_copy(self._feed.device)))
+        damage, _ = self._judge.distance(self._teacher.formed(form).working_copy(self._feed.device))
+        return View(form, damage)

@@ -16,7 +16,9 @@ from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.measure.throughput import Throughput
 from slimgate.core.models.bundle import Bundle, State, Transformation
 from slimgate.core.models.scores import Evaluation, FurtherScore, Quality
+from slimgate.core.reports.advice import advise
 from slimgate.core.reports.contest import Promotion, drop_limit
+from slimgate.core.reports.pick import Pick, what_ships
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution
 from slimgate.core.structure.form import Form
@@ -25,10 +27,6 @@ _SLOWER_MACHINE = 1.25
 _BATCHED = (
     "In dynamic int8, an answer depends a little on the rest of its batch and on the padding. "
     "The file was scored in batches of {}, as workload.batch_size says."
-)
-_REPLACED = (
-    "The pruned student kept less on held-out data than {0} alone, so the unpruned model ships in {0}. "
-    "With --precision {0}, the next run does not prune first."
 )
 _HANDFUL = 30
 _LEAST_KEPT = 0.5  # On unlike text. With less, the student is nearer to a constant answer than to its teacher.
@@ -82,6 +80,7 @@ class Report(Record):
     quality_warning: str | None = None
     batch_warning: str | None = None
     shortcut_warning: str | None = None
+    advice: str | None = None  # After a miss, what was reachable and the flags that get it.
     samples: int
     stages: dict[str, dict[str, float]] = {}  # Figures on held-out data, after each stage that ran.
     history: list[Transformation] = []
@@ -133,15 +132,20 @@ class Report(Record):
         if not self.shortcuts:
             return []
 
-        def row(name: str, speedup: float, x: State | Shortcut) -> tuple[str, ...]:
+        def row(x: Shortcut) -> tuple[str, ...]:
             quality = f"{x.score:.1f}" if x.score is not None else "" if x.accuracy is None else f"{x.accuracy:.1%}"
-            return name, f"{speedup:.2f}×", quality, f"{x.agreement:.1%}", f"{x.kl:.3f}"
+            return x.name, f"{x.speedup:.2f}×", quality, f"{x.agreement:.1%}", f"{x.kl:.3f}"
 
-        return [
-            row("teacher", 1, self.history[0].before),
-            *(row(x.name, x.speedup, x) for x in self.shortcuts),
-            row("student", self.speedup, self.history[-1].after),
-        ]
+        return [row(point) for point in self.frontier()]
+
+    def frontier(self) -> list[Shortcut]:
+        """On held-out data: the teacher first, then the untrained candidates, and last the model that ships."""
+
+        def point(name: str, speedup: float, state: State) -> Shortcut:
+            return Shortcut(name=name, speedup=speedup, **state.model_dump(include=set(Shortcut.model_fields)))
+
+        teacher, shipped = self.history[0].before, self.history[-1].after
+        return [point("teacher", 1, teacher), *self.shortcuts, point("student", self.speedup, shipped)]
 
     @property
     def quality(self) -> str:
@@ -210,10 +214,17 @@ def build_report(
     journals: dict[str, Journal],
     profile: LatencyProfile | None,
     throughput: Throughput | None,
+    pick: Pick | None = None,
 ) -> Report:
+    """Takes the student and its figures. If the `pick` has replaced it, the report is that of the replacement."""
+    lineage, replacement = journals, pick.decision.replacement if pick else None
+    if replacement:
+        shipped, precision = what_ships(shipped, pick), replacement.precision
+        benchmark, evaluation = replacement.timing, replacement.evaluation
+        lineage = {TEACHER: journals[TEACHER], EXPORT: replacement.export}
+    measured = [*(pick.decision.shortcuts if pick else []), *filter(None, [precision.alone])]
+    shortcuts = sorted({shortcut.name: shortcut for shortcut in measured}.values(), key=lambda x: x.speedup)
     plan, structure = shipped.spec.plan, shipped.structure
-    replaced, precision = precision.used_by(shipped) is not precision, precision.used_by(shipped)
-    lineage = {stage: journals[stage] for stage in (TEACHER, EXPORT)} if replaced else journals
     missed = missed_latency(target, shipped, benchmark)
     teacher_ms = benchmark.teacher.latency_ms(benchmark.workload)
     if missed and profile and teacher_ms > _SLOWER_MACHINE * profile.teacher_ms:
@@ -257,18 +268,24 @@ def build_report(
         hardware=benchmark.hardware,
         execution=benchmark.execution,
         form=shipped.spec.form,
-        shortcuts=[*filter(None, [precision.alone]), *(x for journal in journals.values() for x in journal.shortcuts)],
+        shortcuts=shortcuts,
     )
-    warning = _REPLACED.format(shipped.precision) if replaced else lost_to_shortcut(report)
-    return with_quality_verdict(report.model_copy(update={"shortcut_warning": warning}))
+    advice = advise(report, missed_latency=bool(missed_latency(target, shipped, benchmark)))
+    warning = replacement.reason if replacement else lost_to_shortcut(report)
+    return with_quality_verdict(report.model_copy(update={"shortcut_warning": warning, "advice": advice}))
+
+
+def missed_targets(
+    target: Target, shipped: Bundle, precision: PrecisionPlan, timing: Benchmark, evaluation: Evaluation
+) -> list[str]:
+    return build_report(target, shipped, precision, timing, timing, evaluation, {}, None, None).missed
 
 
 def lost_to_shortcut(report: Report) -> str | None:
     fast_enough = min(report.speedup, report.target.speedup or report.speedup)
     if not (report.history and (rivals := [x for x in report.shortcuts if x.speedup >= fast_enough])):
         return None
-    figures = report.history[-1].after.model_dump(include=set(Shortcut.model_fields))
-    best, student = max(rivals, key=lambda x: x.points), Shortcut(name="student", speedup=report.speedup, **figures)
+    best, student = max(rivals, key=lambda x: x.points), report.frontier()[-1]
     if not best.beats(student):
         return None
     return (

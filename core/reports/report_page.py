@@ -1,5 +1,6 @@
 """The report as one HTML file that fetches nothing and runs no script."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ def render_report(report: Report) -> str:
         report=report,
         figures=list(side_by_side(report.teacher, report.student)),
         histogram=_histogram(report),
+        frontier=_frontier(report),
         suffered=_suffered(report),
     )
 
@@ -36,6 +38,21 @@ def _histogram(report: Report) -> dict[str, Any] | None:
         "heights": {role: (values / values.max()).tolist() for role, values in counts.items()},
         "ticks": [(share, share * end) for share in (0, 0.25, 0.5, 0.75, 1)],
         "target": wanted / end if wanted and wanted < end else None,
+    }
+
+
+def _frontier(report: Report) -> dict[str, Any] | None:
+    """Where each point and each tick lies, as a share of the plot's width or height."""
+    if not report.shortcuts:
+        return None
+    points = report.frontier()
+    fastest = max(2, math.ceil(max(point.speedup for point in points)))
+    top = math.ceil(max(point.points for point in points))
+    span = 2 * max(1, math.ceil((top - min(point.points for point in points)) / 2))
+    return {
+        "points": [(point, point.speedup / fastest, (top - point.points) / span) for point in points],
+        "speedups": [(speedup, speedup / fastest) for speedup in range(0, fastest + 1, math.ceil(fastest / 8))],
+        "scores": [(top - share * span, share) for share in (0, 0.5, 1)],
     }
 
 

@@ -21,6 +21,7 @@ from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.own_data import by_split
 from slimgate.core.models.scores import AGREEMENT
 from slimgate.core.reports.output import check_output, write_output
+from slimgate.core.reports.pick import what_ships
 from slimgate.core.reports.report import Report, build_report
 from slimgate.core.run import stages
 from slimgate.core.run.stage import Made
@@ -112,8 +113,10 @@ def _run(recipe: Recipe, out: str | Path | None) -> Result:
             raise
         seconds[stage.name] = round(time.perf_counter() - start, 1)
     measured = (made.pruned_timing, made.timing, made.evaluation, made.journals, made.profile, made.throughput)
-    report = build_report(recipe.target, made.shipped, made.precision, *measured)
+    report = build_report(recipe.target, made.shipped, made.precision, *measured, made.pick)
     report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
+    shipped = what_ships(made.shipped, made.pick)
+    assert shipped.onnx is not None
     if folder:
-        write_output(folder, made.shipped, report)
-    return Result(made.shipped.for_callers(), made.shipped.onnx.read_bytes(), report)
+        write_output(folder, shipped, report)
+    return Result(shipped.for_callers(), shipped.onnx.read_bytes(), report)

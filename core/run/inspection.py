@@ -17,7 +17,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.source import locate_teacher
 from slimgate.core.models.task import check_task
-from slimgate.core.precision.selection import draft_plans
+from slimgate.core.precision.survey import draft_plans
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.run import stages
 from slimgate.core.run.reading import describe_reading

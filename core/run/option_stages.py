@@ -6,16 +6,18 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.base.journal import Journal
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig
-from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig
-from slimgate.core.config.recipe import PruningConfig, QuantizeConfig
+from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
+from slimgate.core.config.recipe import PruningConfig, QuantizeConfig, Workload
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.distributed.launch import on_ranks
+from slimgate.core.measure import throughput
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.memory_needs import check_training_memory
 from slimgate.core.pruning.checks import check_surgery
 from slimgate.core.pruning.refit import refit_if_better
+from slimgate.core.reports.pick import Pick, what_ships
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.toolbox import sparsity
 from slimgate.core.toolbox.patch_recovery import recover
@@ -67,3 +69,9 @@ def train_quantized(
     return QuantizedDistillation(teacher, student, Feed(data, teacher), config, qat, precision, quantize).run(
         checkpoint
     )
+
+
+def sweep_batch_sizes(
+    shipped: Bundle, workload: Workload, config: ThroughputConfig, pick: Pick | None = None
+) -> throughput.Throughput:
+    return throughput.sweep_batch_sizes(what_ships(shipped, pick), workload, config)

@@ -14,7 +14,8 @@ class Made(SimpleNamespace):
 
     def __init__(self, recipe: Recipe, source: Any, data: Any, reporting: Any) -> None:
         target = recipe.target.latency if recipe.target.limits_latency else None
-        super().__init__(source=source, data=data, reporting=reporting, target=target, profile=None, throughput=None)
+        optional = dict.fromkeys(("profile", "pick", "throughput"))
+        super().__init__(source=source, data=data, reporting=reporting, target=target, **optional)
         self.journals: dict[str, Any] = {}
 
 

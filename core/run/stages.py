@@ -182,18 +182,14 @@ def export_onnx(
     device: str,
     exporter: Exporter = "auto",
     stock: bool = False,
-    may_use_reserve: bool = False,
 ) -> tuple[Bundle, Journal]:
-    feed, reserve = Feed(data, teacher), precision.reserve if may_use_reserve else None
+    feed = Feed(data, teacher)
     shipped = ship(model, precision, feed, config, exporter)
     shipped = replace(
         shipped, spec=shipped.spec.model_copy(update={"stock": stock}), seen=seen_in([data.train, data.holdout])
     )
     # In fp32, the parity check has shown that the file gives what the model does.
-    if precision.name == "fp32" and not reserve:
+    if precision.name == "fp32":
         return shipped, Journal()
     scored = Judge(teacher, feed).score_file(shipped, precision.runtime, device)
-    if reserve and reserve.alone and reserve.alone.beats(scored.as_shortcut("student", 1)):
-        log.info("Pruning has cost more than %s, so that ships instead.", reserve.alone.name)
-        return export_onnx(teacher, teacher, data, reserve, config, device, exporter, stock)
     return shipped, Journal(summary=scored.holdout_figures())

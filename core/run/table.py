@@ -5,15 +5,16 @@ A row's step, such as `kd_finetune`, is made by `steps/compression.py`.
 """
 
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import Recipe, Target
+from slimgate.core.config.recipe import Recipe
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.latency_profile import profile_latency
 from slimgate.core.measure.reporting_sets import read_reporting_sets
-from slimgate.core.measure.throughput import sweep_batch_sizes
 from slimgate.core.precision.selection import choose_precision
+from slimgate.core.precision.survey import survey_precisions
 from slimgate.core.reports.report import CUT, EXPORT, SEARCH, TEACHER
-from slimgate.core.run import cut_stages, option_stages, stages
+from slimgate.core.run import cut_stages, frontier_stages, option_stages, stages
+from slimgate.core.run.picking import PickSettings, pick_best
 from slimgate.core.run.stage import Stage
 from slimgate.core.run.time_budget import plan_effort
 from slimgate.core.toolbox.checks import OPTIONS_WITH_FILES, check_options
@@ -28,9 +29,13 @@ def _any_means_will_do(recipe: Recipe) -> bool:
     return not (recipe.plain.enabled or recipe.sparsity.enabled)
 
 
-def _aim(recipe: Recipe) -> Target:
-    """The target has a say only in `auto`, so runs at one named precision share that stage."""
-    return recipe.target if recipe.precision == "auto" else Target(speedup=1)
+def _precision(recipe: Recipe) -> str:
+    """A speed-up of 1 is met in fp32, so there is nothing to survey."""
+    return "fp32" if recipe.precision == "auto" and recipe.target.speedup == 1 else recipe.precision
+
+
+def _has_limit_alone(recipe: Recipe) -> bool:
+    return _has_gates(recipe) and not recipe.target.limits_latency
 
 
 def _beside(recipe: Recipe) -> MaskedConfig:
@@ -56,17 +61,24 @@ STAGES = [
     Stage(plan_effort, "Planning the time",
           lambda r, made: (made.teacher, made.data, made.reporting, r.workload, r.target),
           {"data": "planned_data"}, when=lambda r: r.time_budget, nodes="trials", cached=False),
+    Stage(survey_precisions, "Measuring each precision",
+          lambda r, made: (made.teacher, made.data, _precision(r), r.workload, r.quantize, r.qat.enabled),
+          {"frontier": "precisions"}, nodes="serving"),
     Stage(choose_precision, "Choosing the precision",
-          lambda r, made: (made.teacher, made.data, r.precision, _aim(r), r.workload, r.quantize, r.qat.enabled),
+          lambda r, made: (made.teacher, made.data, _precision(r), r.target, r.workload, r.quantize, r.qat.enabled,
+                           made.frontier),
           {"precision": "precision"}, nodes="serving"),
 
     Stage(profile_latency, "Profiling latency",
           lambda r, made: (made.teacher, r.workload, made.precision, r.profile, r.pruning),
           {"profile": "profile"}, when=_has_gates, nodes="serving"),
-    Stage(cut_stages.choose_target, "Finding the highest speed-up inside the quality limit",
-          lambda r, made: (made.teacher, made.data, made.profile, r.target.max_drop, r.importance, r.refit, r.finetune,
-                           r.quantize, r.resolved_form, r.target.max_perplexity_rise),
-          {"target": "chosen_target"}, when=lambda r: _has_gates(r) and not r.target.limits_latency, nodes="trials"),
+    Stage(frontier_stages.explore_cuts, "Cutting at several speeds",
+          lambda r, made: (made.teacher, made.data, made.frontier, made.profile, r.importance, r.refit, r.quantize,
+                           r.resolved_form),
+          {"frontier": "frontier"}, when=_has_limit_alone, nodes="trials"),
+    Stage(frontier_stages.choose_target, "Finding the highest speed-up inside the quality limit",
+          lambda r, made: (made.frontier, r.target),
+          {"target": "chosen_target"}, when=_has_limit_alone, nodes="any"),
     Stage(cut_stages.build_gated_student, "Building the gated student",
           lambda r, made: (made.teacher, made.data, made.profile, made.target, r.importance, r.resolved_form, r.probes,
                            r.refit),
@@ -101,7 +113,7 @@ STAGES = [
 
     Stage(stages.export_onnx, "Exporting to ONNX in {precision.name}",
           lambda r, made: (made.teacher, made.student, made.data, made.precision, r.quantize, r.workload.device,
-                           r.exporter, r.pruning.uniform, _any_means_will_do(r)),
+                           r.exporter, r.pruning.uniform),
           {"shipped": "shipped_student"}, journal=EXPORT, nodes="serving"),
     # Before the verdict, so that nothing but a withheld timing is left to repeat.
     Stage(evaluate, "Evaluating the file that ships",
@@ -111,8 +123,12 @@ STAGES = [
     Stage(benchmark, "Benchmarking",
           lambda r, made: (made.teacher, made.shipped, made.precision, r.workload, r.benchmark.pairs),
           {"timing": "benchmark"}, nodes="serving"),
-    Stage(sweep_batch_sizes, "Finding the best batch size",
-          lambda r, made: (made.shipped, r.workload, r.throughput),
+    Stage(pick_best, "Picking the model that ships",
+          lambda r, made: (made.teacher, made.shipped, made.data, made.reporting, made.frontier, made.gated,
+                           made.profile, made.timing, made.evaluation, PickSettings.of(r), getattr(made, "sets", None)),
+          {"pick": "pick"}, when=_any_means_will_do, nodes="serving"),
+    Stage(option_stages.sweep_batch_sizes, "Finding the best batch size",
+          lambda r, made: (made.shipped, r.workload, r.throughput, made.pick),
           {"throughput": "throughput"}, when=lambda r: r.throughput.enabled, nodes="serving"),
 ]
 # fmt: on

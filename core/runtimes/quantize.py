@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import nn
 
 from slimgate.core.base.hardware import cpu_features
@@ -53,10 +53,16 @@ class PrecisionPlan(Record):
     for_tensorrt: bool = False
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
-    alone: Shortcut | None = None  # The teacher in the lower precision, if that was tried.
-    reserve: "PrecisionPlan | None" = None  # One that meets the target with no pruning, and was judged too dear.
+    alone: Shortcut | None = None  # What the unpruned teacher measured in this precision.
+    is_enough: bool = False  # Whether that meets the target, so that nothing is pruned.
     tuning: Tuning = USUAL
     baseline: Tuning = USUAL  # That of the teacher in fp32, which is chosen with the same care.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """Plans of afbd41d name a second choice, which is now a candidate of the frontier."""
+        return {key: value for key, value in stored.items() if key != "reserve"} if isinstance(stored, dict) else stored
 
     @classmethod
     def full(cls, workload: Workload, teacher: Bundle) -> "PrecisionPlan":
@@ -71,15 +77,11 @@ class PrecisionPlan(Record):
     @property
     def digest(self) -> str:
         """Without what was measured, so that runs with the same choice share the later stages."""
-        return hash_parts([self.model_dump_json(exclude={"alone": True, "reserve": {"alone"}})])
+        return hash_parts([self.model_dump_json(exclude={"alone"})])
 
     @property
     def lacks_dynamic_int8(self) -> bool:
         return self.for_tensorrt or self.runtime == "openvino"
-
-    def used_by(self, model: Bundle) -> "PrecisionPlan":
-        """The reserve, if that has shipped instead."""
-        return self.reserve if self.reserve and model.onnx and model.precision == self.reserve.name else self
 
 
 def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]) -> Bundle:

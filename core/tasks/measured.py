@@ -118,7 +118,7 @@ class Measured(Task):
             student=_quality(ours + self.beside_teacher(student, teacher, truth)),
             agreement=likeness.points() / 100,
             kl=np.average(divergences, weights=sizes),
-            expected_drop=0.0,
+            expected_drop=theirs[0].points() - ours[0].points(),
             drop_interval=theirs[0].gain_over(ours[0])[0],
             blind_spot=None if can_tell else f"there are too few {self.counted}",
         )

@@ -24,7 +24,7 @@ TARGET_FLAGS = {
 }
 
 
-def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> None:
+def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "recipe", nargs="?", metavar="RECIPE", help="a YAML file, or a built-in name such as quickstart"
     )
@@ -32,17 +32,29 @@ def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> No
         "--model", metavar="ID", help="a timm, Hugging Face or torchvision id, a folder or a checkpoint"
     )
     parser.add_argument("--data", metavar="PATH", help="a folder of images, or text files; on disk or in s3://")
+
+
+def add_precision_option(parser: argparse.ArgumentParser, **more: Any) -> None:
+    parser.add_argument(
+        "--precision", metavar="P", help="fp32, bf16, fp16, int8, w8, w4 or auto (default: auto)", **more
+    )
+
+
+def add_verbose_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verbose", action="store_true", help="also show the messages of ZenML and MLflow")
+
+
+def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> None:
+    add_source_options(parser)
     latency = parser.add_mutually_exclusive_group()
     latency.add_argument("--speedup", metavar="X", help="how many times faster than the teacher at fp32", **of_targets)
     latency.add_argument("--latency-ms", metavar="MS", help="the median latency of one batch", **of_targets)
     meaning = "top-1, or the task's metric, that may be lost; alone, it asks for the fastest model inside it"
     parser.add_argument("--max-drop", metavar="POINTS", help=meaning, **of_targets)
-    parser.add_argument(
-        "--precision", metavar="P", help="fp32, bf16, fp16, int8, w8, w4 or auto (default: auto)", **of_targets
-    )
+    add_precision_option(parser, **of_targets)
     parser.add_argument("--time-budget", metavar="T", help="how long the run may take: 20m, 1.5h", **of_targets)
     add_set_option(parser, "any recipe key: finetune.steps=500")
-    parser.add_argument("--verbose", action="store_true", help="also show the messages of ZenML and MLflow")
+    add_verbose_option(parser)
 
 
 def add_out_option(parser: argparse.ArgumentParser) -> None:

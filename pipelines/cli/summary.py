@@ -29,6 +29,8 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     if report.throughput:
         print(f"Batches:  {report.throughput}")
     print_verdict(report.missed)
+    if report.advice:
+        print(f"Next:     {report.advice}")
     for warning in report.warnings:
         print(f"Warning:  {warning}")
     cached = sum(outcome == "cached" for outcome in report.steps.values())

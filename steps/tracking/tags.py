@@ -3,7 +3,7 @@
 CHAMPION, CHALLENGER, PENDING = "champion", "challenger", "pending"
 
 # Of runs.
-KIND = "slimgate.kind"  # `run` or `sweep`.
+KIND = "slimgate.kind"  # `run`, `sweep` or `explore`.
 RUN_KEY = "slimgate.run"  # Also the name of the ZenML run.
 VERSION = "slimgate.version"
 ERROR = "slimgate.error"

@@ -11,7 +11,7 @@ from slimgate.core.config.recipe import ImportanceConfig, ProbeConfig, PruningCo
 from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.pruning.gates import project
 from slimgate.core.pruning.search import Dual, Search, lagrangian_train
-from slimgate.core.pruning.solver import lowest_budget, solve, tighten
+from slimgate.core.pruning.solver import solve, tighten
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.run import cut_stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -198,8 +198,3 @@ def test_a_target_under_the_floor_is_refused_with_the_best_figure(images, target
     )
     with pytest.raises(InputError, match=r"4\.00× \(2\.5 ms\)"):
         cut_stages.build_gated_student(TEACHER, make_data(images), profile, target, ImportanceConfig())
-
-
-def test_a_quality_limit_finds_the_fastest_budget_inside_it():
-    assert 0.4 <= lowest_budget(lambda budget: 1 / budget - 1, 0.05, 1, max_drop=1.5) < 0.44
-    assert lowest_budget(lambda budget: 9, 0.05, 1, max_drop=1.5) is None

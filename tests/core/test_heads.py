@@ -19,6 +19,7 @@ from slimgate.core.config.recipe import ImportanceConfig, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.batch import IMAGES
 from slimgate.core.measure.evaluation import evaluate
+from slimgate.core.measure.frontier import Frontier
 from slimgate.core.models import inference
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import open_reader
@@ -160,6 +161,7 @@ def test_a_whole_run_ships_one_logit_and_enters_no_autocast_when_that_is_off(bin
         torch.autocast, "__enter__", lambda x: (enter(x), entered.append(torch.is_autocast_enabled("cpu")))
     )
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
+    replace_stage(monkeypatch, "survey_precisions", lambda *_: Frontier(full=PrecisionPlan(name="fp32")))
     replace_stage(monkeypatch, "choose_precision", lambda *_: PrecisionPlan(name="int8"))
     settings = BRIEF | {f"model.{key}": value for key, value in binary.items()} | {"model.pretrained": True}
     settings |= {f"{loop}.mixed_precision": "off" for loop in LOOPS} | {"probes.enabled": False, "device": "cpu"}

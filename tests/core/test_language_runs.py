@@ -92,7 +92,7 @@ def test_a_large_model_stays_in_bf16_and_computes_in_fp32(kind, all_are_large, t
 def test_a_large_model_is_pruned_and_rounded_and_its_memory_is_told(
     all_are_large, compress, tmp_path, monkeypatch, messages
 ):
-    monkeypatch.setattr("slimgate.core.precision.selection._LEAST_GAIN", 1e-3)
+    monkeypatch.setattr("slimgate.core.measure.frontier.LEAST_GAIN", 1e-3)
     save_text_model(tmp_path / "model", "qwen3", **DECODERS["qwen3"])
     report = compress({"workload.phase": "decode", "workload.logits": "last"}, "w4", speedup=1.3).report
     assert (report.precision, report.student.macs < 0.8 * report.teacher.macs) == ("w4", True)

@@ -12,7 +12,7 @@ from slimgate.core import InputError
 from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import Judge, depends_on_batch
 from slimgate.core.measure.timer import Comparison
-from slimgate.core.precision import selection
+from slimgate.core.precision import selection, survey
 from slimgate.core.precision.bits import choose_bits
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.rounding import round_by_token
@@ -143,7 +143,7 @@ def test_auto_takes_the_fewest_bits_that_the_target_needs(target, chosen, tmp_pa
         bits = np.mean([x.i for node in nodes for x in node.attribute if x.name == "bits"] or [0])
         return Comparison(np.ones((1, 4)), np.full((1, 4), 0.15 + 0.03 * bits if bits else 1))
 
-    monkeypatch.setattr(selection, "time_against", timed)
+    monkeypatch.setattr(survey, "time_against", timed)
     monkeypatch.setattr("slimgate.core.models.scores.Evaluation.perplexity_rise", property(lambda x: x.kl - 0.002))
     teacher, feed = subject(tmp_path)
     plan = selection.choose_precision(

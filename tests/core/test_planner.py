@@ -90,7 +90,7 @@ def test_the_report_and_its_page_set_the_student_beside_each_shortcut(images, mo
             np.full((1, 3), teacher_ms), np.full((1, 3), ms / (1.5 if candidate.precision == "int8" else 1))
         )
 
-    for module in ("measure.latency_profile", "measure.benchmark", "precision.selection"):
+    for module in ("measure.latency_profile", "measure.benchmark", "precision.survey"):
         monkeypatch.setattr(f"slimgate.core.{module}.time_against", time_by_macs)
     monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     settings = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "form.kinds": ["resolution"]}
@@ -98,8 +98,10 @@ def test_the_report_and_its_page_set_the_student_beside_each_shortcut(images, mo
 
     rows = report.beside_shortcuts()
     assert [row[:2] for row in rows[:2]] == [("teacher", "1.00×"), ("int8 alone", "1.50×")]
-    assert rows[-2][0] == f"{report.form.image_size} px alone"
-    assert 1.5 * report.shortcuts[-1].speedup == pytest.approx(report.speedup)
+    # The smaller image is measured in the precision that ships, as a user would try it.
+    assert rows[-2][0] == f"int8, {report.form.image_size} px"
+    assert report.shortcuts[-1].speedup == pytest.approx(report.speedup)
+    assert render_report(report).count("<circle") == len(rows)
     assert rows[-1][:3] == ("student", f"{report.speedup:.2f}×", f"{report.stages['export']['accuracy']:.1%}")
     assert all(f"<th>{row[0]}</th><td>{row[1]}</td>" in render_report(report) for row in rows)
 

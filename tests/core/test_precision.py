@@ -109,7 +109,7 @@ def test_the_covariance_of_nearly_constant_channels_is_not_lost_to_rounding():
 @pytest.fixture
 def measured(monkeypatch):
     timing = SimpleNamespace(speedup=2.0, baseline_ms=10.0)
-    monkeypatch.setattr("slimgate.core.precision.selection.time_against", lambda *_: timing)
+    monkeypatch.setattr("slimgate.core.precision.survey.time_against", lambda *_: timing)
     return timing
 
 
@@ -138,11 +138,10 @@ def test_damage_is_weighed_against_the_pruning_that_it_saves(
 ):
     score = Evaluation(samples=100, teacher=Quality(), student=Quality(), agreement=0.99, kl=0.05, expected_drop=1)
     monkeypatch.setattr("slimgate.core.measure.evaluation.Judge.score_file", lambda *_: score)
-    monkeypatch.setattr("slimgate.core.precision.selection.rank_sensitivity", lambda *_: ["fc", "conv1"])
+    monkeypatch.setattr("slimgate.core.precision.survey.rank_sensitivity", lambda *_: ["fc", "conv1"])
     plan = choose(teacher, feed, wanted, Target(speedup=speedup))
-    reserve = PrecisionPlan(name="int8") if chosen == "fp32" else None
-    assert plan.digest == PrecisionPlan(name=chosen, reserve=reserve).digest
-    assert plan.alone == Shortcut(name="int8 alone", speedup=2, kl=0.05, agreement=0.99)
+    assert plan.digest == PrecisionPlan(name=chosen, is_enough=chosen == "int8" and speedup < 2).digest
+    assert plan.alone == (Shortcut(name="int8 alone", speedup=2, kl=0.05, agreement=0.99) if chosen == "int8" else None)
 
 
 def test_a_layer_with_outliers_stays_in_float(images, measured):

@@ -19,6 +19,7 @@ from slimgate.core.config.recipe import (
     Target,
     Workload,
 )
+from slimgate.core.measure.frontier import Frontier
 from slimgate.core.measure.innovations import Moments
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import held_out_logits
@@ -26,6 +27,7 @@ from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.pruning import planner
 from slimgate.core.pruning.search import Search
 from slimgate.core.run import cut_stages, option_stages, stages
+from slimgate.core.run.frontier_stages import explore_cuts
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.training.distill import Distillation
 from tests.second_device import SECOND, Generator, SecondDevice, StrayTensor, is_second
@@ -248,5 +250,6 @@ def test_the_search_for_a_batch_size(subject, monkeypatch):
 def test_the_trials_for_a_quality_limit(subject):
     teacher, data = subject
     profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PRUNING)
-    settings = ImportanceConfig(samples=16), REFIT, FinetuneConfig(steps=10, batch_size=4), QUANTIZE
-    assert cut_stages.choose_target(teacher, data, profile, 99, *settings).speedup > 1
+    settings = ImportanceConfig(samples=16), REFIT, QUANTIZE, FormConfig(kinds=[])
+    frontier = explore_cuts(teacher, data, Frontier(full=profile.precision), profile, *settings)
+    assert frontier.candidates[-1].parameters < frontier.candidates[0].parameters

@@ -7,7 +7,7 @@ from slimgate.core import InputError
 from slimgate.core.config.recipe import ProfileConfig, PruningConfig, QuantizeConfig, Target, Workload
 from slimgate.core.measure import latency_profile
 from slimgate.core.measure.timer import Comparison
-from slimgate.core.precision import selection, tune
+from slimgate.core.precision import selection, survey, tune
 from slimgate.core.runtimes import onnx_runtime
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
@@ -28,7 +28,7 @@ def card(monkeypatch):
             timed.append([(x.precision, Tuning.of(x.onnx)) for x in (baseline, candidate)])
             return Comparison(*(np.full((1, pairs), milliseconds(*x)) for x in timed[-1]))
 
-        for module in (selection, tune, latency_profile):
+        for module in (survey, tune, latency_profile):
             monkeypatch.setattr(module, "time_against", time_against)
         return timed
 
@@ -84,7 +84,7 @@ def test_a_model_that_overflows_in_fp16_stays_in_fp32_or_is_refused(card, teache
         raise FloatingPointError
 
     card(lambda precision, _: {"fp32": 4, "fp16": 2}[precision])
-    monkeypatch.setattr(selection.Judge, "score_file", overflow)
+    monkeypatch.setattr(survey.Judge, "score_file", overflow)
     assert choose(teacher, images).name == "fp32"
     with pytest.raises(InputError, match="fp16 overflows in this model"):
         choose(teacher, images, "fp16")

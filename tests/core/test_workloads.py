@@ -12,8 +12,9 @@ from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import Judge, open_predictor
 from slimgate.core.measure.timer import compare, timed_requests
 from slimgate.core.models.bundle import Stored
-from slimgate.core.precision.selection import choose_precision, draft_plans
+from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.shipping import ship
+from slimgate.core.precision.survey import draft_plans
 from slimgate.core.reports.contest import why_incomparable
 from slimgate.core.run.inspection import inspect_model
 from slimgate.core.runtimes.export import export_onnx

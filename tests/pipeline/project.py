@@ -20,7 +20,7 @@ from tests.support import ARCHITECTURES, BRIEF, write_images
 
 SLIMGATE = str(Path(sys.executable).with_name("slimgate"))
 NEVER_CACHED = {"fingerprint", "publish", "promote"}
-FROM_FINETUNE = {"kd_finetune", "export_onnx", "benchmark", "evaluate"}
+FROM_FINETUNE = {"kd_finetune", "export_onnx", "benchmark", "evaluate", "pick_best"}
 WIDE_MARGIN = {"probes.margin": 0.3}  # So that no machine's noise misses the target.
 LAUNCHER = Launcher()
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

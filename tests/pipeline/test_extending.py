@@ -42,7 +42,7 @@ def test_a_toy_task_runtime_and_stage_run_and_contest(tmp_path):
     notes = set((tmp_path / "runtime.log").read_text().splitlines())
     assert notes == {"timed stamped", "scored stamped"}
 
-    assert list(report["steps"])[-7:-4] == ["kd_finetune", "note_seed", "export_onnx"]
+    assert list(report["steps"])[-8:-5] == ["kd_finetune", "note_seed", "export_onnx"]
     assert report["stages"]["note"] == {"kl": 0.125}
     assert project.mlflow.get_run(report["mlflow_run_id"]).data.metrics["note/final_seed"] == 7
 

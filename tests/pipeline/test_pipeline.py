@@ -39,7 +39,7 @@ def test_a_vit_goes_through_the_whole_pipeline(project):
     report = project.first
     assert set(report["steps"]) == NEVER_CACHED | FROM_FINETUNE | {
         *("load_teacher", "train_teacher", "choose_precision", "profile_latency", "build_gated_student"),
-        *("lagrangian_train", "export_pruned", "benchmark_pruned"),
+        *("survey_precisions", "lagrangian_train", "export_pruned", "benchmark_pruned"),
     }
     assert set(report["steps"].values()) == {"ran"}
     assert report["student"]["parameters"] < report["teacher"]["parameters"]
@@ -130,7 +130,7 @@ def test_changing_a_reporting_image_runs_only_the_evaluation(project, tmp_path):
 
     copy = shutil.copytree(project.folder / "data", tmp_path / "data")
     Image.new("RGB", (40, 32)).save(copy / index_data(DataConfig(path=str(copy)))[2].samples[0].name)
-    assert ran(project.run(**{"data.path": str(copy)})) == {"load_teacher", "evaluate"}
+    assert ran(project.run(**{"data.path": str(copy)})) == {"load_teacher", "evaluate", "pick_best"}
 
 
 @pytest.mark.slow

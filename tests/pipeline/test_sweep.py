@@ -82,7 +82,7 @@ def test_a_plot_that_the_user_has_put_in_place_of_the_sweeps_stays(project, tmp_
 def test_shared_steps_run_once_and_a_refused_run_stops_no_other(project):
     for report in reports(project)[1:]:
         assert "kd_finetune" in ran(report)
-        assert not {"load_teacher", "train_teacher", "choose_precision", "profile_latency"} & ran(report)
+        assert not {"load_teacher", "train_teacher", "survey_precisions", "profile_latency"} & ran(report)
     assert project.status == 2
     assert "out of reach" in project.summary["runs"][3]["error"]
 

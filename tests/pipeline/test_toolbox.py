@@ -32,7 +32,7 @@ SETTINGS = {
     "target.speedup": 1,
 }
 # int8 is refused where it is no faster, and on so small a model that depends on the machine.
-ANY_GAIN = "from slimgate.core.precision import selection; selection._LEAST_GAIN = 0"
+ANY_GAIN = "from slimgate.core.measure import frontier; frontier.LEAST_GAIN = 0"
 
 
 def run(project, seed):

@@ -1,0 +1,99 @@
+"""Untrained candidates with their measurements, and the questions that a target asks of them."""
+
+import math
+
+from slimgate.core.base.journal import Shortcut
+from slimgate.core.base.record import Record
+from slimgate.core.config.recipe import Target
+from slimgate.core.models.scores import Evaluation
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.structure.form import Form
+from slimgate.core.structure.sites import Plan
+
+LEAST_GAIN = 1.05  # A smaller gain in speed could be noise.
+
+
+def is_gain(speedup: float) -> bool:
+    return speedup >= LEAST_GAIN
+
+
+class Candidate(Record):
+    """A recipe for a model that needs no training. Its file was timed briefly, and scored on held-out data."""
+
+    precision: PrecisionPlan
+    form: Form = Form()
+    plan: Plan = {}  # It is empty unless units were cut, and then the rest were refitted.
+    parameters: int
+    speedup: float
+    scores: Evaluation
+
+    @property
+    def is_unpruned(self) -> bool:
+        return not (self.form or self.plan)
+
+    @property
+    def is_teacher(self) -> bool:
+        return self.is_unpruned and self.precision.name == "fp32"
+
+    @property
+    def name(self) -> str:
+        if self.is_teacher:
+            return "the teacher"
+        parts = [self.precision.name + (" alone" if self.is_unpruned else "")]
+        if spared := len(self.precision.float_layers):
+            parts[0] += f" with {spared} layer{'s' if spared > 1 else ''} in float"
+        if self.form:
+            parts.append(str(self.form))
+        if self.plan:
+            parts.append(f"cut to {self.parameters / 1e6:.3g} M weights")
+        return ", ".join(parts)
+
+    def keeps_limit(self, target: Target) -> bool:
+        return target.allows(self.scores.likely_drop, self.scores.perplexity_rise)
+
+    def as_shortcut(self) -> Shortcut:
+        return self.scores.as_shortcut(self.name, self.speedup)
+
+
+class Frontier(Record):
+    """All that was measured. No target has a say in it, so runs with other targets find it in the cache."""
+
+    full: PrecisionPlan  # The teacher's own precision, tuned for the workload.
+    candidates: list[Candidate] = []
+    postponed: list[PrecisionPlan] = []  # Rounding these takes minutes, so they wait until a target needs them.
+
+    def with_candidates(self, candidates: list[Candidate]) -> "Frontier":
+        return self.model_copy(update={"candidates": [*self.candidates, *candidates]})
+
+    def undominated(self) -> list[Candidate]:
+        """From the slowest, those that no faster one beats. Divergence decides, because few samples show it well."""
+        found: list[Candidate] = []
+        for candidate in sorted(self.candidates, key=lambda candidate: -candidate.speedup):
+            if not found or candidate.scores.kl < found[-1].scores.kl:
+                found.append(candidate)
+        return found[::-1]
+
+    def speedup_inside(self, target: Target) -> float:
+        """The speed-up at which an untrained model would just reach the quality limit.
+
+        It lies between the last candidate inside the limit and the first outside. Losses grow ever faster with
+        speed, so a straight line between the two errs on the safe side.
+        """
+        inside, used = 1.0, 0.0
+        for candidate in self.undominated():
+            share = _share_of_limit(candidate.scores, target)
+            if share > 1:
+                way = (1 - used) / (share - used)
+                return inside * (max(inside, candidate.speedup) / inside) ** way
+            inside, used = max(inside, candidate.speedup), max(0.0, share)
+        return inside
+
+
+def _share_of_limit(scores: Evaluation, target: Target) -> float:
+    """How much of the tighter limit a model uses up, by the highest estimate of its drop."""
+    drop = max(scores.largest_drop, scores.expected_drop)
+    shares = []
+    for loss, limit in ((drop, target.max_drop), (scores.perplexity_rise, target.max_perplexity_rise)):
+        if limit is not None and loss > 0:
+            shares.append(loss / limit if limit else math.inf)
+    return max(shares, default=0.0)

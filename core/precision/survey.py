@@ -1,0 +1,161 @@
+"""Measure what each lower precision gives by itself, whatever the target."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import cast
+
+from slimgate.core.base.errors import InputError
+from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, QuantizeConfig, Workload
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.measure.frontier import LEAST_GAIN, Candidate, Frontier, is_gain
+from slimgate.core.measure.timer import Comparison, export_for_timing, time_against
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import Effort
+from slimgate.core.models.feed import Feed
+from slimgate.core.precision.bits import choose_bits
+from slimgate.core.precision.sensitivity import measure_sensitivity, rank_sensitivity
+from slimgate.core.precision.shipping import ship
+from slimgate.core.precision.tune import tune, tuned_full
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.structure.layers import weighted_layers, wide_head
+
+_TIMED_PAIRS = 30
+_SMALL_DAMAGE = 0.2  # In doublings of speed. So little is not worth a search for sensitive layers.
+
+
+def survey_precisions(
+    teacher: Bundle, data: TrainingData, wanted: str, workload: Workload, config: QuantizeConfig, static: bool
+) -> Frontier:
+    """With `auto`, every precision that this machine has. One that is named must be faster than fp32."""
+    full = tuned_full(teacher, workload)
+    if wanted != "auto" and not find_runtime(workload.runtime).has_hardware_for(cast(Precision, wanted)):
+        raise InputError(f"This CPU has no instructions for {wanted}. Use --precision fp32 or auto.")
+    lower = [plan for plan in draft_plans(teacher, workload, full, static)[1:] if wanted in ("auto", plan.name)]
+    if not lower and wanted not in ("auto", "fp32"):
+        raise InputError(f"This model has no {wanted} on this workload. Use another precision, or auto.")
+
+    bench, candidates, postponed = Bench(teacher, data, workload, config, full), [], []
+    for plan in lower:
+        if wanted == "auto" and plan.packs and plan.name != "w8":
+            postponed.append(plan)
+        else:
+            candidates += bench.measure_precision(plan)
+    if lower and wanted != "auto" and not any(is_gain(candidate.speedup) for candidate in candidates):
+        speedup = candidates[-1].speedup if candidates else bench.draft_speedup(lower[0])
+        why = "overflows in this model" if is_gain(speedup) else f"runs at {speedup:.2f}×, which is no gain"
+        decoding = ", or set workload.phase=decode" if wanted in WEIGHTS_ONLY and workload.phase != "decode" else ""
+        raise InputError(f"{wanted} {why}. Use --precision fp32 or auto{decoding}.")
+    return Frontier(full=full, candidates=candidates, postponed=postponed)
+
+
+def draft_plans(
+    teacher: Bundle, workload: Workload, full: PrecisionPlan | None = None, static: bool = False
+) -> list[PrecisionPlan]:
+    """One for each precision that this model can have on this machine, from fp32 down."""
+    full, generates = full or PrecisionPlan.full(workload, teacher), wide_head(teacher.model) is not None
+    by_token = generates and not static
+    # A GPU's kernels bear all eight bits, whatever those of its host do.
+    shared = {"static": static} | ({"levels": 127} if workload.tensorrt else {})
+    plans = [full]
+    # TensorRT has no scale for each token, and a language model does not bear one for all.
+    lacking = ("int8",) * workload.tensorrt if generates else WEIGHTS_ONLY
+    for name in filter(find_runtime(workload.runtime).has_hardware_for, workload.precisions[1:]):
+        own = {"half": name in WEIGHTS_ONLY and workload.device == "cuda", "by_token": by_token and name == "int8"}
+        plans += [full.model_copy(update=shared | own | {"name": name})] if name not in lacking else []
+    return plans
+
+
+class Bench:
+    """Exports, times and scores models as the files that would ship."""
+
+    def __init__(
+        self, teacher: Bundle, data: TrainingData, workload: Workload, config: QuantizeConfig, full: PrecisionPlan
+    ) -> None:
+        self._teacher, self._data, self._workload, self._config, self._full = teacher, data, workload, config, full
+        # What a doubling of speed is taken to cost by pruning, in divergence.
+        self.price = config.kl_per_doubling * teacher.spec.task.pruning_price
+
+    @cached_property
+    def feed(self) -> Feed:
+        return Feed(self._data, self._teacher)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self._teacher, self.feed)
+
+    @cached_property
+    def _baseline(self) -> Bundle:
+        return export_baseline(self._teacher, self._workload.runtime, self._full.baseline)
+
+    def measure(self, model: Bundle, precision: PrecisionPlan) -> Candidate:
+        """Raises `FloatingPointError` if the model overflows in that precision."""
+        is_teacher = model.is_whole and precision.name == "fp32"
+        shipped = self._baseline if is_teacher else ship(model, precision, self.feed, self._config)
+        candidate = Candidate(
+            precision=precision,
+            form=model.spec.form,
+            plan={} if model.structure.removes_nothing(model.spec.plan) else model.spec.plan,
+            parameters=sum(parameter.numel() for parameter in model.model.parameters()),
+            speedup=1.0 if is_teacher else self._time(shipped).speedup,
+            scores=self.judge.score_file(shipped, self._workload.runtime, self._workload.device),
+        )
+        if not is_teacher:
+            figures = (candidate.speedup, candidate.scores.drop, candidate.scores.kl)
+            log.info("%s: %.2f×, a drop of %.2f points, and %.3f from the teacher in KL.", candidate.name, *figures)
+        return candidate
+
+    def measure_precision(self, plan: PrecisionPlan, needed: float = math.inf, to_beat: float = 1.0) -> list[Candidate]:
+        """Every layer rounded, and then the most sensitive 1, 2, 4… spared, until the loss or the gain is too small.
+
+        In w4, no more layers get 4 bits than the `needed` speed-up takes.
+        """
+        plan = tune(self._teacher, plan, self._workload)
+        # Rounding packed weights well takes minutes, and a draft shows whether that can pay.
+        if plan.packs and not is_gain((speedup := self.draft_speedup(plan)) / to_beat):
+            log.info("%s runs at %.2f×, which does not pay.", plan.name, speedup)
+            return []
+        found = []
+        for variant in self._variants(plan, needed):
+            try:
+                candidate = self.measure(self._teacher, variant)
+            except FloatingPointError:
+                log.info("%s overflows with %d layers in float.", plan.name, len(variant.float_layers))
+                continue
+            found.append(candidate)
+            is_close = candidate.scores.is_negligible or candidate.scores.kl < _SMALL_DAMAGE * self.price
+            if is_close or not is_gain(candidate.speedup):
+                break
+        return found
+
+    def _variants(self, plan: PrecisionPlan, needed: float) -> Iterator[PrecisionPlan]:
+        if plan.name == "w4":
+            sizes = {name: layer.weight.numel() for name, layer in weighted_layers(self._teacher.model).items()}
+            damage = measure_sensitivity(self._teacher, plan.name, self.feed)
+            plan = choose_bits(plan, damage, sizes, self.draft_speedup, LEAST_GAIN * needed, self.price)
+        yield plan
+        # These precisions have no way to spare a layer, and a module is cast as a whole.
+        if plan.name in (*WEIGHTS_ONLY, "bf16") or find_runtime(self._workload.runtime).runs_module:
+            return
+        ranked, count = rank_sensitivity(self._teacher, plan.name, self.feed), 1
+        while count < len(ranked):
+            yield plan.model_copy(update={"float_layers": ranked[:count]})
+            count *= 2
+
+    def draft_speedup(self, plan: PrecisionPlan) -> float:
+        return self.time_draft(plan).speedup
+
+    def time_draft(self, plan: PrecisionPlan, pairs: int = _TIMED_PAIRS) -> Comparison:
+        """Times the teacher with its weights rounded to the nearest, which is quick and runs just as fast."""
+        return self._time(export_for_timing(self._teacher, plan, self._workload.runtime), pairs)
+
+    def teacher_ms(self) -> float:
+        return time_against(self._baseline, self._baseline, self._workload, _TIMED_PAIRS).baseline_ms
+
+    def _time(self, exported: Bundle, pairs: int = _TIMED_PAIRS) -> Comparison:
+        affordable = Effort.of_timing(self._teacher, self._workload).count("auto", pairs, least=pairs // 4 + 1)
+        return time_against(self._baseline, exported, self._workload, affordable)

@@ -1,0 +1,63 @@
+"""The stages that answer "how fast, at what loss?" with no training."""
+
+import math
+
+from slimgate.core.base.progress import log
+from slimgate.core.config.loops import RefitConfig
+from slimgate.core.config.recipe import FormConfig, ImportanceConfig, QuantizeConfig, Target
+from slimgate.core.data.dataset import TrainingData
+from slimgate.core.measure.frontier import LEAST_GAIN, Candidate, Frontier
+from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.memory_needs import why_untrainable
+from slimgate.core.precision.survey import Bench
+from slimgate.core.pruning.planner import UNTIMED, Planner
+
+_CUTS = 4  # So many lie between the precision alone and the top speed, evenly in ratio.
+_TOP_SPEEDUP, _LEAST_RANGE = 6.3, 2.0
+_USABLE_DROP = 5.0  # In points. Past the top speed, cuts go on only while they lose less.
+
+
+def explore_cuts(
+    teacher: Bundle,
+    data: TrainingData,
+    frontier: Frontier,
+    profile: LatencyProfile,
+    importance: ImportanceConfig,
+    refit: RefitConfig,
+    quantize: QuantizeConfig,
+    form: FormConfig,
+) -> Frontier:
+    """Adds the teacher itself, and a cut with one refit round at each of several speeds."""
+    precision = profile.precision
+    bench = Bench(teacher, data, profile.workload, quantize, frontier.full)
+    found = [bench.measure(teacher, frontier.full)]
+    alone = next((x for x in (*found, *frontier.candidates) if x.precision.digest == precision.digest), None)
+    if alone is None:  # The survey had postponed this precision.
+        found.append(alone := bench.measure(teacher, precision))
+    if why := why_untrainable(teacher.model, bench.feed.device):
+        log.warning("%s So nothing is pruned.", why)
+        return frontier.with_candidates(found)
+
+    planner = Planner(teacher, bench.feed, profile, form, importance, UNTIMED, refit)
+    reachable = 1 / planner.floor()
+    top = min(reachable, max(_TOP_SPEEDUP, _LEAST_RANGE * alone.speedup))
+    step = max(LEAST_GAIN, (top / alone.speedup) ** (1 / _CUTS))
+    last: Candidate = alone
+    for number in range(1, 1 + math.floor(math.log(reachable / alone.speedup, step) + 1e-9)):
+        if number > _CUTS and last.scores.likely_drop > _USABLE_DROP:
+            break
+        cut = planner.choose(Target(speedup=max(1.0, alone.speedup * step**number)), trials=1).cut
+        found.append(last := bench.measure(cut, precision))
+    return frontier.with_candidates(found)
+
+
+def choose_target(frontier: Frontier, limits: Target) -> Target:
+    """The speed-up at which an untrained cut would reach the quality limit. All that training wins back is margin."""
+    speedup = frontier.speedup_inside(limits)
+    unpruned = [x.speedup for x in frontier.candidates if x.is_unpruned and x.keeps_limit(limits)]
+    if speedup < LEAST_GAIN * max([1.0, *unpruned]):
+        log.info("No cut keeps the limit, so nothing is pruned.")
+        return Target(speedup=1)
+    log.info("Untrained, the limit is reached at about %.2f×, so that is the aim.", speedup)
+    return Target(speedup=speedup)

@@ -1,0 +1,90 @@
+"""The questions that targets ask of one list of candidates."""
+
+import pytest
+
+from slimgate.core.config.loops import RefitConfig
+from slimgate.core.config.recipe import FormConfig, ImportanceConfig, PruningConfig, QuantizeConfig, Target, Workload
+from slimgate.core.measure.frontier import Candidate, Frontier
+from slimgate.core.models.feed import Feed
+from slimgate.core.models.scores import Evaluation, FurtherScore, Quality
+from slimgate.core.precision.survey import Bench
+from slimgate.core.pruning import planner
+from slimgate.core.reports.exploration import Exploration
+from slimgate.core.run.frontier_stages import choose_target, explore_cuts
+from slimgate.core.runtimes.quantize import PrecisionPlan
+from tests.support import make_data, make_teacher, profile_by_macs
+
+FP32, INT8 = PrecisionPlan(name="fp32"), PrecisionPlan(name="int8")
+
+
+def scores(drop, kl=0.0, expected=None, interval=None, **more):
+    teacher, student = (Quality(metric="F1", score=points) for points in (90, 90 - drop))
+    steady = {"expected_drop": drop if expected is None else expected, "drop_interval": interval}
+    return Evaluation(samples=100, teacher=teacher, student=student, agreement=1, kl=kl, **steady, **more)
+
+
+def candidate(speedup, drop, kl, precision=INT8, is_cut=True):
+    plan = {"site": [0]} if is_cut else {}
+    return Candidate(precision=precision, plan=plan, parameters=10**6, speedup=speedup, scores=scores(drop, kl))
+
+
+TEACHER, ALONE = candidate(1, 0, 0, FP32, is_cut=False), candidate(2, 0.2, 0.01, is_cut=False)
+BEATEN, FASTER, FASTEST = candidate(3, 0.1, 0.5), candidate(4, 2.2, 0.2), candidate(8, 12.2, 0.9)
+FRONTIER = Frontier(full=FP32, candidates=[FASTEST, BEATEN, TEACHER, FASTER, ALONE])
+
+
+def test_a_lucky_score_does_not_put_a_candidate_on_the_frontier():
+    assert FRONTIER.undominated() == [TEACHER, ALONE, FASTER, FASTEST]
+    points = Exploration.of(FRONTIER).frontier
+    assert [(x.name, x.training_helps) for x in points[:3]] == [
+        ("the teacher", False),
+        ("int8 alone", False),
+        ("int8, cut to 1 M weights", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("limit", "speedup"), [(0, 1), (0.1, 1), (0.25, 1), (1.2, 2 * 2**0.5), (2.2, 4), (7.2, 4 * 2**0.5), (50, 8)]
+)
+def test_a_limit_aims_between_the_candidates_on_either_side_of_it(limit, speedup):
+    """A speed-up of 1 prunes nothing, and so leaves the precision alone."""
+    frontier = Frontier(full=FP32, candidates=[TEACHER, ALONE, FASTER, FASTEST][: 1 if limit == 0.1 else None])
+    assert choose_target(frontier, Target(max_drop=limit)).speedup == pytest.approx(speedup)
+
+
+@pytest.mark.parametrize(
+    ("found", "is_negligible"),
+    [
+        (scores(1.5, expected=0.3, interval=(-0.5, 3.5)), True),
+        (scores(3, expected=0.3, interval=(1, 5)), False),
+        (scores(-1, expected=0.8, interval=(-3, 1)), False),
+        (scores(0, further=[FurtherScore(where="on its index", metric="F1", teacher=90, student=88)]), False),
+    ],
+)
+def test_a_loss_is_negligible_by_its_steady_estimate_unless_the_labels_prove_more(found, is_negligible):
+    assert found.is_negligible == is_negligible
+
+
+def test_a_stored_plan_of_afbd41d_opens():
+    stored = '{"name": "fp32", "levels": 127, "reserve": {"name": "int8", "levels": 127, "reserve": null}}'
+    assert PrecisionPlan.model_validate_json(stored) == PrecisionPlan(name="fp32", levels=127)
+
+
+def test_each_explored_cut_is_built_again_from_its_recipe_after_importance_was_measured_once(images, monkeypatch):
+    teacher, data, measured = make_teacher("vit"), make_data(images), []
+    measure = planner.measure_importance
+    monkeypatch.setattr(planner, "measure_importance", lambda *given: measured.append(1) or measure(*given))
+    planner._shared_importance.cache_clear()
+    profile = profile_by_macs(teacher, Workload(), FP32, None, PruningConfig(multiple=4))
+    importance, refit, form = ImportanceConfig(samples=16), RefitConfig(samples=32), FormConfig(kinds=["rank"])
+    frontier = explore_cuts(teacher, data, Frontier(full=FP32), profile, importance, refit, QuantizeConfig(), form)
+    first, *cuts = Frontier.model_validate_json(frontier.model_dump_json()).candidates
+    assert first.is_teacher
+    assert len(cuts) == 4
+    assert cuts[0].parameters > cuts[-1].parameters
+
+    again = planner.Planner(teacher, Feed(data, teacher), profile, form, importance, planner.UNTIMED, refit)
+    bench = Bench(teacher, data, Workload(), QuantizeConfig(), FP32)
+    for cut in (cuts[0], cuts[-1]):
+        assert bench.measure(again.rebuild(cut.form, cut.plan), FP32).scores.kl == pytest.approx(cut.scores.kl)
+    assert len(measured) == 1
