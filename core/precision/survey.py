@@ -94,7 +94,7 @@ class Bench:
 
     def measure(self, model: Bundle, precision: PrecisionPlan) -> Candidate:
         """Raises `FloatingPointError` if the model overflows in that precision."""
-        is_teacher = model.is_whole and precision.name == "fp32"
+        is_teacher, model = model.is_whole and precision.name == "fp32", self.calibrated(model)
         shipped = self._baseline if is_teacher else ship(model, precision, self.feed, self._config)
         candidate = Candidate(
             precision=precision,
@@ -108,6 +108,18 @@ class Bench:
             figures = (candidate.speedup, candidate.scores.drop, candidate.scores.kl)
             log.info("%s: %.2f×, a drop of %.2f points, and %.3f from the teacher in KL.", candidate.name, *figures)
         return candidate
+
+    def calibrated(self, model: Bundle) -> Bundle:
+        """A smaller image makes a classifier less sure, and one factor on its head mends that with no training."""
+        heads = [name for name in model.spec.architecture.heads if name in weighted_layers(model.model)]
+        if not (model.spec.form.view and heads):
+            return model
+        copy = model.working_copy(self.feed.device)
+        scale, _ = self.judge.rescaled(copy)
+        for name in heads:
+            for parameter in copy.get_submodule(name).parameters():
+                parameter.data.mul_(scale)
+        return model.with_model(copy)
 
     def measure_precision(self, plan: PrecisionPlan, needed: float = math.inf, to_beat: float = 1.0) -> list[Candidate]:
         """Every layer rounded, and then the most sensitive 1, 2, 4… spared, until the loss or the gain is too small.

@@ -4,7 +4,7 @@ import math
 
 from slimgate.core.base.progress import log
 from slimgate.core.config.loops import RefitConfig
-from slimgate.core.config.recipe import FormConfig, ImportanceConfig, QuantizeConfig, Target
+from slimgate.core.config.recipe import FormConfig, ImportanceConfig, ProbeConfig, QuantizeConfig, Target
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.frontier import LEAST_GAIN, Candidate, Frontier
 from slimgate.core.measure.latency_profile import LatencyProfile
@@ -15,6 +15,7 @@ from slimgate.core.pruning.planner import UNTIMED, Planner
 
 _CUTS = 4  # So many lie between the precision alone and the top speed, evenly in ratio.
 _TOP_SPEEDUP, _LEAST_RANGE = 6.3, 2.0
+_BRIEF_PROBES = ProbeConfig(pairs=12, attempts=1)  # A cut need not land on any certain speed.
 _USABLE_DROP = 5.0  # In points. Past the top speed, cuts go on only while they lose less.
 
 
@@ -27,8 +28,12 @@ def explore_cuts(
     refit: RefitConfig,
     quantize: QuantizeConfig,
     form: FormConfig,
+    is_timed: bool = True,
 ) -> Frontier:
-    """Adds the teacher itself, and a cut with one refit round at each of several speeds."""
+    """Adds the teacher itself, and a cut with one refit round at each of several speeds.
+
+    Unless the planning `is_timed`, it goes by the cost model alone. Each cut's file is timed either way.
+    """
     precision = profile.precision
     bench = Bench(teacher, data, profile.workload, quantize, frontier.full)
     found = [bench.measure(teacher, frontier.full)]
@@ -39,7 +44,7 @@ def explore_cuts(
         log.warning("%s So nothing is pruned.", why)
         return frontier.with_candidates(found)
 
-    planner = Planner(teacher, bench.feed, profile, form, importance, UNTIMED, refit)
+    planner = Planner(teacher, bench.feed, profile, form, importance, _BRIEF_PROBES if is_timed else UNTIMED, refit)
     reachable = 1 / planner.floor()
     top = min(reachable, max(_TOP_SPEEDUP, _LEAST_RANGE * alone.speedup))
     step = max(LEAST_GAIN, (top / alone.speedup) ** (1 / _CUTS))

@@ -87,7 +87,7 @@ def pick_best(
     for rival in rivals:
         log.info("Trying %s in the student's place.", rival.name)
         planner = Planner(teacher, bench.feed, profile, settings.form, settings.importance, UNTIMED, settings.refit)
-        model = planner.rebuild(rival.form, rival.plan)
+        model = bench.calibrated(planner.rebuild(rival.form, rival.plan))
         how = (settings.quantize, workload.device, settings.exporter, settings.stock)
         shipped, export = export_onnx(teacher, model, data, rival.precision, *how)
         # In fp32 the export scores nothing, and an untrained model has no earlier stage that did.

@@ -74,7 +74,7 @@ STAGES = [
           {"profile": "profile"}, when=_has_gates, nodes="serving"),
     Stage(frontier_stages.explore_cuts, "Cutting at several speeds",
           lambda r, made: (made.teacher, made.data, made.frontier, made.profile, r.importance, r.refit, r.quantize,
-                           r.resolved_form),
+                           r.resolved_form, r.probes.enabled),
           {"frontier": "frontier"}, when=_has_limit_alone, nodes="trials"),
     Stage(frontier_stages.choose_target, "Finding the highest speed-up inside the quality limit",
           lambda r, made: (made.frontier, r.target),

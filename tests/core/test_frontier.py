@@ -1,6 +1,7 @@
 """The questions that targets ask of one list of candidates."""
 
 import pytest
+import torch
 
 from slimgate.core.config.loops import RefitConfig
 from slimgate.core.config.recipe import FormConfig, ImportanceConfig, PruningConfig, QuantizeConfig, Target, Workload
@@ -12,6 +13,7 @@ from slimgate.core.pruning import planner
 from slimgate.core.reports.exploration import Exploration
 from slimgate.core.run.frontier_stages import choose_target, explore_cuts
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.structure.form import Form
 from tests.support import make_data, make_teacher, profile_by_macs
 
 FP32, INT8 = PrecisionPlan(name="fp32"), PrecisionPlan(name="int8")
@@ -77,7 +79,8 @@ def test_each_explored_cut_is_built_again_from_its_recipe_after_importance_was_m
     planner._shared_importance.cache_clear()
     profile = profile_by_macs(teacher, Workload(), FP32, None, PruningConfig(multiple=4))
     importance, refit, form = ImportanceConfig(samples=16), RefitConfig(samples=32), FormConfig(kinds=["rank"])
-    frontier = explore_cuts(teacher, data, Frontier(full=FP32), profile, importance, refit, QuantizeConfig(), form)
+    settings = (importance, refit, QuantizeConfig(), form)
+    frontier = explore_cuts(teacher, data, Frontier(full=FP32), profile, *settings, is_timed=False)
     first, *cuts = Frontier.model_validate_json(frontier.model_dump_json()).candidates
     assert first.is_teacher
     assert len(cuts) == 4
@@ -88,3 +91,15 @@ def test_each_explored_cut_is_built_again_from_its_recipe_after_importance_was_m
     for cut in (cuts[0], cuts[-1]):
         assert bench.measure(again.rebuild(cut.form, cut.plan), FP32).scores.kl == pytest.approx(cut.scores.kl)
     assert len(measured) == 1
+
+
+def test_a_candidate_on_smaller_images_has_its_head_scaled_and_keeps_its_answers(teacher, images):
+    bench = Bench(teacher, make_data(images), Workload(), QuantizeConfig(), FP32)
+    unsure = teacher.formed(Form(image_size=30))
+    with torch.no_grad():
+        for parameter in unsure.model.fc.parameters():
+            parameter.mul_(0.7)
+    before, after = (bench.judge(model.model) for model in (unsure, bench.calibrated(unsure)))
+    assert after.kl < 0.5 * before.kl
+    assert after.agreement == before.agreement
+    assert bench.calibrated(teacher) is teacher

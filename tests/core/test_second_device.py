@@ -251,5 +251,5 @@ def test_the_trials_for_a_quality_limit(subject):
     teacher, data = subject
     profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PRUNING)
     settings = ImportanceConfig(samples=16), REFIT, QUANTIZE, FormConfig(kinds=[])
-    frontier = explore_cuts(teacher, data, Frontier(full=profile.precision), profile, *settings)
+    frontier = explore_cuts(teacher, data, Frontier(full=profile.precision), profile, *settings, is_timed=False)
     assert frontier.candidates[-1].parameters < frontier.candidates[0].parameters

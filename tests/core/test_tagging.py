@@ -144,7 +144,8 @@ def test_the_recipe_names_the_tags_of_a_new_head_where_the_data_has_numbers(tmp_
 @pytest.mark.parametrize("kind", ["bert", "distilbert"])
 def test_the_whole_job_trains_a_head_and_keeps_what_it_learnt(tmp_path, data, kind):
     model = save_tagger(tmp_path / "model", ["O", "B-PER", "I-PER"], kind)
-    settings = {"workload.sequence_length": LENGTH, "train_teacher.steps": 60}
+    # A random model knows only the positions that it is trained on here, so it must not read longer windows.
+    settings = {"workload.sequence_length": LENGTH, "model.max_length": LENGTH, "train_teacher.steps": 60}
     settings |= GATED | {"target.speedup": 1.1, "probes.enabled": False} if kind == "bert" else PLAIN
     result = run_whole(model, data, tmp_path / "out", "entity F1", settings)
     assert result.report.teacher.score > 95

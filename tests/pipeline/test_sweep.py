@@ -101,9 +101,10 @@ def test_the_runs_sit_under_one_parent_and_move_no_alias(project, cli, monkeypat
 
 
 def test_the_ui_shows_the_sweep_its_plot_and_a_report(project):
-    runs, parent = f"{project.uri}/#/experiments/1/runs", project.summary["mlflow_run_id"]
+    address = project.uri.replace(f"me:{PASSWORD}@", "")  # A browser's scripts may not fetch from one with a password.
+    runs, parent = f"{address}/#/experiments/1/runs", project.summary["mlflow_run_id"]
     with open_page() as page:
-        page.goto(f"{project.uri}/{view_path('1')}")
+        page.goto(f"{address}/{view_path('1')}")
         row = page.get_by_role("row").filter(has=page.locator(f"a[href*='{parent}']"))
         row.get_by_role("button").first.click()
         for target in ("1.2x", "1.4x", "1.6x"):
