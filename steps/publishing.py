@@ -18,7 +18,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.scores import Evaluation
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.reports.pick import Pick, what_ships
-from slimgate.core.reports.report import CUT, TEACHER, Report, build_report
+from slimgate.core.reports.report import CUT, EXPORT, TEACHER, Report, build_report
 from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
@@ -81,6 +81,8 @@ def publish(
         recipe.target, shipped, precision, pruned_timing, timing, evaluation, stages, profile, throughput, pick
     )
     shipped = what_ships(shipped, pick)
+    if pick and pick.decision.replacement:
+        stages[EXPORT] = pick.decision.replacement.export
     lineage = {
         "slimgate.teacher": source.origin.id,
         tags.TEACHER: source.weights_sha256 or "random weights",

@@ -4,7 +4,8 @@ from zenml.client import Client
 
 from slimgate.core.base.errors import Fault, InputError
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.reports.report import SEARCH
+from slimgate.core.reports.pick import what_ships
+from slimgate.core.reports.report import EXPORT, SEARCH
 from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.export import export_onnx, for_users
 from slimgate.steps.tracking import tags
@@ -30,7 +31,8 @@ def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:
             raise InputError(
                 f"That model is built by {architecture.name}. If you trust that, give it as --architecture."
             )
-        bundle: Bundle = stored[stage].load()
+        pick = outputs["pick"].load() if stage == EXPORT and "pick" in outputs else None
+        bundle = what_ships(stored[stage].load(), pick)
     except Fault as error:
         raise Fault(f"The model after {stage} is gone or damaged: `slimgate gc` frees those of old runs.") from error
     return bundle if bundle.onnx else for_users(export_onnx(bundle))

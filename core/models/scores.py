@@ -86,7 +86,8 @@ class Evaluation(Record):
     @property
     def likely_drop(self) -> float:
         """The steady estimate of the largest drop, unless the labels prove that more is lost."""
-        proven = self.drop_interval[0] if self.drop_interval else self.drop
+        # Without labels, every changed answer counts as lost, however unsure the teacher was.
+        proven = self.drop_interval[0] if self.drop_interval and self.student.metric != AGREEMENT else self.drop
         return max([self.expected_drop, proven, *(score.drop for score in self.further)])
 
     @property

@@ -50,6 +50,11 @@ def choose_precision(
         return math.log2(useful) - damage / bench.price
 
     usable = list(filter(is_usable, frontier.candidates))
+    last_of_each = {candidate.precision.name: candidate for candidate in frontier.candidates}
+    for last in last_of_each.values():
+        if is_gain(last.speedup) and not last.keeps_limit(target):
+            usable += filter(is_usable, bench.spare_more(last.precision, target))
+
     for candidate in sorted(usable, key=lambda candidate: candidate.scores.kl):
         if candidate.scores.is_negligible and _surely_reaches(bench, candidate, needed):
             return _chosen(candidate, is_enough=True)
@@ -57,7 +62,7 @@ def choose_precision(
     for plan in frontier.postponed:
         to_beat = 2 ** max([0.0, *map(worth, usable)])
         if to_beat < needed:
-            usable += filter(is_usable, bench.measure_precision(plan, needed, to_beat))
+            usable += filter(is_usable, bench.measure_precision(plan, needed, to_beat, target))
 
     best = max(usable, key=worth, default=None)
     if best is None or (is_free and worth(best) <= 0):

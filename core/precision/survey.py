@@ -7,7 +7,7 @@ from typing import cast
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, QuantizeConfig, Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.frontier import LEAST_GAIN, Candidate, Frontier, is_gain
@@ -121,7 +121,9 @@ class Bench:
                 parameter.data.mul_(scale)
         return model.with_model(copy)
 
-    def measure_precision(self, plan: PrecisionPlan, needed: float = math.inf, to_beat: float = 1.0) -> list[Candidate]:
+    def measure_precision(
+        self, plan: PrecisionPlan, needed: float = math.inf, to_beat: float = 1.0, limits: Target | None = None
+    ) -> list[Candidate]:
         """Every layer rounded, and then the most sensitive 1, 2, 4… spared, until the loss or the gain is too small.
 
         In w4, no more layers get 4 bits than the `needed` speed-up takes.
@@ -131,16 +133,25 @@ class Bench:
         if plan.packs and not is_gain((speedup := self.draft_speedup(plan)) / to_beat):
             log.info("%s runs at %.2f×, which does not pay.", plan.name, speedup)
             return []
+        return self._measure_until_close(self._variants(plan, needed), limits)
+
+    def spare_more(self, plan: PrecisionPlan, limits: Target) -> list[Candidate]:
+        """Goes on where the survey stopped, which knew of no quality limit."""
+        further = (x for x in self._spared(plan) if len(x.float_layers) > len(plan.float_layers))
+        return self._measure_until_close(further, limits)
+
+    def _measure_until_close(self, variants: Iterator[PrecisionPlan], limits: Target | None) -> list[Candidate]:
         found = []
-        for variant in self._variants(plan, needed):
+        for variant in variants:
             try:
                 candidate = self.measure(self._teacher, variant)
             except FloatingPointError:
-                log.info("%s overflows with %d layers in float.", plan.name, len(variant.float_layers))
+                log.info("%s overflows with %d layers in float.", variant.name, len(variant.float_layers))
                 continue
             found.append(candidate)
             is_close = candidate.scores.is_negligible or candidate.scores.kl < _SMALL_DAMAGE * self.price
-            if is_close or not is_gain(candidate.speedup):
+            is_allowed = limits is None or candidate.keeps_limit(limits)
+            if (is_close and is_allowed) or not is_gain(candidate.speedup):
                 break
         return found
 
@@ -150,6 +161,9 @@ class Bench:
             damage = measure_sensitivity(self._teacher, plan.name, self.feed)
             plan = choose_bits(plan, damage, sizes, self.draft_speedup, LEAST_GAIN * needed, self.price)
         yield plan
+        yield from self._spared(plan)
+
+    def _spared(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
         # These precisions have no way to spare a layer, and a module is cast as a whole.
         if plan.name in (*WEIGHTS_ONLY, "bf16") or find_runtime(self._workload.runtime).runs_module:
             return

@@ -222,6 +222,7 @@ def build_report(
         shipped, precision = what_ships(shipped, pick), replacement.precision
         benchmark, evaluation = replacement.timing, replacement.evaluation
         lineage = {TEACHER: journals[TEACHER], EXPORT: replacement.export}
+        journals = journals | lineage
     measured = [*(pick.decision.shortcuts if pick else []), *filter(None, [precision.alone])]
     shortcuts = sorted({shortcut.name: shortcut for shortcut in measured}.values(), key=lambda x: x.speedup)
     plan, structure = shipped.spec.plan, shipped.structure

@@ -16,6 +16,7 @@ from slimgate.core.pruning.planner import UNTIMED, Planner
 _CUTS = 4  # So many lie between the precision alone and the top speed, evenly in ratio.
 _TOP_SPEEDUP, _LEAST_RANGE = 6.3, 2.0
 _BRIEF_PROBES = ProbeConfig(pairs=12, attempts=1)  # A cut need not land on any certain speed.
+_SHY_OF_FLOOR = 0.9  # An aim at the smallest allowed model's own speed could be out of reach by noise.
 _USABLE_DROP = 5.0  # In points. Past the top speed, cuts go on only while they lose less.
 
 
@@ -57,9 +58,11 @@ def explore_cuts(
     return frontier.with_candidates(found)
 
 
-def choose_target(frontier: Frontier, limits: Target) -> Target:
+def choose_target(frontier: Frontier, profile: LatencyProfile, limits: Target) -> Target:
     """The speed-up at which an untrained cut would reach the quality limit. All that training wins back is margin."""
-    speedup = frontier.speedup_inside(limits)
+    # The student is pruned in one precision, so what the others gain says nothing of it.
+    alike = [x for x in frontier.candidates if x.is_teacher or x.precision.digest == profile.precision.digest]
+    speedup = min(Frontier(full=frontier.full, candidates=alike).speedup_inside(limits), _SHY_OF_FLOOR / profile.floor)
     unpruned = [x.speedup for x in frontier.candidates if x.is_unpruned and x.keeps_limit(limits)]
     if speedup < LEAST_GAIN * max([1.0, *unpruned]):
         log.info("No cut keeps the limit, so nothing is pruned.")

@@ -76,9 +76,13 @@ def pick_best(
     target, workload, precision = settings.target, settings.workload, profile.precision
     bench = Bench(teacher, data, workload, settings.quantize, frontier.full)
     frontier = frontier.with_candidates([bench.measure(teacher.formed(form), precision) for form in gated.rivals])
+    needed = _needed_speedup(target, timing)
+    if needed and not student.is_whole:  # A postponed precision that lost to pruning on paper now meets the result.
+        for plan in (plan for plan in frontier.postponed if plan.name != precision.name):
+            frontier = frontier.with_candidates(bench.measure_precision(plan, needed, needed, target))
     shortcuts = [candidate.as_shortcut() for candidate in frontier.candidates if not candidate.is_teacher]
 
-    rivals = [x for x in _promising(frontier, settings, timing) if not _is_same_file(x, student, precision)]
+    rivals = [x for x in _promising(frontier, settings, needed) if not _is_same_file(x, student, precision)]
     missed = missed_targets(target, student, precision, timing, evaluation)
     if rivals and not missed:
         own = bench.judge.score_file(student, workload.runtime, workload.device)
@@ -107,16 +111,18 @@ def pick_best(
     return Pick(Decision(shortcuts=shortcuts))
 
 
-def _promising(frontier: Frontier, settings: PickSettings, timing: Benchmark) -> list[Candidate]:
+def _needed_speedup(target: Target, timing: Benchmark) -> float | None:
+    """None for a quality limit alone."""
+    return timing.teacher.latency_ms(timing.workload) / target.latency_ms if target.latency_ms else target.speedup
+
+
+def _promising(frontier: Frontier, settings: PickSettings, needed: float | None) -> list[Candidate]:
     """Those that meet the target by their own measurements, from the best."""
     target = settings.target
     allowed = [x for x in frontier.candidates if settings.precision in ("auto", x.precision.name)]
     inside = [candidate for candidate in allowed if candidate.keeps_limit(target)]
-    if not target.limits_latency:
+    if needed is None:
         return sorted(inside, key=lambda candidate: -candidate.speedup)
-    teacher_ms = timing.teacher.latency_ms(timing.workload)
-    needed = teacher_ms / target.latency_ms if target.latency_ms else target.speedup
-    assert needed is not None
     return sorted((x for x in inside if x.speedup >= needed), key=lambda candidate: candidate.scores.kl)
 
 

@@ -77,7 +77,7 @@ STAGES = [
                            r.resolved_form, r.probes.enabled),
           {"frontier": "frontier"}, when=_has_limit_alone, nodes="trials"),
     Stage(frontier_stages.choose_target, "Finding the highest speed-up inside the quality limit",
-          lambda r, made: (made.frontier, r.target),
+          lambda r, made: (made.frontier, made.profile, r.target),
           {"target": "chosen_target"}, when=_has_limit_alone, nodes="any"),
     Stage(cut_stages.build_gated_student, "Building the gated student",
           lambda r, made: (made.teacher, made.data, made.profile, made.target, r.importance, r.resolved_form, r.probes,

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from slimgate.core.config.recipe import Recipe
     from slimgate.core.reports.exploration import Exploration
 
-# A recipe's own target and budget play no part. A limit that every model keeps asks for the whole frontier.
-_UNSET = ("target.speedup", "target.latency_ms", "target.max_perplexity_rise", "time_budget")
+# A recipe's own target, budget and ways of training play no part.
+# A limit that every model keeps asks for the whole frontier.
+_UNSET = ("target.speedup", "target.latency_ms", "target.max_perplexity_rise", "time_budget", "sparsity", "masked")
 _NO_TARGET = dict.fromkeys(_UNSET) | {"target.max_drop": 99}
 
 
@@ -51,7 +52,7 @@ def _read_recipe(arguments: argparse.Namespace) -> "Recipe":
 
     given = options.read_flags(arguments, options.SOURCE_FLAGS | {"precision": "precision"})
     given |= options.read_set_option(arguments)
-    if idle := [key for key in given if key in _NO_TARGET]:
+    if idle := [key for key in given if key in _NO_TARGET or key.partition(".")[0] in _UNSET]:
         raise InputError(f"explore measures the whole frontier, so it takes no {idle[0]}. `slimgate run` does.")
     recipe = load_recipe(arguments.recipe, given | _NO_TARGET)
     if recipe.plain.enabled:

@@ -1,5 +1,7 @@
 """The questions that targets ask of one list of candidates."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -35,6 +37,11 @@ BEATEN, FASTER, FASTEST = candidate(3, 0.1, 0.5), candidate(4, 2.2, 0.2), candid
 FRONTIER = Frontier(full=FP32, candidates=[FASTEST, BEATEN, TEACHER, FASTER, ALONE])
 
 
+def aim(candidates, precision, limit, floor=0.05):
+    profile = SimpleNamespace(precision=precision, floor=floor)
+    return choose_target(Frontier(full=FP32, candidates=candidates), profile, Target(max_drop=limit)).speedup
+
+
 def test_a_lucky_score_does_not_put_a_candidate_on_the_frontier():
     assert FRONTIER.undominated() == [TEACHER, ALONE, FASTER, FASTEST]
     points = Exploration.of(FRONTIER).frontier
@@ -50,8 +57,20 @@ def test_a_lucky_score_does_not_put_a_candidate_on_the_frontier():
 )
 def test_a_limit_aims_between_the_candidates_on_either_side_of_it(limit, speedup):
     """A speed-up of 1 prunes nothing, and so leaves the precision alone."""
-    frontier = Frontier(full=FP32, candidates=[TEACHER, ALONE, FASTER, FASTEST][: 1 if limit == 0.1 else None])
-    assert choose_target(frontier, Target(max_drop=limit)).speedup == pytest.approx(speedup)
+    assert aim([TEACHER, ALONE, FASTER, FASTEST], INT8, limit) == pytest.approx(speedup)
+
+
+def test_the_aim_goes_by_the_precision_that_is_pruned_and_stays_within_reach():
+    harmful_int8, cut_in_fp32 = candidate(2.5, 3, 0.05, is_cut=False), candidate(1.6, 8, 0.3, FP32)
+    assert aim([TEACHER, harmful_int8, cut_in_fp32], FP32, limit=2) == pytest.approx(1.6**0.25)
+    assert 4 < aim([TEACHER, ALONE, FASTEST], INT8, limit=50, floor=0.2) < 5
+
+
+def test_without_labels_the_loss_is_the_disagreement_that_the_verdict_will_count():
+    agreeing = Quality(metric="agreement", score=100)
+    steady = {"expected_drop": 0.2, "drop_interval": (1.4, 6.0)}
+    found = Evaluation(samples=200, teacher=agreeing, student=agreeing, agreement=0.97, kl=0.01, **steady)
+    assert found.likely_drop == pytest.approx(3)
 
 
 @pytest.mark.parametrize(

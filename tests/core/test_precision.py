@@ -153,3 +153,15 @@ def test_a_layer_with_outliers_stays_in_float(images, measured):
     assert rank_sensitivity(teacher, "int8", feed)[0] == "blocks.1.mlp.fc2"
     plan = choose(teacher, feed, config=QuantizeConfig(samples=16, kl_per_doubling=0.01))
     assert (plan.name, plan.float_layers) == ("int8", ["blocks.1.mlp.fc2"])
+
+
+def test_more_layers_are_spared_until_a_tight_limit_holds(teacher, feed, measured, monkeypatch):
+    drops = iter([0.4, 0.3, 0.1])
+
+    def score_file(*_):
+        likeness = {"agreement": 1, "kl": 0.001, "expected_drop": next(drops)}
+        return Evaluation(samples=100, teacher=Quality(), student=Quality(), **likeness)
+
+    monkeypatch.setattr("slimgate.core.measure.evaluation.Judge.score_file", score_file)
+    monkeypatch.setattr("slimgate.core.precision.survey.rank_sensitivity", lambda *_: ["fc", "conv1", "layer1.0.conv1"])
+    assert choose(teacher, feed, target=Target(speedup=3, max_drop=0.2)).float_layers == ["fc", "conv1"]

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from slimgate.core import load
-from tests.pipeline.project import Project, patched, ran
+from tests.pipeline.project import SLIMGATE, Project, patched, ran
 
 pytestmark = pytest.mark.slow
 
@@ -37,4 +37,7 @@ def test_a_run_finds_the_frontier_in_the_cache_and_ships_a_point_of_it_if_its_st
     assert "missed the target: the quality dropped" in report["shortcut_warning"]
     assert report["student"]["accuracy"] >= report["teacher"]["accuracy"] - 0.2
     assert load(tmp_path / "out").head.bias[0] < 100
+    assert report["stages"]["export"]["accuracy"] == report["history"][-1]["after"]["accuracy"] > 0.5
+    assert project.call([SLIMGATE, "fetch", report["mlflow_run_id"], "export", "--out", "fetched"]) == 0, project.output
+    assert (tmp_path / "fetched/model.onnx").read_bytes() == (tmp_path / "out/model.onnx").read_bytes()
     assert report["promotion"]["decision"] == "promoted"
