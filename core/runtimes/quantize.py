@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import nn
 
 from slimgate.core.base.hardware import cpu_features
@@ -55,14 +55,9 @@ class PrecisionPlan(Record):
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
     alone: Shortcut | None = None  # What the unpruned teacher measured in this precision.
     is_enough: bool = False  # Whether that meets the target, so that nothing is pruned.
+    reserve: "PrecisionPlan | None" = None  # Only the stored plans of afbd41d have such a second choice.
     tuning: Tuning = USUAL
     baseline: Tuning = USUAL  # That of the teacher in fp32, which is chosen with the same care.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, stored: Any) -> Any:
-        """Plans of afbd41d name a second choice, which is now a candidate of the frontier."""
-        return {key: value for key, value in stored.items() if key != "reserve"} if isinstance(stored, dict) else stored
 
     @classmethod
     def full(cls, workload: Workload, teacher: Bundle) -> "PrecisionPlan":

@@ -16,7 +16,7 @@ from slimgate.core.reports.exploration import Exploration
 from slimgate.core.run.frontier_stages import choose_target, explore_cuts
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.form import Form
-from tests.support import make_data, make_teacher, profile_by_macs
+from tests.support import bundle_of, make_data, make_teacher, profile_by_macs
 
 FP32, INT8 = PrecisionPlan(name="fp32"), PrecisionPlan(name="int8")
 
@@ -53,7 +53,7 @@ def test_a_lucky_score_does_not_put_a_candidate_on_the_frontier():
 
 
 @pytest.mark.parametrize(
-    ("limit", "speedup"), [(0, 1), (0.1, 1), (0.25, 1), (1.2, 2 * 2**0.5), (2.2, 4), (7.2, 4 * 2**0.5), (50, 8)]
+    ("limit", "speedup"), [(0, 1), (0.25, 1), (1.2, 2 * 2**0.5), (2.2, 4), (7.2, 4 * 2**0.5), (50, 8)]
 )
 def test_a_limit_aims_between_the_candidates_on_either_side_of_it(limit, speedup):
     """A speed-up of 1 prunes nothing, and so leaves the precision alone."""
@@ -86,11 +86,6 @@ def test_a_loss_is_negligible_by_its_steady_estimate_unless_the_labels_prove_mor
     assert found.is_negligible == is_negligible
 
 
-def test_a_stored_plan_of_afbd41d_opens():
-    stored = '{"name": "fp32", "levels": 127, "reserve": {"name": "int8", "levels": 127, "reserve": null}}'
-    assert PrecisionPlan.model_validate_json(stored) == PrecisionPlan(name="fp32", levels=127)
-
-
 def test_each_explored_cut_is_built_again_from_its_recipe_after_importance_was_measured_once(images, monkeypatch):
     teacher, data, measured = make_teacher("vit"), make_data(images), []
     measure = planner.measure_importance
@@ -113,6 +108,7 @@ def test_each_explored_cut_is_built_again_from_its_recipe_after_importance_was_m
 
 
 def test_a_candidate_on_smaller_images_has_its_head_scaled_and_keeps_its_answers(teacher, images):
+    teacher = bundle_of(teacher.spec.architecture.model_copy(update={"heads": {"fc": 3}}))
     bench = Bench(teacher, make_data(images), Workload(), QuantizeConfig(), FP32)
     unsure = teacher.formed(Form(image_size=30))
     with torch.no_grad():

@@ -153,7 +153,7 @@ def test_bad_input_inside_a_step_is_one_message_and_exit_2(project):
 @pytest.mark.slow
 def test_the_default_precision_runs_to_the_end(project):
     report = project.run(precision="auto")
-    assert "int8 runs at" in project.output
+    assert "int8 alone: " in project.output
     assert (report["precision"] == "int8") == (b"Quantize" in (project.folder / "out" / "model.onnx").read_bytes())
     assert report["student"]["accuracy"] > 0.8
 
@@ -173,7 +173,7 @@ benchmark.time_against = lambda *given: spoilt() if given[-1] == 14 else usual(*
     assert project.output.splitlines()[-1].startswith("slimgate: The timing is withheld")
     after = project.mlflow.get_registered_model("colours")
     assert (after.aliases, after.latest_versions) == (before.aliases, before.latest_versions)
-    assert ran(project.run(**{"benchmark.pairs": 14})) == {"benchmark"}
+    assert ran(project.run(**{"benchmark.pairs": 14})) == {"benchmark", "pick_best"}
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_what_the_users_code_prints_is_redacted(cli, monkeypatch):
         print("Logging in with", os.environ["SOME_TOKEN"])
         raise Withheld
 
-    monkeypatch.setenv("SOME_TOKEN", "hunter2")
+    monkeypatch.setenv("SOME_TOKEN", "hunter2-token")
     monkeypatch.setattr(run, "read_recipe", talk)
     assert cli("run", "quickstart")[1] == "Logging in with ***\n"
 
