@@ -1,6 +1,7 @@
 """A student of another form, under a time budget, from the command line to the registry."""
 
 import json
+import re
 
 import mlflow
 import numpy as np
@@ -27,7 +28,7 @@ def test_a_budgeted_run_registers_a_student_that_takes_the_teachers_input(tmp_pa
     assert report["form"]["image_size"] or report["form"]["tokens"]
     assert report["steps"]["plan_effort"] == "ran"
     assert "min left)" in project.output
-    assert "px alone" in project.output
+    assert re.search(r"fp32, \d+ px: \d", project.output)
     assert report["student"]["accuracy"] > 0.8
     assert json.loads((tmp_path / "out" / "manifest.json").read_text())["format_version"] == 3
 
