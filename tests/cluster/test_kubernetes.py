@@ -172,7 +172,7 @@ def test_a_tick_picks_up_new_data_and_a_new_teacher_and_deleting_leaves_nothing(
     assert (cron["spec"]["concurrencyPolicy"], cron["spec"]["timeZone"]) == ("Forbid", "Etc/UTC")
 
     wait_for("a second tick", lambda: len(by_step(team.nodes.pods[before:]).get("fingerprint", ())) == 2, 400)
-    assert by_step(team.nodes.pods[before:]).keys() == {None, "load_teacher", "evaluate", *NEVER_CACHED}
+    assert by_step(team.nodes.pods[before:]).keys() == {None, "load_teacher", "evaluate", "pick_best", *NEVER_CACHED}
     assert team.call("schedule", "delete", "often", "--on", "prod")[0] == 0
     second, first = team.runs()[:2]
     assert (first.info.status, first.data.tags["slimgate.teacher"]) == ("FINISHED", "models:/teacher/2")
