@@ -38,6 +38,8 @@ def _add_stages(recipe: Recipe, stages: list[Stage]) -> tuple[Made, Any, str]:
         keys = {"code": code} | ({"hardware": hardware} if stage.nodes == "serving" else {})
         if stage.files_of and names_files(recipe, stage.files_of):
             keys["files"] = getattr(made, f"{stage.files_of}_files")
+        if stage.ends_at_deadline and recipe.time_budget:
+            keys["time_budget"] = recipe.time_budget
         # One step at a time, which keeps other work off the machine while a model is timed.
         stage.keep(STEPS[stage.name](**stage.arguments(recipe, made), **keys, after=previous), made)
         previous = stage.name

@@ -1,7 +1,7 @@
 """One ZenML step for each row of `core/run/table.py`, with its function's name, parameters and types.
 
 ZenML's cache key covers a step's inputs and its own source, but not the code that it calls, the machine or the user's
-files. So steps also take `code`, `hardware` and `files`, without reading them.
+files. So steps also take `code`, `hardware`, `files` and `time_budget`, without reading them.
 """
 
 import inspect
@@ -25,7 +25,7 @@ from slimgate.core.toolbox.checks import Digest
 from slimgate.steps import materializers  # The import registers them.
 from slimgate.steps.boundary import step_boundary
 from slimgate.steps.cache_volume import check_cache_volume
-from slimgate.steps.checkpoints import checkpoint
+from slimgate.steps.checkpoints import TIME_BUDGET, checkpoint
 from slimgate.steps.code import Code
 from slimgate.steps.teachers import find_again, locate
 
@@ -62,6 +62,8 @@ def _signature_of(stage: Stage) -> Signature:
     keys = [Parameter("code", Parameter.POSITIONAL_OR_KEYWORD, annotation=Code)]
     keys += [keys[0].replace(name="hardware", annotation=Hardware)] if stage.nodes == "serving" else []
     keys += [keys[0].replace(name="files", annotation=Digest | None, default=None)] if stage.files_of else []
+    if stage.ends_at_deadline:
+        keys.append(keys[0].replace(name=TIME_BUDGET, annotation=float | None, default=None))
     parameters = [x for x in (*own.parameters.values(), *keys) if x.name != "checkpoint"]
     parameters.sort(key=lambda parameter: parameter.default is not Parameter.empty)
     kinds = get_args(own.return_annotation) or [own.return_annotation]
@@ -74,7 +76,8 @@ def _step_of(stage: Stage) -> BaseStep:
 
     def entrypoint(**inputs: Any) -> Any:
         clock = inputs["data"].clock if "data" in inputs else None
-        heading(stage.title.format(**inputs) + (f" ({clock})" if clock else ""))
+        if not stage.is_idle(inputs):
+            heading(stage.title.format(**inputs) + (f" ({clock})" if clock else ""))
         with step_boundary():
             inputs |= {name: find_again(value) for name, value in inputs.items() if isinstance(value, TeacherSource)}
             with checkpoint() if "checkpoint" in own.parameters else nullcontext() as path:

@@ -47,8 +47,10 @@ def track(items: Counted[Item], label: str) -> Iterator[Item]:
         for done, item in enumerate(items, start=1):
             yield item
             before, quarters = quarters, max(quarters, done * 4 // len(items))
-            if quarters > before and time.monotonic() - start > _WORTH_A_LINE:
-                log.info("%s: %d of %d", label, done, len(items))
+            spent = time.monotonic() - start
+            if quarters > before and spent > _WORTH_A_LINE and done < len(items):
+                left = tqdm.format_interval(spent * (len(items) - done) / done)
+                log.info("%s: %d of %d, about %s left", label, done, len(items), left)
 
 
 @contextmanager

@@ -21,6 +21,10 @@ class LoopConfig(Section):
     mixed_precision: Literal["auto", "bf16", "fp16", "off"] = "auto"
     checkpoint_every: PositiveInt = 100
 
+    @property
+    def has_automatic_length(self) -> bool:
+        return self.steps == "auto" and self.epochs is None
+
     @model_validator(mode="after")
     def _parts_are_not_empty(self) -> Self:
         if self.batch_size != "auto" and self.accumulation > self.batch_size:
@@ -78,7 +82,7 @@ class FinetuneConfig(LoopConfig):
     label_loss: NonNegativeFloat | Auto = "auto"
     whiten: bool = True
     batchnorm: Literal["frozen", "recalibrate"] = "frozen"
-    validate_every: PositiveInt = 250
+    validate_every: Count = "auto"
     shard: bool | Auto = "auto"
 
     def lasting(self, steps: int) -> "FinetuneConfig":

@@ -58,6 +58,8 @@ class TrainingData(Record):
     mixed_precision: str = "auto"  # Of the passes outside the training loops, which each have their own.
     unlike_text: bool = False  # Whether a text model also sees made-up text that is unlike the training text.
     clock: Clock | None = None
+    # The time budget has no room for pruning or training, so only a lower precision and smaller images are tried.
+    shortcuts_only: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
 
     @property
     def classes(self) -> list[str]:
@@ -65,5 +67,6 @@ class TrainingData(Record):
 
     @property
     def digest(self) -> str:
-        settings = self.model_dump_json(exclude={"train": True, "holdout": True, "clock": {"started", "reserved"}})
+        """The clock is left out, so that runs with any time budget, or none, share what they have measured."""
+        settings = self.model_copy(update={"clock": None}).model_dump_json(exclude={"train", "holdout"})
         return hash_parts([self.train.digest, self.holdout.digest, settings])

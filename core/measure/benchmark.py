@@ -92,6 +92,7 @@ def benchmark(
             "%d nodes fell back to the CPU, such as %s. The timing includes their copies.", len(nodes), nodes[0]
         )
     shares = np.linspace(0, 1, min(comparison.baseline.size, _LATENCIES_KEPT))
+    peaks: dict[int, int] = {}
 
     def performance(exported: Bundle, role: str) -> Performance:
         milliseconds = getattr(comparison, role)
@@ -100,7 +101,8 @@ def benchmark(
             exported.save(Path(folder))
             assert exported.onnx is not None
             size = Path(folder, WEIGHTS).stat().st_size if runtime.runs_module else exported.onnx.size
-            memory = peak_memory(Path(folder), workload, example)
+            if id(exported) not in peaks:  # Each takes a new process, and an unpruned student is the baseline itself.
+                peaks[id(exported)] = peak_memory(Path(folder), workload, example)
         medians: dict[str, Any] = {
             f"{phase}_ms": float(np.median(getattr(timed, role))) for phase, timed in phases.items()
         }
@@ -109,7 +111,7 @@ def benchmark(
             p95_ms=p95,
             spread_ms=high - low,
             samples_per_second=1000 * workload.batch_size / milliseconds.mean(),
-            peak_memory_bytes=memory,
+            peak_memory_bytes=peaks[id(exported)],
             size_bytes=size,
             parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
             macs=count_macs(

@@ -3,14 +3,17 @@
 from functools import cached_property, partial
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import nn
 
 from slimgate.core.base.hardware import yield_gpu_memory
 from slimgate.core.base.progress import track
 from slimgate.core.base.threads import FollowingSession
-from slimgate.core.data.batch import Inputs, Reader
+from slimgate.core.data.batch import IMAGES, Inputs, Reader
 from slimgate.core.data.dataset import Split
+from slimgate.core.data.hard_views import zoom_out
+from slimgate.core.data.images import Preprocessing
 from slimgate.core.measure.reporting_sets import ReportingSets, labelled_for
 from slimgate.core.measure.varied_text import kept_on_varied_text
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
@@ -23,6 +26,7 @@ from slimgate.core.runtimes.runtime import find_runtime
 
 _CPU_BATCH = 4  # More leaves the cache, which is slower, and grows the memory that a session keeps.
 _UNLIKE_BATCHES = 6
+_HARD_VIEW_EVERY = 3  # Of the held-out batches.
 _SCALES = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.4)
 
 
@@ -99,9 +103,12 @@ def open_predictor(exported: Bundle | Stored, runtime: str, device: str, batch_s
 class Judge:
     """Scores candidates on held-out training data."""
 
-    def __init__(self, teacher: Bundle, feed: Feed) -> None:
+    def __init__(self, teacher: Bundle, feed: Feed, hard_views: bool = False) -> None:
+        """With `hard_views`, a part of an image model's `distance` is taken on images that are zoomed out."""
         self._teacher, self._feed, self._labels = teacher, feed, teacher.spec.labels
         self._expected = held_out_logits(teacher, feed)
+        may_zoom = isinstance(teacher.spec.preprocessing, Preprocessing) and feed.data.augment.min_crop < 1
+        self._has_hard_views = hard_views and may_zoom
 
     def __call__(self, model: nn.Module) -> Evaluation:
         with evaluating(model):
@@ -116,8 +123,8 @@ class Judge:
         totals, task, counts = dict.fromkeys(_SCALES, 0.0), self._feed.task, []
         expected = (logits for logits, _ in self._expected)
 
-        def predictor(inputs: Inputs) -> torch.Tensor:
-            rows, wanted = infer(model, inputs, self._feed).compute(), next(expected).compute()
+        def compare(inputs: Inputs, wanted: torch.Tensor) -> torch.Tensor:
+            rows = infer(model, inputs, self._feed).compute()
             # Only a head, whose outputs have labels, can take up a factor.
             for scale in totals if inputs.mask is None and self._labels else [1.0]:
                 totals[scale] += float(task.divergence(scale * rows, wanted, 1.0)) * len(rows)
@@ -125,7 +132,9 @@ class Judge:
             return rows
 
         with evaluating(model):
-            evaluation = self._score(predictor)
+            evaluation = self._score(lambda inputs: compare(inputs, next(expected).compute()))
+            for inputs, wanted in self._hard_views if self._has_hard_views else ():
+                compare(inputs, wanted)
             distance, share = min(filter(None, totals.values()), default=0.0) / sum(counts), self._feed.unlike_share
             if share:
                 distance = (1 - share) * distance + share * self._distance_on_unlike_text(model)
@@ -135,6 +144,18 @@ class Judge:
         feed = self._feed
         found = [feed.task.divergence(infer(model, x, feed).compute(), rows, 1.0) for x, rows in self._unlike_text]
         return float(torch.stack(found).mean())
+
+    @cached_property
+    def _hard_views(self) -> list[tuple[Inputs, torch.Tensor]]:
+        """Some of the held-out images, zoomed out, with the teacher's rows."""
+        feed, teacher = self._feed, folded_copy(self._teacher, self._feed.device)
+        rng, views = np.random.default_rng(feed.seed), []
+        with feed.holdout as holdout:
+            for batch in islice(holdout, 0, None, _HARD_VIEW_EVERY):
+                draws = rng.uniform([0.5, 0, 0], 1, (len(batch), 3))  # From the stronger half of the zooms.
+                inputs = Inputs({IMAGES: zoom_out(batch.inputs.tensors[IMAGES], draws)})
+                views.append((inputs, infer(teacher, inputs, feed).compute()))
+        return views
 
     @cached_property
     def _unlike_text(self) -> list[tuple[Inputs, torch.Tensor]]:

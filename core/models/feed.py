@@ -15,6 +15,7 @@ from slimgate.core.base.hardware import pick_device
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import IMAGES, Batch, Batches, Inputs, Order, Reader
 from slimgate.core.data.dataset import Split, TrainingData
+from slimgate.core.data.hard_views import mixup, zoom_out
 from slimgate.core.data.sources import MOST_HELD_OUT
 from slimgate.core.data.tokens import TextReader, Tokenization
 from slimgate.core.models.bundle import Bundle, ModelSpec
@@ -132,12 +133,11 @@ class Feed:
         return Order(indices, [(*stream, 1, position) for position in positions])
 
     def _mix(self, batch: Batch, purpose: str, number: int) -> Batch:
-        """Mixup: each image takes in some of its neighbour. It stays the larger part, and keeps its label."""
-        size, stream, images = len(batch), (self.seed, zlib.crc32(purpose.encode()), 2), batch.inputs.tensors[IMAGES]
-        drawn = [np.random.default_rng((*stream, number * size + index)).uniform(0, 0.5) for index in range(size)]
-        shares = torch.tensor(drawn, dtype=images.dtype).to(images.device, non_blocking=True)
-        neighbours = (torch.arange(size, device=images.device) ^ 1).clamp_max(size - 1)
-        return replace(batch, inputs=Inputs({IMAGES: images.lerp(images[neighbours], shares[:, None, None, None])}))
+        """Every image is zoomed out, by anything from nothing to about a half, and then mixed with its neighbour."""
+        size, stream = len(batch), (self.seed, zlib.crc32(purpose.encode()), 2)
+        draws = np.array([np.random.default_rng((*stream, number * size + index)).random(4) for index in range(size)])
+        images = mixup(zoom_out(batch.inputs.tensors[IMAGES], draws[:, 1:]), draws[:, 0])
+        return replace(batch, inputs=Inputs({IMAGES: images}))
 
 
 @dataclass(frozen=True)

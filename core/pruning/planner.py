@@ -6,6 +6,7 @@ Estimates of damage pick a few candidates. Those are built, timed and judged on 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice, takewhile
 from typing import get_args
 
 import numpy as np
@@ -99,7 +100,8 @@ class Planner:
         self._kinds: Collection[FormKind] = []
         if form is not None:
             self._kinds = get_args(FormKind) if form.kinds == "auto" else form.kinds
-        self._limits, self._judge = Limits(teacher.structure, profile.pruning), Judge(teacher, feed)
+        self._limits = Limits(teacher.structure, profile.pruning)
+        self._judge = Judge(teacher, feed, hard_views="resolution" in self._kinds)
         self._views = Views(teacher, feed, self._judge)
         self._refit = refit.model_copy(update={"rounds": min(1, refit.rounds)})
         self._shares: dict[int | None, float] = {}
@@ -114,28 +116,45 @@ class Planner:
         return min(self._profile.floor, 1 / self._prober(base)(plan, _FEW_PAIRS).speedup_interval()[1])
 
     def choose(self, target: Target, trials: int = _TRIALS) -> Trial:
-        landing = Landing(self._profile.budget(target), self._probes)
-        slower, enough = [_OWN_VIEW], None
-        for size in self._ladder():
-            if self._share(size) <= landing.aim:
-                enough = self._largest_inside(size, slower[-1].form.image_size, landing.aim)
-                break
-            slower.append(self._views[size])
+        """The cheapest ways to the target come first, and one that loses next to nothing ends the search.
 
-        done = [self._try(Mix(enough := self._landed_view(enough, target, landing)), target)] if enough else []
+        1. A smaller image alone.
+        2. Merged tokens, with any image that is too slow alone.
+        3. The mixes with ranks and widths whose estimated damage is least. Only these need the importance.
+        """
+        aim = Landing(self._profile.budget(target), self._probes).aim
+        shrunk = self.shrink_image(target)
+        tried = [shrunk] if shrunk else []
+        views = [_OWN_VIEW, *(self._views[size] for size in self._sizes_too_slow(aim))]
+
         if self._token_offers:
-            alone = min(self._mixes(slower, landing.aim, [NOTHING], [NOTHING]), key=_damage, default=None)
-            if alone and alone.damage < NEGLIGIBLE:
-                done.append(self._try(alone, target))
-        if min((trial.damage for trial in done if trial.reaches), default=np.inf) >= NEGLIGIBLE:
-            done += [self._try(mix, target) for mix in self._promising(slower, landing.aim, trials)]
-        done = [trial for trial in done if trial.reaches]
-        if not done:  # The offers drop no blocks, and the gates do.
-            done = [self._try(Mix(slower[-1], widths=min(self._width_offers, key=lambda x: x.share)), target)]
-        best = min(done, key=_damage) if done[1:] else done[0]
-        rivals = [trial.student.bundle.spec.form for trial in done if not trial.student.logits]
-        best.student = replace(best.student, rivals=[form for form in rivals if form])
+            merged = min(self._mixes(views, aim, [NOTHING], [NOTHING]), key=_damage, default=None)
+            if merged and merged.damage < NEGLIGIBLE:
+                tried.append(self._try(merged, target))
+
+        if not any(trial.reaches and trial.damage < NEGLIGIBLE for trial in tried):
+            tried += [self._try(mix, target) for mix in self._promising(views, aim, trials)]
+
+        reaching = [trial for trial in tried if trial.reaches]
+        if not reaching:  # The offers drop no blocks, and the gates do.
+            narrowest = min(self._width_offers, key=lambda offer: offer.share)
+            reaching = [self._try(Mix(views[-1], widths=narrowest), target)]
+
+        # A trial is cut and judged when its damage is first read, and a lone one needs neither.
+        best = min(reaching, key=_damage) if len(reaching) > 1 else reaching[0]
+        uncut = [trial.student.bundle.spec.form for trial in reaching if not trial.student.logits]
+        best.student = replace(best.student, rivals=[form for form in uncut if form])
         return best
+
+    def shrink_image(self, target: Target) -> Trial | None:
+        """The largest image that meets the target with no other change, if there is one."""
+        landing = Landing(self._profile.budget(target), self._probes)
+        too_slow = self._sizes_too_slow(landing.aim)
+        rung = next(islice(self._ladder(), len(too_slow), None), None)
+        if rung is None:
+            return None
+        view = self._largest_inside(rung, too_slow[-1] if too_slow else None, landing.aim)
+        return self._try(Mix(self._landed_view(view, target, landing)), target)
 
     def rebuild(self, form: Form, plan: Plan) -> Bundle:
         """The untrained cut that a trial with this form and plan has made."""
@@ -144,6 +163,9 @@ class Planner:
 
     def _ladder(self) -> Iterator[int]:
         return self._views.ladder() if "resolution" in self._kinds else iter(())
+
+    def _sizes_too_slow(self, aim: float) -> list[int]:
+        return list(takewhile(lambda size: self._share(size) > aim, self._ladder()))
 
     def _largest_inside(self, inside: int, outside: int | None, aim: float) -> View:
         """Between two rungs. Sizes that the strides do not divide are often worse, so the rung competes too."""
@@ -183,7 +205,10 @@ class Planner:
         ways = [(ranks, widths), (ranks, [NOTHING]), ([NOTHING], widths)]
         ranked = [sorted(self._mixes(views, aim, *way), key=_damage) for way in ways]
         mixes = [*(mix for way in ranked for mix in way[:1]), *ranked[0][1:2]]
-        return list({mix.kind: mix for mix in sorted(mixes, key=_damage, reverse=True)}.values())[::-1][:count]
+        best_of_kind: dict[object, Mix] = {}
+        for mix in sorted(mixes, key=_damage):
+            best_of_kind.setdefault(mix.kind, mix)
+        return list(best_of_kind.values())[:count]
 
     def _try(self, mix: Mix, target: Target) -> Trial:
         landing = Landing(self._profile.budget(target), self._probes)

@@ -73,9 +73,9 @@ def lagrangian_train(
     steps = count_steps(config, feed) if student.logits else 0
     if not steps:
         return student, Journal(summary={"steps": 0})
-    automatic = config.steps == "auto" and config.epochs is None
-    if automatic and steps < _FEWEST_STEPS and student.bundle.spec.form.ranks and student.bundle.structure.has_heads:
-        log.info("The gates keep their first values: a factored transformer gains too little from so short a search.")
+    automatic = config.has_automatic_length
+    if automatic and student.bundle.spec.form.ranks:
+        log.info("The gates keep their first values, since beside factored layers training gains them nothing.")
         return student, Journal(summary={"steps": 0})
     lasting = config.model_copy(update={"steps": max(steps, _FEWEST_STEPS)}) if automatic else config
     search = Search(student, feed, budget, limits, lasting, probe, probe_every)

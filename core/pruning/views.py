@@ -32,6 +32,7 @@ class Views:
         self.finest_step = patches.size if patches else 2
         self._step = patches.size if patches else 2 ** max(1, round(math.log2(self._side / _RUNGS)))
         self._judged: dict[int, View] = {}
+        self._crops = [1.0, _CLOSER]  # As shares of the side.
 
     def ladder(self) -> Iterator[int]:
         """Falling sizes. It ends before the first that the model cannot take."""
@@ -50,12 +51,22 @@ class Views:
         return True
 
     def __getitem__(self, size: int) -> View:
-        """With the better of two crops."""
+        """The first size that is asked for tries both crops, and the others take the one that was better."""
         if size not in self._judged:
-            closer = max(size, 2 * round(_CLOSER * self._side / 2))
-            forms = [Form(image_size=size), *([Form(crop=closer, image_size=size)] if closer < self._side else [])]
-            self._judged[size] = min(map(self._judge_view, forms), key=lambda view: view.damage)
+            views = {share: self._judge_view(self._form(size, share)) for share in self._crops_for(size)}
+            best = min(views, key=lambda share: views[share].damage)
+            self._judged[size] = views[best]
+            if len(views) > 1:
+                self._crops = [best]
         return self._judged[size]
+
+    def _crops_for(self, size: int) -> list[float]:
+        """Without a crop that would cut nothing off."""
+        return [share for share in self._crops if share == 1 or self._form(size, share).crop] or [1.0]
+
+    def _form(self, size: int, share: float) -> Form:
+        crop = max(size, 2 * round(share * self._side / 2))
+        return Form(crop=crop if share < 1 and crop < self._side else None, image_size=size)
 
     def _judge_view(self, form: Form) -> View:
         damage, _ = self._judge.distance(self._teacher.formed(form).working_copy(self._feed.device))

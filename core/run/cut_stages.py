@@ -34,6 +34,8 @@ def build_gated_student(
 ) -> GatedStudent:
     """Without `form`, the student keeps the teacher's. With it, `lagrangian_train` needs its `teacher`."""
     budget = profile.budget(target)
+    if data.shortcuts_only:
+        return _best_shortcut(teacher, data, profile, target, form, probes)
     if profile.precision.is_enough or budget == 1 or _precision_is_enough(teacher, profile, target, probes):
         log.info("The target is met in %s with nothing pruned.", profile.precision.name)
         return GatedStudent(teacher, {}, profile.cost)
@@ -42,6 +44,22 @@ def build_gated_student(
     if budget < profile.floor:
         profile.check_reachable(target, planner.floor())
     return planner.choose(target).student
+
+
+def _best_shortcut(
+    teacher: Bundle,
+    data: TrainingData,
+    profile: LatencyProfile,
+    target: Target,
+    form: FormConfig | None,
+    probes: ProbeConfig,
+) -> GatedStudent:
+    """The largest image that meets the target, or else the teacher as it is. With no cost model, only timings tell."""
+    if probes.enabled and profile.budget(target) < profile.floor:
+        planner = Planner(teacher, Feed(data, teacher), profile, form, ImportanceConfig(), probes, RefitConfig())
+        if trial := planner.shrink_image(target):
+            return trial.student
+    return GatedStudent(teacher, {}, profile.cost)
 
 
 def _precision_is_enough(teacher: Bundle, profile: LatencyProfile, target: Target, probes: ProbeConfig) -> bool:

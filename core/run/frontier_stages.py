@@ -38,9 +38,11 @@ def explore_cuts(
     precision = profile.precision
     bench = Bench(teacher, data, profile.workload, quantize, frontier.full)
     found = [bench.measure(teacher, frontier.full)]
-    alone = next((x for x in (*found, *frontier.candidates) if x.precision.digest == precision.digest), None)
+    alone = next((x for x in (*found, *frontier.candidates) if x.precision.is_like(precision)), None)
     if alone is None:  # The survey had postponed this precision.
         found.append(alone := bench.measure(teacher, precision))
+    if data.shortcuts_only:
+        return frontier.with_candidates(found)
     if why := why_untrainable(teacher.model, bench.feed.device):
         log.warning("%s So nothing is pruned.", why)
         return frontier.with_candidates(found)
@@ -61,7 +63,7 @@ def explore_cuts(
 def choose_target(frontier: Frontier, profile: LatencyProfile, limits: Target) -> Target:
     """The speed-up at which an untrained cut would reach the quality limit. All that training wins back is margin."""
     # The student is pruned in one precision, so what the others gain says nothing of it.
-    alike = [x for x in frontier.candidates if x.is_teacher or x.precision.digest == profile.precision.digest]
+    alike = [x for x in frontier.candidates if x.is_teacher or x.precision.is_like(profile.precision)]
     speedup = min(Frontier(full=frontier.full, candidates=alike).speedup_inside(limits), _SHY_OF_FLOOR / profile.floor)
     unpruned = [x.speedup for x in frontier.candidates if x.is_unpruned and x.keeps_limit(limits)]
     if speedup < LEAST_GAIN * max([1.0, *unpruned]):

@@ -127,8 +127,7 @@ def _promising(frontier: Frontier, settings: PickSettings, needed: float | None)
 
 
 def _is_same_file(candidate: Candidate, student: Bundle, precision: PrecisionPlan) -> bool:
-    is_same_precision = candidate.precision.digest == precision.model_copy(update={"is_enough": False}).digest
-    return is_same_precision and candidate.is_unpruned and student.is_whole
+    return candidate.precision.is_like(precision) and candidate.is_unpruned and student.is_whole
 
 
 def _is_better(rival: Candidate, student: Evaluation, speedup: float, target: Target) -> bool:

@@ -35,6 +35,10 @@ class Stage:
     gpus: Callable[[Recipe], int] = lambda recipe: 1
     cached: bool = True
     files_of: str | None = None  # The section whose files must be in the cache key.
+    # Its result depends on the time budget, and a run with another budget goes on from its last checkpoint.
+    ends_at_deadline: bool = False
+    # Whether it has nothing to do with these arguments. Then its title is not shown.
+    is_idle: Callable[[dict[str, Any]], bool] = lambda given: False
 
     def __post_init__(self) -> None:
         self.name = self.function.__name__

@@ -163,8 +163,10 @@ def kd_finetune(
 ) -> tuple[Bundle, Journal]:
     if masked.mode == "beside":
         return recover(teacher, pruned, Feed(data, teacher), config, masked, checkpoint)
+    if data.shortcuts_only:
+        return pruned, Journal(summary={"steps": 0})
     feed = Feed(data, teacher)
-    if pruned.spec.form and config.steps == "auto" and not (config.epochs or data.clock):
+    if pruned.spec.form and config.has_automatic_length:
         start = Judge(teacher, feed)(pruned.working_copy(feed.device))
         if start.kl < NEGLIGIBLE:
             log.info("The student is only %.4f from the teacher in KL, so it is not trained.", start.kl)

@@ -4,6 +4,8 @@
 A row's step, such as `kd_finetune`, is made by `steps/compression.py`.
 """
 
+from typing import Any
+
 from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.measure.benchmark import benchmark
@@ -38,6 +40,10 @@ def _has_limit_alone(recipe: Recipe) -> bool:
     return _has_gates(recipe) and not recipe.target.limits_latency
 
 
+def _has_no_gate(given: dict[str, Any]) -> bool:
+    return not given["gated"].logits
+
+
 def _beside(recipe: Recipe) -> MaskedConfig:
     return recipe.masked if recipe.masked.mode == "beside" else MaskedConfig()
 
@@ -58,9 +64,6 @@ STAGES = [
     Stage(stages.train_teacher, "Preparing and checking the teacher",
           lambda r, made: (made.teacher, made.untaught, r.model.pretrained, made.data, r.train_teacher),
           {"teacher": "teacher"}, journal=TEACHER),
-    Stage(plan_effort, "Planning the time",
-          lambda r, made: (made.teacher, made.data, made.reporting, r.workload, r.target),
-          {"data": "planned_data"}, when=lambda r: r.time_budget, nodes="trials", cached=False),
     Stage(survey_precisions, "Measuring each precision",
           lambda r, made: (made.teacher, made.data, _precision(r), r.workload, r.quantize, r.qat.enabled),
           {"frontier": "precisions"}, nodes="serving"),
@@ -68,10 +71,14 @@ STAGES = [
           lambda r, made: (made.teacher, made.data, _precision(r), r.target, r.workload, r.quantize, r.qat.enabled,
                            made.frontier),
           {"precision": "precision"}, nodes="serving"),
+    Stage(plan_effort, "Planning the time",
+          lambda r, made: (made.teacher, made.data, made.reporting, r.workload, r.target, made.precision),
+          {"data": "planned_data", "precision": "planned_precision"},
+          when=lambda r: r.time_budget, nodes="trials", cached=False),
 
     Stage(profile_latency, "Profiling latency",
           lambda r, made: (made.teacher, r.workload, made.precision, r.profile, r.pruning),
-          {"profile": "profile"}, when=_has_gates, nodes="serving"),
+          {"profile": "profile"}, when=_has_gates, nodes="serving", is_idle=lambda given: given["precision"].is_enough),
     Stage(frontier_stages.explore_cuts, "Cutting at several speeds",
           lambda r, made: (made.teacher, made.data, made.frontier, made.profile, r.importance, r.refit, r.quantize,
                            r.resolved_form, r.probes.enabled),
@@ -82,13 +89,15 @@ STAGES = [
     Stage(cut_stages.build_gated_student, "Building the gated student",
           lambda r, made: (made.teacher, made.data, made.profile, made.target, r.importance, r.resolved_form, r.probes,
                            r.refit),
-          {"gated": "gated_student"}, when=_has_gates, nodes="probing"),
+          {"gated": "gated_student"}, when=_has_gates, nodes="probing",
+          is_idle=lambda given: given["profile"].precision.is_enough and not given["data"].shortcuts_only),
     Stage(cut_stages.lagrangian_train, "Training the gates",
           lambda r, made: (made.gated, made.data, made.profile, made.target, r.search, r.probes, made.teacher),
-          {"gated": "trained_gates"}, journal=SEARCH, when=_has_gates, nodes="probing", gpus=lambda r: r.search.gpus),
+          {"gated": "trained_gates"}, journal=SEARCH, when=_has_gates, nodes="probing", gpus=lambda r: r.search.gpus,
+          is_idle=_has_no_gate),
     Stage(cut_stages.export_pruned, "Cutting and refitting",
           lambda r, made: (made.teacher, made.gated, made.data, made.profile, made.target, r.probes, r.refit),
-          {"student": "pruned_student"}, journal=CUT, when=_has_gates, nodes="probing"),
+          {"student": "pruned_student"}, journal=CUT, when=_has_gates, nodes="probing", is_idle=_has_no_gate),
     Stage(option_stages.prune_plain, "Cutting to a ratio",
           lambda r, made: (made.teacher, made.data, r.plain, r.pruning, r.refit),
           {"student": "pruned_student"}, journal=CUT, when=lambda r: r.plain.enabled, files_of="plain"),
@@ -106,7 +115,8 @@ STAGES = [
           files_of="masked", gpus=lambda r: r.finetune.gpus),
     Stage(stages.kd_finetune, "Distilling",
           lambda r, made: (made.teacher, made.student, made.data, r.finetune, _beside(r)),
-          {"student": "finetuned_student"}, journal="fine-tune", files_of="masked", gpus=lambda r: r.finetune.gpus),
+          {"student": "finetuned_student"}, journal="fine-tune", files_of="masked", gpus=lambda r: r.finetune.gpus,
+          ends_at_deadline=True, is_idle=lambda given: given["pruned"].is_whole or given["data"].shortcuts_only),
     Stage(option_stages.train_quantized, "Distilling with int8's rounding",
           lambda r, made: (made.teacher, made.student, made.data, r.finetune, r.qat, made.precision, r.quantize),
           {"student": "qat_student"}, journal="qat", when=lambda r: r.qat.enabled, gpus=lambda r: r.finetune.gpus),

@@ -1,11 +1,13 @@
-"""Fit a run into a time budget. Measured speed sets the effort, and the fine-tune takes what time is left."""
+"""Fit a run before its deadline. Measured speed sets the effort, and the fine-tune may take what time is left."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 
+from slimgate.core.base.clock import Clock
 from slimgate.core.base.errors import InputError, Withheld
 from slimgate.core.base.progress import log
 from slimgate.core.base.threads import free_share
@@ -19,10 +21,11 @@ from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import folded_copy, infer
 from slimgate.core.pruning.importance import count_samples
 from slimgate.core.runtimes.export import export_baseline, export_onnx
-from slimgate.core.structure.layers import wide_head
+from slimgate.core.runtimes.quantize import PrecisionPlan
 
-_EFFORTS = (2.0, 1.0, 0.5, 0.25)  # Few, so that a second run most likely finds the first one's steps in the cache.
-_SEARCH_SHARE = 0.4  # Of the time that the effort can move. The rest is the fine-tune's.
+# They are few, and none is above the usual, so that a longer budget most often finds a shorter one's work in the cache.
+_EFFORTS = (1.0, 0.25)
+_SEARCH_SHARE = 0.7  # Of the time that the effort can move. The rest is the fine-tune's.
 _PASSES = 50  # What the stages up to the cut cost, in forward passes for each sample that ranks the units.
 _READS = 10  # And in images that they decode.
 _PLANS, _PAIRS = 30, 900  # What they export and time, at the usual effort.
@@ -44,36 +47,63 @@ class Speed:
 
 
 def plan_effort(
-    teacher: Bundle, data: TrainingData, reporting: Split, workload: Workload, target: Target
-) -> TrainingData:
-    assert data.clock is not None
+    teacher: Bundle, data: TrainingData, reporting: Split, workload: Workload, target: Target, precision: PrecisionPlan
+) -> tuple[TrainingData, PrecisionPlan]:
+    """Decide how much of the search fits before the deadline, once the precision is chosen.
+
+    1. The verdict must fit, or the budget is refused.
+    2. The search gets the usual effort if that leaves time to train, and otherwise less.
+    3. If no search fits, the run ships the best shortcut that needs none.
+    """
+    clock = data.clock
+    assert clock is not None
     feed = Feed(data, teacher)
     speed, timing = measure_speed(teacher, feed, reporting, workload), Effort.of_timing(teacher, workload)
     share = target.latency_ms / 1000 / speed.call if target.latency_ms else 1 / (target.speedup or _UNKNOWN_SPEEDUP)
-    both = 1 + min(1.0, share)
-    before = timing.count("auto", _PLANS, 14) * speed.export + timing.count("auto", _PAIRS, 240) * both * speed.call
-    after = _AROUND + _LAST_EXPORTS * speed.export + both * (speed.scoring + timing.verdict_pairs("auto") * speed.call)
-    if wide_head(teacher.model):  # It may be rounded block by block, when its precision is chosen and when it ships.
-        rounding = _ROUNDING_PASSES * feed.effort.count("auto", usual=128, least=32) * speed.forward
-        before, after = before + rounding, after + rounding
-    free = data.clock.left - before - after
-    if free < 0 and (data.clock.budget - free) * free_share() <= data.clock.budget:
-        raise Withheld(
-            f"Other work leaves this run {free_share():.0%} of its cores, which is too little for its time budget."
-        )
-    if free < 0:
-        raise InputError(
-            f"The time budget is {data.clock.budget / 60:.3g} min, and on this machine the run needs about "
-            f"{(data.clock.budget - free) / 60:.1f} without any training. Give it more, or a smaller reporting split."
-        )
+    both_models = 1 + min(1.0, share)
+    verdict = both_models * (speed.scoring + timing.verdict_pairs("auto") * speed.call)
+    _check_verdict_fits(clock, verdict)
+
+    closing = _AROUND + _LAST_EXPORTS * speed.export + verdict
+    if precision.packs:  # Its weights are rounded block by block once more, when the student ships.
+        closing += _ROUNDING_PASSES * feed.effort.count("auto", usual=128, least=32) * speed.forward
+    data = data.model_copy(update={"clock": clock.model_copy(update={"reserved": closing})})
+    if precision.is_enough:
+        return data, precision
+
+    exports = timing.count("auto", _PLANS, 14) * speed.export
+    timings = timing.count("auto", _PAIRS, 240) * both_models * speed.call
+    free = clock.left - exports - timings - closing
 
     def search_seconds(effort: float) -> float:
         samples = count_samples(replace(feed.effort, factor=effort), ImportanceConfig())
         return samples * (_PASSES * speed.forward + _READS * speed.reading)
 
+    if free < search_seconds(_EFFORTS[-1]):
+        needed = clock.budget - free + search_seconds(_EFFORTS[-1])
+        log.warning(
+            "Pruning needs a time budget of about %.0f min here, so only shortcuts are tried.", math.ceil(needed / 60)
+        )
+        return data.model_copy(update={"shortcuts_only": True}), precision.model_copy(update={"is_enough": True})
     effort = next((x for x in _EFFORTS if search_seconds(x) <= _SEARCH_SHARE * free), _EFFORTS[-1])
-    log.info("The budget allows an effort of %g, and keeps %.1f min for the stages after training.", effort, after / 60)
-    return data.model_copy(update={"effort": effort, "clock": data.clock.model_copy(update={"reserved": after})})
+    log.info(
+        "The budget allows an effort of %g, and keeps %.1f min for the stages after training.", effort, closing / 60
+    )
+    return data.model_copy(update={"effort": effort}), precision
+
+
+def _check_verdict_fits(clock: Clock, verdict_seconds: float) -> None:
+    if verdict_seconds <= clock.left:
+        return
+    needed = clock.budget - clock.left + verdict_seconds
+    if needed * free_share() <= clock.budget:
+        raise Withheld(
+            f"Other work leaves this run {free_share():.0%} of its cores, which is too little for its time budget."
+        )
+    raise InputError(
+        f"The time budget is {clock.budget / 60:.3g} min, and on this machine even an unpruned model needs over "
+        f"{needed / 60:.1f} to be scored and timed. Give it more, or a smaller reporting split."
+    )
 
 
 def measure_speed(teacher: Bundle, feed: Feed, reporting: Split, workload: Workload) -> Speed:

@@ -54,7 +54,7 @@ class PrecisionPlan(Record):
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
     alone: Shortcut | None = None  # What the unpruned teacher measured in this precision.
-    is_enough: bool = False  # Whether that meets the target, so that nothing is pruned.
+    is_enough: bool = False  # Nothing is pruned, as that meets the target, or as the time budget allows no more.
     reserve: "PrecisionPlan | None" = None  # Only the stored plans of afbd41d have such a second choice.
     tuning: Tuning = USUAL
     baseline: Tuning = USUAL  # That of the teacher in fp32, which is chosen with the same care.
@@ -73,6 +73,11 @@ class PrecisionPlan(Record):
     def digest(self) -> str:
         """Without what was measured, so that runs with the same choice share the later stages."""
         return hash_parts([self.model_dump_json(exclude={"alone"})])
+
+    def is_like(self, other: "PrecisionPlan") -> bool:
+        """Whether both give the same file of the same model."""
+        findings = {"alone", "is_enough"}
+        return self.model_dump(exclude=findings) == other.model_dump(exclude=findings)
 
     @property
     def lacks_dynamic_int8(self) -> bool:

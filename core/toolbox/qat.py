@@ -47,9 +47,9 @@ class QuantizedDistillation(Distillation):
         self._rate *= _RATE_SHARE
         simulate_int8(self.model, plan, calibration_inputs(feed, quantize), student.structure.int8 == "static")
 
-    def _evaluate(self) -> Evaluation:
-        shipped = ship(self._bundle_of(plain_state(self.model)), self._plan, self._feed, self._quantize)
-        return self._judge.score_file(shipped, self._plan.runtime, "cpu")
+    def _evaluate(self, model: nn.Module) -> tuple[float, Evaluation]:
+        shipped = ship(self._bundle_of(plain_state(model)), self._plan, self._feed, self._quantize)
+        return 1.0, self._judge.score_file(shipped, self._plan.runtime, "cpu")
 
 
 def simulate_int8(model: nn.Module, plan: PrecisionPlan, calibration: Iterable[Inputs], whole: bool) -> None:

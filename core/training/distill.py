@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,12 @@ from slimgate.core.structure.sites import without
 from slimgate.core.structure.tokens import groups_of
 from slimgate.core.training.loop import Objective, count_steps, train
 from slimgate.core.training.losses import feature_loss, logit_losses
+from slimgate.core.training.plateau import WeightAverage, has_plateaued
 from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import hold_zeros, plain_state, whiten
 
 _BLENDS = (0.65, 0.35)
+_CHECKS, _SHORTEST_WAIT, _LONGEST_WAIT = 12, 20, 250  # For a plateau: so many checks, so many steps apart.
 _LAST_SHARE = 0.25  # Of the weight of the features.
 _RELATIVE_RATE = 2e-3
 _SMALL_IMAGE_RATE = 1e-3  # Such a student starts closer to the best that it can be.
@@ -87,7 +90,7 @@ class Distillation(Objective):
         self._unread = student.structure.removed(student.spec.plan, "consumers")
         began = time.perf_counter()
         self.start = self.best = self._figures_now()
-        self.closing_seconds = (1 + len(_BLENDS) + 2 * bool(self._classifiers)) * (time.perf_counter() - began)
+        self.closing_seconds = (1 + len(_BLENDS)) * (time.perf_counter() - began)
         self.best_step = 0
         self.best_state = self._weights_now()
         if config.whiten:
@@ -97,44 +100,50 @@ class Distillation(Objective):
             rebase_batchnorm(self.model, self._calibration())
             for module in self.model.modules():
                 module.training = isinstance(module, nn.BatchNorm2d)
+        # Mean weights would not fit BatchNorm's moving statistics, nor a sharded model's device.
+        self._can_average = self.blends and config.batchnorm == "frozen"
+        self._average = WeightAverage(self.model) if config.has_automatic_length and self._can_average else None
+        wait = min(max(count_steps(config, feed) // _CHECKS, _SHORTEST_WAIT), _LONGEST_WAIT)
+        self._validate_every = or_auto(config.validate_every, wait if self._average else _LONGEST_WAIT)
+        self._losses_by_step: dict[int, float] = {}
 
     def run(self, checkpoint: Path | None) -> tuple[Bundle, Journal]:
         journal = train(self, self._feed, self._config, checkpoint)
-        if self.keeps_best and self.blends and self._config.batchnorm == "frozen":
+        if self.finished:
+            log.info("The held-out loss has stopped falling, so training ends at step %d.", journal.summary["steps"])
+        if self.keeps_best and self._can_average:
             self._try_blends(int(journal.summary["steps"]))
         if self.best_step == 0:
             log.info("Training did not beat its starting point on held-out data, so that is kept.")
         journal.add(0, self.start)
         journal.summary.update(self.best, best_step=self.best_step)
-        return self._bundle_of(self.best_state), journal
+        state = self._with_scaled_head(self.best_state, self.best.get("logit_scale", 1.0))
+        return self._bundle_of(state), journal
 
     def _placed(self, make: Callable[[torch.device], nn.Module], device: torch.device) -> nn.Module:
         return make(device)
 
     def _figures_now(self) -> dict[str, float]:
-        return ranks.from_first(self._validate)
+        return ranks.from_first(partial(self._validate, self.model))
 
     def _weights_now(self) -> dict[str, torch.Tensor]:
         return plain_state(self.model)
 
     def _try_blends(self, step: int) -> None:
         """Part of the way back to the start, which keeps what all samples taught and drops what single ones did."""
-        end, model = plain_state(self.model), self._student.working_copy(self._feed.device)
+        # After an early end, the last weights still have the noise of a high learning rate.
+        end = self.best_state if self._average and self.best_step else plain_state(self.model)
+        model = self._student.working_copy(self._feed.device)
         start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-        # A smaller image changes how sure a model is. One factor mends that, and must not decide among the blends.
-        for share in (1.0, *_BLENDS, 0.0) if self._classifiers else _BLENDS:
+        for share in _BLENDS:
             state = {name: x.lerp(end[name], share) if x.is_floating_point() else x for name, x in start.items()}
             model.load_state_dict(state)
-            figures = ranks.from_first(partial(self._validate_blend, model)) | {"trained_share": share}
+            figures = ranks.from_first(partial(self._validate, model)) | {"trained_share": share}
             if figures["holdout_loss"] < self.best["holdout_loss"]:
-                state |= {
-                    x: figures["logit_scale"] * state[x] for x in state if x.rpartition(".")[0] in self._classifiers
-                }
-                self.best, self.best_step, self.best_state = figures, step if share else 0, state
+                self.best, self.best_step, self.best_state = figures, step, state
 
-    def _validate_blend(self, model: nn.Module) -> dict[str, float]:
-        scale, evaluation = self._judge.rescaled(model) if self._classifiers else (1.0, self._judge(model))
-        return self._figures(evaluation) | {"logit_scale": scale}
+    def _with_scaled_head(self, state: dict[str, torch.Tensor], scale: float) -> dict[str, torch.Tensor]:
+        return {name: scale * x if name.rpartition(".")[0] in self._classifiers else x for name, x in state.items()}
 
     def _bundle_of(self, state: dict[str, torch.Tensor]) -> Bundle:
         model = self._student.working_copy(torch.device("cpu"))
@@ -190,30 +199,44 @@ class Distillation(Objective):
 
     def end_step(self, step: int) -> dict[str, float]:
         done = step + 1
-        if done % self._config.validate_every and done < self.steps:
+        if self._average:
+            self._average.add()
+        if done % self._validate_every and done < self.steps:
             return {}
         if self._config.batchnorm == "recalibrate":
             recalibrate_batchnorm(self.model, self._calibration())
-        figures = self._figures_now()
-        if figures["holdout_loss"] < self.best["holdout_loss"] or not self.keeps_best:
-            self.best, self.best_step = figures, done
-            self.best_state = self._weights_now()
+        with self._average.applied() if self._average else nullcontext():
+            figures = self._figures_now()
+            if figures["holdout_loss"] < self.best["holdout_loss"] or not self.keeps_best:
+                self.best, self.best_step = figures, done
+                self.best_state = self._weights_now()
+        if self._average and done < self.steps:
+            self._losses_by_step[done] = figures["holdout_loss"]
+            self.finished = has_plateaued(self._losses_by_step, figures["holdout_kl"])
         return figures | {"temperature": self._temperature}
 
-    def _validate(self) -> dict[str, float]:
-        return self._figures(self._evaluate())
-
-    def _figures(self, evaluation: Evaluation) -> dict[str, float]:
+    def _validate(self, model: nn.Module) -> dict[str, float]:
         """At temperature 1 whatever the schedule, so that steps can be compared."""
+        scale, evaluation = self._evaluate(model)
         loss = evaluation.kl + self._label_weight * (evaluation.student.cross_entropy or 0)
-        return {"holdout_loss": loss, **evaluation.holdout_figures()}
+        return {"holdout_loss": loss, **evaluation.holdout_figures()} | ({"logit_scale": scale} if scale != 1 else {})
 
-    def _evaluate(self) -> Evaluation:
-        return self._judge(self.model)
+    def _evaluate(self, model: nn.Module) -> tuple[float, Evaluation]:
+        """The best factor for the model's logits, and its scores with that.
+
+        A smaller image changes how sure a model is. One factor mends that, so it must not decide among the states.
+        """
+        return self._judge.rescaled(model) if self._classifiers else (1.0, self._judge(model))
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"best": self.best, "best_step": self.best_step, "best_state": self.best_state}
+        state = super().state_dict() | {"best": self.best, "best_step": self.best_step, "best_state": self.best_state}
+        if self._average:
+            state |= {"average": self._average.state_dict(), "losses_by_step": list(self._losses_by_step.items())}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.best, self.best_step, self.best_state = state["best"], state["best_step"], state["best_state"]
+        if self._average and "average" in state:  # The checkpoints of afbd41d have none.
+            self._average.load_state_dict(state["average"])
+            self._losses_by_step = dict(state["losses_by_step"])

@@ -93,6 +93,7 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
         log.info("A batch of %d fits into %g GB.", trainer.batch_size, config.memory_gb)
     objective.steps = count_steps(config, feed, trainer.batch_size)
     trainer.join_ranks()
+    clock = _clock_of(config, feed)
 
     # Together, the ranks' batches are the one that a single rank would draw at their joint size.
     # They have no end, as a time budget moves the last step.
@@ -101,19 +102,20 @@ def train(objective: Objective, feed: Feed, config: LoopConfig, checkpoint: Path
         closing(feed.batches(objective.name, numbers, trainer.batch_size, objective.mixes_images)) as batches,
         torch.random.fork_rng(devices=[feed.device] if feed.device.type == "cuda" else []),
     ):
-        for step in track(_Pace(objective, trainer.done, _clock_of(config, feed)), objective.name):
+        for step in track(_Pace(objective, trainer.done, clock), objective.name):
             follow_now()
             trainer.step(step, next(batches))
             last = objective.finished or trainer.done == objective.steps
-            saving = trainer.done % config.checkpoint_every == 0
+            # A run with a longer time budget goes on from the last step.
+            saving = clock is not None if last else trainer.done % config.checkpoint_every == 0
             if last or saving or trainer.done % _LOG_EVERY == 0:
                 trainer.record()
-            if last:
-                break
             if saving and (objective.is_sharded or ranks.rank() == 0):
                 state = shards.gathered(trainer.state_dict())
                 if checkpoint and ranks.rank() == 0:
                     save_checkpoint(checkpoint, state)
+            if last:
+                break
 
     trainer.journal.summary.update(steps=trainer.done, batch_size=trainer.batch_size)
     return trainer.journal

@@ -41,7 +41,7 @@ class ShardedDistillation(Distillation):
 
     def _figures_now(self) -> dict[str, float]:
         """A pass needs all ranks."""
-        figures = self._validate()
+        figures = self._validate(self.model)
         return ranks.from_first(lambda: figures)
 
     def _weights_now(self) -> dict[str, torch.Tensor]:

@@ -47,11 +47,11 @@ def test_more_things_to_trade_meet_the_target_with_less_damage(images):
     assert kl < narrow_kl
 
 
-@pytest.mark.parametrize(("kinds", "field"), [(["resolution"], "image_size"), (["tokens"], "tokens")])
-def test_only_the_named_kinds_are_traded(kinds, field, images):
-    student, speedup, _ = cut(make_teacher("vit"), images, 1.4, kinds)
+@pytest.mark.parametrize(("kinds", "field", "aim"), [(["resolution"], "image_size", 3), (["tokens"], "tokens", 1.4)])
+def test_only_the_named_kinds_are_traded(kinds, field, aim, images):
+    student, speedup, _ = cut(make_teacher("vit"), images, aim, kinds)
     assert student.spec.form.model_dump(exclude_defaults=True, exclude={"crop"}).keys() == {field}
-    assert speedup >= 1.4
+    assert speedup >= aim
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,11 @@ from slimgate.core.config.settings import make_recipe
 from slimgate.core.models.feed import Feed
 from slimgate.core.run import time_budget
 from slimgate.core.run.time_budget import Speed, plan_effort
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.training.distill import Distillation, finetune
 from tests.support import make_data, make_limits
 
+FP32 = PrecisionPlan(name="fp32")
 USUAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
 
 
@@ -49,38 +51,43 @@ def test_a_budget_that_cannot_hold_is_refused(settings, cause):
         make_recipe({}, USUAL | settings)
 
 
-def test_a_later_run_with_the_same_budget_finds_the_cache(images):
-    assert budgeted(images, 60).digest == budgeted(images, 60, started=9, reserved=5).digest
-    assert budgeted(images, 60).digest != budgeted(images, 90).digest
+def test_runs_with_any_budget_or_none_share_the_cache(images):
+    digests = {budgeted(images, 60).digest, budgeted(images, 90, started=9, reserved=5).digest}
+    assert digests == {make_data(images).digest}
 
 
-def test_the_effort_follows_the_budget_and_too_little_is_refused(teacher, images, monkeypatch):
+def plan(teacher, images, budget, precision=FP32):
+    data = budgeted(images, budget)
+    return plan_effort(teacher, data, data.holdout, Workload(), Target(speedup=2), precision)
+
+
+def test_the_search_shrinks_with_the_budget_and_only_too_little_for_a_verdict_is_refused(teacher, images, monkeypatch):
     monkeypatch.setattr(time_budget, "measure_speed", lambda *_: Speed(forward=0.01, export=1, call=0.02, scoring=20))
+    assert [plan(teacher, images, 60 * minutes)[0].effort for minutes in (4, 9, 60)] == [0.25, 1, 1]
+    data, precision = plan(teacher, images, 600)
+    assert data.clock.reserved == pytest.approx(30 + 20 + 1.5 * (20 + 240 * 0.02))
+    assert not data.shortcuts_only and not precision.is_enough
 
-    def plan(budget):
-        data = budgeted(images, budget)
-        return plan_effort(teacher, data, data.holdout, Workload(), Target(speedup=2))
-
-    assert [plan(60 * minutes).effort for minutes in (3, 8, 15, 60)] == [0.25, 0.5, 1, 2]
-    assert plan(600).clock.reserved == pytest.approx(30 + 20 + 1.5 * (20 + 240 * 0.02))
-    with pytest.raises(InputError, match=r"budget is 1 min, .* needs about 2\.4 without any training"):
-        plan(60)
+    data, precision = plan(teacher, images, 60)
+    assert data.shortcuts_only and precision.is_enough
+    assert not plan(teacher, images, 60, FP32.model_copy(update={"is_enough": True}))[0].shortcuts_only
+    with pytest.raises(InputError, match=r"budget is 0.5 min, .* needs over 0\.6 to be scored and timed"):
+        plan(teacher, images, 30)
 
     # On a busy machine the same command may work later, unless even an idle one would be too slow.
     monkeypatch.setattr(time_budget, "free_share", lambda: 0.5)
     with pytest.raises(Withheld, match="leaves this run 50% of its cores"):
-        plan(120)
-    with pytest.raises(InputError, match="needs about"):
-        plan(60)
+        plan(teacher, images, 30)
+    with pytest.raises(InputError, match="needs over"):
+        plan(teacher, images, 10)
 
 
-@pytest.mark.parametrize(("reading", "efforts"), [(0.0005, [1, 2, 2]), (0.009, [0.25, 0.5, 2])])
+@pytest.mark.parametrize(("reading", "efforts"), [(0.0005, [1, 1]), (0.009, [0.25, 1])])
 def test_on_a_gpu_the_effort_counts_its_larger_amounts_and_the_decoding(reading, efforts, teacher, images, monkeypatch):
     speed = Speed(forward=0.0002, export=1, call=0.001, scoring=5, reading=reading)
     monkeypatch.setattr(time_budget, "measure_speed", lambda *_: speed)
     monkeypatch.setattr("slimgate.core.models.feed.pick_device", lambda _: torch.device("cuda"))
-    given = (budgeted(images, 60 * minutes) for minutes in (3, 8, 20))
-    assert [plan_effort(teacher, x, x.holdout, Workload(), Target(speedup=2)).effort for x in given] == efforts
+    assert [plan(teacher, images, 60 * minutes)[0].effort for minutes in (3, 20)] == efforts
 
 
 def test_workers_shorten_the_scoring_that_time_is_kept_for(teacher, feed, monkeypatch):
@@ -104,7 +111,23 @@ def test_the_finetune_ends_when_its_time_does_though_the_machine_slows(
     monkeypatch.setattr(Distillation, "end_step", timed)
     student = teacher.pruned(make_limits(teacher, min_keep=0.7).smallest_plan())
     feed = Feed(budgeted(images, budget, reserved=50), teacher)
-    _, journal = finetune(teacher, student, feed, FinetuneConfig(batch_size=2))
+    _, journal = finetune(teacher, student, feed, FinetuneConfig(batch_size=2, validate_every=100))
     assert journal.summary["steps"] == steps
     assert max(step for step, _ in journal.curves["holdout_loss"]) == steps
     assert ("no time to train" in messages.text) == (budget == 150)
+
+
+def test_a_longer_budget_goes_on_from_the_last_step_of_a_shorter_one(teacher, images, now, monkeypatch, tmp_path):
+    end_step, taken = Distillation.end_step, []
+
+    def timed(self, step):
+        now.seconds += 100
+        taken.append(step)
+        return end_step(self, step)
+
+    monkeypatch.setattr(Distillation, "end_step", timed)
+    student = teacher.pruned(make_limits(teacher, min_keep=0.7).smallest_plan())
+    for budget in (650, 950):
+        feed = Feed(budgeted(images, budget, started=now.seconds), teacher)
+        finetune(teacher, student, feed, FinetuneConfig(batch_size=2), tmp_path / "state")
+    assert taken == list(range(6 + 9))
