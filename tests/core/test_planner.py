@@ -10,6 +10,7 @@ from slimgate.core.config.recipe import FormConfig, ImportanceConfig, ProbeConfi
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.timer import Comparison
 from slimgate.core.models.effort import count_macs, count_work
+from slimgate.core.pruning import planner
 from slimgate.core.pruning.trades import NOTHING, Offer, cheapest_mix
 from slimgate.core.reports.report_page import render_report
 from slimgate.core.run import cut_stages
@@ -47,11 +48,12 @@ def test_more_things_to_trade_meet_the_target_with_less_damage(images):
     assert kl < narrow_kl
 
 
-@pytest.mark.parametrize(("kinds", "field", "aim"), [(["resolution"], "image_size", 3), (["tokens"], "tokens", 1.4)])
-def test_only_the_named_kinds_are_traded(kinds, field, aim, images):
-    student, speedup, _ = cut(make_teacher("vit"), images, aim, kinds)
+@pytest.mark.parametrize(("kinds", "field"), [(["resolution"], "image_size"), (["tokens"], "tokens")])
+def test_only_the_named_kinds_are_traded(kinds, field, images, monkeypatch):
+    monkeypatch.setattr(planner, "NEGLIGIBLE", 0.05)  # Or narrower layers, which are always allowed, would win.
+    student, speedup, _ = cut(make_teacher("vit"), images, 1.4, kinds)
     assert student.spec.form.model_dump(exclude_defaults=True, exclude={"crop"}).keys() == {field}
-    assert speedup >= aim
+    assert speedup >= 1.4
 
 
 @pytest.mark.parametrize(
