@@ -7,6 +7,7 @@ from slimgate.core.base.record import Record
 
 TOP1, AGREEMENT = "top-1", "agreement"
 _NEGLIGIBLE_DROP, _NEGLIGIBLE_RISE = 0.5, 1.0  # In points of the metric, and in percent of the perplexity.
+_NOISY_DROP = 5.0  # However few the samples, a larger drop is not put down to them.
 LEAST_SKILL = 0.1  # The share of the way from chance to perfect that a teacher must cover.
 
 
@@ -94,6 +95,12 @@ class Evaluation(Record):
     def is_negligible(self) -> bool:
         """Whether the loss is too small to be worth any search or training."""
         return self.likely_drop <= _NEGLIGIBLE_DROP and self.perplexity_rise <= _NEGLIGIBLE_RISE
+
+    @property
+    def may_be_negligible(self) -> bool:
+        """Whether these samples cannot show that the loss is more than negligible."""
+        least = self.drop_interval[0] if self.drop_interval else self.drop
+        return least <= _NEGLIGIBLE_DROP and self.likely_drop <= _NOISY_DROP
 
     @property
     def perplexity_rise(self) -> float:

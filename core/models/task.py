@@ -43,6 +43,7 @@ class Task(Layout, ABC):
     temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
     fills_index = False  # Whether its outputs are stored, and compared with those of later versions.
     pruning_price = 1.0  # How many times the usual damage it takes to double the speed by pruning.
+    has_usual_divergence = True  # Whether a divergence stands for about the same loss of quality in all its models.
     # The relative learning rate in distilling a transformer. Whitening magnifies its steps, and more undoes its refit.
     transformer_rate = 4e-4
     unlike_share = 0.0  # Of the batches, that are made-up text unlike the training text.

@@ -46,8 +46,10 @@ def choose_precision(
     def worth(candidate: Candidate) -> float:
         """In doublings of speed. Of a precision that was named, all the speed counts."""
         useful = min(candidate.speedup, needed) if is_free else candidate.speedup
-        damage = 0.0 if candidate.scores.is_negligible else candidate.scores.kl
-        return math.log2(useful) - damage / bench.price
+        scores = candidate.scores
+        # Where no price fits the divergence, the task's own metric must show a loss.
+        is_harmless = scores.is_negligible if teacher.spec.task.has_usual_divergence else scores.may_be_negligible
+        return math.log2(useful) - (0.0 if is_harmless else scores.kl / bench.price)
 
     usable = list(filter(is_usable, frontier.candidates))
     last_of_each = {candidate.precision.name: candidate for candidate in frontier.candidates}
@@ -64,7 +66,7 @@ def choose_precision(
         if to_beat < needed:
             usable += filter(is_usable, bench.measure_precision(plan, needed, to_beat, target))
 
-    best = max(usable, key=worth, default=None)
+    best = max(usable, key=lambda candidate: (worth(candidate), -candidate.scores.kl), default=None)
     if best is None or (is_free and worth(best) <= 0):
         log.info("No lower precision pays, so the model stays in fp32.")
         return frontier.full

@@ -58,6 +58,7 @@ class AnyModule(Measured):
     keys = ("data.args", "finetune.label_loss")
     fewest, counted = "ten", "samples"
     feature_weight = 2.0
+    has_usual_divergence = False  # It covers every output, such as a detector's boxes that are thrown away.
 
     @cached_property
     def _own(self) -> own.Task:

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.loops import RefitConfig
 from slimgate.core.config.recipe import FormConfig, ImportanceConfig, PruningConfig, QuantizeConfig, Target, Workload
 from slimgate.core.measure.frontier import Candidate, Frontier
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Evaluation, FurtherScore, Quality
+from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.survey import Bench
 from slimgate.core.pruning import planner
 from slimgate.core.reports.exploration import Exploration
@@ -84,6 +86,27 @@ def test_without_labels_the_loss_is_the_disagreement_that_the_verdict_will_count
 )
 def test_a_loss_is_negligible_by_its_steady_estimate_unless_the_labels_prove_more(found, is_negligible):
     assert found.is_negligible == is_negligible
+
+
+@pytest.mark.parametrize(("task", "speedup", "spared"), [("module", 1.5, 4), ("module", 3, 1), ("usual", 1.5, None)])
+def test_a_modules_precision_is_judged_by_its_metric_and_not_by_a_price(task, speedup, spared):
+    """The figures are like DETR's, whose divergence is huge though its detections hardly change."""
+
+    def rounded(spared, speedup, drop, kl, interval):
+        precision = INT8.model_copy(update={"float_layers": [str(layer) for layer in range(spared)]})
+        return Candidate(precision=precision, parameters=1, speedup=speedup, scores=scores(drop, kl, None, interval))
+
+    found = [
+        rounded(0, 2.2, 2.6, 1.7, (0.6, 4.5)),
+        rounded(1, 2.1, 1.5, 1.4, (-0.9, 4.0)),
+        rounded(4, 2.0, 0.6, 1.0, (-0.9, 2.0)),
+        rounded(16, 1.9, 6.0, 0.8, (-1.0, 13.0)),
+    ]
+    teacher = SimpleNamespace(spec=SimpleNamespace(task=TASKS["module" if task == "module" else "text-embedding"]))
+    asked = ("auto", Target(speedup=speedup), Workload(), QuantizeConfig(), False)
+    chosen = choose_precision(teacher, None, *asked, Frontier(full=FP32, candidates=found))
+    assert (len(chosen.float_layers) if chosen.name == "int8" else None) == spared
+    assert chosen.is_enough == (spared == 4)
 
 
 def test_each_explored_cut_is_built_again_from_its_recipe_after_importance_was_measured_once(images, monkeypatch):
