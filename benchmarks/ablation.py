@@ -1,24 +1,31 @@
 """What each lever is worth. These figures chose the defaults, so they come from held-out training images."""
 
+import json
+import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import Setting
+from benchmarks.common import RUNS, WORK, Setting
 from benchmarks.page import Cells, Lines, percent
-from slimgate.core.config.loops import FinetuneConfig, RefitConfig
+from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig
 from slimgate.core.config.recipe import ImportanceConfig, PruningConfig
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.measure.latency_profile import make_probe
+from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.feed import Feed
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.pruning.search import lagrangian_train
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent, initial_logits
+from slimgate.core.reports.report import held_out_by_stage
+from slimgate.core.run import cut_stages
 from slimgate.core.structure.limits import Limits
 from slimgate.core.training.distill import finetune
+from slimgate.core.training.loop import count_steps
 
 _STEPS, _ROUNDS = 150, RefitConfig().rounds
+_GATE_STEPS = 25
 _A, _B = "second-order cut, one refit round (A)", f"A with {_ROUNDS} refit rounds (B)"
 
 
@@ -69,6 +76,36 @@ def ablate_gates(data: Path) -> Lines:
     yield study.line(_A, study.refit(study.cut()))
     for variant, damage in {"A": study.damage, "A by magnitude,": study.magnitudes()}.items():
         yield study.line(f"{variant} with gate training", study.refit(study.cut(damage=damage, search=True)))
+
+
+def ablate_text_gates(name: str, data: Path) -> Lines:
+    """The student that the row `name` has left, against one that gives part of its distillation's time to the gates."""
+    setting, store = Setting(data, name), WORK / name / ".slimgate"
+    recipe, report = setting.recipe, json.loads((WORK / name / "out/report.json").read_text())
+    (teacher_file,), (gates_file,), (profile_file,) = (
+        store.glob(f"**/{pattern}")
+        for pattern in ("teacher/**/manifest.json", "gated_student/**/cost.json", "profile/**/record.json")
+    )
+    teacher, gated = Bundle.open(teacher_file.parent), GatedStudent.open(gates_file.parent)
+    aimed = (setting.data, LatencyProfile.model_validate_json(profile_file.read_text()), recipe.target)
+    distilling = report["step_seconds"]["kd_finetune"]
+
+    def line(variant: str, gate_seconds: float, figures: dict[str, dict[str, float]]) -> tuple[str, Cells]:
+        cells = {"run": RUNS[name].title, "variant": variant, "gates": f"{gate_seconds / 60:.1f} min"}
+        cells["KL after the refit"] = f"{figures['refit']['kl']:.3f}"
+        cells |= {"KL": f"{figures['fine-tune']['kl']:.3f}", "held-out score": f"{figures['fine-tune']['score']:.1f}"}
+        return "Gates at equal time", cells
+
+    yield line("no gates", 0, report["stages"])
+    start = time.perf_counter()
+    search = SearchConfig(steps=_GATE_STEPS)
+    gated, _ = cut_stages.lagrangian_train(gated, *aimed, search, recipe.probes, teacher)
+    gate_seconds = time.perf_counter() - start
+    student, cut = cut_stages.export_pruned(teacher, gated, *aimed, recipe.probes, recipe.refit)
+    feed = Feed(setting.data, teacher)
+    steps = round(count_steps(recipe.finetune, feed) * (1 - gate_seconds / distilling))
+    _, tuned = finetune(teacher, student, feed, FinetuneConfig(steps=steps))
+    yield line(f"{_GATE_STEPS} steps of gates", gate_seconds, held_out_by_stage({"cut": cut, "fine-tune": tuned}))
 
 
 def ablate_distillation(data: Path) -> Lines:

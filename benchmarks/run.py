@@ -62,6 +62,7 @@ ROWS = {
     **{f"cost-model/{name}": partial(latency_checks.check_cost_model, name) for name in ("fp32", "int8")},
     "ablation/cut": ablation.ablate_cut,
     "ablation/gates": ablation.ablate_gates,
+    "ablation/text-gates": partial(ablation.ablate_text_gates, "answerer-4x"),
     "ablation/distillation": ablation.ablate_distillation,
     "blocks": ablation.ablate_blocks,
     "toolbox-resnet/plain": toolbox.compare_plain,
