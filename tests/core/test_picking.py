@@ -38,7 +38,8 @@ def int8_gain(monkeypatch):
 @pytest.fixture
 def pruning_in_fp32(monkeypatch, int8_gain):
     """int8 seems too harmful to be chosen, so the run prunes in fp32 and int8 is only a rival."""
-    monkeypatch.setattr("slimgate.core.models.scores.Evaluation.is_negligible", False)
+    for question in ("is_negligible", "may_be_negligible"):
+        monkeypatch.setattr(f"slimgate.core.models.scores.Evaluation.{question}", False)
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     return UNTIMED | {"quantize.kl_per_doubling": 1e-12}
 

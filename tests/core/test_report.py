@@ -98,7 +98,8 @@ def test_the_verdict_is_on_the_final_file(images, fixed_profile, tmp_path, monke
 
     replace_stage(monkeypatch, "export_onnx", export_onnx)
     (tmp_path / "notes.txt").write_text("mine")
-    report = run(images, tmp_path, {"speedup": 2, "max_drop": 5}).report
+    # With no smaller image to fall back on.
+    report = run(images, tmp_path, {"speedup": 2, "max_drop": 5}, **{"form.kinds": []}).report
     assert report.student.accuracy == pytest.approx(1 / 3)
     assert not report.target_met
     assert "quality dropped" in report.missed[-1]

@@ -2,20 +2,22 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from slimgate.core import InputError, Withheld
+from slimgate.core import InputError, Withheld, compress
 from slimgate.core.base.clock import Clock
 from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.recipe import Target, Workload
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.measure.timer import Comparison
 from slimgate.core.models.feed import Feed
 from slimgate.core.run import time_budget
 from slimgate.core.run.time_budget import Speed, plan_effort
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.training.distill import Distillation, finetune
-from tests.support import make_data, make_limits
+from tests.support import ARCHITECTURES, BRIEF, make_data, make_limits
 
 FP32 = PrecisionPlan(name="fp32")
 USUAL = {"model.id": "resnet18", "data.path": "images", "target.speedup": 2}
@@ -131,3 +133,26 @@ def test_a_longer_budget_goes_on_from_the_last_step_of_a_shorter_one(teacher, im
         feed = Feed(budgeted(images, budget, started=now.seconds), teacher)
         finetune(teacher, student, feed, FinetuneConfig(batch_size=2), tmp_path / "state")
     assert taken == list(range(6 + 9))
+
+
+@pytest.mark.parametrize(
+    ("target", "kinds", "is_shrunk"), [({"speedup": 1.5}, "auto", True), ({"speedup": 1.5}, [], False), ({}, [], False)]
+)
+def test_a_budget_with_no_room_for_a_search_ships_a_shortcut(target, kinds, is_shrunk, images, monkeypatch, messages):
+    def time_by_pixels(baseline, candidate, *_):
+        return Comparison(np.ones((1, 3)), np.full((1, 3), ((candidate.spec.form.image_size or 32) / 32) ** 2))
+
+    for module in ("measure.latency_profile", "measure.benchmark", "precision.survey"):
+        monkeypatch.setattr(f"slimgate.core.{module}.time_against", time_by_pixels)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
+    monkeypatch.setattr("slimgate.core.run.stages.time", SimpleNamespace(time=lambda: 0.0))
+    monkeypatch.setattr(time_budget, "measure_speed", lambda *_: Speed(forward=1, export=1, call=0.02, scoring=1))
+    for unaffordable in ("pruning.planner.measure_importance", "training.distill.finetune"):
+        monkeypatch.setattr(f"slimgate.core.{unaffordable}", None)
+
+    settings = {key: value for key, value in BRIEF.items() if key.startswith(("model", "train_teacher", "workload"))}
+    settings |= {"model.args": ARCHITECTURES["basic"][1], "time_budget": 60, "form.kinds": kinds}
+    report = compress("resnet18", images, precision="fp32", settings=settings, **target or {"max_drop": 50}).report
+    assert "only shortcuts are tried" in messages.text
+    assert report.student.parameters == report.teacher.parameters
+    assert (report.speedup >= 1.5, report.target_met) == (is_shrunk, is_shrunk or not target)
