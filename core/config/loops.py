@@ -82,7 +82,7 @@ class FinetuneConfig(LoopConfig):
     label_loss: NonNegativeFloat | Auto = "auto"
     whiten: bool = True
     batchnorm: Literal["frozen", "recalibrate"] = "frozen"
-    validate_every: Count = "auto"
+    validate_every: PositiveInt = 250
     shard: bool | Auto = "auto"
 
     def lasting(self, steps: int) -> "FinetuneConfig":

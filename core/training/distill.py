@@ -37,7 +37,7 @@ from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import hold_zeros, plain_state, whiten
 
 _BLENDS = (0.65, 0.35)
-_CHECKS, _SHORTEST_WAIT, _LONGEST_WAIT = 12, 20, 250  # For a plateau: so many checks, so many steps apart.
+_CHECKS, _SHORTEST_WAIT = 12, 20  # To find a plateau: so many validations, at least so many steps apart.
 _LAST_SHARE = 0.25  # Of the weight of the features.
 _RELATIVE_RATE = 2e-3
 _SMALL_IMAGE_RATE = 1e-3  # Such a student starts closer to the best that it can be.
@@ -103,8 +103,8 @@ class Distillation(Objective):
         # Mean weights would not fit BatchNorm's moving statistics, nor a sharded model's device.
         self._can_average = self.blends and config.batchnorm == "frozen"
         self._average = WeightAverage(self.model) if config.has_automatic_length and self._can_average else None
-        wait = min(max(count_steps(config, feed) // _CHECKS, _SHORTEST_WAIT), _LONGEST_WAIT)
-        self._validate_every = or_auto(config.validate_every, wait if self._average else _LONGEST_WAIT)
+        wait = max(count_steps(config, feed) // _CHECKS, _SHORTEST_WAIT)
+        self._validate_every = min(wait, config.validate_every) if self._average else config.validate_every
         self._losses_by_step: dict[int, float] = {}
 
     def run(self, checkpoint: Path | None) -> tuple[Bundle, Journal]:

@@ -113,7 +113,7 @@ def test_the_finetune_ends_when_its_time_does_though_the_machine_slows(
     monkeypatch.setattr(Distillation, "end_step", timed)
     student = teacher.pruned(make_limits(teacher, min_keep=0.7).smallest_plan())
     feed = Feed(budgeted(images, budget, reserved=50), teacher)
-    _, journal = finetune(teacher, student, feed, FinetuneConfig(batch_size=2, validate_every=100))
+    _, journal = finetune(teacher, student, feed, FinetuneConfig(batch_size=2))
     assert journal.summary["steps"] == steps
     assert max(step for step, _ in journal.curves["holdout_loss"]) == steps
     assert ("no time to train" in messages.text) == (budget == 150)
