@@ -22,10 +22,9 @@ from slimgate.core.reports.report import held_out_by_stage
 from slimgate.core.run import cut_stages
 from slimgate.core.structure.limits import Limits
 from slimgate.core.training.distill import finetune
-from slimgate.core.training.loop import count_steps
 
 _STEPS, _ROUNDS = 150, RefitConfig().rounds
-_GATE_STEPS = 25
+_GATE_STEPS = 40
 _A, _B = "second-order cut, one refit round (A)", f"A with {_ROUNDS} refit rounds (B)"
 
 
@@ -79,7 +78,7 @@ def ablate_gates(data: Path) -> Lines:
 
 
 def ablate_text_gates(name: str, data: Path) -> Lines:
-    """The student that the row `name` has left, against one that gives part of its distillation's time to the gates."""
+    """The student that the row `name` has left, against the same with trained gates. Both distil to a plateau."""
     setting, store = Setting(data, name), WORK / name / ".slimgate"
     recipe, report = setting.recipe, json.loads((WORK / name / "out/report.json").read_text())
     (teacher_file,), (gates_file,), (profile_file,) = (
@@ -88,24 +87,21 @@ def ablate_text_gates(name: str, data: Path) -> Lines:
     )
     teacher, gated = Bundle.open(teacher_file.parent), GatedStudent.open(gates_file.parent)
     aimed = (setting.data, LatencyProfile.model_validate_json(profile_file.read_text()), recipe.target)
-    distilling = report["step_seconds"]["kd_finetune"]
 
-    def line(variant: str, gate_seconds: float, figures: dict[str, dict[str, float]]) -> tuple[str, Cells]:
-        cells = {"run": RUNS[name].title, "variant": variant, "gates": f"{gate_seconds / 60:.1f} min"}
-        cells["KL after the refit"] = f"{figures['refit']['kl']:.3f}"
+    def line(gate_seconds: float, distilling: float, figures: dict[str, dict[str, float]]) -> tuple[str, Cells]:
+        cells = {"run": RUNS[name].title, "gates": f"{gate_seconds / 60:.1f} min"}
+        cells |= {"KL after the refit": f"{figures['refit']['kl']:.3f}", "distillation": f"{distilling / 60:.1f} min"}
         cells |= {"KL": f"{figures['fine-tune']['kl']:.3f}", "held-out score": f"{figures['fine-tune']['score']:.1f}"}
-        return "Gates at equal time", cells
+        return "Ablation of the gates on text", cells
 
-    yield line("no gates", 0, report["stages"])
+    yield line(0, report["step_seconds"]["kd_finetune"], report["stages"])
     start = time.perf_counter()
-    search = SearchConfig(steps=_GATE_STEPS)
-    gated, _ = cut_stages.lagrangian_train(gated, *aimed, search, recipe.probes, teacher)
+    gated, _ = cut_stages.lagrangian_train(gated, *aimed, SearchConfig(steps=_GATE_STEPS), recipe.probes, teacher)
     gate_seconds = time.perf_counter() - start
     student, cut = cut_stages.export_pruned(teacher, gated, *aimed, recipe.probes, recipe.refit)
-    feed = Feed(setting.data, teacher)
-    steps = round(count_steps(recipe.finetune, feed) * (1 - gate_seconds / distilling))
-    _, tuned = finetune(teacher, student, feed, FinetuneConfig(steps=steps))
-    yield line(f"{_GATE_STEPS} steps of gates", gate_seconds, held_out_by_stage({"cut": cut, "fine-tune": tuned}))
+    start = time.perf_counter()
+    _, tuned = finetune(teacher, student, Feed(setting.data, teacher), recipe.finetune)
+    yield line(gate_seconds, time.perf_counter() - start, held_out_by_stage({"cut": cut, "fine-tune": tuned}))
 
 
 def ablate_distillation(data: Path) -> Lines:
