@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 _LEAST_GAIN = 0.03  # Of the divergence that is left, for each doubling of the steps.
+# Before so many steps, the loss can stand still while the optimizer settles, and then fall a long way.
+FEWEST_STEPS = 90
 
 
 def has_plateaued(losses: Mapping[int, float], divergence: float) -> bool:
@@ -18,7 +20,9 @@ def has_plateaued(losses: Mapping[int, float], divergence: float) -> bool:
     halfway = max(losses) / 2
     earlier = [loss for step, loss in losses.items() if step <= halfway]
     later = [loss for step, loss in losses.items() if step > halfway]
-    return bool(earlier) and min(earlier) - min(later) < _LEAST_GAIN * divergence
+    if not earlier or max(losses) < FEWEST_STEPS:
+        return False
+    return min(earlier) - min(later) < _LEAST_GAIN * divergence
 
 
 class WeightAverage:

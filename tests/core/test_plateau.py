@@ -5,7 +5,7 @@ import torch
 
 from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.training import loop
+from slimgate.core.training import loop, plateau
 from slimgate.core.training.distill import Distillation, finetune
 from slimgate.core.training.plateau import WeightAverage, has_plateaued
 from tests.support import interrupt_at, make_limits, same_weights
@@ -14,12 +14,13 @@ from tests.support import interrupt_at, make_limits, same_weights
 @pytest.mark.parametrize(
     ("losses", "is_flat"),
     [
-        ({10: 1.0}, False),
-        ({10: 1.0, 20: 0.9}, False),
-        ({10: 1.0, 20: 0.99}, True),
-        ({10: 1.0, 20: 1.1}, True),
-        ({10: 1.0, 20: 0.9, 30: 0.8, 40: 0.95}, False),  # One bad check is no plateau.
-        ({10: 1.0, 20: 0.8, 30: 0.79, 40: 0.78}, True),
+        ({100: 1.0}, False),
+        ({20: 1.0, 40: 1.0}, False),  # It is too early to tell.
+        ({100: 1.0, 200: 0.9}, False),
+        ({100: 1.0, 200: 0.99}, True),
+        ({100: 1.0, 200: 1.1}, True),
+        ({100: 1.0, 200: 0.9, 300: 0.8, 400: 0.95}, False),  # One bad check is no plateau.
+        ({100: 1.0, 200: 0.8, 300: 0.79, 400: 0.78}, True),
     ],
 )
 def test_a_plateau_is_a_doubling_of_the_steps_that_gains_under_three_percent(losses, is_flat):
@@ -41,6 +42,7 @@ def test_the_mean_weights_are_lent_and_training_goes_on_from_its_own():
 @pytest.fixture
 def distil(teacher, feed, monkeypatch):
     monkeypatch.setitem(loop.USUAL_STEPS, FinetuneConfig, 3)
+    monkeypatch.setattr(plateau, "FEWEST_STEPS", 2)
     student = teacher.pruned(make_limits(teacher, min_keep=0.7, max_dropped_blocks=0).smallest_plan())
     usual = {"batch_size": 8, "mixed_precision": "off", "label_loss": 0, "validate_every": 1}
     return lambda checkpoint=None, **own: finetune(teacher, student, feed, FinetuneConfig(**usual | own), checkpoint)
