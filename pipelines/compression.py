@@ -9,6 +9,7 @@ from slimgate.core.config.recipe import Recipe
 from slimgate.core.run.stage import Made, Stage
 from slimgate.core.run.table import STAGES
 from slimgate.core.toolbox.checks import names_files
+from slimgate.steps.checkpoints import TIME_BUDGET
 from slimgate.steps.compression import STEPS, fingerprint
 from slimgate.steps.publishing import promote, publish
 
@@ -39,7 +40,7 @@ def _add_stages(recipe: Recipe, stages: list[Stage]) -> tuple[Made, Any, str]:
         if stage.files_of and names_files(recipe, stage.files_of):
             keys["files"] = getattr(made, f"{stage.files_of}_files")
         if stage.ends_at_deadline and recipe.time_budget:
-            keys["time_budget"] = recipe.time_budget
+            keys[TIME_BUDGET] = recipe.time_budget
         # One step at a time, which keeps other work off the machine while a model is timed.
         stage.keep(STEPS[stage.name](**stage.arguments(recipe, made), **keys, after=previous), made)
         previous = stage.name

@@ -75,7 +75,7 @@ def lagrangian_train(
         return student, Journal(summary={"steps": 0})
     automatic = config.has_automatic_length
     if automatic and student.bundle.spec.form.ranks:
-        log.info("The gates keep their first values, since beside factored layers training gains them nothing.")
+        log.info("The gates keep their first values, since beside factored layers they do not earn their time.")
         return student, Journal(summary={"steps": 0})
     lasting = config.model_copy(update={"steps": max(steps, _FEWEST_STEPS)}) if automatic else config
     search = Search(student, feed, budget, limits, lasting, probe, probe_every)
