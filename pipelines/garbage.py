@@ -14,7 +14,7 @@ from zenml.client import Client
 from zenml.utils.pagination_utils import depaginate
 
 from slimgate.pipelines.workspace import Workspace
-from slimgate.steps.checkpoints import CHECKPOINTS
+from slimgate.steps.checkpoints import CHECKPOINTS, IMPORTANCE
 from slimgate.steps.integrity import retire
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.queries import every, if_exists
@@ -43,9 +43,13 @@ def free(garbage: list[Garbage]) -> None:
 def find_garbage(workspace: Workspace, days: float) -> list[Garbage]:
     """What no run has used for so many days."""
     cutoff, store = datetime.now(UTC) - timedelta(days=days), Path(Client().active_stack.artifact_store.path)
-    checkpoints = [path for path in store.glob(f"{CHECKPOINTS}/*") if path.stat().st_mtime < cutoff.timestamp()]
+
+    def old_files(folder: str) -> list[Path]:
+        return [path for path in store.glob(f"{folder}/*") if path.stat().st_mtime < cutoff.timestamp()]
+
     return [
-        *(Garbage("checkpoints", path) for path in checkpoints),
+        *(Garbage("checkpoints", path) for path in old_files(CHECKPOINTS)),
+        *(Garbage("results of steps", path) for path in old_files(IMPORTANCE)),
         *_unused_results(store, cutoff),
         *(_unregistered_models(workspace, cutoff) if workspace.holds_mlflow and workspace.has_runs else ()),
     ]

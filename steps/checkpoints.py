@@ -1,12 +1,13 @@
 """Checkpoints lie in the artifact store under the step's cache key, so that only the very same work resumes.
 
 A step that ends at a deadline has a key without its time budget, and keeps its checkpoint. So a longer run goes on.
+The importance of a teacher's units is kept in the same way, under a key that holds no target.
 """
 
 import json
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,18 +22,27 @@ from slimgate.core.base.progress import log
 from slimgate.steps.context import steps_so_far
 from slimgate.steps.integrity import download, upload
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, IMPORTANCE = "checkpoints", "importance"
 TIME_BUDGET = "time_budget"
 _POLL_SECONDS = 0.5
 
 
-@contextmanager
-def checkpoint() -> Iterator[Path]:
-    """A local file. For a remote store, each new version of it is uploaded while training goes on."""
-    store = Client().active_stack.artifact_store
-    run = get_step_context().step_run
+def checkpoint() -> AbstractContextManager[Path]:
+    store, run = Client().active_stack.artifact_store, get_step_context().step_run
     has_deadline = run.config.parameters.get(TIME_BUDGET) is not None
-    uri = _uri(store, _key_without_budget(run) if has_deadline else run.cache_key)
+    return _stored_file(store, _uri(store, _key_without_budget(run) if has_deadline else run.cache_key))
+
+
+def importance_file() -> AbstractContextManager[Path]:
+    """This is no step of its own, because only the search can tell whether a shortcut makes it needless."""
+    store, inputs = Client().active_stack.artifact_store, _input_hashes(get_step_context().step_run)
+    key = hash_parts([json.dumps([inputs[name] for name in ("teacher", "data", "code")])])
+    return _stored_file(store, _uri(store, key, IMPORTANCE))
+
+
+@contextmanager
+def _stored_file(store: BaseArtifactStore, uri: str) -> Iterator[Path]:
+    """A local file. For a remote store, each new version of it is uploaded while the step goes on."""
     if not is_remote(uri):
         yield Path(uri)
         return
@@ -74,11 +84,14 @@ def _stamp(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
 
 
+def _input_hashes(run: StepRunResponse) -> dict[str, list[str]]:
+    return {name: [x.content_hash or str(x.id) for x in artifacts] for name, artifacts in run.regular_inputs.items()}
+
+
 def _key_without_budget(run: StepRunResponse) -> str:
-    inputs = {name: [x.content_hash or str(x.id) for x in artifacts] for name, artifacts in run.regular_inputs.items()}
     parameters = {name: value for name, value in run.config.parameters.items() if name != TIME_BUDGET}
-    return hash_parts([run.name, json.dumps(inputs | parameters, sort_keys=True)])
+    return hash_parts([run.name, json.dumps(_input_hashes(run) | parameters, sort_keys=True)])
 
 
-def _uri(store: BaseArtifactStore, key: str | None) -> str:
-    return f"{store.path.rstrip('/')}/{CHECKPOINTS}/{key}.safetensors"
+def _uri(store: BaseArtifactStore, key: str | None, folder: str = CHECKPOINTS) -> str:
+    return f"{store.path.rstrip('/')}/{folder}/{key}.safetensors"

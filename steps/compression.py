@@ -5,7 +5,7 @@ files. So steps also take `code`, `hardware`, `files` and `time_budget`, without
 """
 
 import inspect
-from contextlib import nullcontext
+from contextlib import ExitStack
 from inspect import Parameter, Signature
 from typing import Annotated, Any, get_args
 
@@ -25,12 +25,13 @@ from slimgate.core.toolbox.checks import Digest
 from slimgate.steps import materializers  # The import registers them.
 from slimgate.steps.boundary import step_boundary
 from slimgate.steps.cache_volume import check_cache_volume
-from slimgate.steps.checkpoints import TIME_BUDGET, checkpoint
+from slimgate.steps.checkpoints import TIME_BUDGET, checkpoint, importance_file
 from slimgate.steps.code import Code
 from slimgate.steps.teachers import find_again, locate
 
 # Given the class, ZenML would look for a source root on import, which fails in an interactive Python.
 _FLAG = Source(module=materializers.__name__, attribute="FlagMaterializer", type=SourceType.INTERNAL)
+_FILES = {"checkpoint": checkpoint, "importance_file": importance_file}
 
 
 @step(enable_cache=False)
@@ -64,7 +65,7 @@ def _signature_of(stage: Stage) -> Signature:
     keys += [keys[0].replace(name="files", annotation=Digest | None, default=None)] if stage.files_of else []
     if stage.ends_at_deadline:
         keys.append(keys[0].replace(name=TIME_BUDGET, annotation=float | None, default=None))
-    parameters = [x for x in (*own.parameters.values(), *keys) if x.name != "checkpoint"]
+    parameters = [x for x in (*own.parameters.values(), *keys) if x.name not in _FILES]
     parameters.sort(key=lambda parameter: parameter.default is not Parameter.empty)
     kinds = get_args(own.return_annotation) or [own.return_annotation]
     named = tuple(Annotated[kind, name] for kind, name in zip(kinds, stage.artifacts, strict=True))
@@ -80,8 +81,10 @@ def _step_of(stage: Stage) -> BaseStep:
             heading(stage.title.format(**inputs) + (f" ({clock})" if clock else ""))
         with step_boundary():
             inputs |= {name: find_again(value) for name, value in inputs.items() if isinstance(value, TeacherSource)}
-            with checkpoint() if "checkpoint" in own.parameters else nullcontext() as path:
-                given = inputs | {"checkpoint": path}
+            with ExitStack() as files:
+                given = inputs | {
+                    name: files.enter_context(_FILES[name]()) for name in _FILES if name in own.parameters
+                }
                 outputs = stage.function(**{name: given[name] for name in own.parameters if name in given})
         if stage.artifacts[1:]:
             return outputs[0], *outputs[1:]  # ZenML reads the source, and looks for a tuple.

@@ -6,11 +6,11 @@ Estimates of damage pick a few candidates. Those are built, timed and judged on 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import takewhile
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
-from cachetools import LRUCache, cached
 
 from slimgate.core.base.progress import log
 from slimgate.core.config.loops import RefitConfig
@@ -22,7 +22,8 @@ from slimgate.core.models.effort import count_work
 from slimgate.core.models.feed import Feed
 from slimgate.core.pruning import trades
 from slimgate.core.pruning.checks import check_surgery, why_unfit
-from slimgate.core.pruning.importance import Importance, measure_importance
+from slimgate.core.pruning.importance import Importance
+from slimgate.core.pruning.importance_cache import cached_importance
 from slimgate.core.pruning.low_rank import factorable_layers
 from slimgate.core.pruning.refit import has_narrower_layers, refit_layers
 from slimgate.core.pruning.solver import Landing, solve
@@ -94,9 +95,10 @@ class Planner:
         importance: ImportanceConfig,
         probes: ProbeConfig,
         refit: RefitConfig,
+        importance_file: Path | None = None,
     ) -> None:
         self._teacher, self._feed, self._profile = teacher, feed, profile
-        self._config, self._probes = importance, probes
+        self._config, self._probes, self._importance_file = importance, probes, importance_file
         self._kinds: Collection[FormKind] = []
         if form is not None:
             self._kinds = get_args(FormKind) if form.kinds == "auto" else form.kinds
@@ -108,9 +110,9 @@ class Planner:
 
     def floor(self) -> float:
         """The latency of the smallest allowed plan on the smallest image."""
-        if not (sizes := list(self._ladder())):
+        if not self._sizes:
             return self._profile.floor
-        base, plan = self._teacher.formed(Form(image_size=sizes[-1])), self._limits.smallest_plan()
+        base, plan = self._teacher.formed(Form(image_size=self._sizes[-1])), self._limits.smallest_plan()
         if not self._probes.enabled:
             return min(self._profile.floor, self._cost_of(base)(base.structure.fractions(plan)))
         return min(self._profile.floor, 1 / self._prober(base)(plan, _FEW_PAIRS).speedup_interval()[1])
@@ -150,9 +152,9 @@ class Planner:
         """The largest image that meets the target with no other change, if there is one."""
         landing = Landing(self._profile.budget(target), self._probes)
         too_slow = self._sizes_too_slow(landing.aim)
-        rung = next(islice(self._ladder(), len(too_slow), None), None)
-        if rung is None:
+        if too_slow == self._sizes:
             return None
+        rung = self._sizes[len(too_slow)]
         view = self._largest_inside(rung, too_slow[-1] if too_slow else None, landing.aim)
         return self._try(Mix(self._landed_view(view, target, landing)), target)
 
@@ -161,11 +163,12 @@ class Planner:
         base = self._teacher.formed(form, self._importance.bases if form.ranks else {})
         return refit_layers(self._teacher, base.pruned(plan), self._feed, self._refit, base) if plan else base
 
-    def _ladder(self) -> Iterator[int]:
-        return self._views.ladder() if "resolution" in self._kinds else iter(())
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return list(self._views.ladder()) if "resolution" in self._kinds else []
 
     def _sizes_too_slow(self, aim: float) -> list[int]:
-        return list(takewhile(lambda size: self._share(size) > aim, self._ladder()))
+        return list(takewhile(lambda size: self._share(size) > aim, self._sizes))
 
     def _largest_inside(self, inside: int, outside: int | None, aim: float) -> View:
         """Between two rungs. Sizes that the strides do not divide are often worse, so the rung competes too."""
@@ -281,7 +284,7 @@ class Planner:
         if layers and (why := why_unfit(self._teacher, Form(ranks=dict.fromkeys(layers, 2)))):
             log.info("No layer is factored, because the model would not run so (%s).", why)
             layers = []
-        return _shared_importance(self._teacher, self._feed, self._config, layers)
+        return cached_importance(self._teacher, self._feed, self._config, layers, self._importance_file)
 
     @cached_property
     def _width_offers(self) -> list[Offer]:
@@ -299,12 +302,6 @@ class Planner:
             return []
         damage = measure_merging(self._teacher, self._feed, self._feed.effort.count("auto", usual=256, least=48))
         return [NOTHING, *trades.token_offers(self._teacher, damage, self._profile.cost)]
-
-
-# Exploring, the cut that follows it and every target of a sweep ask for the same importance.
-@cached(LRUCache(1), key=lambda teacher, feed, config, layers: (teacher.digest, feed.data.digest, config, *layers))
-def _shared_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, layers: list[str]) -> Importance:
-    return measure_importance(teacher, feed, config, layers)
 
 
 def _damage(candidate: Mix | Trial | View) -> float:

@@ -31,6 +31,7 @@ def build_gated_student(
     form: FormConfig | None = None,
     probes: ProbeConfig = UNTIMED,
     refit: RefitConfig = RefitConfig(),  # noqa: B008  It is frozen.
+    importance_file: Path | None = None,
 ) -> GatedStudent:
     """Without `form`, the student keeps the teacher's. With it, `lagrangian_train` needs its `teacher`."""
     budget = profile.budget(target)
@@ -40,7 +41,7 @@ def build_gated_student(
         log.info("The target is met in %s with nothing pruned.", profile.precision.name)
         return GatedStudent(teacher, {}, profile.cost)
     check_training_memory(teacher.model, (feed := Feed(data, teacher)).device)
-    planner = Planner(teacher, feed, profile, form, config, probes, refit)
+    planner = Planner(teacher, feed, profile, form, config, probes, refit, importance_file)
     if budget < profile.floor:
         profile.check_reachable(target, planner.floor())
     return planner.choose(target).student

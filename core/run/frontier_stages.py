@@ -1,6 +1,7 @@
 """The stages that answer "how fast, at what loss?" with no training."""
 
 import math
+from pathlib import Path
 
 from slimgate.core.base.progress import log
 from slimgate.core.config.loops import RefitConfig
@@ -30,6 +31,7 @@ def explore_cuts(
     quantize: QuantizeConfig,
     form: FormConfig,
     is_timed: bool = True,
+    importance_file: Path | None = None,
 ) -> Frontier:
     """Adds the teacher itself, and a cut with one refit round at each of several speeds.
 
@@ -47,7 +49,8 @@ def explore_cuts(
         log.warning("%s So nothing is pruned.", why)
         return frontier.with_candidates(found)
 
-    planner = Planner(teacher, bench.feed, profile, form, importance, _BRIEF_PROBES if is_timed else UNTIMED, refit)
+    probes = _BRIEF_PROBES if is_timed else UNTIMED
+    planner = Planner(teacher, bench.feed, profile, form, importance, probes, refit, importance_file)
     reachable = 1 / planner.floor()
     top = min(reachable, max(_TOP_SPEEDUP, _LEAST_RANGE * alone.speedup))
     step = max(LEAST_GAIN, (top / alone.speedup) ** (1 / _CUTS))

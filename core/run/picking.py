@@ -1,5 +1,6 @@
 """Ship the best model that the run has found, and never end with a miss while holding a pass."""
 
+from pathlib import Path
 from typing import Self
 
 from slimgate.core.base.journal import Journal
@@ -66,6 +67,7 @@ def pick_best(
     evaluation: Evaluation,
     settings: PickSettings,
     sets: ReportingSets | None = None,
+    importance_file: Path | None = None,
 ) -> Pick:
     """The student competes with every untrained candidate that promises to meet the target.
 
@@ -90,7 +92,8 @@ def pick_best(
 
     for rival in rivals:
         log.info("Trying %s in the student's place.", rival.name)
-        planner = Planner(teacher, bench.feed, profile, settings.form, settings.importance, UNTIMED, settings.refit)
+        planning = (settings.form, settings.importance, UNTIMED, settings.refit, importance_file)
+        planner = Planner(teacher, bench.feed, profile, *planning)
         model = bench.calibrated(planner.rebuild(rival.form, rival.plan))
         how = (settings.quantize, workload.device, settings.exporter, settings.stock)
         shipped, export = export_onnx(teacher, model, data, rival.precision, *how)

@@ -22,7 +22,8 @@ class Made(SimpleNamespace):
 @dataclass
 class Stage:
     function: Callable[..., Any]  # Its ZenML step has its name, parameters and types, and is cached by them.
-    # A parameter named `checkpoint` gets a file to resume from, and `takes` gives all others.
+    # In a pipeline, a parameter named `checkpoint` gets a file to resume from, and one named `importance_file` gets
+    # a file that all runs on the same teacher and data share. `takes` gives all others.
     title: str  # It may show an argument, as in `{precision.name}`.
     takes: Callable[[Recipe, Made], tuple[Any, ...]]
     gives: dict[str, str]  # For each output, its name in `Made` and that of its artifact.

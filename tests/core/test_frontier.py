@@ -13,7 +13,7 @@ from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Evaluation, FurtherScore, Quality
 from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.survey import Bench
-from slimgate.core.pruning import planner
+from slimgate.core.pruning import importance_cache, planner
 from slimgate.core.reports.exploration import Exploration
 from slimgate.core.run.frontier_stages import choose_target, explore_cuts
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -109,25 +109,28 @@ def test_a_modules_precision_is_judged_by_its_metric_and_not_by_a_price(task, sp
     assert chosen.is_enough == (spared == 4)
 
 
-def test_each_explored_cut_is_built_again_from_its_recipe_after_importance_was_measured_once(images, monkeypatch):
+def test_each_explored_cut_is_built_again_from_its_recipe_after_importance_was_measured_once(
+    images, monkeypatch, tmp_path
+):
     teacher, data, measured = make_teacher("vit"), make_data(images), []
-    measure = planner.measure_importance
-    monkeypatch.setattr(planner, "measure_importance", lambda *given: measured.append(1) or measure(*given))
-    planner._shared_importance.cache_clear()
+    measure, file = importance_cache.measure_importance, tmp_path / "importance"
+    monkeypatch.setattr(importance_cache, "measure_importance", lambda *given: measured.append(1) or measure(*given))
     profile = profile_by_macs(teacher, Workload(), FP32, None, PruningConfig(multiple=4))
     importance, refit, form = ImportanceConfig(samples=16), RefitConfig(samples=32), FormConfig(kinds=["rank"])
     settings = (importance, refit, QuantizeConfig(), form)
-    frontier = explore_cuts(teacher, data, Frontier(full=FP32), profile, *settings, is_timed=False)
+    frontier = explore_cuts(teacher, data, Frontier(full=FP32), profile, *settings, False, file)
     first, *cuts = Frontier.model_validate_json(frontier.model_dump_json()).candidates
     assert first.is_teacher
     assert len(cuts) == 4
     assert cuts[0].parameters > cuts[-1].parameters
 
-    again = planner.Planner(teacher, Feed(data, teacher), profile, form, importance, planner.UNTIMED, refit)
+    again = planner.Planner(teacher, Feed(data, teacher), profile, form, importance, planner.UNTIMED, refit, file)
     bench = Bench(teacher, data, Workload(), QuantizeConfig(), FP32)
     for cut in (cuts[0], cuts[-1]):
         assert bench.measure(again.rebuild(cut.form, cut.plan), FP32).scores.kl == pytest.approx(cut.scores.kl)
     assert len(measured) == 1
+    importance_cache.cached_importance(teacher, Feed(data, teacher), ImportanceConfig(samples=8), [], file)
+    assert len(measured) == 2
 
 
 def test_a_candidate_on_smaller_images_has_its_head_scaled_and_keeps_its_answers(teacher, images):

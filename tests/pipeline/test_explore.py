@@ -34,6 +34,7 @@ def test_a_run_finds_the_frontier_in_the_cache_and_ships_a_point_of_it_if_its_st
 
     report = project.run(patched(RUINED_STUDENT), **{"target.speedup": None, "target.max_drop": 20})
     assert not {"load_teacher", "survey_precisions", "profile_latency", "explore_cuts"} & ran(report)
+    assert "The units were ranked before" in project.output
     assert "missed the target: the quality dropped" in report["shortcut_warning"]
     assert report["student"]["accuracy"] >= report["teacher"]["accuracy"] - 0.2
     assert load(tmp_path / "out").head.bias[0] < 100
