@@ -72,7 +72,8 @@ STAGES = [
                            made.frontier),
           {"precision": "precision"}, nodes="serving"),
     Stage(plan_effort, "Planning the time",
-          lambda r, made: (made.teacher, made.data, made.reporting, r.workload, r.target, made.precision),
+          lambda r, made: (made.teacher, made.data, made.reporting, r.workload, r.target, made.precision,
+                           _any_means_will_do(r)),
           {"data": "planned_data", "precision": "planned_precision"},
           when=lambda r: r.time_budget, nodes="trials", cached=False),
 

@@ -47,13 +47,20 @@ class Speed:
 
 
 def plan_effort(
-    teacher: Bundle, data: TrainingData, reporting: Split, workload: Workload, target: Target, precision: PrecisionPlan
+    teacher: Bundle,
+    data: TrainingData,
+    reporting: Split,
+    workload: Workload,
+    target: Target,
+    precision: PrecisionPlan,
+    allows_shortcuts: bool = True,
 ) -> tuple[TrainingData, PrecisionPlan]:
     """Decide how much of the search fits before the deadline, once the precision is chosen.
 
     1. The verdict must fit, or the budget is refused.
     2. The search gets the usual effort if that leaves time to train, and otherwise less.
-    3. If no search fits, the run ships the best shortcut that needs none.
+    3. If no search fits, the run ships the best shortcut that needs none. One that asks for a ratio or for zeros
+       has no shortcut, and is refused.
     """
     clock = data.clock
     assert clock is not None
@@ -68,7 +75,7 @@ def plan_effort(
     if precision.packs:  # Its weights are rounded block by block once more, when the student ships.
         closing += _ROUNDING_PASSES * feed.effort.count("auto", usual=128, least=32) * speed.forward
     data = data.model_copy(update={"clock": clock.model_copy(update={"reserved": closing})})
-    if precision.is_enough:
+    if precision.is_enough and allows_shortcuts:
         return data, precision
 
     exports = timing.count("auto", _PLANS, 14) * speed.export
@@ -80,10 +87,11 @@ def plan_effort(
         return samples * (_PASSES * speed.forward + _READS * speed.reading)
 
     if free < search_seconds(_EFFORTS[-1]):
-        needed = clock.budget - free + search_seconds(_EFFORTS[-1])
-        log.warning(
-            "Pruning needs a time budget of about %.0f min here, so only shortcuts are tried.", math.ceil(needed / 60)
-        )
+        minutes = math.ceil((clock.budget - free + search_seconds(_EFFORTS[-1])) / 60)
+        too_short = f"Pruning needs a time budget of about {minutes} min here"
+        if not allows_shortcuts:
+            raise InputError(f"{too_short}. Give it that, or leave out plain.ratio and sparsity.zeros.")
+        log.warning("%s, so only shortcuts are tried.", too_short)
         return data.model_copy(update={"shortcuts_only": True}), precision.model_copy(update={"is_enough": True})
     effort = next((x for x in _EFFORTS if search_seconds(x) <= _SEARCH_SHARE * free), _EFFORTS[-1])
     log.info(

@@ -84,6 +84,14 @@ def test_the_search_shrinks_with_the_budget_and_only_too_little_for_a_verdict_is
         plan(teacher, images, 10)
 
 
+def test_a_ratio_or_zeros_are_never_cut_without_the_time_to_recover(teacher, images, monkeypatch):
+    monkeypatch.setattr(time_budget, "measure_speed", lambda *_: Speed(forward=0.01, export=1, call=0.02, scoring=20))
+    data = budgeted(images, 60)
+    for precision in (FP32, FP32.model_copy(update={"is_enough": True})):
+        with pytest.raises(InputError, match=r"about \d min here\. Give it that, or leave out plain\.ratio"):
+            plan_effort(teacher, data, data.holdout, Workload(), Target(speedup=2), precision, allows_shortcuts=False)
+
+
 @pytest.mark.parametrize(("reading", "efforts"), [(0.0005, [1, 1]), (0.009, [0.25, 1])])
 def test_on_a_gpu_the_effort_counts_its_larger_amounts_and_the_decoding(reading, efforts, teacher, images, monkeypatch):
     speed = Speed(forward=0.0002, export=1, call=0.001, scoring=5, reading=reading)
@@ -147,7 +155,7 @@ def test_a_budget_with_no_room_for_a_search_ships_a_shortcut(target, kinds, is_s
     monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     monkeypatch.setattr("slimgate.core.run.stages.time", SimpleNamespace(time=lambda: 0.0))
     monkeypatch.setattr(time_budget, "measure_speed", lambda *_: Speed(forward=1, export=1, call=0.02, scoring=1))
-    for unaffordable in ("pruning.planner.measure_importance", "training.distill.finetune"):
+    for unaffordable in ("pruning.importance_cache.measure_importance", "training.distill.finetune"):
         monkeypatch.setattr(f"slimgate.core.{unaffordable}", None)
 
     settings = {key: value for key, value in BRIEF.items() if key.startswith(("model", "train_teacher", "workload"))}
