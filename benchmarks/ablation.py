@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.common import RUNS, WORK, Setting
 from benchmarks.page import Cells, Lines, percent
+from slimgate.core.base.clock import Clock
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig
 from slimgate.core.config.recipe import ImportanceConfig, PruningConfig
 from slimgate.core.measure.evaluation import Judge
@@ -24,7 +25,7 @@ from slimgate.core.structure.limits import Limits
 from slimgate.core.training.distill import finetune
 
 _STEPS, _ROUNDS = 150, RefitConfig().rounds
-_GATE_STEPS = 40
+_GATE_STEPS = 25
 _A, _B = "second-order cut, one refit round (A)", f"A with {_ROUNDS} refit rounds (B)"
 
 
@@ -78,7 +79,7 @@ def ablate_gates(data: Path) -> Lines:
 
 
 def ablate_text_gates(name: str, data: Path) -> Lines:
-    """The student that the row `name` has left, against the same with trained gates. Both distil to a plateau."""
+    """The student that the row `name` has left, against the same with trained gates, in the same time."""
     setting, store = Setting(data, name), WORK / name / ".slimgate"
     recipe, report = setting.recipe, json.loads((WORK / name / "out/report.json").read_text())
     (teacher_file,), (gates_file,), (profile_file,) = (
@@ -99,8 +100,11 @@ def ablate_text_gates(name: str, data: Path) -> Lines:
     gated, _ = cut_stages.lagrangian_train(gated, *aimed, SearchConfig(steps=_GATE_STEPS), recipe.probes, teacher)
     gate_seconds = time.perf_counter() - start
     student, cut = cut_stages.export_pruned(teacher, gated, *aimed, recipe.probes, recipe.refit)
+    clock = Clock(budget=report["step_seconds"]["kd_finetune"] - gate_seconds, started=time.time())
     start = time.perf_counter()
-    _, tuned = finetune(teacher, student, Feed(setting.data, teacher), recipe.finetune)
+    _, tuned = finetune(
+        teacher, student, Feed(setting.data.model_copy(update={"clock": clock}), teacher), recipe.finetune
+    )
     yield line(gate_seconds, time.perf_counter() - start, held_out_by_stage({"cut": cut, "fine-tune": tuned}))
 
 

@@ -126,7 +126,7 @@ class Effort:
             return GpuEffort.of(teacher, length or USUAL_LENGTH, factor)
         macs = _macs(teacher) * (length / teacher.spec.preprocessing.shape[0] if length else 1)
         task, affordable = teacher.spec.task, _TRAINED_MACS / macs
-        stretch = max(1.0, min(task.most_stretch, affordable))
+        stretch = max(task.least_stretch, min(task.most_stretch, affordable))
         return cls(task.cpu_share * min(1.0, affordable), length or USUAL_LENGTH, factor, stretch)
 
     @classmethod

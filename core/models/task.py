@@ -50,6 +50,7 @@ class Task(Layout, ABC):
     # In divergence. Where a teacher gives all unlike texts nearly one answer, tiny errors are no collapse.
     least_variation = 0.1
     cpu_share = 1.0  # Of the usual samples and steps.
+    least_stretch = 1.0  # How many times the usual fine-tuning even a heavy model may get on a CPU.
     most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.
     # `task_of` sets these.
     spec: "ModelSpec"

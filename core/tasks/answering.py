@@ -43,6 +43,7 @@ class Answering(Measured, Choice, TrainedOnTexts):
     fewest, counted = "ten questions", "questions"
     reads_windows = True
     cpu_share = 0.65  # Timing and scoring so long an input take much of a run.
+    least_stretch = 3.0  # The usual steps see half of a small training set once, and the loss still falls fast.
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         return saved_as.endswith("ForQuestionAnswering")
