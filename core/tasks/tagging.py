@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from slimgate.core.base.errors import needs_extra
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import Inputs, Reader, Row
@@ -21,6 +20,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.serving.windows import NOWHERE, cut_sentence
+from slimgate.core.serving.within_texts import find_entities
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.heads import output_of, with_head_for, with_labels
 from slimgate.core.tasks.measured import Measure, Measured
@@ -28,7 +28,6 @@ from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, as_encoder
 
 # Most tokens are plainly no entity. This puts their mean KL on the scale that a classifier's has.
 _TOKENS_IN_A_DECISION = 10
-_AS_BIOES = {"L": "E", "U": "S"}
 
 
 class Tagging(Measured, Choice, OnTexts):
@@ -124,13 +123,5 @@ class Tagging(Measured, Choice, OnTexts):
         pairs = list(zip(given, right, strict=True))
         if not all(map(ENTITY_TAG.fullmatch, self.spec.labels)):
             return Measure.of_counts("tag accuracy", [(sum(map(str.__eq__, x, y)), len(x)) for x, y in pairs])
-        entities = [(_entities(x), _entities(y)) for x, y in pairs]
+        entities = [(set(find_entities(x)), set(find_entities(y))) for x, y in pairs]
         return Measure.of_counts("entity F1", [(2 * len(x & y), len(x) + len(y)) for x, y in entities])
-
-
-def _entities(tags: list[str]) -> set[tuple[str, int, int]]:
-    """As the CoNLL script finds them."""
-    with needs_extra("transformers"):
-        from seqeval.metrics.sequence_labeling import get_entities
-
-    return set(get_entities([_AS_BIOES.get(tag[:1], tag[:1]) + tag[1:] for tag in tags]))

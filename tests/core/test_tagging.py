@@ -1,6 +1,7 @@
 """Token classification: its files, its windows and its metric."""
 
 import json
+import re
 
 import numpy as np
 import pyarrow
@@ -8,12 +9,12 @@ import pyarrow.parquet
 import pytest
 import torch
 import transformers
-from seqeval.metrics import f1_score
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from slimgate.core import InputError, compress
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.serving.windows import cut_sentence
+from slimgate.core.serving.within_texts import find_entities
 from tests.support import index_data
 from tests.tasks import GATED, PLAIN, open_run, run_whole, score_rows, write_jsonl
 from tests.texts import FILLERS, LENGTH, MOODS, save_text_model, write_table
@@ -107,7 +108,34 @@ def test_each_word_is_answered_for_once_by_its_first_token(length):
     assert answered == [(number, word[0]) for number, word in enumerate(words) if word]
 
 
-def test_entity_f1_across_windows_is_seqevals(tmp_path, data):
+@pytest.mark.parametrize(
+    ("tags", "entities"),
+    [
+        ("B-PER I-PER O B-LOC", [("PER", 0, 1), ("LOC", 3, 3)]),
+        ("I-PER I-PER B-PER", [("PER", 0, 1), ("PER", 2, 2)]),
+        ("B-PER I-LOC I-LOC", [("PER", 0, 0), ("LOC", 1, 2)]),
+        ("B-PER E-PER I-PER S-PER E-PER", [("PER", 0, 1), ("PER", 2, 2), ("PER", 3, 3), ("PER", 4, 4)]),
+        ("U-PER B-creative-work L-creative-work", [("PER", 0, 0), ("creative-work", 1, 2)]),
+    ],
+)
+def test_entities_follow_the_rules_of_the_conll_script(tags, entities):
+    assert find_entities(tags.split()) == entities
+
+
+def f1_score(right, guessed):
+    """For BIO tags, an entity is any tag and all that continue it."""
+
+    def entities(sentences):
+        for number, tags in enumerate(sentences):
+            line = "".join(f"{tag} " for tag in tags)
+            for found in re.finditer(r"[BI]-(\w+) (I-\1 )*", line):
+                yield number, found[1], line.count(" ", 0, found.start()), found[0].count(" ")
+
+    true, given = set(entities(right)), set(entities(guessed))
+    return 2 * len(true & given) / (len(true) + len(given))
+
+
+def test_entity_f1_counts_whole_entities_across_windows(tmp_path, data):
     teacher, untaught, _, reporting = open_run(save_tagger(tmp_path), data, **{"workload.sequence_length": 8})
     rng, right = np.random.default_rng(0), [list(sample.truth) for sample in reporting.samples]
     guessed = [[rng.choice(TAGS) if rng.random() < 0.2 else tag for tag in tags] for tags in right]
