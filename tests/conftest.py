@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -13,6 +14,7 @@ os.environ["XDG_CACHE_HOME"] = _cache.name
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):  # They must not touch a developer's own server.
     os.environ.pop(name, None)
 
+from tests import hollow_cuda  # noqa: E402
 from tests.support import make_feed, make_teacher, write_images  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
@@ -22,6 +24,14 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     return write_images(tmp_path_factory.mktemp("colours"), count=40)
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    """Those of a CUDA that computes nothing."""
+    if not (hollow_cuda.PROVIDER.exists() and shutil.which("gcc")):
+        pytest.skip("needs the wheel onnxruntime-gpu, and gcc")
+    return hollow_cuda.build(tmp_path_factory.mktemp("cuda"))
 
 
 @pytest.fixture

@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from torch import nn
 
 from slimgate.core.base.errors import InputError, Withheld, first_line
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Workload
+from slimgate.core.data.batch import IDS, MASK
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.measure.timer import export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.runtimes.onnx_runtime import KERNEL_ERRORS
+from slimgate.core.runtimes.onnx_runtime import KERNEL_ERRORS, OnnxRuntime
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
+from slimgate.core.structure.layers import wide_head
 
 _PAIRS = 60
 _LEAST_GAIN = 1.02
 _TOLERANCE = 0.02  # Of the norm of the logits. Kernels differ in their rounding, in TF32 too.
+# New tokens, and all tokens. Kernels are picked by such lengths, and a server meets every one.
+_ODD_LENGTHS = ((1, 2), (3, 3), (16, 17))
 
 
 def tuned_full(teacher: Bundle, workload: Workload) -> PrecisionPlan:
@@ -36,6 +41,7 @@ def tune(teacher: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionP
         candidate = export_for_timing(teacher, other)
         try:
             actual = open_predictor(candidate, workload.runtime, workload.device)(inputs)
+            _try_odd_lengths(candidate, workload)
             gain = time_against(best, candidate, workload, _PAIRS).speedup_interval()[0]
         except Withheld:
             raise
@@ -49,6 +55,14 @@ def tune(teacher: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionP
         if gain >= _LEAST_GAIN:
             plan, best = other, candidate
     return plan
+
+
+def _try_odd_lengths(candidate: Bundle, workload: Workload) -> None:
+    """Raises if a kernel refuses one. An encoder's attention has as many keys as queries, so it needs no such trial."""
+    if wide_head(candidate.model):
+        predict = OnnxRuntime().predictor(candidate, workload.device, workload.threads)
+        for new, total in _ODD_LENGTHS:
+            predict({IDS: np.zeros((1, new), np.int64), MASK: np.ones((1, total), np.int64)})
 
 
 def _changes(teacher: Bundle, workload: Workload) -> Iterator[dict[str, object]]:

@@ -41,13 +41,6 @@ def files(request, tmp_path_factory):
     return full | {(tuning, "fp16"): convert(file, HALF, []) for (tuning, _), file in full.items()}
 
 
-@pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    if not (hollow_cuda.PROVIDER.exists() and shutil.which("gcc")):
-        pytest.skip("needs the wheel onnxruntime-gpu, and gcc")
-    return hollow_cuda.build(tmp_path_factory.mktemp("cuda"))
-
-
 def error_of(exported, session, inputs):
     """Relative to the norm of what PyTorch gives in fp32."""
     actual = torch.from_numpy(exported.spec.task.replay(functools.partial(run_session, session), inputs))

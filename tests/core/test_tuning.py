@@ -12,6 +12,7 @@ from slimgate.core.runtimes import onnx_runtime
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
 from tests.support import make_data, make_teacher
+from tests.texts import text_teacher
 
 CUDA = Workload(device="cuda")
 FUSED, NHWC = Tuning(operators="fused"), Tuning(nhwc=True)
@@ -68,6 +69,21 @@ def test_a_faster_tuning_whose_kernels_fail_is_left_with_a_warning(card, monkeyp
     monkeypatch.setattr(tune, "open_predictor", faulty)
     assert tune.tuned_full(make_teacher("vit"), CUDA) == PrecisionPlan(name="fp32")
     assert message in messages.text
+
+
+def test_a_faster_tuning_that_fails_only_after_an_odd_cache_is_left_too(card, monkeypatch, messages, tmp_path):
+    card(lambda _, tuning: 1 if tuning == FUSED else 2)
+    with_blank_cache = onnx_runtime.with_blank_cache
+
+    def choosy(session, arrays):
+        new, total = (x.shape[1] for x in arrays.values())
+        if total > new and total % 4:
+            raise onnx_runtime.state.Fail("attn_bias is not correctly aligned")
+        return with_blank_cache(session, arrays)
+
+    monkeypatch.setattr(onnx_runtime, "with_blank_cache", choosy)
+    assert tune.tuned_full(text_teacher(tmp_path, "llama"), CUDA).tuning == Tuning()
+    assert "not correctly aligned" in messages.text
 
 
 @pytest.mark.parametrize(("int8_ms", "chosen"), [(1, "int8"), (2.5, "fp16")])

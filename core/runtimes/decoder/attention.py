@@ -4,12 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from slimgate.core.models.attention import HIDDEN
 from slimgate.core.runtimes.writer import FLOAT, INT32, MICROSOFT, Writer
 
 Pair = tuple[ir.Value, ir.Value]
+# ONNX Runtime picks its CUTLASS kernel by the number of queries, and that kernel then refuses a bias whose rows are not
+# aligned in memory. Rows of a multiple of so many keys always are.
+_KEY_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
@@ -31,23 +35,37 @@ class Tokens:
         self._cached = op.Sub(self.total, self.new)
         # Padding takes no position, so it may stand anywhere.
         self.positions = self._of_new(op.Mul(op.Sub(op.CumSum(mask, 1), 1), mask), axis=1)
-        self._biases: dict[int | None, ir.Value] = {}
+        self._biases: dict[tuple[int | None, bool], ir.Value] = {}
 
     def _of_new(self, x: ir.Value, axis: int) -> ir.Value:
         return self._op.Slice(x, self._cached, self.total, [axis])
 
-    def bias(self, window: int | None) -> ir.Value:
-        """As (batch, 1, new token, token)."""
+    def bias(self, window: int | None, aligned: bool = False) -> ir.Value:
+        """As (batch, 1, new token, token). If `aligned`, it also hides the keys that `align` adds."""
         op = self._op
-        if window not in self._biases:
+        if (window, aligned) not in self._biases:
             with op.within("mask"):
                 places = op.Range(0, op.Squeeze(self.total), 1)
                 own = op.Unsqueeze(self._of_new(places, axis=0), [1])
                 visible = op.LessOrEqual(places, own)
                 visible = op.And(visible, op.Greater(places, op.Sub(own, window))) if window else visible
-                visible = op.And(visible, op.Unsqueeze(op.Greater(self._mask, 0), [1, 2]))
-                self._biases[window] = op.Mul(op.Sub(1.0, op.Cast(visible, to=FLOAT)), HIDDEN)
-        return self._biases[window]
+                visible = op.Cast(op.And(visible, op.Unsqueeze(op.Greater(self._mask, 0), [1, 2])), to=FLOAT)
+                if aligned:
+                    visible = self.align(visible, axis=3)
+                self._biases[window, aligned] = op.Mul(op.Sub(1.0, visible), HIDDEN)
+        return self._biases[window, aligned]
+
+    def align(self, x: ir.Value, axis: int) -> ir.Value:
+        """Appends zeros along the tokens of a tensor with four axes."""
+        amounts = np.zeros(8, np.int64)  # Before each axis, and then after each.
+        amounts[4 + axis] = 1
+        return self._op.Pad(x, self._op.Mul(self._missing_keys, amounts))
+
+    @cached_property
+    def _missing_keys(self) -> ir.Value:
+        op = self._op
+        rounded_up = op.Mul(op.Div(op.Add(self.total, _KEY_MULTIPLE - 1), _KEY_MULTIPLE), _KEY_MULTIPLE)
+        return op.Sub(rounded_up, self.total)
 
     @cached_property
     def rows(self) -> ir.Value:
@@ -71,9 +89,9 @@ class Tokens:
 
 def attend(op: Writer, operators: str, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
     """From query, key and value as (batch, token, channel), to the mixed values and the longer cache."""
-    bias = tokens.bias(heads.window)
     if operators == "fused":
-        return _multi_head(op, heads, projected, past, bias)
+        return _multi_head(op, tokens, heads, projected, past)
+    bias = tokens.bias(heads.window)
     if operators != "cached":
         return _spelled_out(op, heads, projected, past, bias)
     inputs = [*projected, *past, *tokens.lengths, None, None, None, bias]
@@ -104,12 +122,14 @@ def _spelled_out(op: Writer, heads: Heads, projected: list[Any], past: Pair, bia
     return [op.Reshape(op.Transpose(mixed, perm=[0, 3, 1, 2, 4]), [0, 0, -1]), keys, values]
 
 
-def _multi_head(op: Writer, heads: Heads, projected: list[Any], past: Pair, bias: ir.Value) -> list[Any]:
+def _multi_head(op: Writer, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
     """For CUDA, where GroupQueryAttention has no fp32 kernel. Queries that share a key are laid along the tokens."""
     keys, values = _appended(op, heads, projected, past)
     groups, shared, size = heads.groups, heads.shared, heads.size
     query = op.Transpose(op.Reshape(projected[0], [0, 0, groups, shared, size]), perm=[0, 3, 1, 2, 4])
-    inputs = [op.Reshape(query, [0, -1, groups * size]), keys, values, None, None, op.Tile(bias, [1, 1, shared, 1])]
+    bias = op.Tile(tokens.bias(heads.window, aligned=True), [1, 1, shared, 1])
+    aligned = [tokens.align(x, axis=2) for x in (keys, values)]
+    inputs = [op.Reshape(query, [0, -1, groups * size]), *aligned, None, None, bias]
     mixed = op.MultiHeadAttention(*inputs, domain=MICROSOFT, num_heads=groups, scale=heads.scale)
     mixed = op.Transpose(op.Reshape(mixed, [0, shared, -1, groups, size]), perm=[0, 2, 3, 1, 4])
     return [op.Reshape(mixed, [0, 0, -1]), keys, values]
