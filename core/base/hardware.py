@@ -62,10 +62,19 @@ def cpu_features() -> frozenset[str]:
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("CUDA was asked for, but PyTorch finds no CUDA device on this machine.")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        if not torch.cuda.is_available():
+            raise InputError("CUDA was asked for, but PyTorch finds no CUDA device on this machine.")
+        _keep_to_built_kernels()
     return torch.device(name)
+
+
+def _keep_to_built_kernels() -> None:
+    """Newer PyTorch sends some products to Triton, which needs a C compiler and Python's headers."""
+    native = getattr(torch.backends, "python_native", None)
+    if native and native.triton.enabled:
+        native.triton.disable()
 
 
 def yield_gpu_memory() -> None:

@@ -79,6 +79,8 @@ class ModelSpec(Record):
     whole: dict[str, str] = Field(default={}, exclude_if=lambda whole: not whole)
     # Whether its layers are alike, and its folder is also one that transformers loads.
     stock: bool = Field(default=False, exclude_if=lambda stock: not stock)
+    # Of one that ships: where its file was timed.
+    device: str = Field(default="cpu", exclude_if=lambda device: device == "cpu")
 
     @property
     def structure(self) -> Structure:

@@ -187,9 +187,8 @@ def export_onnx(
 ) -> tuple[Bundle, Journal]:
     feed = Feed(data, teacher)
     shipped = ship(model, precision, feed, config, exporter)
-    shipped = replace(
-        shipped, spec=shipped.spec.model_copy(update={"stock": stock}), seen=seen_in([data.train, data.holdout])
-    )
+    spec = shipped.spec.model_copy(update={"stock": stock, "device": device})
+    shipped = replace(shipped, spec=spec, seen=seen_in([data.train, data.holdout]))
     # In fp32, the parity check has shown that the file gives what the model does.
     if precision.name == "fp32":
         return shipped, Journal()

@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST
 
 _ALWAYS_FULL = frozenset({*DEFAULT_OP_BLOCK_LIST, "Resize", "If", "Loop", "Scan"})
-_AS_THEIR_INPUT = ("Shape", "Slice")  # They compute nothing, so a cast before them would be wasted.
+_AS_THEIR_INPUT = ("GatherND", "Shape", "Slice")  # They compute nothing, so a cast before them would be wasted.
 _SMALLEST, _LARGEST = float(np.finfo(np.float16).smallest_subnormal), float(np.finfo(np.float16).max)
 
 

@@ -134,8 +134,9 @@ class OnnxRuntime(Runtime):
             runner = OnnxRunner(model.onnx, model.precision, eager, example, Path(folder, "trace"))
             runner.run()
             if workload.tensorrt:
-                answer = join_outputs(_answers(runner.session, runner.outputs()))
-                check_engine(answer, self.predictor(model, workload.device, workload.threads)(example))
+                plain = self.runner(model, eager.model_copy(update={"tensorrt": False}), example)
+                plain.run()
+                check_engine(*(join_outputs(_answers(x.session, x.outputs())) for x in (runner, plain)))
             return Execution(providers=providers, cpu_nodes=computed_on_cpu(Path(runner.session.end_profiling())))
 
 

@@ -133,7 +133,9 @@ class TextGeneration(Choice):
     def save_for_others(self, folder: Path, bundle: Bundle) -> list[str]:
         assert bundle.onnx is not None and isinstance(bundle.spec.preprocessing, Tokenization)
         model: Any = bundle.model.model
-        names = save_genai_config(folder, bundle.onnx.graph().graph, model.config, bundle.spec.preprocessing.pad_id)
+        names = save_genai_config(
+            folder, bundle.onnx.graph().graph, model.config, bundle.spec.preprocessing, bundle.spec.device
+        )
         return names + (save_stock(folder, model) if bundle.spec.stock else [])
 
     def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:

@@ -39,7 +39,7 @@ def check_compute(gpu_expected: bool) -> Iterator[Finding]:
             "Install the onnxruntime-gpu that is built for this PyTorch's CUDA and cuDNN; constraints.txt has a pair."
         )
         yield attempt("CUDA provider", lambda: _provider(CUDA), libraries)
-        tensorrt = "For workload.tensorrt, install TensorRT and put its libraries on LD_LIBRARY_PATH."
+        tensorrt = "For workload.tensorrt, install tensorrt-cu13-libs 10, or put TensorRT on LD_LIBRARY_PATH."
         yield attempt("TensorRT provider", lambda: _provider(TENSORRT, CUDA), tensorrt, needed=False)
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from slimgate import core
 from slimgate.core import InputError
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig
 from slimgate.core.config.options import MaskedConfig
+from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models import memory_needs
 from slimgate.core.models.bundle import Bundle
@@ -20,6 +22,7 @@ from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.reports.output import write_output
 from slimgate.core.run import stages
 from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
 from tests.core.test_ranks import EXACT, assert_alike, assert_same_curves
 from tests.core.test_text_models import TEXT_BRIEF, uneven
@@ -33,10 +36,11 @@ import onnxruntime_genai as genai
 
 model = genai.Model(sys.argv[1])
 (settings := genai.GeneratorParams(model)).set_search_options(max_length=16, min_length=16)
-(generator := genai.Generator(model, settings)).append_tokens([0, 11, 7, 8])
+settings.set_search_options(batch_size=2)
+(generator := genai.Generator(model, settings)).append_tokens([[0, 11, 7, 8], [0, 12, 1, 1]])
 while not generator.is_done():
     generator.generate_next_token()
-print(json.dumps(generator.get_sequence(0).tolist()))
+print(json.dumps([generator.get_sequence(row)[4:].tolist() for row in (0, 1)]))
 """
 
 
@@ -130,15 +134,44 @@ def test_a_users_own_configuration_is_touched_by_no_run(compress, tmp_path):
 
 
 @pytest.mark.parametrize("tuning", [{"operators": "cached"}, {"operators": "cached", "last_logits": True}, {}])
-def test_onnxruntime_genai_generates_what_pytorch_does(tuning, tmp_path):
+def test_onnxruntime_genai_generates_what_pytorch_does_for_prompts_of_two_lengths(tuning, tmp_path):
     teacher = text_teacher(tmp_path / "model", "qwen3", tie_word_embeddings=False, eos_token_id=2)
     export_onnx(teacher, Tuning(**tuning)).save(tmp_path / "out")
     output = subprocess.run([sys.executable, "-c", GENERATE, tmp_path / "out"], capture_output=True, check=True).stdout
-    expected = teacher.model.generate(torch.tensor([[0, 11, 7, 8]]), max_length=16, min_length=16, do_sample=False)
-    assert json.loads(output) == expected[0].tolist()
-    assert len(expected.unique()) > 5
+    for prompt, generated in zip(([0, 11, 7, 8], [0, 12]), json.loads(output), strict=True):
+        expected = teacher.model.generate(torch.tensor([prompt]), max_new_tokens=12, min_new_tokens=12, do_sample=False)
+        assert generated == expected[0, len(prompt) :].tolist()
+        assert len(expected.unique()) > 3
     export_onnx(teacher.pruned(uneven(teacher))).save(tmp_path / "uneven")
     assert not (tmp_path / "uneven/genai_config.json").exists()
+
+
+def genai_config(folder, teacher, device="cpu"):
+    data = make_data(write_prose(folder / "prose.txt"), task="text-generation")
+    shipped, _ = stages.export_onnx(teacher, teacher, data, PrecisionPlan(name="fp32"), QuantizeConfig(), device)
+    shipped.save(folder / "out")
+    return json.loads((folder / "out/genai_config.json").read_text())["model"]
+
+
+@pytest.mark.parametrize(("device", "providers"), [("cpu", []), ("cuda", [{"cuda": {}}])])
+def test_onnxruntime_genai_is_sent_to_the_device_that_was_timed(device, providers, tmp_path):
+    config = genai_config(tmp_path, text_teacher(tmp_path / "model", "llama"), device)
+    assert config["decoder"]["session_options"]["provider_options"] == providers
+
+
+@pytest.mark.parametrize(
+    ("special", "template", "padding"), [([0, 1, 2, 3], "", 1), ([2], "", 2), ([0, 1, 2, 3], "<pad>", 3)]
+)
+def test_onnxruntime_genai_pads_with_no_token_of_a_prompt(special, template, padding, tmp_path):
+    """With one special token it is like GPT-2, whose token 0 is an exclamation mark."""
+    teacher = text_teacher(tmp_path / "model", "llama", eos_token_id=2)
+    tokens = teacher.spec.preprocessing
+    tokenizer = json.loads(tokens.files["tokenizer.json"])
+    tokenizer["added_tokens"] = [token for token in tokenizer["added_tokens"] if token["id"] in special]
+    files = tokens.files | {"tokenizer.json": json.dumps(tokenizer), "chat_template.jinja": template}
+    tokens = tokens.model_copy(update={"files": files, "pad_id": 1 if 1 in special else 0})
+    teacher = replace(teacher, spec=teacher.spec.model_copy(update={"preprocessing": tokens}))
+    assert genai_config(tmp_path, teacher)["pad_token_id"] == padding
 
 
 @pytest.mark.parametrize(("limit", "is_missed"), [(0, True), (500, False)])

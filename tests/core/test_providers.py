@@ -5,11 +5,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from slimgate.core import InputError
+from slimgate.core.base import hardware
 from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.timer import compare
 from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes import onnx_runtime
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import (
     CUDA,
@@ -21,7 +24,9 @@ from slimgate.core.runtimes.onnx_runtime import (
 )
 from slimgate.core.runtimes.tuning import Tuning
 from slimgate.pipelines import load_recipe
+from slimgate.pipelines.doctor import machine
 from tests.machine import Machine
+from tests.texts import text_teacher
 
 SHAPES_AND_SUMS = """
 <ir_version: 9, opset_import: ["": 20]>
@@ -84,6 +89,34 @@ def test_an_engine_that_gives_other_logits_is_refused(wrong):
     check_engine(1.01 * logits, logits)
     with pytest.raises(InputError, match="differs from the file that was scored"):
         check_engine(wrong * logits, logits)
+
+
+def test_an_engine_for_the_last_logits_is_compared_with_those_alone(tmp_path, monkeypatch):
+    """The CPU stands in for both providers, so the engine is right."""
+    open_session, teacher = onnx_runtime.open_session, text_teacher(tmp_path, "llama")
+    monkeypatch.setattr(onnx_runtime, "open_session", lambda *given: open_session(*given[:3], None, *given[4:]))
+    monkeypatch.setattr(onnx_runtime, "providers_of", lambda _: {TENSORRT: {}})
+    file = export_onnx(teacher, Tuning(operators="standard", last_logits=True))
+    workload = Workload().model_copy(update={"tensorrt": True})
+    execution = onnx_runtime.OnnxRuntime().describe(file, workload, teacher.example(2).arrays())
+    assert list(execution.providers) == [TENSORRT]
+
+
+def test_the_doctor_loads_the_wheel_of_tensorrt_before_it_tries_the_provider(tmp_path, monkeypatch):
+    (tmp_path / "tensorrt_libs.py").write_text("raise SystemExit('Error: the wheel was loaded')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(machine, "_gpu", lambda: "a card")
+    findings = {finding.subject: finding.detail for finding in machine.check_compute(True)}
+    assert "the wheel was loaded" in findings["TensorRT provider"]
+    assert "the wheel was loaded" not in findings["CUDA provider"]
+
+
+def test_on_cuda_pytorch_compiles_no_kernels_as_it_goes(monkeypatch):
+    native = pytest.importorskip("torch.backends.python_native")
+    native.triton.enable()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert hardware.pick_device("cpu").type == "cpu" and native.triton.enabled
+    assert hardware.pick_device("auto").type == "cuda" and not native.triton.enabled
 
 
 def test_int8_on_a_gpu_takes_tensorrt_and_a_file_made_for_it(teacher):
