@@ -8,7 +8,7 @@ SERVERS := .venv/cluster
 # Or each of the tests' many processes would compile slimgate again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cluster quickstart test test-slow test-cluster lint stress benchmark benchmark-list benchmark-quick benchmark-gpu gpu-check
+.PHONY: install install-cluster quickstart test test-slow test-cluster test-image lint stress benchmark benchmark-list benchmark-quick benchmark-gpu gpu-pack gpu-check
 
 install: $(INSTALLED)
 
@@ -47,6 +47,10 @@ $(SERVERS)/installed:
 test-cluster: install install-cluster
 	$(PYTEST) tests/cluster
 
+# It needs root, buildah and debootstrap; see docs/cluster.md.
+test-image: install install-cluster
+	$(PYTEST) tests/image $(OPTIONS)
+
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress
 
@@ -64,6 +68,15 @@ benchmark-quick: install
 benchmark-gpu: install
 	$(BIN)/python -m benchmarks.gpu $(DATA)
 
-# It installs nothing, so that it also runs on a machine with no network. See docs/gpu.md.
+gpu-pack: install
+	$(BIN)/python -m benchmarks.gpu_pack $(OPTIONS)
+
+# It installs nothing, so that it also runs with no network: without .venv, on what gpu-pack has fetched. See docs/gpu.md.
 gpu-check:
-	PYTHONPATH=$(CURDIR)/.typing$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(OPTIONS)
+ifneq ($(wildcard $(BIN)/python),)
+	$(BIN)/python -m benchmarks.gpu_check $(OPTIONS)
+else
+	@site=$$(mktemp -d) && trap 'rm -r "$$site"' EXIT && \
+	for wheel in $(wildcard .gpu-pack/*.whl); do $(PYTHON) -m zipfile --extract $$wheel "$$site" || exit; done && \
+	PYTHONPATH=$(CURDIR)/.typing:$$site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu_check $(OPTIONS)
+endif

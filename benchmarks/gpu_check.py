@@ -1,4 +1,4 @@
-"""Run the GPU tests, compress and time four families, and write one file. It needs no network, ZenML or MLflow."""
+"""Run the GPU tests, compress four families, search and try each task. It needs no network, ZenML or MLflow."""
 
 import argparse
 import itertools
@@ -19,16 +19,18 @@ import torch
 
 from benchmarks.card import Readings, idle_share, lack_of, watching
 from benchmarks.gpu_jobs import WAYS, precisions
+from benchmarks.gpu_tasks import JOBS
 
 FAMILIES = ("cnn", "vit", "bert", "llama")
 _ROOT = Path(__file__).parents[1]
 _AROUND_SECONDS = 20  # For this process's own imports, and for ending.
+_JOBS_FOR_A_FAMILY = 6  # So many get the time of one.
 _PROVIDERS = {"ONNX Runtime": "CUDA", "CUDA graphs": "CUDA", "TensorRT": "TensorRT"}
 
 
 def run_for(seconds: float, *arguments: str | Path) -> int | None:
     """Python's exit status, or None if it was stopped. In a process of its own, a crash or a hang costs one part."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
     with subprocess.Popen([sys.executable, *arguments], cwd=_ROOT, env=environment, process_group=0) as process:
         try:
             return process.wait(max(0, seconds))
@@ -75,6 +77,21 @@ def run_family(family: str, ways: list[str], seconds: float, folder: Path, found
         found["failed"][family] = f"its process ended with status {status}; the log has the cause"
 
 
+def run_jobs(names: list[str], way: str, seconds: float, folder: Path, found: dict[str, Any]) -> None:
+    """These are short, so they share a process."""
+    path = folder / "jobs.jsonl"
+    path.touch()
+    status = run_for(seconds, "-m", "benchmarks.gpu_tasks", path, found["device"], WAYS[way]["runtime"], *names)
+    lines = {line["job"]: line for line in map(json.loads, path.read_text().splitlines())}
+    for name in names:
+        if name not in lines and status is None:
+            found["skipped"][name] = f"stopped after {seconds:.0f} s"
+        elif failure := lines.get(name, {"failed": f"its process ended with status {status}"}).get("failed"):
+            found["failed"][name] = failure
+        else:
+            found["jobs"].append(lines[name])
+
+
 def add_idleness(run: dict[str, Any], readings: Readings) -> None:
     start, seconds = run.pop("start"), run["step_seconds"]
     ends = dict(zip(seconds, itertools.accumulate(seconds.values()), strict=True))
@@ -83,25 +100,30 @@ def add_idleness(run: dict[str, Any], readings: Readings) -> None:
     run["gpu_idle_while_distilling"] = idle_share(readings, end - seconds["kd_finetune"], end)
 
 
-def check(device: str, families: list[str], minutes: float) -> dict[str, Any]:
+def check(device: str, parts: list[str], minutes: float) -> dict[str, Any]:
     start, on_card = time.time(), device == "cuda"
     found: dict[str, Any] = {
         "device": device,
         "card": torch.cuda.get_device_name() if on_card else None,
         "versions": {"torch": torch.__version__, "cuda": torch.version.cuda, "onnxruntime": onnxruntime.__version__},
-        **{"tests_passed": 0, "runs": [], "timings": [], "skipped": {}, "failed": {}},
+        **{"tests_passed": 0, "runs": [], "jobs": [], "timings": [], "skipped": {}, "failed": {}},
     }
     for way, provider in _PROVIDERS.items():
         if (on_card or way != "ONNX Runtime") and (lack := lack_of(provider) if on_card else "this is a rehearsal"):
             found["skipped"][way] = lack
     ways = [way for way in WAYS if way not in found["skipped"]]
 
-    def share_of_the_rest(parts: int) -> float:
-        return (start + 60 * minutes - _AROUND_SECONDS - time.time()) / parts
+    families, jobs = ([part for part in parts if part in kind] for kind in (FAMILIES, JOBS))
+
+    def share_of_the_rest(sharers: float) -> float:
+        return (start + 60 * minutes - _AROUND_SECONDS - time.time()) / sharers
 
     watch = watching(str(torch.cuda.get_device_properties(0).uuid)) if on_card else nullcontext([])
     with tempfile.TemporaryDirectory() as folder, watch as readings:
-        run_tests(share_of_the_rest(len(families) + 1), Path(folder), found)
+        run_tests(share_of_the_rest(len(families) + len(jobs) / _JOBS_FOR_A_FAMILY + 1), Path(folder), found)
+        if jobs:
+            seconds = share_of_the_rest(1 + len(families) * _JOBS_FOR_A_FAMILY / len(jobs))
+            run_jobs(jobs, ways[0], seconds, Path(folder), found)
         for number, family in enumerate(families):
             run_family(family, ways, share_of_the_rest(len(families) - number), Path(folder), found)
     for run in found["runs"]:
@@ -112,7 +134,8 @@ def check(device: str, families: list[str], minutes: float) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=FAMILIES, help="default: all")
+    parts = [*FAMILIES, *JOBS]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="default: all")
     parser.add_argument("--minutes", type=float, default=8, help="what does not fit is stopped, and listed as skipped")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU with tiny models, and int8 for fp16")
     arguments = parser.parse_args()
@@ -121,11 +144,12 @@ def main() -> int:
     with arguments.out.open("w") as file:
         found = check("cpu" if arguments.rehearse else "cuda", arguments.only, arguments.minutes)
         json.dump(found, file, indent=2)
+    ended = len(found["runs"]) + len(found["jobs"])
     print(
-        f"{found['tests_passed']} tests passed and {len(found['runs'])} runs ended; {len(found['skipped'])} parts "
+        f"{found['tests_passed']} tests passed and {ended} runs ended; {len(found['skipped'])} parts "
         f"were skipped and {len(found['failed'])} failed. {arguments.out} has the figures."
     )
-    return bool(found["failed"] or not found["runs"])
+    return bool(found["failed"] or not ended)
 
 
 if __name__ == "__main__":

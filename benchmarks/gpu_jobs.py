@@ -45,7 +45,7 @@ _SPEEDUPS = {
 _PAIRS = 20
 
 
-def _prepare(family: str, folder: Path, small: bool) -> tuple[str | Path, Path, dict[str, Any]]:
+def prepare(family: str, folder: Path, small: bool) -> tuple[str | Path, Path, dict[str, Any]]:
     """The model, its data and its settings."""
     if family in _TEXT_SIZES:
         save_text_model(
@@ -76,7 +76,7 @@ def _time_on(bundle: Path, workload: Workload) -> dict[str, float]:
 
 def run_family(family: str, device: str, ways: list[str], folder: Path) -> Iterator[dict[str, Any]]:
     """It compresses for the first of `ways`, and times each result on all of them."""
-    model, data, settings = _prepare(family, folder, small=device == "cpu")
+    model, data, settings = prepare(family, folder, small=device == "cpu")
     settings |= _ON_A_CARD if device == "cuda" else {"workload.batch_size": 32}
     settings |= {"device": device, "workload.device": device, "workload.runtime": WAYS[ways[0]]["runtime"]}
     made = {}

@@ -87,6 +87,7 @@ class Volume(Section):
 
 class Deployment(Section):
     image: str = Field(pattern=r"^\S+$")
+    image_adds: list[str] = []
     namespace: Name = "slimgate"
     context: str | None = None
     bucket: str = Field(pattern=r"^s3://[^/\s]+\S*$")
@@ -119,6 +120,15 @@ class Deployment(Section):
                 "kubeflow and kubeflow_account go together; the usual one is pipeline-runner or default-editor"
             )
         return self
+
+
+def require_in_image(deployment: Deployment, part: str, needed_by: str) -> None:
+    """For what k8s/Dockerfile leaves out."""
+    if part not in deployment.image_adds:
+        raise InputError(
+            f"{needed_by} needs {part}, which slimgate's image lacks. Build an image on top of that one which has it, "
+            f"and list {part} under image_adds in the profile."
+        )
 
 
 def load_deployment(name: str) -> Deployment:

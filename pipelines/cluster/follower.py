@@ -4,15 +4,24 @@ import sys
 
 from kubernetes import client
 from mlflow import MlflowClient
+from mlflow.models import Model
 
 from slimgate.pipelines.cluster.kube import open_api
+
+_GPU = "nvidia.com/gpu"
 
 
 def follow(api: client.ApiClient, model: str, namespace: str, deployment: str) -> None:
     number = MlflowClient().get_model_version_by_alias(model, "champion").version
-    pod = {"containers": [{"name": "main", "env": [{"name": "VERSION", "value": f"/{number}"}]}]}
-    client.AppsV1Api(api).patch_namespaced_deployment(deployment, namespace, {"spec": {"template": {"spec": pod}}})
-    print(f"{deployment} is set to models:/{model}/{number}.")
+    needs_gpu = "CUDAExecutionProvider" in Model.load(f"models:/{model}/{number}").flavors["onnx"]["providers"]
+    container = {
+        "name": "main",
+        "env": [{"name": "VERSION", "value": f"/{number}"}],
+        "resources": {"limits": {_GPU: "1" if needs_gpu else None}},  # In a patch, None takes a key away.
+    }
+    patch = {"spec": {"template": {"spec": {"containers": [container]}}}}
+    client.AppsV1Api(api).patch_namespaced_deployment(deployment, namespace, patch)
+    print(f"{deployment} is set to models:/{model}/{number}, on a {'GPU' if needs_gpu else 'CPU'}.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ ZenML's own puts neither GPUs nor placement into a pipeline, shows its token in 
 
 import functools
 import io
+import math
 import os
 import tempfile
 import time
@@ -16,9 +17,10 @@ from typing import Any, ClassVar, cast
 import kfp
 from kfp import compiler, dsl, kubernetes
 from kfp_server_api import ApiException
+from kubernetes.utils import parse_quantity
 from zenml.client import Client
 from zenml.config.base_settings import BaseSettings
-from zenml.enums import ExecutionMode
+from zenml.enums import ExecutionMode, ExecutionStatus
 from zenml.integrations.kubernetes.pod_settings import KubernetesPodSettings
 from zenml.models import PipelineRunResponse, PipelineSnapshotResponse, ScheduleResponse
 from zenml.orchestrators import (
@@ -42,6 +44,7 @@ from slimgate.steps.cache_volume import IMAGE_GROUP
 _RUN, _RECURRING_RUN = "kfp_run", "kfp_recurring_run"  # Keys of ZenML's metadata.
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _RETRY_SECONDS = 14 * 24 * 3600
+_FIRST_WAIT = "10s"  # It doubles with each try, as a Job's does.
 # KFP cannot pass a whole Secret, only keys that it is told of.
 _CREDENTIALS = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_DEFAULT_REGION", "HF_TOKEN"),
@@ -127,6 +130,10 @@ class OnKubeflow(ContainerizedOrchestrator, Orchestrator):
             if theirs.state in _ENDED:
                 cause = f" ({theirs.error.message})" if theirs.error else ""
                 return None if theirs.state == "SUCCEEDED" else f"Kubeflow's run ended as {theirs.state}{cause}."
+            # Kubeflow cannot tell bad input from an outage, and would try the step again.
+            if Client().get_pipeline_run(run.id, hydrate=False).status == ExecutionStatus.FAILED:
+                self.cancel(run)
+                return "A step has failed for good."
             time.sleep(POLL_SECONDS)
 
     def cancel(self, run: PipelineRunResponse) -> None:
@@ -181,7 +188,7 @@ def write_ir(
             task.set_display_name(name).set_caching_options(False)
             task.after(*(tasks[earlier] for earlier in step.spec.upstream_steps))
             if step.config.retry:
-                task.set_retry(step.config.retry.max_retries)
+                task.set_retry(step.config.retry.max_retries, backoff_duration=_FIRST_WAIT, backoff_factor=2)
             _set_environment(task, environment | step.config.environment, pods[name], credentials)
             _place(task, pods[name])
 
@@ -215,7 +222,10 @@ def _set_environment(
 def _place(task: dsl.PipelineTask, pod: KubernetesPodSettings) -> None:
     limits = pod.resources["limits"]
     task.set_cpu_request(limits["cpu"]).set_cpu_limit(limits["cpu"])
-    task.set_memory_request(limits["memory"]).set_memory_limit(limits["memory"])
+    memory = limits["memory"]
+    if "." in memory:  # KFP takes only whole numbers.
+        memory = f"{math.ceil(parse_quantity(memory) / 2**20)}Mi"
+    task.set_memory_request(memory).set_memory_limit(memory)
     if GPU in limits:
         task.set_accelerator_type(GPU).set_accelerator_limit(limits[GPU])
     for label, value in pod.node_selectors.items():

@@ -12,7 +12,14 @@ from slimgate.core.base.secrets import OWN_VARIABLES, referenced_variables
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.config.settings import flatten
 from slimgate.core.run.table import STAGES
-from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_SECRET, Deployment, LightPool, WorkPool
+from slimgate.pipelines.cluster.deployment import (
+    CREDENTIALS_SECRET,
+    ZENML_SECRET,
+    Deployment,
+    LightPool,
+    WorkPool,
+    require_in_image,
+)
 from slimgate.steps.cache_volume import CACHE_VARIABLE, IMAGE_GROUP
 
 GPU = "nvidia.com/gpu"
@@ -66,6 +73,8 @@ def check_fit(recipe: Recipe, deployment: Deployment) -> None:
             )
     if workload.device == "cuda" and not serving.gpu:
         raise InputError("workload.device is cuda, so the profile needs serving.gpu.")
+    if workload.tensorrt:
+        require_in_image(deployment, "tensorrt", "workload.tensorrt")
     if recipe.device == "cuda" and not (serving.gpu and (deployment.training or serving).gpu):
         raise InputError("With the device cuda, serving and training nodes both need a `gpu`. Use the device auto.")
     if workload.threads > (cores := serving.size(1).cpu):

@@ -11,10 +11,11 @@ from kubernetes import client as kube
 from zenml.client import Client
 from zenml.enums import StackComponentType
 from zenml.exceptions import EntityExistsError
+from zenml.stack import StackComponent
 
-from slimgate.core.base.errors import InputError, needs_extra
+from slimgate.core.base.errors import InputError, first_line, needs_extra
 from slimgate.pipelines.cluster.connection import stored_key
-from slimgate.pipelines.cluster.deployment import ZENML_KEY, ZENML_SECRET, Deployment
+from slimgate.pipelines.cluster.deployment import ZENML_KEY, ZENML_SECRET, Deployment, require_in_image
 from slimgate.pipelines.cluster.kube import open_api, unless_missing
 from slimgate.pipelines.cluster.orchestrator import Orchestrator
 
@@ -33,8 +34,7 @@ def activate_stack(deployment: Deployment) -> tuple[str, Orchestrator]:
     }
     names = {kind: _component(kind, *part) for kind, part in parts.items()}
     if alerter := deployment.alerter:
-        if not client.list_stack_components(name=alerter, type=StackComponentType.ALERTER).items:
-            raise InputError(f"The ZenML server has no alerter {alerter}. Add it with `zenml alerter register`.")
+        _check_alerter(deployment, alerter)
         names[StackComponentType.ALERTER] = alerter
     name = _name(f"slimgate-{deployment.namespace}", list(names.values()))
     if not client.list_stacks(name=name).items:
@@ -60,6 +60,19 @@ def provide_key(deployment: Deployment) -> bool:
     if not unless_missing(core.replace_namespaced_secret, ZENML_SECRET, deployment.namespace, secret):
         core.create_namespaced_secret(deployment.namespace, secret)
     return True
+
+
+def _check_alerter(deployment: Deployment, name: str) -> None:
+    """ZenML builds every part of a stack, so an alerter's library is needed here as it is in the pods."""
+    found = Client().list_stack_components(name=name, type=StackComponentType.ALERTER).items
+    if not found:
+        raise InputError(f"The ZenML server has no alerter {name}. Add it with `zenml alerter register`.")
+    if (flavor := found[0].flavor_name) != "slack":
+        require_in_image(deployment, flavor, f"The alerter {name}")
+    try:
+        StackComponent.from_model(found[0])
+    except ImportError as error:
+        raise InputError(f"The alerter {name} needs its library on this machine too: {first_line(error)}") from error
 
 
 def _flavor(deployment: Deployment) -> Any:

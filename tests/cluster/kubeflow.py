@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 import uuid
 from contextlib import ExitStack
 from graphlib import TopologicalSorter
@@ -15,7 +16,7 @@ from tests.cluster.servers import wait_for
 class Kubeflow(ExitStack):
     def start(self, api):
         self._api, self.runs, self.recurring, self.refusing = api, {}, {}, False
-        stub = self
+        self.specs, stub = {}, self
 
         class Handler(BaseHTTPRequestHandler):
             def answer(self):
@@ -63,7 +64,7 @@ class Kubeflow(ExitStack):
     def begin(self, spec):
         """A run that has got as far as its first task."""
         run = self._new_run()
-        assert self._run_task(run, spec, "fingerprint")
+        assert self.run_task(run, spec, "fingerprint")
         return run
 
     def _new_run(self):
@@ -73,12 +74,26 @@ class Kubeflow(ExitStack):
     def _walk(self, run, spec):
         tasks, state = spec["pipeline_spec"]["root"]["dag"]["tasks"], "FAILED"
         order = TopologicalSorter({name: task.get("dependentTasks", ()) for name, task in tasks.items()})
+        self.specs[run["run_id"]] = spec
         try:
-            state = "SUCCEEDED" if all(self._run_task(run, spec, name) for name in order.static_order()) else state
+            state = "SUCCEEDED" if all(self._try_task(run, spec, name) for name in order.static_order()) else state
         finally:
             run["state"] = state
 
-    def _run_task(self, run, spec, task):
+    def _try_task(self, run, spec, task):
+        """Whatever a pod's exit status, it is tried again."""
+        policy = spec["pipeline_spec"]["root"]["dag"]["tasks"][task]["retryPolicy"]
+        wait = float(policy["backoffDuration"].removesuffix("s"))
+        for _ in range(1 + policy["maxRetryCount"]):
+            if run["state"] == "CANCELED":
+                break
+            if self.run_task(run, spec, task):
+                return True
+            time.sleep(wait)
+            wait *= policy["backoffFactor"]
+        return False
+
+    def run_task(self, run, spec, task):
         name = f"{task}-{uuid.uuid4().hex[:6]}"
         about = {"name": name, "labels": {"pipeline/runid": run["run_id"], "step_name": task.replace("-", "_")}}
         self._api(f"{CORE}/pods", "POST", {"metadata": about, "spec": pod_of(spec, task)}, fieldValidation="Strict")

@@ -22,6 +22,8 @@ _MERGE = "application/strategic-merge-patch+json"
 
 
 class Nodes(ExitStack):
+    images = (IMAGE,)
+
     def start(self, api, folder):
         self._api, self._folder, self._ending = api, folder, threading.Event()
         self.pods, self.processes, self._reported, self._launcher = [], {}, set(), Launcher()
@@ -104,7 +106,7 @@ class Nodes(ExitStack):
 
     def _start(self, pod):
         name, (container,) = pod["metadata"]["name"], pod["spec"]["containers"]
-        if container["image"] != IMAGE:
+        if container["image"] not in self.images:
             self._report(pod, "Pending", {"waiting": {"reason": "ErrImagePull", "message": "no such image"}})
             return
         home = self._folder / name
@@ -113,34 +115,45 @@ class Nodes(ExitStack):
             token = self._api(f"{CORE}/serviceaccounts/{pod['spec']['serviceAccountName']}/token", "POST", {})
             (home / "token").write_text(token.json()["status"]["token"])
             shutil.copy(self._api.certificate, home / "ca.crt")
-        command = container["command"] + container["args"]
-        assert command[: len(POD_COMMAND)] == POD_COMMAND
-        arguments, environment = command[len(POD_COMMAND) :], self._environment(pod, container, home)
         with (home / "log").open("a") as log:
-            self.processes[name] = self._launcher.start(arguments[0], image.COMMAND + arguments, home, environment, log)
+            self.processes[name] = self._launch(pod, container, home, log)
         self.pods.append(pod)
         self._report(pod, "Running", {"running": {}})
 
-    def _environment(self, pod, container, home):
+    def _launch(self, pod, container, home, log):
+        command = container["command"] + container["args"]
+        assert command[: len(POD_COMMAND)] == POD_COMMAND
+        # With no mounts of its own, a pod is sent to its own folder in place of each empty volume.
+        empty = {volume["name"] for volume in pod["spec"]["volumes"] if "emptyDir" in volume}
+        private = {mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in empty}
+        variables = {name: str(home) if x in private else x for name, x in self._variables(pod, container).items()}
+        arguments, environment = command[len(POD_COMMAND) :], EVERYWHERE | variables | {"PATH": "/usr/bin:/bin"}
+        return self._launcher.start(arguments[0], image.COMMAND + arguments, home, environment, log)
+
+    def _variables(self, pod, container):
         def secret(reference):
             found = self._api(f"{CORE}/secrets/{reference['name']}", allow=(404,) if reference.get("optional") else ())
             return {key: base64.b64decode(value).decode() for key, value in found.json().get("data", {}).items()}
 
-        values = {key: value for x in container.get("envFrom", ()) for key, value in secret(x["secretRef"]).items()}
+        values = {}
+        for source in container.get("envFrom", ()):
+            if "secretRef" in source:
+                values |= secret(source["secretRef"])
+            else:
+                values |= self._api(f"{CORE}/configmaps/{source['configMapRef']['name']}").json()["data"]
         for variable in container["env"]:
             source = variable.get("valueFrom", {})
-            if "fieldRef" in source:
-                values[variable["name"]] = pod["metadata"]["labels"][source["fieldRef"]["fieldPath"].split("'")[1]]
+            if path := source.get("fieldRef", {}).get("fieldPath"):
+                about = pod["metadata"]
+                values[variable["name"]] = (
+                    about["labels"][path.split("'")[1]] if "'" in path else about[path.split(".")[1]]
+                )
             elif not source:
                 values[variable["name"]] = variable.get("value", "")
             elif value := secret(source["secretKeyRef"]).get(source["secretKeyRef"]["key"]):
                 values[variable["name"]] = value
-        # With no mounts of its own, a pod is sent to its own folder in place of each empty volume.
-        empty = {volume["name"] for volume in pod["spec"]["volumes"] if "emptyDir" in volume}
-        private = {mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in empty}
-        values = {name: str(home) if value in private else value for name, value in values.items()}
-        cluster = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": self._api.url.rpartition(":")[2]}
-        return EVERYWHERE | values | cluster | {"PATH": "/usr/bin:/bin"}
+        port = self._api.url.rpartition(":")[2]
+        return values | {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": port}
 
     def _report(self, pod, phase, state):
         name, (container,) = pod["metadata"]["name"], pod["spec"]["containers"]

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import boto3
 import mlflow
+import requests
 import timm
 import yaml
 from safetensors.torch import save_file
@@ -106,6 +107,13 @@ class Team(ExitStack):
         self.mlflow.log_artifacts(run.run_id, str(folder), "model")
         version = self.mlflow.create_model_version("teacher", f"{run.artifact_uri}/model", run.run_id).version
         self.mlflow.set_registered_model_alias("teacher", "production", version)
+
+    def add_alerter(self, name, flavor, configuration):
+        api, login = f"{self.servers.zenml}/api/v1", {"username": "admin", "password": self.servers.zenml_password}
+        token = requests.post(f"{api}/login", data=login, timeout=30).json()["access_token"]
+        alerter = {"name": name, "type": "alerter", "flavor": flavor, "configuration": configuration}
+        headers = {"Authorization": f"Bearer {token}"}
+        requests.post(f"{api}/components", json=alerter, headers=headers, timeout=30).raise_for_status()
 
     def write_profile(self, name, **changes):
         (self.folder / f"{name}.yaml").write_text(yaml.safe_dump(self.profile | changes))

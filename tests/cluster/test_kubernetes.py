@@ -21,6 +21,17 @@ def test_registering_mends_what_the_doctor_found_and_can_be_repeated(team):
     assert team.register() == (0, team.registration[1].replace("new", "kept"))
 
 
+def test_a_slack_alerter_needs_nothing_more_and_another_is_refused_before_any_pod(team):
+    """Nothing runs with these stacks, so no alert is sent."""
+    team.add_alerter("chat", "slack", {"slack_token": "none", "slack_channel_id": "none"})
+    team.add_alerter("forum", "discord", {"discord_token": "none"})
+    assert team.call("register", "--on", team.write_profile("chat", alerter="chat"))[0] == 0
+    status, output = team.call("register", "--on", team.write_profile("forum", alerter="forum"))
+    assert (status, "list discord under image_adds" in output) == (2, True)
+    status, output = team.call("register", "--on", team.write_profile("forum", alerter="forum", image_adds=["discord"]))
+    assert (status, "needs its library on this machine too" in output) == (2, True), output
+
+
 def diagnose(team, *arguments):
     status, output = team.call("doctor", "--json", *arguments, CUDA_VISIBLE_DEVICES="")
     return status, {x["subject"]: x for x in json.loads(output[output.index("[\n") :])}

@@ -10,17 +10,22 @@ from tests.pipeline.project import ran
 
 
 def test_the_ir_has_gpus_memory_and_placement_and_no_secret_and_runs(team):
-    status, output = team.call("compile", "--on", "kubeflow", *settings(**{"finetune.gpus": 2}))
+    training = team.profile["training"] | {"memory": "7.5Gi"}
+    profile = team.write_profile(
+        "halves", kubeflow=team.kubeflow.url, kubeflow_account="slimgate-step", training=training
+    )
+    status, output = team.call("compile", "--on", profile, *settings(**{"finetune.gpus": 2}))
     assert status == 0, output
     text = (team.folder / "pipeline.yaml").read_text()
     spec = dict(zip(("pipeline_spec", "platform_spec"), yaml.safe_load_all(text), strict=True))
     tasks = spec["pipeline_spec"]["root"]["dag"]["tasks"]
     assert {"export-pruned", "benchmark-pruned"} <= set(tasks["kd-finetune"]["dependentTasks"])
     assert not any(task["cachingOptions"] for task in tasks.values())
-    assert tasks["kd-finetune"]["retryPolicy"].items() >= {"maxRetryCount": 3, "backoffMaxDuration": "1209600s"}.items()
+    retries = {"maxRetryCount": 3, "backoffDuration": "10s", "backoffFactor": 2, "backoffMaxDuration": "1209600s"}
+    assert tasks["kd-finetune"]["retryPolicy"] == retries
 
     tuning, publishing = pod_of(spec, "kd-finetune"), pod_of(spec, "publish")
-    assert tuning["containers"][0]["resources"]["limits"] == {"cpu": "1", "memory": "2Gi", "nvidia.com/gpu": "2"}
+    assert tuning["containers"][0]["resources"]["limits"] == {"cpu": "1", "memory": "7680Mi", "nvidia.com/gpu": "2"}
     assert tuning["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-A100"}
     assert tuning["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
     assert "/dev/shm" in json.dumps(tuning)
@@ -38,9 +43,16 @@ def test_a_run_reaches_its_end_and_shares_the_cache(team):
     assert by_step(team.nodes.pods[before:])["kd_finetune"][0]["spec"]["nodeName"] == "training-node"
 
 
-def test_a_failed_run_and_a_refused_one_are_failures(team):
+def test_bad_input_is_not_tried_again_and_a_refused_run_is_a_failure(team):
+    before = len(team.nodes.pods)
     status, output = team.call("run", "--on", "kubeflow", *settings(**{"model.id": "models:/teacher@none"}))
     assert (status, output.splitlines()[-1]) == (2, "slimgate: error: No version of teacher has the alias none.")
+    run = list(team.kubeflow.runs.values())[-1]
+    assert run["state"] != "RUNNING" and len(team.nodes.pods) == before + 1
+    # No command line follows a recurring run, so there the pod does start again.
+    assert not team.kubeflow.run_task(run, team.kubeflow.specs[run["run_id"]], "fingerprint")
+    assert team.nodes.log(team.nodes.pods[-1]["metadata"]["name"]).strip().startswith("fingerprint is not tried again")
+
     team.kubeflow.refusing = True
     status, output = team.call("run", "--on", "kubeflow", *settings())
     team.kubeflow.refusing = False

@@ -44,7 +44,8 @@ def write_subject(kind, folder):
     if kind in ("multi-label", "regressor"):
         problem = test_value_tasks.MULTI if kind == "multi-label" else test_value_tasks.REGRESSION
         data = test_value_tasks.write_texts(folder / "data", test_value_tasks.NAMES, list)
-        return test_value_tasks.save_model(model, problem, test_value_tasks.NAMES), data, short
+        taught = {"train_teacher.enabled": True, "train_teacher.steps": 100}  # A whole run refuses one at chance.
+        return test_value_tasks.save_model(model, problem, test_value_tasks.NAMES), data, short | taught
     if kind == "prompted":
         save_embedder(model, general={"prompts": {"plain": "this is "}, "default_prompt_name": "plain"})
         return model, write_pairs(folder / "pairs.csv"), short

@@ -1,4 +1,4 @@
-"""`make gpu-check`, rehearsed on the CPU."""
+"""`make gpu-check`, rehearsed in part on the CPU. `make test-image` rehearses all of it."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks import gpu_check
 from benchmarks.card import idle_share, watching
+from slimgate.core.base.plugins import TASKS
 
 BLOCKER = """
 import socket, sys
@@ -21,7 +22,7 @@ socket.getaddrinfo = None
 @pytest.mark.slow
 def test_the_rehearsal_needs_no_network_zenml_or_mlflow(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BLOCKER)
-    options = f"OPTIONS=--rehearse --minutes 40 --out {tmp_path / 'check.json'}"
+    options = f"OPTIONS=--rehearse --only cnn llama reranking --minutes 40 --out {tmp_path / 'check.json'}"
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(["make", "gpu-check", options], cwd=Path(__file__).parents[2], env=environment, check=True)
 
@@ -29,18 +30,23 @@ def test_the_rehearsal_needs_no_network_zenml_or_mlflow(tmp_path):
     assert (found["card"], found["gpu_idle"], found["failed"]) == (None, None, {})
     assert found["skipped"]["test_pytorch_is_timed_by_cuda_events"] == "needs a CUDA device"
     runs = {(run["model"], run["precision"]): run for run in found["runs"]}
-    for family in gpu_check.FAMILIES:
+    for family in ("cnn", "llama"):
         ways = [x["timed_by"] for x in found["timings"] if (x["model"], x["precision"]) == (family, "fp32")]
         assert ways == ["ONNX Runtime", "PyTorch"]
         assert runs[family, "fp32"]["step_seconds"]["kd_finetune"] >= 0
         # On so small a model, int8 may be no gain.
         assert (family, "int8") in runs or "no gain" in found["skipped"][f"{family} in int8"]
+    assert [(job["job"], job["metric"]) for job in found["jobs"]] == [("reranking", "MAP")]
+
+
+def test_every_task_is_tried():
+    assert set(TASKS.names()) <= set(gpu_check.JOBS)
 
 
 def test_what_does_not_fit_into_the_time_is_listed_as_skipped():
-    found = gpu_check.check("cpu", ["bert"], minutes=0)
+    found = gpu_check.check("cpu", ["bert", "limit"], minutes=0)
     assert found["runs"] == []
-    for part in ("the remaining tests", "bert in fp32", "bert in int8 by PyTorch"):
+    for part in ("the remaining tests", "bert in fp32", "bert in int8 by PyTorch", "limit"):
         assert found["skipped"][part].startswith("stopped after")
 
 

@@ -54,6 +54,14 @@ def test_what_would_fail_in_a_pod_is_refused(settings, message):
         check_fit(load_recipe("quickstart", settings), deployment)
 
 
+def test_tensorrt_is_refused_unless_the_image_is_said_to_have_it():
+    recipe = load_recipe("quickstart", {"workload.device": "cuda", "workload.tensorrt": True})
+    profile = PROFILE | {"serving": {"gpu": "any"}}
+    with pytest.raises(InputError, match="list tensorrt under image_adds"):
+        check_fit(recipe, validate(Deployment, profile))
+    check_fit(recipe, validate(Deployment, profile | {"image_adds": ["tensorrt"]}))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

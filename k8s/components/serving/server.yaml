@@ -45,9 +45,11 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         seccompProfile: {type: RuntimeDefault}
+      tolerations:  # The follower asks for a GPU while the champion is made for one.
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: main
-          image: slimgate
+          image: slimgate-serving
           command: [mlflow, models, serve, --env-manager=local, --host=0.0.0.0, --port=5001]
           args: ["--model-uri=models:/$(MODEL)$(VERSION)"]
           envFrom:
