@@ -47,7 +47,7 @@ $(SERVERS)/installed:
 test-cluster: install install-cluster
 	$(PYTEST) tests/cluster
 
-# It needs root, buildah and debootstrap; see docs/cluster.md.
+# It needs root, buildah and debootstrap; see docs/architecture.md.
 test-image: install install-cluster
 	$(PYTEST) tests/image $(OPTIONS)
 

@@ -1,4 +1,4 @@
-"""What `slimgate explore` finds, and what a quality limit alone then ships."""
+"""What `slimgate explore` finds, what a quality limit alone then ships, and what a sweep shares."""
 
 import json
 import subprocess
@@ -6,9 +6,10 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.common import RUNS, WORK
+from benchmarks.common import RUNS, WORK, quality
 from benchmarks.page import Lines
 from benchmarks.whole_runs import new_folder, run_slimgate
+from slimgate.core.structure.form import Form
 
 # Each names a run, whose model and data it takes.
 SUBJECTS = {"resnet18": "1k-resnet18-2x", "embedder": "embedder-2x"}
@@ -29,6 +30,20 @@ def explore(name: str, data: Path) -> Lines:
         line = {"teacher": _TITLES[name], "candidate": point["name"], "speed-up": f"{point['speedup']:.2f}×"}
         line |= {"held-out drop": f"{point['drop']:.1f}", "KL": f"{point['kl']:.3f}"}
         yield "Exploring", line | {"time": "" if number else f"{minutes:.1f} min"}
+
+
+def sweep(data: Path) -> Lines:
+    folder, start = new_folder("sweep"), time.perf_counter()
+    flags = [*_source_flags("resnet18", data), "--speedup", "1.5,2,3,4"]
+    subprocess.run([str(Path(sys.executable).with_name("slimgate")), "sweep", *flags], cwd=folder, check=True)
+    minutes = (time.perf_counter() - start) / 60
+    for run in json.loads((folder / "out/sweep.json").read_text())["runs"]:
+        report = json.loads((folder / "out" / run["folder"] / "report.json").read_text())
+        line = {"target": f"{report['target']['speedup']:g}×", "speed-up": f"{report['speedup']:.2f}×"}
+        line |= {"top-1": quality(report["student"]), "precision": report["precision"]}
+        line |= {"form": str(Form.model_validate(report["form"]))}
+        yield "A sweep", line | {"time": f"{sum(report['step_seconds'].values()) / 60:.1f} min"}
+    yield "A sweep", {"target": "all four", "time": f"{minutes:.1f} min"}
 
 
 def keep_limit(name: str, seed: int, data: Path) -> Lines:

@@ -36,7 +36,7 @@ _SEARCHES: dict[str, dict[str, Any]] = {
     "limit": {"target.max_drop": 5},
     "deadline": {"target.speedup": 1.2, "time_budget": 120},
 }
-JOBS = (*_SEARCHES, *_KINDS, *_OTHER_TASKS)
+JOBS = (*_KINDS, *_OTHER_TASKS, *_SEARCHES)  # The searches take longest, so they must not crowd out the tasks.
 
 
 def _subject(task: str, folder: Path) -> tuple[Any, Any, dict[str, Any]]:

@@ -56,6 +56,7 @@ ROWS = {
         for name in frontier.SUBJECTS
         for seed in range(3)
     },
+    "sweep": frontier.sweep,
     "load": load.tabulate_verdicts,
     "shared-machine": shared_machine.measure_sharing,
     **{f"targets/{target}x": partial(latency_checks.hit_target, target) for target in (1.5, 2, 3)},

@@ -10,7 +10,7 @@ WORKDIR /home/slimgate
 COPY constraints.txt /opt/slimgate/
 
 
-# This one answers for any registered version. A version brings its own code, so it has neither slimgate nor PyTorch.
+# This one answers for registered versions. Each brings its own code, so it has neither slimgate nor PyTorch.
 FROM base AS serving
 # For versions that were made for CUDA, give 'onnxruntime-gpu[cuda,cudnn]'.
 ARG RUNTIME="onnxruntime openvino"

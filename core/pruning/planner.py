@@ -280,7 +280,6 @@ class Planner:
     def _importance(self) -> Importance:
         check_surgery(self._teacher, self._limits)
         layers = factorable_layers(self._teacher, self._profile.pruning.multiple) if "rank" in self._kinds else []
-        layers = [name for name in layers if name not in self._profile.precision.float_layers]
         if layers and (why := why_unfit(self._teacher, Form(ranks=dict.fromkeys(layers, 2)))):
             log.info("No layer is factored, because the model would not run so (%s).", why)
             layers = []
@@ -292,7 +291,9 @@ class Planner:
 
     @cached_property
     def _rank_offers(self) -> list[Offer]:
-        profile, components = self._profile, self._importance.components
+        # The importance is shared with other targets, whose precisions may keep other layers in float.
+        profile, spared = self._profile, self._profile.precision.float_layers
+        components = {name: damage for name, damage in self._importance.components.items() if name not in spared}
         return [NOTHING, *trades.rank_offers(self._teacher, components, profile.cost, profile.pruning.multiple)]
 
     @cached_property

@@ -1,5 +1,6 @@
 """Point a Deployment at a model's champion. If that is a change, Kubernetes replaces its pods one by one."""
 
+import os
 import sys
 
 from kubernetes import client
@@ -13,7 +14,8 @@ _GPU = "nvidia.com/gpu"
 
 def follow(api: client.ApiClient, model: str, namespace: str, deployment: str) -> None:
     number = MlflowClient().get_model_version_by_alias(model, "champion").version
-    needs_gpu = "CUDAExecutionProvider" in Model.load(f"models:/{model}/{number}").flavors["onnx"]["providers"]
+    providers = Model.load(f"models:/{model}/{number}").flavors["onnx"]["providers"]
+    needs_gpu = "CUDAExecutionProvider" in providers and os.environ.get("SLIMGATE_ALLOW_CPU") != "1"
     container = {
         "name": "main",
         "env": [{"name": "VERSION", "value": f"/{number}"}],

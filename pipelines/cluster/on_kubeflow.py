@@ -130,10 +130,11 @@ class OnKubeflow(ContainerizedOrchestrator, Orchestrator):
             if theirs.state in _ENDED:
                 cause = f" ({theirs.error.message})" if theirs.error else ""
                 return None if theirs.state == "SUCCEEDED" else f"Kubeflow's run ended as {theirs.state}{cause}."
-            # Kubeflow cannot tell bad input from an outage, and would try the step again.
-            if Client().get_pipeline_run(run.id, hydrate=False).status == ExecutionStatus.FAILED:
+            # Kubeflow cannot tell bad input from an outage, and would try the step again. The loop goes on until the
+            # pod has gone, since that may still be recording the failure.
+            has_failed = Client().get_pipeline_run(run.id, hydrate=False).status == ExecutionStatus.FAILED
+            if has_failed and theirs.state != "CANCELING":
                 self.cancel(run)
-                return "A step has failed for good."
             time.sleep(POLL_SECONDS)
 
     def cancel(self, run: PipelineRunResponse) -> None:

@@ -84,9 +84,10 @@ def _run_step(snapshot_id: UUID, name: str) -> int:
         return client.list_pipeline_runs(snapshot_id=snapshot_id, orchestrator_run_id=ours).items
 
     # Kubeflow tries any failed pod again. Unless a command line ends that, the later tries must do no work.
-    if RUN_VARIABLE in os.environ and any(run.status.is_finished for run in started()):
-        print(f"  {name} is not tried again, as its run has ended.", file=sys.stderr)
-        return BAD_INPUT
+    for run in started() if RUN_VARIABLE in os.environ else ():
+        if run.status.is_finished:
+            print(f"  {name} is not tried again, as its run has ended.", file=sys.stderr)
+            return DONE if run.status.is_successful else BAD_INPUT
     try:
         # These come before ZenML knows of the step, so on Kubeflow nothing else would tell of them.
         with alerting_if_failed(f"The pod {socket.gethostname()}") if RUN_VARIABLE in os.environ else nullcontext():

@@ -52,7 +52,8 @@ class Kubeflow(ExitStack):
             case "GET", ["runs", name]:
                 return 200, self.runs[name]
             case "POST", ["runs", action] if action.endswith(":terminate"):
-                self.runs[action.removesuffix(":terminate")]["state"] = "CANCELED"
+                name = action.removesuffix(":terminate")
+                self.runs[name]["state"] = "CANCELING" if name in self.specs else "CANCELED"
                 return 200, {}
             case "POST", ["recurringruns"]:
                 self.recurring[name := str(uuid.uuid4())] = body
@@ -78,18 +79,20 @@ class Kubeflow(ExitStack):
         try:
             state = "SUCCEEDED" if all(self._try_task(run, spec, name) for name in order.static_order()) else state
         finally:
-            run["state"] = state
+            run["state"] = "CANCELED" if run["state"] == "CANCELING" else state
 
     def _try_task(self, run, spec, task):
         """Whatever a pod's exit status, it is tried again."""
         policy = spec["pipeline_spec"]["root"]["dag"]["tasks"][task]["retryPolicy"]
         wait = float(policy["backoffDuration"].removesuffix("s"))
         for _ in range(1 + policy["maxRetryCount"]):
-            if run["state"] == "CANCELED":
+            if run["state"] == "CANCELING":
                 break
             if self.run_task(run, spec, task):
                 return True
-            time.sleep(wait)
+            until = time.monotonic() + wait
+            while time.monotonic() < until and run["state"] != "CANCELING":
+                time.sleep(0.2)
             wait *= policy["backoffFactor"]
         return False
 

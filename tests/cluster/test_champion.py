@@ -49,3 +49,5 @@ def test_the_deployment_changes_with_the_champion_and_only_then_and_has_a_gpu_if
     assert [version for _, version, _ in states] == ["/1", "/1", "/2", "/1"]
     assert [limits.get("nvidia.com/gpu") for *_, limits in states] == [None, None, "1", None]
     assert states[0] == states[1]
+    monkeypatch.setenv("SLIMGATE_ALLOW_CPU", "1")
+    assert "nvidia.com/gpu" not in after_crowning(2)[2]

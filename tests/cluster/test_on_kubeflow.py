@@ -48,7 +48,7 @@ def test_bad_input_is_not_tried_again_and_a_refused_run_is_a_failure(team):
     status, output = team.call("run", "--on", "kubeflow", *settings(**{"model.id": "models:/teacher@none"}))
     assert (status, output.splitlines()[-1]) == (2, "slimgate: error: No version of teacher has the alias none.")
     run = list(team.kubeflow.runs.values())[-1]
-    assert run["state"] != "RUNNING" and len(team.nodes.pods) == before + 1
+    assert run["state"] == "CANCELED" and len(team.nodes.pods) == before + 1
     # No command line follows a recurring run, so there the pod does start again.
     assert not team.kubeflow.run_task(run, team.kubeflow.specs[run["run_id"]], "fingerprint")
     assert team.nodes.log(team.nodes.pods[-1]["metadata"]["name"]).strip().startswith("fingerprint is not tried again")

@@ -16,6 +16,7 @@ from tests.cluster.servers import end
 ROOT = Path(__file__).parents[2]
 STORAGE = Path(sys.prefix) / "images"  # It outlasts a run of the tests, so unchanged layers are not built again.
 BARE, WITH_PYTHON = "localhost/bare", "localhost/python"
+NO_COMPILER = "for name in cc gcc g++ clang; do if command -v $name; then exit 1; fi; done"
 _BUILDAH = ["buildah", f"--root={STORAGE}/layers", f"--runroot={STORAGE}/state"]
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

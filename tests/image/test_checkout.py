@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from benchmarks import gpu_check, gpu_pack
-from tests.image.containers import BARE, ROOT, WITH_PYTHON, access_to_packages
+from tests.image.containers import BARE, NO_COMPILER, ROOT, WITH_PYTHON, access_to_packages
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def checkout(tmp_path):
 
 def test_the_readmes_commands_work_on_a_bare_debian(containers, checkout):
     mounts = access_to_packages() | {"/checkout": checkout}
-    output = containers.output(BARE, "cd /checkout; ! command -v cc gcc; make quickstart; make test", mounts=mounts)
+    output = containers.output(BARE, f"cd /checkout; {NO_COMPILER}; make quickstart; make test", mounts=mounts)
     assert json.loads((checkout / "out/report.json").read_text())["target_met"]
     assert " passed" in output.splitlines()[-1]
 

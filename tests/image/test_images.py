@@ -10,7 +10,7 @@ import requests
 
 from slimgate.core.config.recipe import Workload
 from tests.cluster.servers import wait_for
-from tests.image.containers import open_folder, size_of
+from tests.image.containers import NO_COMPILER, open_folder, size_of
 from tests.pipeline.conftest import cli  # noqa: F401
 from tests.pipeline.project import free_port
 from tests.pipeline.registry import submit
@@ -47,7 +47,7 @@ def test_each_image_has_its_own_user_and_no_compiler_and_the_small_one_no_pytorc
     containers, pipeline_image, serving_image, capsys
 ):
     for image in (pipeline_image, serving_image):
-        assert containers.output(image, "id -u; ! command -v cc gcc").split() == ["10001"]
+        assert containers.output(image, f"id -u; {NO_COMPILER}").split() == ["10001"]
         with capsys.disabled():
             print(f"\n{image} takes {size_of(image) / 1e9:.2f} GB.")
     assert "torch" not in containers.output(serving_image, "pip list")
