@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from slimgate.core.models.onnx_file import PAST
 from slimgate.core.runtimes.onnx_runtime import GPU_SESSION, providers_of, with_blank_cache
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
@@ -78,8 +79,8 @@ def build(folder):
 
     needed = [*re.findall(r"\[(libcu\S+)\]", output("readelf", "--dynamic")), "libcudnn.so.9"]
     symbols = set(re.findall(r" ((?:__)?cu[a-zA-Z]\w+)", output("nm", "--dynamic", "--undefined-only")))
-    # cuDNN is opened while running, by name.
-    symbols |= {x.decode() for x in re.findall(rb"\0(cudnn[A-Z]\w+)(?=\0)", PROVIDER.read_bytes())}
+    # cuDNN and parts of the driver are opened while running, by name.
+    symbols |= {x.decode() for x in re.findall(rb"\0(cu(?:dnn)?[A-Z]\w+)(?=\0)", PROVIDER.read_bytes())}
     for library in needed:
         own = [x for x in symbols if library.startswith(_library_of(x) + ".")]
         source = "\n".join([_prelude(), *map(_function, own)])
@@ -98,7 +99,7 @@ def place(libraries, files):
 
 
 def run(libraries, sm, files):
-    """Takes the path of each text model's file, and its shapes. Gives what `_run` does for each."""
+    """Takes the path of each file, and its shapes. Gives what `_run` does for each."""
     return _in_own_process(libraries, sm, "_run", files)
 
 
@@ -138,8 +139,10 @@ def _run(path, shapes):
     session, refusals = _open(path, {}), {}
     assert session.get_providers()[0] == "CUDAExecutionProvider"
     names = [tensor.name for tensor in session.get_inputs() if tensor.type == "tensor(int64)"]
+    maps = [tensor for tensor in session.get_inputs() if tensor.name not in names and not tensor.name.startswith(PAST)]
     for batch, new, cached in shapes:
         arrays = {name: np.ones((batch, new + cached if "mask" in name else new), np.int64) for name in names}
+        arrays |= {x.name: np.zeros((batch, *x.shape[1:]), "f2" if "16" in x.type else "f4") for x in maps}
         try:
             session.run(None, with_blank_cache(session, arrays))
         except Exception as error:

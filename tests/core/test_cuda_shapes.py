@@ -3,6 +3,7 @@
 import itertools
 import shutil
 
+import onnx
 import pytest
 
 from slimgate.core.config.recipe import Workload
@@ -10,6 +11,7 @@ from slimgate.core.measure.timer import export_for_timing
 from slimgate.core.precision.survey import draft_plans
 from slimgate.core.runtimes.tuning import Tuning
 from tests import hollow_cuda
+from tests.families import make_model
 from tests.texts import CLASSIFIERS, DECODERS, text_teacher
 
 BATCHES, LENGTHS, CACHED = (1, 3), (1, 2, 3, 8, 16, 17), (0, 1, 2, 7, 16)
@@ -46,3 +48,26 @@ def test_every_file_for_cuda_takes_every_shape_on_an_older_and_a_newer_card(name
     for sm in (75, 89):
         refusals = hollow_cuda.run(libraries, sm, [(path, shapes) for path in files.values()])
         assert {file: refused for file, refused in zip(files, refusals, strict=True) if refused} == {}, sm
+
+
+def save_without_convolutions(file, path):
+    """A convolution needs a plan from a real cuDNN, so its result becomes an input."""
+    model = onnx.shape_inference.infer_shapes(file.graph())
+    described = {value.name: value for value in model.graph.value_info}
+    for node in [node for node in model.graph.node if node.op_type == "Conv"]:
+        model.graph.input.append(described[node.output[0]])
+        model.graph.node.remove(node)
+    onnx.save(model, path)
+    return str(path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["vit", "vit_pooled", "hf_vit", "swin", "merged_tokens"])
+def test_a_vision_transformer_takes_every_batch(kind, libraries, tmp_path):
+    teacher, jobs = make_model(kind, tmp_path), []
+    for plan, tuning in itertools.product(draft_plans(teacher, Workload(device="cuda")), ("usual", "fused")):
+        file = export_for_timing(teacher, plan.model_copy(update={"tuning": Tuning(operators=tuning)})).onnx
+        path = save_without_convolutions(file, tmp_path / f"{len(jobs)}.onnx")
+        jobs.append((path, [(batch, 1, 0) for batch in (1, 2, 3, 8)]))
+    for sm in (75, 89):
+        assert hollow_cuda.run(libraries, sm, jobs) == [{}] * len(jobs), sm
