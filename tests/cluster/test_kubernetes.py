@@ -3,6 +3,9 @@
 import base64
 import json
 import signal
+from importlib.util import find_spec
+
+import pytest
 
 from slimgate import core
 from tests.cluster.api import BATCH, CORE
@@ -21,11 +24,10 @@ def test_registering_mends_what_the_doctor_found_and_can_be_repeated(team):
     assert team.register() == (0, team.registration[1].replace("new", "kept"))
 
 
-def test_a_slack_alerter_needs_nothing_more_and_another_is_refused_before_any_pod(team):
-    """Nothing runs with these stacks, so no alert is sent."""
-    team.add_alerter("chat", "slack", {"slack_token": "none", "slack_channel_id": "none"})
+@pytest.mark.skipif(find_spec("discord") is not None, reason="needs a machine without discord.py")
+def test_an_alerter_whose_library_is_missing_is_refused_before_any_pod(team):
+    """No stack is made with it. ZenML would send its token to the real service to check it."""
     team.add_alerter("forum", "discord", {"discord_token": "none"})
-    assert team.call("register", "--on", team.write_profile("chat", alerter="chat"))[0] == 0
     status, output = team.call("register", "--on", team.write_profile("forum", alerter="forum"))
     assert (status, "list discord under image_adds" in output) == (2, True)
     status, output = team.call("register", "--on", team.write_profile("forum", alerter="forum", image_adds=["discord"]))

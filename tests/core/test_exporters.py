@@ -20,7 +20,7 @@ from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 from slimgate.core.runtimes.tuning import Tuning
 from tests import hollow_cuda, written
 from tests.core import test_every_task, test_more_families
-from tests.core.test_gpu_files import error_of, libraries  # noqa: F401  A fixture.
+from tests.core.test_gpu_files import error_of
 from tests.core.test_written_models import teacher_of
 from tests.families import KINDS, cut, make_model
 from tests.support import BRIEF, load_model, make_teacher, profile_by_macs, replace_stage
@@ -92,7 +92,7 @@ def test_other_families_of_text_are_captured_at_any_length(name, tmp_path, monke
     ("kind", "layer", "quantized"),
     [("basic", "layer2.0.conv1", "DequantizeLinear"), ("bert", "model.bert.encoder.layer.1.output.dense", "Integer")],
 )
-def test_lower_precisions_find_their_layers_and_stay_on_a_gpu(kind, layer, quantized, libraries, tmp_path):  # noqa: F811
+def test_lower_precisions_find_their_layers_and_stay_on_a_gpu(kind, layer, quantized, libraries, tmp_path):
     file = captured(make_model(kind, tmp_path), operators="usual" if kind == "basic" else "fused")
     inputs = file.example(3, ragged=True)
     whole, mixed = (convert(file, PrecisionPlan(name="int8", float_layers=x), [inputs]) for x in ([], [layer]))

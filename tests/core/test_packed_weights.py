@@ -26,7 +26,7 @@ from slimgate.core.runtimes.tuning import Tuning
 from slimgate.core.structure.form import Form
 from slimgate.pipelines import load_recipe
 from tests import hollow_cuda
-from tests.core.test_gpu_files import error_of, libraries  # noqa: F401  A fixture.
+from tests.core.test_gpu_files import error_of
 from tests.core.test_text_models import uneven
 from tests.support import make_feed
 from tests.texts import DECODERS, text_teacher, write_prose
@@ -154,7 +154,7 @@ def test_auto_takes_the_fewest_bits_that_the_target_needs(target, chosen, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["w8", "w4"])
-def test_on_cuda_the_rest_is_in_fp16_and_nothing_falls_to_the_cpu(name, libraries, tmp_path):  # noqa: F811
+def test_on_cuda_the_rest_is_in_fp16_and_nothing_falls_to_the_cpu(name, libraries, tmp_path):
     teacher, fused = subject(tmp_path)[0], Tuning(operators="fused")
     file = convert(export_onnx(teacher, fused), PrecisionPlan(name=name, half=True, tuning=fused), [])
     assert error_of(file, open_session(file.onnx, "cpu", 1), teacher.example(2)) < (0.05 if name == "w8" else 0.5)

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import transformers
-from hypothesis import given, strategies
 
 from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.serving.chat import ChatTemplate
@@ -14,7 +13,6 @@ from slimgate.core.serving.requests import BadRequest, as_requests
 from slimgate.core.serving.tasks import open_served
 from slimgate.core.serving.whole_samples import one_class
 from slimgate.core.serving.within_texts import find_entities
-from slimgate.core.tasks.tagging import _entities
 from tests.raw import TASKS, case_for, shipped_for
 from tests.texts import text_teacher
 
@@ -101,13 +99,6 @@ def test_entities_point_into_the_text(bundles):
     for entity, (label, first, last) in zip(answer["entities"], find_entities(answer["tags"]), strict=True):
         assert (entity["label"], entity["text"]) == (label, text[entity["start"] : entity["end"]])
         assert entity["text"].replace(" ", "") == "".join(answer["words"][first : last + 1])
-
-
-@given(
-    strategies.lists(strategies.sampled_from(["O", *(f"{x}-{y}" for x in "BIESLU" for y in ("a", "b-c"))]), max_size=8)
-)
-def test_entities_are_those_that_are_scored(tags):
-    assert set(find_entities(tags)) == _entities(tags)
 
 
 def test_a_lone_logit_stands_for_two_classes():

@@ -1,5 +1,6 @@
 """What a wheel holds, and what happens without an extra."""
 
+import importlib
 import shutil
 import subprocess
 import sys
@@ -41,3 +42,9 @@ def test_an_extra_that_builds_on_another_names_the_packages_of_both():
     with pytest.raises(InputError, match=r"pip install 'boto3.* 'kfp") as raised, needs_extra("kubeflow"):
         raise ModuleNotFoundError(name="kfp")
     assert "slimgate[" not in str(raised.value)
+
+
+def test_the_extra_for_clusters_brings_the_library_of_the_slack_alerter():
+    with pytest.raises(InputError, match="slack-sdk"), needs_extra("cluster"):
+        raise ModuleNotFoundError(name="kubernetes")
+    assert importlib.import_module("zenml.integrations.slack.alerters.slack_alerter").SlackAlerter

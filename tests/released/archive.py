@@ -29,7 +29,8 @@ def pack(project, release):
 
 def unpack(project, release):
     with tarfile.open(HERE / release / "project.tar.xz") as archive:
-        archive.extractall(project, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has no filters.
+        archive.extractall(project)
     _move_paths(project, PLACEHOLDER, str(project))
     for script in list(project.rglob("*.sql")):
         with closing(sqlite3.connect(script.with_suffix(".db"))) as connection:
