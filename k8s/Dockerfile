@@ -10,19 +10,22 @@ WORKDIR /home/slimgate
 COPY constraints.txt /opt/slimgate/
 
 
-# This one answers for registered versions. Each brings its own code, so it has neither slimgate nor PyTorch.
+FROM base AS wheel
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /wheel /source
+
+
+# This one answers for registered versions. Of slimgate's libraries it has only those of `serve`, and no PyTorch.
 FROM base AS serving
 # For versions that were made for CUDA, give 'onnxruntime-gpu[cuda,cudnn]'.
 ARG RUNTIME="onnxruntime openvino"
 RUN set -f && pip install --no-cache-dir --only-binary :all: --constraint /opt/slimgate/constraints.txt \
-    jinja2 mlflow-skinny onnx pandas pillow tokenizers ${RUNTIME}
+    fastapi filelock jinja2 mlflow-skinny onnx onnx-ir pandas pillow prometheus-client psutil sqlalchemy tokenizers \
+    tqdm uvicorn ${RUNTIME}
+COPY --from=wheel /wheel /opt/slimgate/
+RUN pip install --no-cache-dir --no-deps /opt/slimgate/*.whl
 USER 10001:10001
-CMD ["mlflow", "models", "serve", "--help"]
-
-
-FROM base AS wheel
-COPY . /source
-RUN pip wheel --no-deps --wheel-dir /wheel /source
+CMD ["slimgate", "serve", "--help"]
 
 
 # This one runs the pipeline. Its libraries come first, so that a change of slimgate alone makes only a small layer.

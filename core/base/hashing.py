@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 _NUMERIC_LIBRARIES = (
     "numpy",
@@ -35,7 +37,9 @@ def hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def hash_tensors(tensors: dict[str, torch.Tensor]) -> str:
+def hash_tensors(tensors: dict[str, "torch.Tensor"]) -> str:
+    import torch  # Only here, as a server checks files with no PyTorch.
+
     return hash_parts(
         hash_parts(
             [name, str(tensor.shape), tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data]

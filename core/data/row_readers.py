@@ -62,7 +62,7 @@ class EmbeddedReader(RowReader):
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         samples = [self.split.samples[index] for index in indices]
         encoded = [self._prompts.encode(DOCUMENT if x.role == INDEXED else x.role, x.texts[0]) for x in samples]
-        inputs = self._tokenization.pad([ids for ids, _ in encoded], prompts=[prompt for _, prompt in encoded])
+        inputs = self._tokenization.pad([x.ids for x in encoded], prompts=[x.prompt for x in encoded])
         return self.answered(inputs.to(self.device), indices)
 
     def inputs_of(self, ids: list[list[int]], types: list[list[int]]) -> Inputs:

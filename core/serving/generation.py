@@ -1,17 +1,35 @@
-"""A language model's likeliest continuation."""
+"""A language model's continuation of a prompt, whole or piece by piece."""
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slimgate.core.serving.chat import ChatTemplate
 from slimgate.core.serving.requests import BadRequest, Request, text_of
+from slimgate.core.serving.sampling import GREEDY, Sampling
 from slimgate.core.serving.served import Answer, Served
 from slimgate.core.serving.texts import MOST_CHARACTERS
 
-_USUAL_TOKENS, _MOST_TOKENS = 64, 4096
+_USUAL_TOKENS, MOST_TOKENS = 64, 4096
 _USUAL_SHORT_CONTEXT = 4096  # What transformers takes for a Phi-3 that names none.
 _TOKENS_AT_ONCE = 256  # Each may get a logit for the whole vocabulary.
+_HALF_A_CHARACTER = "\ufffd"  # What the first bytes of a character decode to, until the next token brings the rest.
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    most_new_tokens: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The text that one more token has settled, which may be empty. Only the last piece has a `finish_reason`."""
+
+    text: str
+    new_tokens: int  # So far.
+    finish_reason: str | None = None
 
 
 class Generator(Served):
@@ -24,29 +42,56 @@ class Generator(Served):
         self._ends = np.ravel(config.get("eos_token_id")).tolist()
         self._short_context = _short_context(config)
 
-    def prepare(self, request: Request) -> tuple[list[int], int]:
+    def prepare(self, request: Request) -> Prompt:
         count, messages = request.get("max_new_tokens", _USUAL_TOKENS), request.get("messages")
-        if type(count) is not int or not 0 < count <= _MOST_TOKENS:
-            raise BadRequest(f"max_new_tokens must be a whole number from 1 to {_MOST_TOKENS}")
+        if type(count) is not int or not 0 < count <= MOST_TOKENS:
+            raise BadRequest(f"max_new_tokens must be a whole number from 1 to {MOST_TOKENS}")
         if messages is not None and request.get("prompt") is not None:
             raise BadRequest("give either prompt or messages")
         given = request if messages is None else {"prompt": self._template.render(messages, prompting=True)}
-        text = text_of(given, "prompt")[: MOST_CHARACTERS * self._longest]
+        text = text_of(given, "prompt")
+        if len(text) > MOST_CHARACTERS * self._longest:
+            raise BadRequest(f"the prompt has {len(text):,} characters, and the model takes {self._longest - 1} tokens")
         # A template brings the special tokens itself.
         ids = self.encoder.uncut.encode(text, add_special_tokens=messages is None).ids
         if not 0 < len(ids) < self._longest:
             raise BadRequest(f"the prompt has {len(ids)} tokens, and the model takes from 1 to {self._longest - 1}")
-        return ids, min(count, self._longest - len(ids))
+        return Prompt(ids, min(count, self._longest - len(ids)))
 
-    def answer(self, prepared: list[tuple[list[int], int]]) -> list[Answer]:
-        return [self._continuation(*sample) for sample in prepared]
+    def answer(self, prepared: list[Prompt]) -> list[Answer]:
+        answers = []
+        for prompt in prepared:
+            pieces = list(self.stream(prompt))
+            answers.append({"text": "".join(piece.text for piece in pieces), "finish_reason": pieces[-1].finish_reason})
+        return answers
 
-    def _continuation(self, prompt: list[int], count: int) -> Answer:
+    def stream(self, prompt: Prompt, sampling: Sampling = GREEDY) -> Iterator[Piece]:
+        """Text is held back while it may still turn out to be half a character, or the start of a stop sequence."""
+        new: list[int] = []
+        text, sent = "", 0
+        for token in self._tokens(prompt, sampling):
+            new.append(token)
+            text = self._text_after(prompt.ids, new)
+            if (stop := sampling.find_stop(text)) is not None:
+                yield Piece(text[sent:stop], len(new), "stop")
+                return
+            settled = max(sent, len(text.rstrip(_HALF_A_CHARACTER)) - sampling.longest_unfinished_stop)
+            yield Piece(text[sent:settled], len(new))
+            sent = settled
+        yield Piece(text[sent:], len(new), "length" if len(new) == prompt.most_new_tokens else "stop")
+
+    def _text_after(self, prompt: list[int], new: list[int]) -> str:
+        """Decoded alone, the first new token might lose its space."""
         tokenizer = self.encoder.uncut
-        ends = {*self._ends, tokenizer.token_to_id(self._template.tokens.get("eos_token", ""))}
-        tokens, cache, reason = list(prompt), self._empty_cache(), "length"
-        cached = 0
-        while len(tokens) < len(prompt) + count:
+        before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
+        return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new)
+
+    def _tokens(self, prompt: Prompt, sampling: Sampling) -> Iterator[int]:
+        """Without the token that ends the text."""
+        ends = {*self._ends, self.encoder.uncut.token_to_id(self._template.tokens.get("eos_token", ""))}
+        tokens, cache, cached = list(prompt.ids), self._empty_cache(), 0
+        rng = np.random.default_rng(sampling.seed)
+        while len(tokens) < len(prompt.ids) + prompt.most_new_tokens:
             if cached <= self._short_context < len(tokens):
                 # The text has outgrown the original context, so all of its positions turn by other angles now.
                 # The file chooses those by the last position of a call, so the first call must reach beyond it.
@@ -57,14 +102,10 @@ class Generator(Served):
             cached = stop
             if cached < len(tokens):
                 continue
-            if (token := int(logits[0, -1].argmax())) in ends:
-                reason = "stop"
-                break
+            if (token := sampling.choose(logits[0, -1], rng)) in ends:
+                return
             tokens.append(token)
-        # Decoded alone, the first new token might lose its space.
-        before, whole = tokenizer.decode(prompt), tokenizer.decode(tokens)
-        text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tokens[len(prompt) :])
-        return {"text": text, "finish_reason": reason}
+            yield token
 
     def _empty_cache(self) -> list[np.ndarray]:
         return [np.zeros((1, past.shape[1], 0, past.shape[3]), np.float32) for past in self.session.get_inputs()[2:]]

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +16,11 @@ Arrays = dict[str, np.ndarray]
 Answer = dict[str, Any]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _PREPARED_TOGETHER = 16  # Samples, rounded up to whole batches.
+
+
+def noting_cut(answer: Answer, is_cut: bool) -> Answer:
+    """The key is absent where the whole text was read."""
+    return answer | {"truncated": True} if is_cut else answer
 
 
 class Served(ABC):
@@ -50,6 +55,9 @@ class Served(ABC):
             return self.prepare(request)
         except BadRequest as error:
             raise BadRequest(f"Sample {number}: {error}.") from error
+
+    def check_tensors(self, tensors: Mapping[str, np.ndarray]) -> None:  # noqa: B027  Only pixels have a usual range.
+        """Refuses tensors that a client has plainly not prepared as the model needs."""
 
     @abstractmethod
     def prepare(self, request: Request) -> Any: ...

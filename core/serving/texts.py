@@ -58,6 +58,10 @@ class Encoder:
             raise BadRequest(f"it has over {most:,} tokens, and only a run with model.max_length allows more")
         return encoded
 
+    def is_cut(self, texts: Sequence[str], encoded: Any) -> bool:
+        """Whether `encode` has left out a part of these texts."""
+        return bool(encoded.overflowing) or max(map(len, texts)) > MOST_CHARACTERS * self.length
+
     def shortened(self, texts: Sequence[str]) -> list[str]:
         """Drops most of what truncation would. The tokenizer would build every window, and for a pair every two."""
         most = MOST_CHARACTERS * self.length

@@ -2,17 +2,18 @@
 
 import base64
 import binascii
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slimgate.core.serving import pixels
 from slimgate.core.serving.prompts import Prompts
 from slimgate.core.serving.requests import BadRequest, Request, text_of
-from slimgate.core.serving.served import Answer, Arrays, Served
+from slimgate.core.serving.served import Answer, Arrays, Served, noting_cut
 
 _MOST_CLASSES = 20
+_FAR_OUTSIDE = 10  # Times the range of normalised pixels.
 Reading = Callable[[np.ndarray, list[str]], Answer]
 
 
@@ -47,24 +48,30 @@ def score(outputs: np.ndarray, _: list[str]) -> Answer:
     return {"score": outputs.item()}
 
 
+class Prepared(NamedTuple):
+    arrays: Arrays
+    is_cut: bool = False
+
+
 class OneRow(Served):
     def __init__(self, reading: Reading, *args: Any) -> None:
         super().__init__(*args)
         self._reading = reading
 
-    def answer(self, prepared: list[Arrays]) -> list[Answer]:
-        return [self._reading(outputs, self.labels) for (outputs,) in self.run(prepared)]
+    def answer(self, prepared: list[Prepared]) -> list[Answer]:
+        results = zip(prepared, self.run([sample.arrays for sample in prepared]), strict=True)
+        return [noting_cut(self._reading(outputs, self.labels), sample.is_cut) for sample, (outputs,) in results]
 
-    def encoded(self, *texts: str) -> Arrays:
+    def encoded(self, *texts: str) -> Prepared:
         if not len(found := self.encoder.encode(texts)):
             raise BadRequest("it has no tokens")
-        return self.tokens(found.ids, found.type_ids)
+        return Prepared(self.tokens(found.ids, found.type_ids), self.encoder.is_cut(texts, found))
 
 
 class Images(OneRow):
     fields = ("image",)
 
-    def prepare(self, request: Request) -> Arrays:
+    def prepare(self, request: Request) -> Prepared:
         content = request.get("image")
         try:
             if isinstance(content, str):  # It may be a data URL, or broken into lines.
@@ -74,22 +81,30 @@ class Images(OneRow):
         if not isinstance(content, bytes | bytearray):
             raise BadRequest("image must be the bytes of a file, or those in base64")
         try:
-            return {"images": pixels.prepare(bytes(content), self.rules)}
+            return Prepared({"images": pixels.prepare(bytes(content), self.rules)})
         except ValueError as error:
             raise BadRequest(f"image cannot be read, as {error}") from error
+
+    def check_tensors(self, tensors: Mapping[str, np.ndarray]) -> None:
+        channels = zip(self.rules["mean"], self.rules["std"], strict=True)
+        largest = max(max(abs(mean), abs(1 - mean)) / std for mean, std in channels)
+        if (found := np.abs(tensors["images"]).max(initial=0)) > _FAR_OUTSIDE * largest:
+            raise BadRequest(
+                f"images reaches {found:.0f}, and normalised pixels stay within {largest:.1f}. Send files as image."
+            )
 
 
 class Texts(OneRow):
     fields = ("text", "text_pair")
 
-    def prepare(self, request: Request) -> Arrays:
+    def prepare(self, request: Request) -> Prepared:
         return self.encoded(*(text_of(request, x) for x in self.fields if x == "text" or request.get(x) is not None))
 
 
 class Passages(OneRow):
     fields = ("query", "passage")
 
-    def prepare(self, request: Request) -> Arrays:
+    def prepare(self, request: Request) -> Prepared:
         query = text_of(request, "query")
         if self.manifest["format_version"] < 3:  # Such a model has always been served so.
             query = query.strip()
@@ -103,12 +118,14 @@ class EmbeddedTexts(OneRow):
         super().__init__(*args)
         self._prompts = Prompts(self.encoder, self.manifest["architecture"]["args"]["embedding"])
 
-    def prepare(self, request: Request) -> Arrays:
+    def prepare(self, request: Request) -> Prepared:
         role = request.get("role") or ""
         if role not in self._prompts.roles:
             raise BadRequest(f"role must be {' or '.join(self._prompts.roles[1:])}, and is {role!r:.40}")
-        ids, prompt = self._prompts.encode(role, text_of(request, "text"))
+        ids, prompt, is_cut = self._prompts.encode(role, text_of(request, "text"))
         if not ids:
             raise BadRequest("it has no tokens")
         row = self.tokens(ids, [0] * len(ids))
-        return row | ({"prompt": np.array(prompt, np.int64)} if self.rules.get("prompt_lengths") else {})
+        if self.rules.get("prompt_lengths"):
+            row["prompt"] = np.array(prompt, np.int64)
+        return Prepared(row, is_cut)

@@ -54,11 +54,16 @@ def cut_context(tokenizer: Any, texts: Sequence[str], length: int) -> Iterator[W
         yield Window(ids[places], types[places], offsets[places])
 
 
+def longest_question(length: int) -> int:
+    """In tokens, for windows of this length."""
+    return min(_LONGEST_QUESTION, length // 3)
+
+
 def _places(encoded: Any, sequence: int, length: int) -> list[np.ndarray]:
     """The tokens of each window. What stands before and after that sequence is in all of them."""
     kinds = np.array([NOWHERE if x is None else x for x in encoded.sequence_ids])
     inside = np.flatnonzero(kinds == sequence)
-    too_much = np.flatnonzero(kinds == 0)[min(_LONGEST_QUESTION, length // 3) :] if sequence else inside[:0]
+    too_much = np.flatnonzero(kinds == 0)[longest_question(length) :] if sequence else inside[:0]
     around = np.setdiff1d(np.flatnonzero(kinds != sequence), too_much)
     room = length - len(around)
     step = room - min(_MOST_SHARED, room // 2)

@@ -9,8 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slimgate.core.serving.requests import BadRequest, Request, text_of
-from slimgate.core.serving.served import Answer, Served
-from slimgate.core.serving.windows import LONGEST_SAMPLE, NOWHERE, Window, best_span, cut_context, cut_sentence
+from slimgate.core.serving.served import Answer, Served, noting_cut
+from slimgate.core.serving.windows import (
+    LONGEST_SAMPLE,
+    NOWHERE,
+    Window,
+    best_span,
+    cut_context,
+    cut_sentence,
+    longest_question,
+)
 
 _LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff]"  # Each Chinese or Japanese character counts as a word.
 _WORD = re.compile(rf"https?://\S+|[@#]?{_LETTER}+(?:[.&-]{_LETTER}+)*|\S")
@@ -21,6 +29,7 @@ class _Cut(NamedTuple):
     text: str
     windows: list[Window]
     words: Sequence[tuple[int, int]] = ()  # Where each starts and ends.
+    has_cut_question: bool = False
 
 
 def _check_length(characters: int) -> None:
@@ -64,7 +73,8 @@ class Tagger(_InWindows):
 
     def answer(self, prepared: list[_Cut]) -> list[Answer]:
         answers = []
-        for (text, _, places), results in self.by_sample(prepared):
+        for sample, results in self.by_sample(prepared):
+            text, places = sample.text, sample.words
             tags = ["O"] * len(places)  # As stays a word that has no token.
             for window, (logits,) in results:
                 for word, output in zip(window.detail.tolist(), logits.argmax(1).tolist(), strict=False):
@@ -98,7 +108,8 @@ class Answerer(_InWindows):
         windows = self.cut(cut_context, texts)
         if (windows[0].detail == NOWHERE).all():
             raise BadRequest("context has no tokens")
-        return _Cut(texts[1], windows)
+        question = self.encoder.uncut.encode(texts[0], add_special_tokens=False)
+        return _Cut(texts[1], windows, has_cut_question=len(question) > longest_question(self.encoder.length))
 
     def answer(self, prepared: list[_Cut]) -> list[Answer]:
         may_abstain, answers = self.manifest["architecture"]["args"].get("abstains", False), []
@@ -109,5 +120,5 @@ class Answerer(_InWindows):
             if may_abstain and no_answer_score > score:
                 start = end = 0
             found = {"answer": sample.text[start:end], "start": start, "end": end, "score": score}
-            answers.append(found | {"no_answer_score": no_answer_score})
+            answers.append(noting_cut(found | {"no_answer_score": no_answer_score}, sample.has_cut_question))
         return answers

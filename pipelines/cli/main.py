@@ -14,7 +14,7 @@ from slimgate.steps.faults import explain_outage
 
 _COMMANDS = (  # Each is a module of this package, whose `execute` gives the exit status unless that is always DONE.
     *("init", "run", "explore", "sweep", "inspect", "ui", "runs", "compare", "models", "promote", "rollback"),
-    *("benchmark", "evaluate", "predict", "fetch", "gc", "doctor", "register", "schedule", "compile"),
+    *("benchmark", "evaluate", "predict", "serve", "fetch", "gc", "doctor", "register", "schedule", "compile"),
 )
 _OF_MLFLOW = ("mlflow", "requests", "botocore")  # It lets the errors of its artifact stores through.
 

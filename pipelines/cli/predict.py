@@ -10,7 +10,6 @@ from slimgate.pipelines.cli.options import add_bundle_options, bundle_folder, sp
 from slimgate.pipelines.cli.terminal import print_table
 
 _SHOWN = 5
-_IN_JSON = ("max_new_tokens", "messages", "words")
 _VARYING = {"query": "passage"}  # One query has many passages.
 
 
@@ -39,12 +38,15 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(answers, indent=2, ensure_ascii=False))
     else:
-        print_table((field, "answer"), list(zip(arguments.inputs or [""], map(_in_words, answers), strict=True)))
+        words = [_in_words(x) + (" (the text was cut)" if x.get("truncated") else "") for x in answers]
+        print_table((field, "answer"), list(zip(arguments.inputs or [""], words, strict=True)))
 
 
 def _value(name: str, text: str) -> Any:
+    from slimgate.core.serving.bodies import IN_JSON
+
     try:
-        return json.loads(text) if name in _IN_JSON else text
+        return json.loads(text) if name in IN_JSON else text
     except ValueError as error:
         raise InputError(f"--with {name} takes JSON: {error}") from error
 

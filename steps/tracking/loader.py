@@ -6,32 +6,33 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import mlflow.onnx
-import numpy as np
 import onnxruntime
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.pyfunc import PyFuncModel
 
-from slimgate.core.serving import open_vino
+from slimgate.core.serving import bodies, open_vino
 from slimgate.core.serving.requests import BadRequest
 from slimgate.core.serving.tasks import open_served
 
 _ALLOW_CPU = "SLIMGATE_ALLOW_CPU"
 # It checks the provider itself, and any release of it takes a version that does not load for a broken one.
 _INSPECTOR = "slimgate.steps.tracking.versions"
-_FAR_OUTSIDE = 10  # Times the range of normalised pixels.
+_SERVER = "mlflow.pyfunc.scoring_server"
+_TIMEOUT, _USUAL_SECONDS, _PATIENT_SECONDS = "MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", "60", "3600"
 
 
 class Version:
     def __init__(self, path: str) -> None:
         folder = Path(path).parent
-        flavor = Model.load(folder).flavors["onnx"]
+        described = Model.load(folder)
+        flavor, self._model_id = described.flavors["onnx"], described.model_id
         self._tensors = _for_tensors(path, flavor)
         self._names = {tensor.name for tensor in self.get_raw_model().get_inputs()}
         self._served = open_served(folder, self.get_raw_model(), flavor["batch_size"])
@@ -41,36 +42,66 @@ class Version:
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         """MLflow has fitted `data` to the signature."""
-        if self._served and "std" in (rules := self._served.rules) and isinstance(data, Mapping):
-            largest = max(max(abs(x), abs(1 - x)) / y for x, y in zip(rules["mean"], rules["std"], strict=True))
-            if (found := np.abs(data["images"]).max(initial=0)) > _FAR_OUTSIDE * largest:
-                raise MlflowException.invalid_parameter_value(
-                    f"images reaches {found:.0f}, and normalised pixels stay within {largest:.1f}. Send files as image."
-                )
+        if self._served and isinstance(data, Mapping):
+            with _as_bad_request():
+                self._served.check_tensors(data)
         return self._tensors.predict(data)
 
     def answer_if_raw(self, data: Any, params: dict[str, Any] | None) -> list[dict[str, Any]] | None:
-        if self._served is None or self._are_tensors(data):
+        if self._served is None or bodies.are_tensors(data, self._names):
             return None
-        try:
+        with _as_bad_request():
             return self._served.predict(data, params)
-        except BadRequest as error:
-            raise MlflowException.invalid_parameter_value(str(error)) from error
 
-    def _are_tensors(self, data: Any) -> bool:
-        if hasattr(data, "to_list"):  # A column of a frame.
-            return self._are_tensors(data.to_list())
-        if hasattr(data, "keys"):
-            # An embedder's tensors may have a `prompt`, but never that alone. A frame may number its columns.
-            return any(name in self._names - {"prompt"} or not isinstance(name, str) for name in data.keys())  # noqa: SIM118
-        if isinstance(data, list | tuple) and data:
-            return self._are_tensors(data[0])
-        return data.dtype.kind in "biuf" if isinstance(data, np.ndarray) else isinstance(data, int | float)
+    def answer_body_if_raw(self, content: bytes | str, content_type: str | None) -> str | None:
+        """Gives the JSON of the response."""
+        kind = bodies.media_type(content_type)
+        if self._served is None or kind not in (bodies.CSV, bodies.JSON):
+            return None
+        with _as_bad_request():
+            if kind == bodies.CSV:
+                body = bodies.read_csv(content, self._served.fields[0])
+            else:
+                document = bodies.read_json(content)
+                if not bodies.is_wrapped(document):  # MLflow also takes a chat's keys with nothing around them.
+                    return None
+                body = bodies.unwrap(document)
+        answers = self.answer_if_raw(*body)
+        return json.dumps({"predictions": answers, "version": f"models:/{self._model_id}"}) if answers else None
+
+
+@contextmanager
+def _as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise MlflowException.invalid_parameter_value(str(error)) from error
 
 
 def _load_pyfunc(path: str) -> Version:
     _let_raw_requests_pass()
+    if server := sys.modules.get(_SERVER):
+        _let_raw_bodies_pass(server)
+        # MLflow's server sets this itself, and reads it after loading. A long generation takes more than a minute.
+        if os.environ.get(_TIMEOUT) == _USUAL_SECONDS:
+            os.environ[_TIMEOUT] = _PATIENT_SECONDS
     return Version(path)
+
+
+def _let_raw_bodies_pass(server: Any) -> None:
+    """MLflow's server would cast a text to the type of the model's tokens, and read the text 007 as a number."""
+    if hasattr(usual := server.invocations, "passes_raw_bodies"):
+        return
+
+    @functools.wraps(usual)
+    def invocations(data: Any, content_type: str, model: Any, input_schema: Any) -> Any:
+        answer = getattr(model._model_impl, "answer_body_if_raw", None)
+        if answer and (response := answer(data, content_type)):
+            return server.InvocationsResponse(response, 200, bodies.JSON)
+        return usual(data, content_type, model, input_schema)
+
+    vars(invocations)["passes_raw_bodies"] = True
+    server.invocations = invocations
 
 
 def _let_raw_requests_pass() -> None:

@@ -84,3 +84,5 @@ def test_the_small_image_answers_for_every_task(task, runtime, containers, servi
     serve = f"mlflow models serve --model-uri /version --env-manager local --port {port}"
     options = {"mounts": {"/version": f"{version}:ro"}, "variables": {"MLFLOW_DISABLE_TELEMETRY": "true"}, "log": None}
     check(ask(containers.start(serving_image, serve.split(), **options), port, asked))
+    serve = f"slimgate serve /version --port {(port := free_port())}"
+    check(ask(containers.start(serving_image, serve.split(), **options), port, asked))

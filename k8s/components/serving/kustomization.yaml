@@ -1,4 +1,4 @@
-# Serves a model's champion with MLflow's own server, and follows promotions and rollbacks.
+# Serves a model's champion, and follows promotions and rollbacks.
 # The overlay makes the ConfigMap slimgate-serving, as docs/serving.md shows.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component

@@ -8,7 +8,7 @@ spec:
   ports:
     - port: 5001
 ---
-# MLflow's server has no login, so only pods of this namespace reach it.
+# The server has no login, so only pods of this namespace reach it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -50,8 +50,8 @@ spec:
       containers:
         - name: main
           image: slimgate-serving
-          command: [mlflow, models, serve, --env-manager=local, --host=0.0.0.0, --port=5001]
-          args: ["--model-uri=models:/$(MODEL)$(VERSION)"]
+          command: [slimgate, serve, --host=0.0.0.0, --port=5001]
+          args: ["models:/$(MODEL)$(VERSION)"]
           envFrom:
             - configMapRef: {name: slimgate-serving}
             - secretRef: {name: slimgate-credentials, optional: true}
