@@ -6,6 +6,7 @@ That includes the nodes that it was told to leave alone, so those are pointed ba
 
 from collections.abc import Collection
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -13,6 +14,7 @@ from onnx_ir.passes import common as passes
 from slimgate.core.models.onnx_file import OnnxFile
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LOWEST = "lowest_float"
 _READ_NO_VALUES = ("Shape", "Size")
 _ACTIVATIONS = ("Relu", "Clip")  # The quantizer removes these where the range of the rounding can do their work.
 
@@ -58,6 +60,26 @@ def mark_ending(model: onnx.ModelProto) -> set[str]:
         elif node.op_type not in _READ_NO_VALUES:
             reaches_a_layer.update(node.input)
     return ending
+
+
+def shield(model: onnx.ModelProto, spared: Collection[str]) -> set[str]:
+    """Puts a node that changes no value after each spared layer, and gives the names of those.
+
+    When ONNX Runtime loads a float layer between two roundings, it rounds that layer's weights after all, and with
+    one scale for all channels. That is worse than not sparing it. The runtime would remove an Identity.
+    """
+    graph, nodes, names = model.graph, [], set()
+    for node in graph.node:
+        nodes.append(node)
+        if node.name in spared and node.op_type in ("Conv", "ConvTranspose", "Gemm"):
+            result, node.output[0] = node.output[0], f"{node.output[0]}/spared"
+            nodes.append(onnx.helper.make_node("Max", [node.output[0], _LOWEST], [result], f"{node.name}_shield"))
+            names.add(nodes[-1].name)
+    if names:
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(np.finfo(np.float32).min), _LOWEST))
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return names
 
 
 def without_needless_rounding(
