@@ -58,7 +58,9 @@ class TrainingData(Record):
     mixed_precision: str = "auto"  # Of the passes outside the training loops, which each have their own.
     unlike_text: bool = False  # Whether a text model also sees made-up text that is unlike the training text.
     clock: Clock | None = None
-    # The time budget has no room for pruning or training, so only a lower precision and smaller images are tried.
+    # Where training goes on from a champion's weights, the fingerprints of the samples that shaped those, in hex.
+    seen_before: str = Field(default="", exclude_if=lambda seen: not seen)
+    # Only a lower precision and smaller images are tried, as the teacher is an ONNX file or the time budget is short.
     shortcuts_only: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
 
     @property

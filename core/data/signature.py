@@ -56,7 +56,8 @@ class Signature(Record):
 
 def name_inputs(model: nn.Module, item: Any) -> tuple[list[str], bool]:
     """Those of the model's parameters that the item fills, and whether it does so by name."""
-    parameters = inspect.signature(model.forward).parameters.values()
+    # An ONNX graph names its inputs itself.
+    parameters = (getattr(model, "__signature__", None) or inspect.signature(model.forward)).parameters.values()
     positional = [x for x in parameters if x.kind in _POSITIONAL]
     if isinstance(item, Mapping):
         named = [x.name for x in parameters if x.name in item and x.name not in _TARGET_NAMES]

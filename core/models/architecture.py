@@ -11,6 +11,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.record import Record
+from slimgate.core.models.graphs import module as graphs
 from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
 from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, USUAL_TASK
 from slimgate.core.structure.adapter import Adapter
@@ -19,7 +20,7 @@ from slimgate.core.structure.graph.recorder import Shape, Slot, as_slots
 from slimgate.core.structure.plain import make_plain, wake
 from slimgate.core.structure.sites import Structure
 
-Library = Literal["timm", "torchvision", "transformers", "python"]
+Library = Literal["timm", "torchvision", "transformers", "python", "onnx"]
 
 _BUILDERS: dict[Library, Callable[[str, dict[str, Any]], nn.Module]] = {
     "timm": timm_zoo.build,
@@ -45,9 +46,14 @@ class Architecture(Record):
     def has_one_logit(self) -> bool:
         return 1 in self.heads.values()
 
+    @property
+    def is_graph(self) -> bool:
+        """Whether the teacher is only an ONNX file. Its graph is among the weights."""
+        return self.library == "onnx"
+
     def build(self, seed: int = 0) -> nn.Module:
         model = self.finished(self.as_written(seed))
-        for name, outputs in self.heads.items():
+        for name, outputs in () if self.is_graph else self.heads.items():
             if len(model.get_parameter(f"{name}.weight")) != outputs:
                 renew_head(model.get_submodule(name), outputs, seed)
         return model
@@ -69,7 +75,8 @@ class Architecture(Record):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             try:
-                model = builder(self.name, copy.deepcopy(self.args))
+                args = copy.deepcopy(self.args)
+                model = graphs.build(self.task, args) if self.is_graph else builder(self.name, args)
             except InputError:
                 raise
             except (AssertionError, TypeError, ValueError) as error:
@@ -89,6 +96,8 @@ class Architecture(Record):
 
     def made_plain(self, written: nn.Module, shape: Shape, seed: int) -> "Architecture":
         """Rewrites the model. The result builds it so."""
+        if self.is_graph:
+            return self
         slots = as_slots(shape)
         changed = wake(written, slots, seed) | make_plain(written, slots, self._gives_logits)
         return self.model_copy(update={"plain_on": slots}) if changed else self
@@ -102,6 +111,9 @@ class Architecture(Record):
         return _blueprint(self.model_dump_json())
 
     def structure(self, shape: Shape) -> Structure:
+        if self.is_graph:
+            int8: Any = self.args.get("int8", "static")
+            return Structure((), (), int8, left_whole={"all": "it is an ONNX file"}, any_layout=False)
         return _structure(self.model_dump_json(), shape)
 
 

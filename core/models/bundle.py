@@ -1,7 +1,6 @@
 """A model with all that is needed to rebuild it, in memory and on disk. See docs/bundle.md."""
 
 import gc
-import json
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from slimgate.core.data.signature import ChannelScales, Signature
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.generation_files import GENAI_CONFIG, STOCK_FILES
+from slimgate.core.models.manifest_file import FORMAT_VERSION, MANIFEST, check_hashes, read_manifest_json
 from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
 from slimgate.core.models.task import Task, task_of
 from slimgate.core.serving.served import TOKENIZER_FILES
@@ -36,8 +36,7 @@ from slimgate.core.structure.layers import crashes_channels_last
 from slimgate.core.structure.sites import Plan, Structure
 from slimgate.core.structure.surgery import apply_plan
 
-FORMAT_VERSION = 3
-MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
+WEIGHTS = "weights.safetensors"
 SEEN = "seen_samples.bin"  # The fingerprints of the samples that were trained on or held out.
 OPTIONAL_FILES = (ONNX, ONNX_DATA, *TOKENIZER_FILES, GENAI_CONFIG, SEEN)
 _WORTH_SHARING = 256 * 2**20
@@ -62,6 +61,19 @@ class Transformation(Record):
     name: str
     before: State
     after: State
+
+
+class Origin(Record):
+    """Where a model that ships comes from."""
+
+    teacher: str  # As the recipe names it, with a registry's alias resolved.
+    teacher_sha256: str | None  # None for random weights.
+    data: str
+    data_sha256: str
+    samples: dict[str, int]  # Of the train, holdout and reporting splits.
+    date: str  # When the run ended, in ISO 8601 and UTC.
+    run_seconds: float
+    summary: str  # What was done, in one sentence.
 
 
 class ModelSpec(Record):
@@ -116,6 +128,7 @@ class Manifest(ModelSpec):
     files: dict[str, str]
     history: list[Transformation] = []  # Measured, and so no part of a bundle's digest.
     small_input: SmallInput | None = None
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -129,11 +142,9 @@ class Stored:
 
     @classmethod
     def open(cls, folder: Path) -> "Stored":
-        manifest = _read_manifest(folder / MANIFEST)
+        manifest = _read_manifest(folder)
         listed = [name for name in (*OPTIONAL_FILES, *STOCK_FILES) if name in manifest.files]
-        for name in (WEIGHTS, *listed):
-            if not (folder / name).is_file() or hash_file(folder / name) != manifest.files.get(name):
-                raise InputError(f"{folder / name} is missing, or is not the file that the manifest lists.")
+        check_hashes(folder, {WEIGHTS: ""} | manifest.files, (WEIGHTS, *listed))
         preprocessing = manifest.preprocessing
         if files := {name: (folder / name).read_bytes().decode() for name in listed if name in TOKENIZER_FILES}:
             preprocessing = preprocessing.model_copy(update={"files": files})
@@ -206,7 +217,7 @@ class Bundle:
         """Random inputs of the workload's size or, if `ragged`, short texts with padding."""
         return self.spec.preprocessing.example(batch_size, ragged)
 
-    def save(self, folder: Path, history: Sequence[Transformation] = ()) -> None:
+    def save(self, folder: Path, history: Sequence[Transformation] = (), origin: Origin | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if self.spec.architecture.compact:
             save_model(self.model, str(folder / WEIGHTS))
@@ -225,6 +236,7 @@ class Bundle:
             small_input=self._small_input(),
             precision=self.precision,
             history=list(history),
+            origin=origin,
             files={name: hash_file(folder / name) for name in (WEIGHTS, *self.spec.preprocessing.files, *exported)},
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(exclude={"preprocessing": {"files"}}), encoding="utf-8")
@@ -268,7 +280,7 @@ class Bundle:
     @classmethod
     def open_sharing(cls, folder: Path) -> "Bundle":
         """For a stage, which changes no model. A large one is held once, though it be the teacher and the student."""
-        manifest = _read_manifest(folder / MANIFEST)
+        manifest = _read_manifest(folder)
         if not manifest.architecture.compact and (folder / WEIGHTS).stat().st_size < _WORTH_SHARING:
             return cls.open(folder)
         gc.collect()  # Those of earlier stages.
@@ -283,7 +295,7 @@ class Bundle:
     @classmethod
     def open_trusting(cls, folder: Path, architecture: str | None) -> "Bundle":
         """For a bundle from outside the run, which imports a module only if `architecture` names it."""
-        stored = _read_manifest(folder / MANIFEST).architecture
+        stored = _read_manifest(folder).architecture
         if is_lent(stored.name):
             raise InputError(
                 f"{folder} was made of a module that has no import path. Its model.onnx needs no code. "
@@ -306,18 +318,14 @@ def load(folder: str | Path, *, architecture: str | nn.Module | None = None) -> 
     folder = Path(folder).expanduser()
     if not isinstance(architecture, nn.Module):
         return Bundle.open_trusting(folder, architecture).for_callers()
-    if not is_lent(name := _read_manifest(folder / MANIFEST).architecture.name):
+    if not is_lent(name := _read_manifest(folder).architecture.name):
         raise InputError(f"{folder} is built by {name}, and not from an instance.")
     with lend(architecture, name):
         return Bundle.open(folder).for_callers()
 
 
-def _read_manifest(path: Path) -> Manifest:
+def _read_manifest(folder: Path) -> Manifest:
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        version = content.get("format_version") if isinstance(content, dict) else None
-        if version in range(1, FORMAT_VERSION + 1):
-            return Manifest.model_validate(content)
-    except (OSError, ValueError, ValidationError) as error:
-        raise InputError(f"{path} is not a readable manifest: {error}") from error
-    raise InputError(f"{path} has format version {version}; this slimgate reads up to version {FORMAT_VERSION}.")
+        return Manifest.model_validate(read_manifest_json(folder))
+    except ValidationError as error:
+        raise InputError(f"{folder / MANIFEST} is not a readable manifest: {error}") from error

@@ -7,9 +7,10 @@ The amounts follow from the model's arithmetic and never from a clock, so they a
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise, product
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from cachetools import LRUCache, cached
@@ -19,6 +20,7 @@ from slimgate.core.config.loops import LoopConfig
 from slimgate.core.config.recipe import Workload
 from slimgate.core.config.section import Auto, Count
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.graphs.module import macs_by_operator
 from slimgate.core.models.memory_needs import TRAINING_BYTES
 from slimgate.core.structure.layers import as_rows, is_grouped, on_outputs, weighted_layers
 from slimgate.core.structure.sites import Site, Span
@@ -55,6 +57,8 @@ def count_work(teacher: Bundle) -> dict[str, Amounts]:
             reading, writing = scaled.get(kind, (inputs, outputs))
             for (read, read_share), (written, written_share) in product(reading.items(), writing.items()):
                 work[kind][*read, *written, *block] += amount * read_share * written_share
+    if unprunable := _macs_of_other_layers(teacher):
+        work["macs"][()] += unprunable
     for site in structure.sites:
         if site.kind == "heads":
             windows, positions, _ = dict(calls)[site.consumers[0].layer]
@@ -67,6 +71,26 @@ def count_work(teacher: Bundle) -> dict[str, Amounts]:
         pairs = sum(before**2 + (before - after) * after for before, after in pairwise(counts) if 0 < after < before)
         work["macs"][tuple(x.name for x in structure.sites if x.name == "stream")] += pairs * patches.width
     return work
+
+
+def _macs_of_other_layers(bundle: Bundle) -> int:
+    """Of an ONNX graph, and of the convolutions that are never pruned."""
+    if bundle.spec.architecture.is_graph:
+        return sum(macs_by_operator(bundle.model, *bundle.example(1)).values())
+    macs: list[int] = []
+
+    def count(layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+        macs.append((inputs[0] if layer.transposed else output).numel() * layer.weight[0].numel())
+
+    layers = [
+        x for x in bundle.model.modules() if isinstance(x, nn.modules.conv._ConvNd) and not isinstance(x, nn.Conv2d)
+    ]
+    with torch.no_grad(), ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(count))
+        if layers:
+            bundle.model(*bundle.example(1))
+    return sum(macs)
 
 
 def work_by_layer(bundle: Bundle) -> dict[str, dict[str, int]]:
@@ -196,9 +220,9 @@ class GpuEffort(Effort):
 def _sizes(teacher: Bundle) -> tuple[float, float]:
     """The values that are written for one sample, and the weights."""
     work, whole = count_work(teacher), teacher.structure.fractions({})
-    return total(work["written"], whole) + total(work["scores"], whole), total(work["weights"], whole)
+    return max(1, total(work["written"], whole) + total(work["scores"], whole)), total(work["weights"], whole)
 
 
 @cached(LRUCache(4), key=lambda teacher: teacher.spec.model_dump_json())
 def _macs(teacher: Bundle) -> int:
-    return count_macs(count_work(teacher), teacher.structure.fractions({}))
+    return max(1, count_macs(count_work(teacher), teacher.structure.fractions({})))

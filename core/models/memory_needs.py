@@ -6,6 +6,7 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hardware import usable_memory
 from slimgate.core.base.progress import log
+from slimgate.core.models.graphs.module import graph_in
 from slimgate.core.structure.compact import is_compact
 from slimgate.core.structure.layers import wide_head
 
@@ -16,6 +17,8 @@ _PROCESS_BYTES, _SESSION_BYTES = 2e9, 6  # The second is for each weight, of the
 
 
 def count_weights(model: nn.Module) -> int:
+    if graph := graph_in(model):
+        return graph.facts.weights
     return sum(parameter.numel() for parameter in model.parameters())
 
 

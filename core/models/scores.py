@@ -57,6 +57,27 @@ class FurtherScore(Record):
         return f"{self.metric} {self.where} dropped by {self.drop:.2f} points"
 
 
+class ClassLoss(Record):
+    """A class on which the student is worse than its teacher by more than chance explains."""
+
+    name: str
+    samples: int
+    teacher: float  # The shares that are right.
+    student: float
+
+
+class Disagreement(Record):
+    """A sample on which the student is far from its teacher."""
+
+    sample: str  # Its name in the data.
+    divergence: float
+    teacher: str  # The two answers, where the task has words for them.
+    student: str
+    label: str = ""
+    text: str = ""  # Its start.
+    thumbnail: str = ""  # A JPEG in base64.
+
+
 class Evaluation(Record):
     samples: int  # What the metric averages over: predictions, tokens, pairs or queries.
     teacher: Quality
@@ -69,6 +90,10 @@ class Evaluation(Record):
     blind_spot: str | None = None  # Why these samples could not expose a useless student.
     further: list[FurtherScore] = []
     kept_on_unlike_text: float | None = None  # The share of the teacher's variation there that the student follows.
+    class_losses: list[ClassLoss] | None = None  # None for a task that has no classes, or without labels.
+    # Only the verdict has these two.
+    kl_error: float | None = None  # The standard error of `kl`.
+    disagreements: list[Disagreement] = []
 
     @property
     def drop(self) -> float:

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,22 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
 from slimgate.core.base.imports import hash_source, is_lent, resolve
 from slimgate.core.base.mirror import fresh_path
-from slimgate.core.base.plugins import MODULE, plugin_sources
+from slimgate.core.base.plugins import MODULE, load_plugin, plugin_sources
 from slimgate.core.base.record import Record
 from slimgate.core.base.secrets import referenced_variables
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.architecture import Architecture, Library
-from slimgate.core.models.libraries import hugging_face, lora, timm_zoo, torchvision_zoo
+from slimgate.core.models.graphs import reading
+from slimgate.core.models.graphs.listing import list_exported
+from slimgate.core.models.libraries import hugging_face, lora, timm_zoo
+from slimgate.core.models.libraries.by_name import bare_name, list_named
 from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, Listing, fetch, fetch_weights, read_json, weight_files
+from slimgate.core.models.libraries.sentence_transformers import is_embedder, named_pooling
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 _PROCESSORS = ("tokenizer_config.json", "preprocessor_config.json")
-_EXPORTED = (
-    "is an exported graph, which cannot be trained. Give the PyTorch model that it was made of: "
-    "its Hub id, its saved folder, or a checkpoint with model.architecture."
-)
+# Core needs no MLflow, so what reads its registry is imported only for a teacher that lies there.
+_REGISTRY = metadata.EntryPoint("models:/", "slimgate.steps.tracking.flavors:fetch_teacher", "slimgate.sources")
 
 
 class TeacherSource(Record):
@@ -59,15 +62,25 @@ class TeacherSource(Record):
 
 
 def _hash_weights(weights: str | Path, adapter: str | Path | None) -> str:
-    files = [*weight_files(Path(weights)), *([Path(adapter), Path(adapter).with_name(lora.CONFIG)] if adapter else [])]
+    files = reading.files_of(Path(weights)) if _is_onnx(weights) else weight_files(Path(weights))
+    files += [Path(adapter), Path(adapter).with_name(lora.CONFIG)] if adapter else []
     return hash_parts(map(hash_file, files)) if files[1:] else hash_file(files[0])
 
 
+def _is_onnx(path: str | Path) -> bool:
+    return str(path).lower().endswith(".onnx")
+
+
 def locate_teacher(config: ModelConfig) -> TeacherSource:
+    if config.id.startswith(_REGISTRY.name):
+        uri, on_disk = load_plugin(_REGISTRY)(config)
+        return locate_teacher(on_disk).model_copy(update={"origin": on_disk.model_copy(update={"id": uri})})
     own_task = config.task if ":" in (config.task or "") else None
     named = MODULE if own_task else config.task
     library, listing = _look_up(config.model_copy(update={"task": named}))
     task, args = named or listing.task, listing.args | config.args
+    if config.pooling and task != "text-embedding":
+        raise InputError(f"model.pooling is for a text encoder of transformers, and {config.id} is none.")
     if library == "timm" and (task == IMAGE_EMBEDDING or (not named and args.get("num_classes") == 0)):
         task, args = IMAGE_EMBEDDING, args | {"num_classes": 0}
     architecture = Architecture(
@@ -117,11 +130,11 @@ def _hash_own_weights(architecture: Architecture, model: nn.Module) -> str:
 
 
 def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
-    if config.id.startswith("models:/"):
-        raise InputError(f"{config.id} is in MLflow's registry, which only `slimgate run` and its pipeline read.")
     path = fresh_path(config.id)
-    if config.id.lower().endswith((".onnx", ".ort")):
-        raise InputError(f"{config.id} {_EXPORTED}")
+    if config.id.lower().endswith(".ort"):
+        raise InputError(f"{config.id} is in ONNX Runtime's own format. Give the ONNX file that it was made of.")
+    if graph := _graph_at(path, config):
+        return "onnx", list_exported(graph, config)
     if config.id.lower().endswith(".gguf"):
         raise InputError(
             f"{config.id} is a GGUF file, whose weights are usually quantized. "
@@ -130,7 +143,7 @@ def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
     if path.is_file():
         if not config.architecture:
             raise InputError(f"Name the architecture of {path}, as in --set model.architecture=resnet18.")
-        library, listing = _named(config.architecture, pretrained=False)
+        library, listing = list_named(config.architecture, pretrained=False)
         return library, replace(listing, weights=path)
     if not path.is_dir() and (config.id.startswith((".", "/", "~")) or config.id.endswith(CHECKPOINT_SUFFIXES)):
         raise InputError(f"The checkpoint {path} does not exist.")
@@ -138,36 +151,12 @@ def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
         raise InputError(f"model.architecture goes with a checkpoint file, and {config.id} is not a file.")
     if path.is_dir():
         return _saved(path, config)
-    name = _bare_name(config.id)
-    return _saved(name, config) if "/" in name else _named(name, config.pretrained)
-
-
-def _bare_name(model_id: str) -> str:
-    return model_id.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
-
-
-def is_named_in_timm(model_id: str) -> bool:
-    """Of a model of timm: whether its settings are those in timm's own list, and not those of a saved folder."""
-    return "/" not in _bare_name(model_id) and not Path(model_id).expanduser().is_dir()
-
-
-def _named(name: str, pretrained: bool) -> tuple[Library, Listing]:
-    if name.startswith(torchvision_zoo.PREFIX):
-        return "torchvision", torchvision_zoo.list_named(name.removeprefix(torchvision_zoo.PREFIX), pretrained)
-    if ":" not in name:
-        return "timm", timm_zoo.list_named(name, pretrained)
-    return "python", Listing(name)
+    name = bare_name(config.id)
+    return _saved(name, config) if "/" in name else list_named(name, config.pretrained)
 
 
 def _saved(repository: str | Path, model: ModelConfig) -> tuple[Library, Listing]:
     pretrained, base, adapter = model.pretrained, repository, None
-    if (
-        isinstance(repository, Path)
-        and pretrained
-        and not _holds_weights(repository)
-        and any(repository.rglob("*.onnx"))
-    ):
-        raise InputError(f"{next(repository.rglob('*.onnx'))} {_EXPORTED}")
     if config := _own_config(repository):
         if "architecture" in config:
             return "timm", timm_zoo.list_saved(config, fetch_weights(repository) if pretrained else None)
@@ -178,8 +167,25 @@ def _saved(repository: str | Path, model: ModelConfig) -> tuple[Library, Listing
         except InputError:
             repository = base
     hugging_face.refuse_quantized(base, read_json(fetch(base, "config.json")) if adapter else config)
-    listing = hugging_face.list_saved(repository, config, model.task, pretrained)
+    listing = hugging_face.list_saved(repository, config, model.task, pretrained, named_pooling(model))
+    if model.pooling and is_embedder(repository):
+        raise InputError(f"{repository} has a modules.json, which says how it pools. Leave model.pooling out.")
     return "transformers", replace(listing, weights=fetch_weights(base) if pretrained else None, adapter=adapter)
+
+
+def _graph_at(path: Path, config: ModelConfig) -> Path | None:
+    """The ONNX file that is meant. A folder that also has PyTorch's weights means those, which allow more."""
+    if _is_onnx(path):
+        if not path.is_file():
+            raise InputError(f"The file {path} does not exist.")
+        return path
+    if not path.is_dir() or not config.pretrained or _holds_weights(path):
+        return None
+    found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
+    usual = [file for file in found if file.name == "model.onnx"] or found
+    if len(usual) > 1:
+        raise InputError(f"{path} holds several ONNX files, such as {usual[0].name} and {usual[1].name}. Name one.")
+    return next(iter(usual), None)
 
 
 def _holds_weights(folder: Path) -> bool:

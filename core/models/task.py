@@ -13,7 +13,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Augmentation, DataConfig, Recipe, Workload
 from slimgate.core.config.settings import flatten
-from slimgate.core.data.batch import Batch, Inputs, Reader
+from slimgate.core.data.batch import Batch, Inputs, Reader, Row
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import Layout
 from slimgate.core.models.attention import fused_attention, use_attention
@@ -136,6 +136,14 @@ class Task(Layout, ABC):
     @abstractmethod
     def score(self, batches: Iterable[tuple[Rows, Rows, Any]], labels: list[str]) -> Evaluation:
         """Takes the student's rows, the teacher's and the right answers."""
+
+    def class_title(self, label: str) -> str:
+        """A class's name for a reader."""
+        return label
+
+    def in_words(self, rows: Rows, row: Row | None) -> str:
+        """The answer that the rows of one input stand for. It is empty where that has no short form."""
+        return ""
 
     def quality(self, batches: Iterable[tuple[Rows, Any]], labels: list[str]) -> Quality:
         return self.score(((rows, rows, truth) for rows, truth in batches), labels).student

@@ -12,6 +12,8 @@ from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.progress import log
 from slimgate.core.models.architecture import Architecture, select_outputs
 from slimgate.core.models.checkpoints import State, read_checkpoint
+from slimgate.core.models.graphs.module import graph_in
+from slimgate.core.models.graphs.reading import read_graph
 from slimgate.core.models.libraries import hugging_face, torchvision_zoo
 from slimgate.core.models.source import TeacherSource
 
@@ -19,6 +21,9 @@ from slimgate.core.models.source import TeacherSource
 def load_weights(model: nn.Module, architecture: Architecture, heads: list[str], source: TeacherSource) -> None:
     """The heads take as many outputs as the checkpoint has."""
     path = Path(str(source.weights))
+    if graph := graph_in(model):
+        graph.take(read_graph(path, architecture.task, architecture.name, architecture.args))
+        return
     state, misfit = _read(model, source, path), f"{path} does not fit {architecture.name}"
     if source.headless:
         state = hugging_face.head_state(model) | state

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
@@ -9,22 +10,27 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import TrainingData
-from slimgate.core.measure.evaluation import Judge
+from slimgate.core.measure.evaluation import Judge, open_predictor
 from slimgate.core.measure.frontier import LEAST_GAIN, Candidate, Frontier, is_gain
 from slimgate.core.measure.timer import Comparison, export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import Feed
+from slimgate.core.models.memory_needs import count_weights
+from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.precision.bits import choose_bits
+from slimgate.core.precision.graph_sensitivity import rank_graph_layers
 from slimgate.core.precision.sensitivity import measure_sensitivity, rank_sensitivity
 from slimgate.core.precision.shipping import ship
 from slimgate.core.precision.tune import tune, tuned_full
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.runtimes.tables import large_tables, round_tables
 from slimgate.core.structure.layers import weighted_layers, wide_head
 
 _TIMED_PAIRS = 30
+_TABLE_SAMPLES, _FREE_OF_COST = 16, 5e-4  # The second is a divergence, a tenth of one that is negligible.
 _SMALL_DAMAGE = 0.2  # In doublings of speed. So little is not worth a search for sensitive layers.
 
 
@@ -100,7 +106,7 @@ class Bench:
             precision=precision,
             form=model.spec.form,
             plan={} if model.structure.removes_nothing(model.spec.plan) else model.spec.plan,
-            parameters=sum(parameter.numel() for parameter in model.model.parameters()),
+            parameters=count_weights(model.model),
             speedup=1.0 if is_teacher else self._time(shipped).speedup,
             scores=self.judge.score_file(shipped, self._workload.runtime, self._workload.device),
         )
@@ -129,11 +135,29 @@ class Bench:
         In w4, no more layers get 4 bits than the `needed` speed-up takes.
         """
         plan = tune(self._teacher, plan, self._workload)
+        if plan.name == "int8" and not plan.packs and self._can_round_tables():
+            plan = plan.model_copy(update={"rounds_tables": True})
         # Rounding packed weights well takes minutes, and a draft shows whether that can pay.
         if plan.packs and not is_gain((speedup := self.draft_speedup(plan)) / to_beat):
             log.info("%s runs at %.2f×, which does not pay.", plan.name, speedup)
             return []
         return self._measure_until_close(self._variants(plan, needed), limits)
+
+    def _can_round_tables(self) -> bool:
+        """Whether the teacher has large embedding tables, and gives all but the same outputs with those in int8."""
+        workload, file = self._workload, self._baseline.onnx
+        if (workload.runtime, workload.device) != ("onnxruntime", "cpu") or self._teacher.structure.int8 == "static":
+            return False
+        assert file is not None
+        if file.is_split or not large_tables((model := file.graph()).graph):
+            return False
+        round_tables(model.graph)
+        inputs = self.feed.batch("tables", 0, _TABLE_SAMPLES).inputs.to("cpu")
+        exact, rounded = (
+            open_predictor(replace(self._baseline, onnx=x), workload.runtime, "cpu")(inputs)
+            for x in (file, OnnxFile.of(model))
+        )
+        return float(self.feed.task.divergence(rounded, exact, 1.0)) < _FREE_OF_COST
 
     def spare_more(self, plan: PrecisionPlan, limits: Target) -> list[Candidate]:
         """Goes on where the survey stopped, which knew of no quality limit."""
@@ -167,7 +191,11 @@ class Bench:
         # These precisions have no way to spare a layer, and a module is cast as a whole.
         if plan.name in (*WEIGHTS_ONLY, "bf16") or find_runtime(self._workload.runtime).runs_module:
             return
-        ranked, count = rank_sensitivity(self._teacher, plan.name, self.feed), 1
+        if self._teacher.spec.architecture.is_graph:
+            ranked = rank_graph_layers(self._teacher, plan, self.feed)
+        else:
+            ranked = rank_sensitivity(self._teacher, plan.name, self.feed)
+        count = 1
         while count < len(ranked):
             yield plan.model_copy(update={"float_layers": ranked[:count]})
             count *= 2

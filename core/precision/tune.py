@@ -1,4 +1,7 @@
-"""On the CUDA provider, keep fused operators and NHWC where they give the same answers and measure faster."""
+"""Keep fused operators and NHWC where they give the same answers and measure faster.
+
+That is tried on the CUDA provider and, since slimgate has not written its operators, for a teacher in ONNX.
+"""
 
 from collections.abc import Iterator
 
@@ -31,22 +34,30 @@ def tuned_full(teacher: Bundle, workload: Workload) -> PrecisionPlan:
 
 
 def tune(teacher: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionPlan:
-    if (workload.runtime, workload.device) != ("onnxruntime", "cuda") or workload.tensorrt:  # TensorRT tunes itself.
+    if workload.runtime != "onnxruntime" or workload.tensorrt:  # TensorRT tunes itself.
+        return plan
+    if not (changes := list(_changes(teacher, workload))):
         return plan
     plan = plan.model_copy(update={"tuning": Tuning.first(workload)})
     best, inputs = export_for_timing(teacher, plan), teacher.example(3, ragged=True)
     expected = open_predictor(best, workload.runtime, workload.device)(inputs)
-    for change in _changes(teacher, workload):
+    for change in changes:
         other = plan.model_copy(update={"tuning": plan.tuning.model_copy(update=change)})
-        candidate = export_for_timing(teacher, other)
         try:
+            candidate = export_for_timing(teacher, other)
             actual = open_predictor(candidate, workload.runtime, workload.device)(inputs)
             _try_odd_lengths(candidate, workload)
             gain = time_against(best, candidate, workload, _PAIRS).speedup_interval()[0]
         except Withheld:
             raise
         except (InputError, *KERNEL_ERRORS) as error:
-            log.warning("This GPU does not run %s in %s: %s", other.tuning, plan.name, first_line(error))
+            log.warning(
+                "This %s does not run %s in %s: %s",
+                "GPU" if workload.device == "cuda" else "CPU",
+                other.tuning,
+                plan.name,
+                first_line(error),
+            )
             continue
         if not (actual - expected).norm() <= _TOLERANCE * expected.norm():
             log.warning("With %s, %s gives other answers, so that is not used.", other.tuning, plan.name)
@@ -66,8 +77,14 @@ def _try_odd_lengths(candidate: Bundle, workload: Workload) -> None:
 
 
 def _changes(teacher: Bundle, workload: Workload) -> Iterator[dict[str, object]]:
-    if teacher.structure.has_heads and workload.operators == "auto":
+    on_gpu, structure = workload.device == "cuda", teacher.structure
+    if teacher.spec.architecture.is_graph:
+        can_fuse, convolves = structure.int8 == "dynamic", structure.int8 == "static"
+    else:
+        # One convolution only cuts an image into patches.
+        can_fuse = on_gpu and structure.has_heads
+        convolves = sum(isinstance(layer, nn.Conv2d) for layer in teacher.model.modules()) > 1
+    if can_fuse and workload.operators == "auto":
         yield {"operators": "fused"}
-    # One convolution only cuts an image into patches.
-    if sum(isinstance(layer, nn.Conv2d) for layer in teacher.model.modules()) > 1:
+    if convolves and on_gpu:
         yield {"nhwc": True}

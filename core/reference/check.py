@@ -17,7 +17,7 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.reference import generation, images, modules, texts, within_texts
+from slimgate.core.reference import generation, graphs, images, modules, texts, within_texts
 from slimgate.core.reference.comparison import Comparison, Subject
 from slimgate.core.reference.differences import Difference
 
@@ -45,6 +45,8 @@ def compare_with_library(
 ) -> int:
     """Gives the number of samples that were compared. `Subject` says what `untaught` and `resized` mean."""
     task = source.architecture.task
+    if source.architecture.is_graph:
+        return graphs.compare_with_file(source, teacher)
     # Random weights stand for no saved model, and the task of another package has no served path.
     if not source.is_trained or task not in _COMPARISONS:
         return 0

@@ -20,8 +20,8 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.data.decoding import read_image_file
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.models.libraries import hugging_face, processors
+from slimgate.core.models.libraries.by_name import is_named_in_timm
 from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, read_json
-from slimgate.core.models.source import is_named_in_timm
 from slimgate.core.models.weights import load_weights
 from slimgate.core.reference import heads, transformers_models
 from slimgate.core.reference.comparison import Comparison, Subject, by_size

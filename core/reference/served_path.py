@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from slimgate.core.models.bundle import FORMAT_VERSION, MANIFEST, Bundle, Manifest
+from slimgate.core.models.bundle import Bundle, Manifest
+from slimgate.core.models.manifest_file import FORMAT_VERSION, MANIFEST
 from slimgate.core.models.onnx_file import PAST, PRESENT
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.onnx_runtime import open_session

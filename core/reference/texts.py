@@ -118,6 +118,9 @@ class EmbeddedTexts(Comparison):
         with _saved_folder(self.source) as folder, hugging_face.quietly():
             self._encoder = SentenceTransformer(str(folder), **options, **_AS_THE_TEACHER)
         _follow_the_run(self.source, self._encoder)
+        if pooling := self.source.origin.pooling:
+            # Around a bare encoder, the library has put a pooling of its own choice.
+            self._encoder[1] = type(self._encoder[1])(self._encoder.get_embedding_dimension(), pooling_mode=pooling)
         return "SentenceTransformer.encode"
 
     def compare(self, trace: Trace) -> None:
@@ -136,7 +139,12 @@ class EmbeddedTexts(Comparison):
         else:
             encode, prompt_name = encoder.encode, role
         with watching(encoder.transformers_model) as calls:
-            vector = encode(trace.request["text"], prompt_name=prompt_name, show_progress_bar=False)
+            vector = encode(
+                trace.request["text"],
+                prompt_name=prompt_name,
+                normalize_embeddings=self.source.origin.normalize,
+                show_progress_bar=False,
+            )
         compare_tokens(self._with_prompt(call), calls[0].inputs[IDS].numpy())
         return vector
 

@@ -10,12 +10,13 @@ import onnx_ir as ir
 import torch
 from cachetools import LRUCache, cached
 
-from slimgate.core.base.errors import Fault, first_line
+from slimgate.core.base.errors import Fault, InputError, first_line
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Exporter
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.attention import fuse_vision_attention, spell_out_attention
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.graphs.module import GraphModel, graph_in
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.decoder.graph import is_written, write_decoder
 from slimgate.core.runtimes.decoder.last_logits import keep_last_logits, with_all_logits
@@ -24,6 +25,7 @@ from slimgate.core.runtimes.onnx_runtime import open_session, run_session
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.skip_norms import fuse_skip_norms
+from slimgate.core.runtimes.spliced import splice
 from slimgate.core.runtimes.tuning import USUAL, Tuning
 
 DRAFT: Exporter = "torchscript"  # A run times dozens of files, and torch.export takes twenty times as long for each.
@@ -36,6 +38,8 @@ def export_onnx(bundle: Bundle, tuning: Tuning = USUAL, exporter: Exporter = DRA
     if is_written(bundle.model):
         file = _finished(write_decoder(bundle.model, tuning.operators), tuning, _LARGEST_WRITTEN)
         return Bundle(bundle.model, bundle.spec, file)
+    if graph := graph_in(bundle.model):
+        return _export_graph(bundle, graph, tuning)
     if exporter == DRAFT or not has_tracer():
         return _export(bundle, tuning, captured=not has_tracer())
     try:
@@ -47,6 +51,15 @@ def export_onnx(bundle: Bundle, tuning: Tuning = USUAL, exporter: Exporter = DRA
     except Exception as error:  # The model's own code may raise anything.
         log.warning("torch.export cannot follow this model, so TorchScript writes its file: %s", first_line(error))
         return _export(bundle, tuning, captured=False)
+
+
+def _export_graph(bundle: Bundle, graph: GraphModel, tuning: Tuning) -> Bundle:
+    if not has_tracer():
+        raise InputError("A teacher in ONNX needs PyTorch's TorchScript exporter, which this release of it lacks.")
+    wrapper = _export(bundle, USUAL, captured=False).onnx
+    assert wrapper is not None
+    file = splice(wrapper, graph, tuning)
+    return Bundle(bundle.model, bundle.spec, file if tuning == USUAL else _finished(ir.load(file.path), tuning))
 
 
 def _export(bundle: Bundle, tuning: Tuning, captured: bool) -> Bundle:

@@ -22,6 +22,7 @@ from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import work_by_layer
+from slimgate.core.models.graphs.layers import CONVOLUTIONS, PRODUCTS
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes import float_parts
 from slimgate.core.runtimes.decoder.graph import can_cache
@@ -29,6 +30,7 @@ from slimgate.core.runtimes.grids import Format, Grid, in_parts
 from slimgate.core.runtimes.half import to_half
 from slimgate.core.runtimes.packed import pack_weights
 from slimgate.core.runtimes.scopes import scope_of, scopes
+from slimgate.core.runtimes.tables import round_tables
 from slimgate.core.runtimes.tuning import USUAL, Tuning
 from slimgate.core.structure.layers import tied_layers, weighted_layers
 
@@ -51,6 +53,7 @@ class PrecisionPlan(Record):
     half: bool = False  # Whether all but the packed weights is in fp16, as on CUDA.
     by_token: bool = False  # Whether int8 gives each token a scale of its own, as for a language model.
     for_tensorrt: bool = False
+    rounds_tables: bool = False  # Whether int8 also holds an encoder's large embedding tables.
     static: bool = False  # Fixed ranges for a transformer's activations too, as training for int8 needs.
     levels: int = Field(default_factory=weight_levels)  # Of the machine that chose the plan, which is to serve.
     alone: Shortcut | None = None  # What the unpruned teacher measured in this precision.
@@ -142,9 +145,8 @@ def _converted(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inpu
     assert exported.onnx is not None
     model = exported.onnx.graph()
     spared = scopes(exported, plan.float_layers)
-    excluded = [
-        node.name for node in model.graph.node if node.op_type in _WEIGHTED_OPERATIONS and scope_of(node.name) in spared
-    ]
+    layers = (node for node in model.graph.node if node.op_type in (*CONVOLUTIONS, *PRODUCTS))
+    excluded = [node.name for node in layers if scope_of(node.name) in spared]
     with quiet():
         if plan.name == "fp16":
             model = onnx.shape_inference.infer_shapes(model)  # Without large weights, which it cannot take.
@@ -167,10 +169,13 @@ def _quantize(
 ) -> OnnxFile:
     """The whole graph, or only the products with weights. Outputs that may be in any units are never rounded."""
     _inline_shared_weights(model)
+    if plan.rounds_tables:
+        round_tables(model.graph)
     ending: set[str] = set()
     if whole and not plan.for_tensorrt:
         float_parts.store_constants_as_weights(model)
         ending = float_parts.mark_ending(model) if has_any_units else set()
+        excluded = [*excluded, *sorted(float_parts.shield(model, excluded))]
     source, target = OnnxFile.of(model), OnnxFile()
     kinds, for_tensorrt = list(_WEIGHTED_OPERATIONS) if whole else ["MatMul"], plan.for_tensorrt
     if for_tensorrt:  # Attention's own products stay in float, where TensorRT fuses them.
@@ -184,7 +189,12 @@ def _quantize(
         "use_external_data_format": source.is_split,
     }
     if not (whole or plan.static or plan.lacks_dynamic_int8):
-        quantize_dynamic(source.path, target.path, op_types_to_quantize=kinds, **shared)
+        # The fused attention of a teacher in ONNX holds weights too, and hides the type of its result.
+        options = {
+            "op_types_to_quantize": [*kinds, "Attention"],
+            "extra_options": {"DefaultTensorType": onnx.TensorProto.FLOAT},
+        }
+        quantize_dynamic(source.path, target.path, **options, **shared)
         return target.tidied()
     static = partial(quantize_static, source.path, target.path, _Calibration(calibration), QuantFormat.QDQ, **shared)
     if whole and not for_tensorrt:

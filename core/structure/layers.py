@@ -67,9 +67,12 @@ def is_grouped(layer: nn.Module) -> bool:
 
 
 def crashes_channels_last(layer: nn.Module) -> bool:
-    """On a CPU, PyTorch 2.14 corrupts memory in the backward pass of a narrow, strided 1×1 convolution."""
+    """On a CPU, PyTorch 2.14 corrupts memory in the backward pass of a narrow, strided 1×1 convolution.
+
+    The weights of a 3-D one cannot take that layout at all.
+    """
     if not isinstance(layer, nn.Conv2d):
-        return False
+        return isinstance(layer, nn.Conv3d | nn.ConvTranspose3d)
     return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16
 
 

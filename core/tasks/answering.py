@@ -92,6 +92,10 @@ class Answering(Measured, Choice, TrainedOnTexts):
         pairs = rows.unflatten(1, (2, -1)).numpy()
         return [best_span(starts, ends, row.detail) for (starts, ends), row in zip(pairs, truth, strict=True)]
 
+    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
+        assert row is not None
+        return self._answers(self.keep(rows, rows, [row]), [row])[0] or "no answer"
+
     def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
         right = [truth[places[0]].sample.truth for places in by_sample(truth)]
         return _compare(self._answers(kept, truth), right) if all(right) else []

@@ -9,9 +9,11 @@ import torch
 from torch.nn import functional
 
 from slimgate.core.models.inference import chunks
-from slimgate.core.models.scores import AGREEMENT, TOP1, Evaluation, Quality, drop_interval
+from slimgate.core.models.scores import AGREEMENT, TOP1, ClassLoss, Evaluation, Quality, drop_interval
 from slimgate.core.models.task import Task
 from slimgate.core.tasks.measured import signs
+
+_FALSE_DISCOVERIES = 0.05
 
 
 class Choice(Task):
@@ -68,7 +70,32 @@ class Choice(Task):
             agreement=both.mean("agrees"),
             kl=both.mean("kl"),
             expected_drop=100 * both.mean("loss"),
+            class_losses=self._class_losses(students, teachers, labels) if labels and truth is not None else None,
         )
+
+    def _class_losses(self, students: "_Tally", teachers: "_Tally", labels: list[str]) -> list[ClassLoss]:
+        """The worst first. Each class gets a sign test, and Benjamini and Hochberg's correction covers their number."""
+        from scipy import stats
+
+        truth, ours, theirs = students["truth"], students["top1"], teachers["top1"]
+
+        def by_class(chosen: torch.Tensor) -> list[int]:
+            return truth[chosen].bincount(minlength=len(labels)).tolist()
+
+        samples, lost, won = by_class(truth >= 0), by_class(theirs & ~ours), by_class(ours & ~theirs)
+        present, right = [x for x in range(len(labels)) if samples[x]], by_class(theirs)
+        chances = stats.binom.sf([lost[x] - 1 for x in present], [lost[x] + won[x] for x in present], 0.5)
+        losses = [
+            ClassLoss(
+                name=self.class_title(labels[x]),
+                samples=samples[x],
+                teacher=right[x] / samples[x],
+                student=(right[x] - lost[x] + won[x]) / samples[x],
+            )
+            for x, chance in zip(present, stats.false_discovery_control(chances), strict=True)
+            if chance <= _FALSE_DISCOVERIES
+        ]
+        return sorted(losses, key=lambda loss: loss.student - loss.teacher)
 
     def quality(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor | None]], labels: list[str]) -> Quality:
         tally = _Tally()

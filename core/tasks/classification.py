@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.mirror import fresh_path
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import DataConfig
-from slimgate.core.data.batch import Batch
+from slimgate.core.data.batch import Batch, Row
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.ranked_files import first_table
 from slimgate.core.models.architecture import Architecture, renew_head, select_outputs
@@ -140,6 +141,10 @@ class Classification(Choice):
         sides = sorted(classes, key=lambda name: (name in named, name))
         log.info("The model's one logit is read as %s when it is positive, and else as %s.", *sides[::-1])
         return sides
+
+    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
+        chance, output = rows[0].softmax(0).max(0)
+        return f"{self.class_title(class_names(self.spec.labels)[output])}, {chance:.0%}"
 
     def check_teacher(self, teacher: Bundle, feed: Feed, trained_here: bool) -> None:
         teacher_checks.check_teacher(teacher, feed, trained_here)

@@ -1,5 +1,6 @@
 """One class for each image."""
 
+import functools
 import statistics
 from dataclasses import replace
 from pathlib import Path
@@ -39,8 +40,18 @@ class ImageClassification(OnImages, Classification):
             return Vocabulary([[x, *info.label_name_to_description(x).split(", ")] for x in info.label_names()])
         return Vocabulary.of(labels, outputs)
 
+    def class_title(self, label: str) -> str:
+        return _wordnet_names().get(label, label)
+
     def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
         return ImageReader(split, spec.labels, device, spec.preprocessing, augment, reread)
+
+
+@functools.cache
+def _wordnet_names() -> dict[str, str]:
+    """ImageNet's folders are named by ids such as n02085620, which tell a reader nothing."""
+    info = ImageNetInfo()
+    return {x: f"{info.label_name_to_description(x).partition(',')[0]} ({x})" for x in info.label_names()}
 
 
 def _is_imagenet(labels: list[str]) -> bool:

@@ -20,6 +20,7 @@ from slimgate.core.data.images import ImageReader, Preprocessing
 from slimgate.core.data.sources import Contents
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.graphs.module import heads_of
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.processors import read_image_processor
@@ -57,6 +58,9 @@ class OnImages(Task):
         architecture = source.architecture
         model = architecture.build(seed)
         preprocessing = _preprocessing(source, model, size)
+        if architecture.is_graph:
+            load_weights(model, architecture, [], source)
+            return model, architecture.model_copy(update={"heads": heads_of(model)}), preprocessing
         # A ViT takes its weights at its own size, and only then has its position embedding resampled.
         resizable = isinstance(model, VisionTransformer) and isinstance(model.patch_embed, PatchEmbed)
         shape = (_preprocessing(source, model, None) if resizable else preprocessing).shape

@@ -68,6 +68,10 @@ class _MultiLabel(Measured):
     def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> np.ndarray:
         return self._logits(rows).numpy()
 
+    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
+        logits = self._logits(rows)[0].tolist()
+        return ", ".join(name for name, logit in zip(self.spec.labels, logits, strict=True) if logit > 0) or "no label"
+
     def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
         if not all(row.sample.truth for row in truth):
             return []

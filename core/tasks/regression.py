@@ -107,6 +107,9 @@ class _Regression(Measured):
         """A lone output comes with a zero before it."""
         return rows[:, -len(self.spec.labels) :].numpy()
 
+    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
+        return ", ".join(f"{value:.4g}" for value in rows[0, -len(self.spec.labels) :].tolist())
+
     def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
         from sklearn.metrics import root_mean_squared_error  # Every run imports every task.
 

@@ -54,6 +54,9 @@ class Reranking(Measured, TrainedOnTexts):
     def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
         return _CURVATURE**0.5 * signs(rows, generator)
 
+    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
+        return f"{rows[0, -1]:.3g}"
+
     def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
         from sklearn.metrics import average_precision_score, ndcg_score  # Every run imports every task.
 

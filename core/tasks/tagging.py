@@ -94,6 +94,12 @@ class Tagging(Measured, Choice, OnTexts):
     def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[np.ndarray]:
         return [choices.numpy() for choices in rows.argmax(1).split([len(row.detail) for row in truth])]
 
+    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
+        assert row is not None
+        (tags,) = self._tags(self.keep(rows, rows, [row]), [row])
+        tagged = (f"{word}/{tag}" for word, tag in zip(row.sample.texts, tags, strict=True) if tag != "O")
+        return " ".join(tagged) or "no entity"
+
     def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
         samples, labels = [truth[places[0]].sample for places in by_sample(truth)], tuple(self.spec.labels)
         if not all(sample.truth for sample in samples):

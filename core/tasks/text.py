@@ -21,6 +21,7 @@ from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.attention import attention_bias
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.effort import USUAL_LENGTH
+from slimgate.core.models.graphs.module import heads_of
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.hugging_face import in_backbone
@@ -214,4 +215,5 @@ def build_text_teacher(
     except (IndexError, RuntimeError, ValueError) as error:
         raise InputError(f"{architecture.name} does not run on {length} tokens: {error}") from error
     outputs = {name: len(model.get_parameter(f"{name}.weight")) for name in names}
+    outputs = heads_of(model) if architecture.is_graph else outputs
     return model, architecture.model_copy(update={"heads": outputs}), tokenization

@@ -47,6 +47,8 @@ class TextEmbedding(Embedding, TrainedOnTexts):
         return _settings_of(self.spec.architecture).get("similarity", "cosine")
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
+        if "embedding" in listing.args:  # The recipe has named the pooling.
+            return with_tokenizer(listing, repository)
         # This model is too large, or of an unknown family, whatever follows its pooling. So that is found first.
         listing = with_tokenizer(replace(listing, args=listing.args | {"embedding": _OF_A_TOWER}), repository)
         if hugging_face.tower_task(listing.name) == listing.task:

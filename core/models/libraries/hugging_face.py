@@ -68,7 +68,17 @@ def _tower_of(repository: str | Path, config: dict[str, Any], task: str | None) 
     return tower
 
 
-def list_saved(repository: str | Path, config: dict[str, Any], task: str | None, pretrained: bool) -> Listing:
+def list_saved(
+    repository: str | Path,
+    config: dict[str, Any],
+    task: str | None,
+    pretrained: bool,
+    embedding: dict[str, Any] | None = None,
+) -> Listing:
+    """`embedding` has the pooling that the recipe names."""
+    if embedding:
+        listing = Listing(config["model_type"], _architecture(config) | {"embedding": embedding}, task="text-embedding")
+        return TASKS[listing.task].describe_saved(listing, repository, config)
     if config["model_type"] in ("clip", "siglip") and saved_as(config).endswith("Model"):
         config = _tower_of(repository, config, task)
     name = config["model_type"]

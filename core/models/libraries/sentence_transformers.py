@@ -12,6 +12,7 @@ import torch
 from slimgate.core.base.errors import InputError, first_line, needs_extra
 from slimgate.core.base.hashing import hash_tensors
 from slimgate.core.base.progress import log
+from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.libraries.hub import fetch, fetch_weights
 from slimgate.core.models.libraries.tokenizers import save_tokenizer
 
@@ -33,6 +34,11 @@ def is_embedder(repository: str | Path) -> bool:
     return False
 
 
+def named_pooling(config: ModelConfig) -> dict[str, Any] | None:
+    """An embedder's settings, for an encoder whose files do not give them."""
+    return {"pooling": config.pooling, "normalize": config.normalize, "prompts": {}} if config.pooling else None
+
+
 @functools.cache
 def library() -> Any:
     with needs_extra("transformers"):
@@ -44,7 +50,8 @@ def open_embedder(repository: str | Path) -> Any:
     """Loads the `SentenceTransformer` in fp32. A repository's own code is never run."""
     if not is_embedder(repository):
         raise InputError(
-            f"{repository} has no {_MODULES}, which says how its tokens are pooled. Save it with sentence-transformers."
+            f"{repository} has no {_MODULES}, which says how its tokens are pooled. "
+            "Name that in model.pooling: mean, cls, max or lasttoken."
         )
     # The library takes a file that an outage withholds for one that does not exist, and goes on without it.
     for name in _SETTINGS:

@@ -37,9 +37,8 @@ def describe_traced(model: nn.Module, shape: Shape) -> Structure:
     sites = [_site(group, branches, graph) for group in free]
     sites += [Site(name, "block", 1, branch=branch) for name, branch in branches.items()]
     left_whole = {group.name: group.pinned for group in groups if group.pinned}
-    if not sites:
-        causes = list(dict.fromkeys([*left_whole.values(), *_unknown_layers(graph)]))[:3]
-        raise InputError(f"No part of this model can be pruned. In the way: {'; '.join(causes) or 'a single layer'}.")
+    if not sites and not left_whole:
+        left_whole["all"] = "; ".join(list(dict.fromkeys(_unknown_layers(graph)))[:3]) or "it is a single layer"
     int8, any_layout, resizes = (
         _int8_mode(model, graph),
         not _views_feature_maps(graph),
