@@ -18,6 +18,7 @@ from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import BUSY_ABOVE, Comparison, export_for_timing, time_against, timed_inputs
 from slimgate.core.models.bundle import WEIGHTS, Bundle
 from slimgate.core.models.effort import Effort, count_macs, count_work
+from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.runtimes.export import DRAFT, export_baseline, exporter_of
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution, find_runtime
@@ -80,7 +81,9 @@ def benchmark(
     others = {x: workload.model_copy(update={"phase": x}) for x in teacher.spec.task.phases}
     phases = {x: comparison if y == workload else time_against(baseline, shipped, y, few) for x, y in others.items()}
     precision_speedup = None
-    if precision.name != "fp32":
+    if precision.name != "fp32" and student.has_teacher_graph:
+        precision_speedup = comparison.speedup
+    elif precision.name != "fp32":
         converted = export_for_timing(teacher, precision, workload.runtime)
         draft = export_baseline(teacher, workload.runtime, precision.baseline)
         precision_speedup = time_against(draft, converted, workload, few).speedup
@@ -113,7 +116,7 @@ def benchmark(
             samples_per_second=1000 * workload.batch_size / milliseconds.mean(),
             peak_memory_bytes=peaks[id(exported)],
             size_bytes=size,
-            parameters=sum(parameter.numel() for parameter in exported.model.parameters()),
+            parameters=count_weights(exported.model),
             macs=count_macs(
                 count_work(teacher.formed(exported.spec.form)), exported.structure.fractions(exported.spec.plan)
             ),

@@ -1,7 +1,10 @@
 """Run a model and its teacher over a split, and score them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +17,7 @@ from slimgate.core.data.batch import IMAGES, Inputs, Reader
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.hard_views import zoom_out
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.measure.disagreements import Divergences
 from slimgate.core.measure.reporting_sets import ReportingSets, labelled_for
 from slimgate.core.measure.varied_text import kept_on_varied_text
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
@@ -28,6 +32,7 @@ _CPU_BATCH = 4  # More leaves the cache, which is slower, and grows the memory t
 _UNLIKE_BATCHES = 6
 _HARD_VIEW_EVERY = 3  # Of the held-out batches.
 _SCALES = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.4)
+_Answers = Iterator[tuple[torch.Tensor, torch.Tensor, Any]]  # The student's rows, the teacher's and the truth.
 
 
 def evaluate(
@@ -41,18 +46,12 @@ def evaluate(
     sets: ReportingSets | None = None,
 ) -> Evaluation:
     """Score what ships, beside the teacher at fp32, in the runtime that will serve it."""
-    expected, actual = (
-        open_predictor(model, runtime, device, batch_size) for model in (export_baseline(teacher, runtime), shipped)
-    )
+    both = _BothFiles(teacher, shipped, device, runtime, batch_size)
 
     def score(split: Split, spec: ModelSpec = teacher.spec) -> Evaluation:
-        reader = open_reader(split, spec, torch.device("cpu"))
-        if device == "cpu":
-            reader.scored_together = min(reader.scored_together, _CPU_BATCH)
-        read_as_served(reader, batch_size, shipped)
-        with reader.batches(split.most_scored, device) as batches:
-            rows = ((actual(x.inputs), expected(x.inputs), x.targets) for x in track(batches, "scoring"))
-            return spec.task.score(rows, spec.labels)
+        with both.answering(split, spec) as (answers, divergences):
+            found = spec.task.score(answers, spec.labels)
+        return found.model_copy(update={"kl_error": divergences.standard_error, "disagreements": divergences.largest()})
 
     evaluation = score(reporting)
     for title, split in teacher.spec.task.other_splits().items():
@@ -61,8 +60,43 @@ def evaluate(
     for name, split, max_drop in sets.sets if sets else ():
         further += _further_scores(name, score(*labelled_for(teacher.spec, split)), max_drop)
     reader = open_reader(reporting, teacher.spec, torch.device("cpu"))
-    kept = kept_on_varied_text(actual, expected, reader, teacher.spec) if unlike_text else None
+    kept = kept_on_varied_text(both.actual, both.expected, reader, teacher.spec) if unlike_text else None
     return evaluation.model_copy(update={"further": further, "kept_on_unlike_text": kept})
+
+
+def measure_divergences(
+    teacher: Bundle, shipped: Bundle, split: Split, device: str, runtime: str, batch_size: int
+) -> Divergences:
+    """Without the task's metric, which may need more of a split than these samples."""
+    with _BothFiles(teacher, shipped, device, runtime, batch_size).answering(split, teacher.spec) as (answers, found):
+        for _ in answers:
+            pass
+    return found
+
+
+class _BothFiles:
+    def __init__(self, teacher: Bundle, shipped: Bundle, device: str, runtime: str, batch_size: int) -> None:
+        self.expected = open_predictor(export_baseline(teacher, runtime), runtime, device, batch_size)
+        self.actual = open_predictor(shipped, runtime, device, batch_size)
+        self._shipped, self._device, self._batch_size = shipped, device, batch_size
+
+    @contextmanager
+    def answering(self, split: Split, spec: ModelSpec) -> Iterator[tuple[_Answers, Divergences]]:
+        """The divergences fill up as the answers are read."""
+        reader = open_reader(split, spec, torch.device("cpu"))
+        if self._device == "cpu":
+            reader.scored_together = min(reader.scored_together, _CPU_BATCH)
+        read_as_served(reader, self._batch_size, self._shipped)
+        batches, divergences = reader.batches(split.most_scored, self._device), Divergences(spec, reader)
+
+        def answers() -> _Answers:
+            for indices, batch in zip(batches.groups, track(batches, "scoring"), strict=True):
+                ours, theirs = self.actual(batch.inputs), self.expected(batch.inputs)
+                divergences.add(indices, batch, ours, theirs)
+                yield ours, theirs, batch.targets
+
+        with batches:
+            yield answers(), divergences
 
 
 def _further_scores(name: str, found: Evaluation, max_drop: float | None) -> list[FurtherScore]:

@@ -17,6 +17,17 @@ def is_gain(speedup: float) -> bool:
     return speedup >= LEAST_GAIN
 
 
+def name_candidate(precision: PrecisionPlan, form: Form, weights_after_cut: int | None = None) -> str:
+    parts = [precision.name if form or weights_after_cut else f"{precision.name} alone"]
+    if spared := len(precision.float_layers):
+        parts[0] += f" with {spared} layer{'s' if spared > 1 else ''} in float"
+    if form:
+        parts.append(str(form))
+    if weights_after_cut:
+        parts.append(f"cut to {weights_after_cut / 1e6:.3g} M weights")
+    return ", ".join(parts)
+
+
 class Candidate(Record):
     """A recipe for a model that needs no training. Its file was timed briefly, and scored on held-out data."""
 
@@ -39,14 +50,7 @@ class Candidate(Record):
     def name(self) -> str:
         if self.is_teacher:
             return "the teacher"
-        parts = [self.precision.name + (" alone" if self.is_unpruned else "")]
-        if spared := len(self.precision.float_layers):
-            parts[0] += f" with {spared} layer{'s' if spared > 1 else ''} in float"
-        if self.form:
-            parts.append(str(self.form))
-        if self.plan:
-            parts.append(f"cut to {self.parameters / 1e6:.3g} M weights")
-        return ", ".join(parts)
+        return name_candidate(self.precision, self.form, self.parameters if self.plan else None)
 
     def keeps_limit(self, target: Target) -> bool:
         return target.allows(self.scores.likely_drop, self.scores.perplexity_rise)

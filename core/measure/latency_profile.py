@@ -153,7 +153,7 @@ def make_probe(teacher: Bundle, profile: LatencyProfile, target: Target, base: B
 def profile_latency(
     teacher: Bundle, workload: Workload, precision: PrecisionPlan, config: ProfileConfig, pruning: PruningConfig
 ) -> LatencyProfile:
-    if precision.is_enough:
+    if precision.is_enough or not teacher.structure.sites:
         return _unpruned_profile(teacher, workload, precision, pruning)
     limits = Limits(teacher.structure, pruning)
     rng, effort = np.random.default_rng(0), Effort.of_timing(teacher, workload)

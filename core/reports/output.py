@@ -10,8 +10,9 @@ from pathlib import Path
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_file
-from slimgate.core.models.bundle import MANIFEST, OPTIONAL_FILES, WEIGHTS, Bundle
+from slimgate.core.models.bundle import OPTIONAL_FILES, WEIGHTS, Bundle
 from slimgate.core.models.generation_files import STOCK_FILES
+from slimgate.core.models.manifest_file import MANIFEST
 from slimgate.core.reports.report import Report
 from slimgate.core.reports.report_page import GENERATOR, render_report
 from slimgate.core.reports.swap import is_swap_link, staging_in, swap
@@ -57,7 +58,7 @@ def write_output(folder: Path, shipped: Bundle | Path, report: Report | None) ->
     folder.mkdir(parents=True, exist_ok=True)
     with staging_in(folder) as staging:
         if isinstance(shipped, Bundle):
-            shipped.save(staging, report.history if report else ())
+            shipped.save(staging, report.history if report else (), report.origin if report else None)
         else:
             _copy_bundle(shipped, staging)
         if report:

@@ -1,33 +1,23 @@
 """The verdict of a run, and the figures behind it."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field
 
 from slimgate.core.base.hardware import Hardware
-from slimgate.core.base.journal import Journal, Shortcut
+from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
-from slimgate.core.measure.benchmark import Benchmark, Performance
-from slimgate.core.measure.evaluation import depends_on_batch
-from slimgate.core.measure.latency_profile import LatencyProfile
+from slimgate.core.measure.benchmark import Performance
 from slimgate.core.measure.throughput import Throughput
-from slimgate.core.models.bundle import Bundle, State, Transformation
-from slimgate.core.models.scores import Evaluation, FurtherScore, Quality
-from slimgate.core.reports.advice import advise
+from slimgate.core.models.bundle import Origin, State, Transformation
+from slimgate.core.models.scores import ClassLoss, Disagreement, FurtherScore, Quality
 from slimgate.core.reports.contest import Promotion, drop_limit
-from slimgate.core.reports.pick import Pick, what_ships
-from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.reports.start import Start
 from slimgate.core.runtimes.runtime import Execution
 from slimgate.core.structure.form import Form
 
-_SLOWER_MACHINE = 1.25
-_BATCHED = (
-    "In dynamic int8, an answer depends a little on the rest of its batch and on the padding. "
-    "The file was scored in batches of {}, as workload.batch_size says."
-)
 _HANDFUL = 30
 _LEAST_KEPT = 0.5  # On unlike text. With less, the student is nearer to a constant answer than to its teacher.
 # Title, field, factor and format.
@@ -48,7 +38,6 @@ _FIGURES = (
 )
 TEACHER, CUT, EXPORT = "teacher", "cut", "export"
 SEARCH = "search"  # It has curves like the others, but leaves no model.
-_HELD_OUT = ("accuracy", "score", "perplexity", "agreement", "kl")
 
 
 class ModelReport(Performance, Quality):
@@ -96,6 +85,12 @@ class Report(Record):
     promotion: Promotion | None = None
     form: Form = Form()
     shortcuts: list[Shortcut] = []  # On held-out data, as `stages` are.
+    class_losses: list[ClassLoss] | None = None
+    disagreements: list[Disagreement] = []
+    missing_levers: str | None = None
+    origin: Origin | None = None
+    start: Start | None = None
+    next_step: str | None = None
 
     @property
     def warnings(self) -> list[str]:
@@ -191,158 +186,3 @@ def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
         values = [value for model in models if (value := getattr(model, field, None)) is not None]
         if len(values) == len(models):
             yield title, *(form.format(factor * value) for value in values)
-
-
-def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> list[str]:
-    # A model timed against itself gives 1 only up to noise.
-    is_teacher = shipped.has_teacher_graph and shipped.precision == "fp32"
-    latency, which = benchmark.student.latency_ms(benchmark.workload), "p95 " * (benchmark.workload.percentile == 95)
-    if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
-        return [f"the {which}speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×"]
-    if target.latency_ms is not None and latency > target.latency_ms:
-        return [f"the {which}latency is {latency:.4g} ms, and the target was {target.latency_ms:g}"]
-    return []
-
-
-def build_report(
-    target: Target,
-    shipped: Bundle,
-    precision: PrecisionPlan,
-    cut_timing: Benchmark,
-    benchmark: Benchmark,
-    evaluation: Evaluation,
-    journals: dict[str, Journal],
-    profile: LatencyProfile | None,
-    throughput: Throughput | None,
-    pick: Pick | None = None,
-) -> Report:
-    """Takes the student and its figures. If the `pick` has replaced it, the report is that of the replacement."""
-    lineage, replacement = journals, pick.decision.replacement if pick else None
-    if replacement:
-        shipped, precision = what_ships(shipped, pick), replacement.precision
-        benchmark, evaluation = replacement.timing, replacement.evaluation
-        lineage = {TEACHER: journals[TEACHER], EXPORT: replacement.export}
-        journals = journals | lineage
-    measured = [*(pick.decision.shortcuts if pick else []), *filter(None, [precision.alone])]
-    shortcuts = sorted({shortcut.name: shortcut for shortcut in measured}.values(), key=lambda x: x.speedup)
-    plan, structure = shipped.spec.plan, shipped.structure
-    missed = missed_latency(target, shipped, benchmark)
-    teacher_ms = benchmark.teacher.latency_ms(benchmark.workload)
-    if missed and profile and teacher_ms > _SLOWER_MACHINE * profile.teacher_ms:
-        missed[-1] += (
-            f" (the machine seems busy: the teacher took {teacher_ms:.3g} ms, against "
-            f"{profile.teacher_ms:.3g} in the profile; another benchmark.pairs times it again)"
-        )
-
-    if (limit := target.max_perplexity_rise) is not None and evaluation.perplexity_rise > limit:
-        missed.append(f"the perplexity rose by {evaluation.perplexity_rise:.2f}%, and the limit was {limit:g}")
-
-    dropped = {site.name for site in structure.sites if not site.kept(plan)}
-    report = Report(
-        target=target,
-        target_met=not missed,
-        missed=missed,
-        speedup=benchmark.speedup,
-        speedup_interval=benchmark.speedup_interval,
-        timing_warning=benchmark.timing_warning,
-        precision=shipped.precision,
-        precision_speedup=benchmark.precision_speedup,
-        float_layers=precision.float_layers,
-        wide_layers=precision.wide_layers,
-        metric=evaluation.student.metric,
-        teacher=ModelReport(**dict(benchmark.teacher), **dict(evaluation.teacher)),
-        student=ModelReport(**dict(benchmark.student), **dict(evaluation.student)),
-        agreement=evaluation.agreement,
-        kl=evaluation.kl,
-        drop=evaluation.drop,
-        drop_interval=evaluation.drop_interval,
-        further=evaluation.further,
-        kept_on_unlike_text=evaluation.kept_on_unlike_text,
-        blind_spot=evaluation.blind_spot,
-        batch_warning=_BATCHED.format(benchmark.workload.batch_size) if depends_on_batch(shipped) else None,
-        samples=evaluation.samples,
-        stages=held_out_by_stage(journals),
-        history=list_transformations(lineage, cut_timing, benchmark),
-        throughput=throughput,
-        kept={site.name: (0 if site.block in dropped else len(site.kept(plan)), site.size) for site in structure.sites},
-        workload=benchmark.workload,
-        hardware=benchmark.hardware,
-        execution=benchmark.execution,
-        form=shipped.spec.form,
-        shortcuts=shortcuts,
-    )
-    advice = advise(report, missed_latency=bool(missed_latency(target, shipped, benchmark)))
-    warning = replacement.reason if replacement else lost_to_shortcut(report)
-    return with_quality_verdict(report.model_copy(update={"shortcut_warning": warning, "advice": advice}))
-
-
-def missed_targets(
-    target: Target, shipped: Bundle, precision: PrecisionPlan, timing: Benchmark, evaluation: Evaluation
-) -> list[str]:
-    return build_report(target, shipped, precision, timing, timing, evaluation, {}, None, None).missed
-
-
-def lost_to_shortcut(report: Report) -> str | None:
-    fast_enough = min(report.speedup, report.target.speedup or report.speedup)
-    if not (report.history and (rivals := [x for x in report.shortcuts if x.speedup >= fast_enough])):
-        return None
-    best, student = max(rivals, key=lambda x: x.points), report.frontier()[-1]
-    if not best.beats(student):
-        return None
-    return (
-        f"A shortcut beats this student: {best.name} runs at {best.speedup:.2f}× and keeps {best.points:.1f} points "
-        f"on held-out data, where the student keeps {student.points:.1f} at {report.speedup:.2f}×."
-    )
-
-
-def with_quality_verdict(report: Report) -> Report:
-    limit, miss, warning = report.target.max_drop, None, None
-    if limit is not None:
-        too_much = f"the quality dropped by {report.drop_in_words}, and the limit was {limit:g}"
-        miss = too_much if (report.drop or 0) > limit else report.why_unproven(limit)
-    if not miss and report.blind_spot:
-        warning = f"The quality figures say little: {report.blind_spot}."
-    elif not miss and limit is not None and report.drop_interval and report.drop_interval[1] > limit:
-        warning = (
-            f"{report.samples:,} samples are too few to show that the limit of {limit:g} holds: "
-            f"the drop may be as much as {report.drop_interval[1]:.2f} points."
-        )
-    missed = [*report.missed, miss] if miss else [*report.missed]
-    for score in report.further:
-        most = limit if score.max_drop is None else score.max_drop
-        if most is not None and score.drop > most:
-            missed.append(f"{score}, and the limit was {most:g}")
-    return report.model_copy(update={"missed": missed, "target_met": not missed, "quality_warning": warning})
-
-
-def held_out_by_stage(journals: dict[str, Journal]) -> dict[str, dict[str, float]]:
-    """For the stages that changed the model, with the cut before and after its refit."""
-    stages: dict[str, dict[str, float]] = {}
-    for stage in journals:
-        parts = {"cut": "cut_", "refit": "refit_"} if stage == CUT else {stage: ""}
-        stages |= {part: _held_out(journals[stage], prefix) for part, prefix in parts.items()}
-    return {stage: figures for stage, figures in stages.items() if figures}
-
-
-def list_transformations(journals: dict[str, Journal], cut: Benchmark, final: Benchmark) -> list[Transformation]:
-    """Between the cut and the export, weights change and the graph does not, so size and latency carry over."""
-    teacher_ms, states = final.teacher.median_ms, {}
-    # The cut was timed at another moment, so its ratio to the teacher counts.
-    ratio = cut.speedup if cut.workload.percentile == 50 else cut.teacher.median_ms / cut.student.median_ms
-    between = cut.student.model_copy(update={"median_ms": teacher_ms / ratio})
-    quality: dict[str, float] = {}
-    for stage in journals:
-        figures = _held_out(journals[stage])
-        if figures or stage in (TEACHER, EXPORT):
-            quality, model = figures or quality, {TEACHER: final.teacher, EXPORT: final.student}.get(stage, between)
-            states[stage] = State.model_validate(
-                model.model_dump(include={"parameters", "size_bytes", "median_ms"}) | quality
-            )
-    return [
-        Transformation(name=name, before=before, after=after)
-        for (_, before), (name, after) in itertools.pairwise(states.items())
-    ]
-
-
-def _held_out(journal: Journal, prefix: str = "") -> dict[str, float]:
-    return {name: journal.summary[key] for name in _HELD_OUT if (key := f"{prefix}holdout_{name}") in journal.summary}

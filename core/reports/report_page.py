@@ -6,23 +6,48 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 
 from slimgate.core.reports.report import Report, side_by_side
 
 GENERATOR = '<meta name="generator" content="slimgate">'
 _BINS, _CLASSES_SHOWN = 80, 10
 _SHOWN_SHARE = 0.98  # A few slow calls would squeeze all others into one bin.
+_MEANINGS = {
+    "top-1": "how often the likeliest answer is the right one",
+    "perplexity": "how surprised the model is by the text; lower is better",
+    "prefill": "reading a whole prompt",
+    "decoding, one token": "writing one more token",
+    "latency, median": "half of the calls are faster",
+    "latency, p95": "19 of 20 calls are faster",
+    "peak memory": "what loading and running the model take",
+    "compressed size": "after gzip",
+    "parameters": "the number of weights",
+    "MACs": "multiply-adds for one sample",
+}
+_STAGE_MEANINGS = {
+    "teacher": "the model as it came",
+    "cut": "made smaller, and not yet repaired",
+    "refit": "its layers repaired by least squares",
+    "sparsity": "with weights set to zero",
+    "masked": "trained on masked patches",
+    "fine-tune": "trained to imitate the teacher",
+    "qat": "trained to bear int8's rounding",
+    "export": "the file that ships",
+}
 
 
 def render_report(report: Report) -> str:
     text = Path(__file__).with_name("report_page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(code=_with_code, duration=_duration)
     return environment.from_string(text).render(
         report=report,
-        figures=list(side_by_side(report.teacher, report.student)),
+        figures=[(*row, _meaning(row[0], report)) for row in side_by_side(report.teacher, report.student)],
+        stage_meanings=_STAGE_MEANINGS,
         histogram=_histogram(report),
         frontier=_frontier(report),
-        suffered=_suffered(report),
+        suffered=(report.class_losses or [])[:_CLASSES_SHOWN],
     )
 
 
@@ -56,7 +81,18 @@ def _frontier(report: Report) -> dict[str, Any] | None:
     }
 
 
-def _suffered(report: Report) -> list[tuple[str, float, float]]:
-    before, after = report.teacher.per_class or {}, report.student.per_class or {}
-    losers = sorted((name for name in before if after[name] < before[name]), key=lambda x: after[x] - before[x])
-    return [(name, before[name], after[name]) for name in losers[:_CLASSES_SHOWN]]
+def _meaning(title: str, report: Report) -> str:
+    """Of a row among the figures."""
+    if title == report.metric and title not in _MEANINGS:
+        return "the task's measure of quality, in points"
+    return _MEANINGS.get(title, "")
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+
+
+def _with_code(sentence: str) -> Markup:
+    """Commands stand between backticks."""
+    parts = sentence.split("`")
+    return Markup().join(Markup("<code>{}</code>").format(x) if n % 2 else x for n, x in enumerate(parts))

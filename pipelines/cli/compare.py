@@ -25,10 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     open_tracking(arguments)
-    from slimgate.steps.tracking.listing import describe_run, find_run
+    from slimgate.steps.tracking.listing import describe_run, find_run, in_registry_now
 
     runs = find_run(arguments.a), find_run(arguments.b)
-    (a, b), (ours, theirs) = map(describe_run, runs), (run.data.params for run in runs)
+    (a, b), (ours, theirs) = (in_registry_now(describe_run(run)) for run in runs), (run.data.params for run in runs)
     settings = {
         key: [ours.get(key), theirs.get(key)] for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)
     }
@@ -38,6 +38,7 @@ def execute(arguments: argparse.Namespace) -> None:
         return
 
     rows: list[Any] = [(key, a[key], b[key]) for key in ("name", "status", "verdict", "version", "decision")]
+    rows.append(("aliases", ", ".join(a["aliases"]), ", ".join(b["aliases"])))
     for name in _FIGURES:
         old, new = a["metrics"].get(name), b["metrics"].get(name)
         if (old, new) != (None, None):

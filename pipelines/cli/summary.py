@@ -17,8 +17,10 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     print_table(("", "teacher (fp32)", f"student ({report.precision})"), rows, right=(1, 2))
     if report.shortcuts:
         print_table(report.shortcut_header, report.beside_shortcuts(), right=(1, 2, 3, 4))
-    if report.form:
-        print(f"Form:     {report.form}")
+    if report.start and report.start.changes is not None:
+        print(f"Start:    {report.start.what_changed} {report.start.why}".rstrip())
+    if report.origin:
+        print(f"Done:     {report.origin.summary}")
     low, high = report.speedup_interval
     print(f"Speed-up: {report.speedup:.2f}× (95% interval {low:.2f} to {high:.2f}) on {report.workload}")
     if report.precision_speedup is not None:
@@ -29,8 +31,8 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     if report.throughput:
         print(f"Batches:  {report.throughput}")
     print_verdict(report.missed)
-    if report.advice:
-        print(f"Next:     {report.advice}")
+    if report.missing_levers:
+        print(f"Note:     {report.missing_levers}")
     for warning in report.warnings:
         print(f"Warning:  {warning}")
     cached = sum(outcome == "cached" for outcome in report.steps.values())
@@ -39,6 +41,7 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     if report.promotion:
         print(f"Registry: {report.registered_model}, {report.promotion.decision}: {report.promotion.reason}")
     print(f"MLflow:   {where_to_look(workspace)}")
+    print(f"Next:     {report.next_step}")
 
 
 def print_verdict(missed: list[str]) -> None:

@@ -1,22 +1,28 @@
+import base64
+import io
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from slimgate.core import InputError, Withheld, compress, load
 from slimgate.core.config.recipe import PruningConfig, Target, Workload
 from slimgate.core.measure.benchmark import benchmark
+from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timer import Comparison
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.reports.output import check_output, read_report
-from slimgate.core.reports.report import build_report
 from slimgate.core.reports.report_page import render_report
+from slimgate.core.reports.verdict import build_report
 from slimgate.core.run import stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.structure.form import Form
 from tests.machine import Machine
-from tests.shipped import make_report
-from tests.support import ARCHITECTURES, BRIEF, IMAGE_TASK, profile_by_macs, replace_stage, same_weights
+from tests.shipped import colour_reader, make_report
+from tests.support import ARCHITECTURES, BRIEF, IMAGE_TASK, make_data, profile_by_macs, replace_stage, same_weights
 
 TINY = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "workload.batch_size": 8}
 
@@ -32,6 +38,37 @@ def test_scores_match_a_hand_count():
     assert result.student.per_class == {"a": 1, "b": 0, "e": 0, "f": 0}
     assert (result.agreement, result.drop) == (0.5, 50)
     assert IMAGE_TASK.score([(student, torch.eye(6)[[0, 0, 0, 5]], None)], list("abcdef")).drop == 25
+
+
+def test_only_a_loss_beyond_chance_is_listed_and_by_its_name():
+    labels = ["n02085620", *map(str, range(1, 200))]
+    truth = torch.tensor([0] * 40 + list(range(1, 200)))
+    answers = truth.clone()
+    answers[:20] = answers[45:55] = 199  # Half of a large class is lost, and the only photo of ten others.
+    result = IMAGE_TASK.score([(torch.eye(200)[answers], torch.eye(200)[truth], truth)], labels)
+    assert [tuple(dict(x).values()) for x in result.class_losses] == [("Chihuahua (n02085620)", 40, 1, 0.5)]
+
+
+def test_the_samples_that_differ_most_are_shown_with_both_answers(images):
+    reporting = make_data(images).holdout
+    found = evaluate(replace(colour_reader(3), onnx=None), colour_reader(2), reporting, "cpu").disagreements
+    assert [(x.sample[:4], x.label, x.teacher[:4], "red" in x.student) for x in found] == [
+        ("red/", "red", "red,", False)
+    ] * 6
+    assert found[0].divergence > found[-1].divergence
+    assert np.asarray(Image.open(io.BytesIO(base64.b64decode(found[0].thumbnail)))).mean((0, 1)).argmax() == 0
+    page = render_report(make_report(disagreements=[found[0].model_copy(update={"text": "<script>"})]))
+    assert ("&lt;script&gt;" in page, "<script>" in page, found[0].sample in page) == (True, False, True)
+
+
+def test_a_graph_has_one_speed_up_in_a_report(teacher, fixed_profile, monkeypatch):
+    timings = iter([Comparison(np.full((1, 3), speedup), np.ones((1, 3))) for speedup in (4.0, 2.79)])
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: next(timings))
+    evaluation = IMAGE_TASK.score([(torch.eye(3), torch.eye(3), None)], [])
+    plan = PrecisionPlan(name="int8", alone=evaluation.as_shortcut("int8 alone", 3.17))
+    timing = benchmark(teacher, student := teacher.formed(Form(image_size=24)), plan, Workload(), 3)
+    report = build_report(Target(speedup=2), student, plan, timing, timing, evaluation, {}, None, None)
+    assert (report.speedup, report.precision_speedup, report.shortcuts[0].speedup) == (4, 2.79, 2.79)
 
 
 def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
@@ -119,6 +156,11 @@ def test_a_speedup_of_one_ships_the_teacher_and_needs_no_labels(images, fixed_pr
     report = run(images / "red", target={"speedup": 1}).report
     assert report.target_met
     assert report.student.parameters == report.teacher.parameters
+    assert (report.origin.teacher, report.origin.data) == ("resnet18", str(images / "red"))
+    assert (report.origin.summary, sum(report.origin.samples.values())) == (
+        "slimgate exported the teacher as it is.",
+        40,
+    )
     assert (report.teacher.accuracy, report.student.accuracy, report.agreement) == (None, None, 1)
 
 

@@ -18,7 +18,7 @@ from slimgate.core.models.inference import predict
 from slimgate.core.models.scores import FurtherScore
 from slimgate.core.models.unlike_text import varied_texts
 from slimgate.core.pruning.importance import score_units
-from slimgate.core.reports.report import with_quality_verdict
+from slimgate.core.reports.verdict import with_quality_verdict
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.training.distill import finetune
 from tests.families import cut

@@ -9,8 +9,8 @@ from slimgate.core.config.recipe import Target, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.models.bundle import State, Transformation
-from slimgate.core.reports.report import build_report, lost_to_shortcut
 from slimgate.core.reports.report_page import render_report
+from slimgate.core.reports.verdict import build_report, lost_to_shortcut
 from slimgate.core.run import stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from tests.machine import Machine

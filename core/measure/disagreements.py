@@ -1,0 +1,100 @@
+"""The divergence of each scored sample, and the samples on which the student is furthest from its teacher."""
+
+import base64
+import heapq
+import io
+import math
+import statistics
+from typing import NamedTuple
+
+import torch
+
+from slimgate.core.data.batch import IDS, Batch, Inputs, Reader
+from slimgate.core.data.decoding import open_image
+from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.tokens import Tokenization, WindowReader
+from slimgate.core.models.bundle import ModelSpec
+from slimgate.core.models.scores import Disagreement
+
+_SHOWN = 6
+_NOTICEABLE = 1e-4  # Below this, two models differ only by rounding.
+_CHARACTERS, _THUMBNAIL = 240, (96, 96)
+
+
+class _Found(NamedTuple):
+    divergence: float
+    number: int  # In the reader.
+    teacher: str
+    student: str
+    first_tokens: list[int]
+
+
+class Divergences:
+    """Watches the batches go by, and keeps one number for each sample."""
+
+    def __init__(self, spec: ModelSpec, reader: Reader) -> None:
+        self._spec, self._task, self._reader = spec, spec.task, reader
+        self._all: list[float] = []
+        self._largest: list[_Found] = []  # A heap.
+
+    def add(self, indices: list[int], batch: Batch, student: torch.Tensor, teacher: torch.Tensor) -> None:
+        counts = _rows_of_each(batch.inputs, len(teacher))
+        for place, (ours, theirs) in enumerate(zip(student.split(counts), teacher.split(counts), strict=True)):
+            if not len(theirs) or not ours.isfinite().all():  # The scoring itself refuses the second.
+                continue
+            self._all.append(divergence := float(self._task.divergence(ours, theirs, 1.0)))
+            if divergence > (self._largest[0].divergence if len(self._largest) == _SHOWN else _NOTICEABLE):
+                row = batch.truth[place] if batch.truth else None
+                wanted, given = (_shortened(self._task.in_words(rows, row)) for rows in (theirs, ours))
+                tokens = batch.inputs.tensors[IDS][place].tolist() if isinstance(self._reader, WindowReader) else []
+                heapq.heappush(self._largest, _Found(divergence, indices[place], wanted, given, tokens))
+                if len(self._largest) > _SHOWN:
+                    heapq.heappop(self._largest)
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self._all or [0.0])
+
+    @property
+    def standard_error(self) -> float | None:
+        """Of the mean divergence."""
+        return statistics.stdev(self._all) / math.sqrt(len(self._all)) if len(self._all) > 1 else None
+
+    def largest(self) -> list[Disagreement]:
+        return [self._described(found) for found in sorted(self._largest, reverse=True)]
+
+    def _described(self, found: _Found) -> Disagreement:
+        preprocessing, split = self._spec.preprocessing, self._reader.split
+        both = Disagreement(sample="", divergence=found.divergence, teacher=found.teacher, student=found.student)
+        if found.first_tokens:  # A language model's windows run across the samples of its data.
+            assert isinstance(preprocessing, Tokenization)
+            text = preprocessing.bare_tokenizer().decode(found.first_tokens)
+            return both.model_copy(update={"sample": f"window {found.number + 1}", "text": _shortened(text)})
+
+        sample = split.samples[found.number]
+        details = {"sample": sample.name, "label": self._task.class_title(sample.label) if sample.label else ""}
+        if isinstance(preprocessing, Preprocessing):
+            details["thumbnail"] = _thumbnail(split.root, sample.name, preprocessing.bit_depth)
+        elif isinstance(preprocessing, Tokenization):
+            # A tagger's texts are the words of one sentence.
+            details["text"] = _shortened((" " if len(sample.texts) > 2 else " | ").join(sample.texts))
+        return both.model_copy(update=details)
+
+
+def _rows_of_each(inputs: Inputs, rows: int) -> list[int]:
+    """A tagger and a language model have a row for each token. Those are counted by numbering the samples."""
+    if inputs.mask is None or rows == inputs.samples:
+        return [1] * inputs.samples
+    numbers = torch.arange(inputs.samples)[:, None, None].expand(*inputs.mask.shape, 1)
+    return inputs.predicting(numbers).flatten().bincount(minlength=inputs.samples).tolist()
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _CHARACTERS else text[:_CHARACTERS] + "…"
+
+
+def _thumbnail(root: str, name: str, bit_depth: int) -> str:
+    image, file = open_image(root, name, bit_depth).convert("RGB"), io.BytesIO()
+    image.thumbnail(_THUMBNAIL)
+    image.save(file, "JPEG", quality=80)
+    return base64.b64encode(file.getvalue()).decode()

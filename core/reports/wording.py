@@ -1,0 +1,78 @@
+"""A report in sentences: what was done, and what to do next."""
+
+from slimgate.core.models.bundle import Bundle
+from slimgate.core.reports.report import Report
+
+_STAGES = {
+    "sparsity": "set weights to zero",
+    "masked": "trained the result on masked patches",
+    "fine-tune": "trained the result to imitate the teacher",
+    "qat": "trained it to bear int8's rounding",
+}
+_ROUNDINGS = {
+    "bf16": "ran it in 16-bit floats (bf16)",
+    "fp16": "rounded it to 16-bit floats (fp16)",
+    "int8": "rounded it to 8-bit integers (int8)",
+    "w8": "rounded its weights to 8 bits (w8)",
+    "w4": "rounded its weights to 4 bits (w4)",
+}
+
+
+def what_was_done(report: Report) -> str:
+    form, means = report.form, []
+    if form.image_size:
+        means.append(f"shrank the images to {form.image_size} px")
+    if form.tokens:
+        means.append("merged similar tokens")
+    if form.ranks:
+        means.append(f"split {len(form.ranks)} of the layers into two thinner ones")
+    if any(kept < units for site, (kept, units) in report.kept.items() if not site.endswith(".rank")):
+        means.append(f"pruned the model to {report.student.parameters / report.teacher.parameters:.0%} of its weights")
+    means += [_STAGES[stage.name] for stage in report.history if stage.name in _STAGES]
+    if report.precision in _ROUNDINGS:
+        means.append(_ROUNDINGS[report.precision])
+    if not means:
+        return "slimgate exported the teacher as it is."
+    listed = means[0] if len(means) == 1 else f"{', '.join(means[:-1])} and {means[-1]}"
+    return f"slimgate {listed}, which made the model {report.speedup:.2f} times as fast."
+
+
+def missing_levers(shipped: Bundle) -> str | None:
+    """What this teacher did not allow."""
+    if shipped.spec.architecture.is_graph:
+        return (
+            "The teacher is an ONNX file, which cannot be trained. The PyTorch model that it was made of would also "
+            "allow pruning, low-rank layers, merged tokens, error-corrected rounding and distillation."
+        )
+    if not shipped.spec.structure.sites:
+        return "No part of this teacher can be pruned; `slimgate inspect` says why."
+    return None
+
+
+def with_next_step(report: Report) -> Report:
+    return report.model_copy(update={"next_step": _next_step(report)})
+
+
+def _next_step(report: Report) -> str:
+    if not report.target_met:
+        return report.advice or "Do not ship this model. Ask for less, or bring more data."
+    if not (report.promotion and report.registered_model):
+        return "Try the model on inputs of your own with `slimgate predict`, and serve it with `slimgate serve`."
+    _, name, number = report.registered_model.split("/")
+    serve, promote = (
+        f"`slimgate serve {_quoted(f'models:/{name}@champion')}`",
+        f"slimgate promote {_quoted(name)} {number}",
+    )
+    return {
+        "promoted": f"Serve it with {serve}. A server that follows that alias changes over by itself.",
+        "kept": "Nothing needs doing: this model is the champion, and stays in service.",
+        "pending": f"Check why it waits, and approve it with `{promote}`.",
+        "rejected": f"Nothing changes in service. To serve this version all the same, run `{promote} --force`.",
+        "incomparable": f"If its callers can bear the difference, put it into service with `{promote} --force`.",
+        "off": f"To put it into service, run `{promote}`.",
+    }[report.promotion.decision]
+
+
+def _quoted(word: str) -> str:
+    """A model's name may have spaces, and no other sign that a shell reads."""
+    return f"'{word}'" if " " in word else word
