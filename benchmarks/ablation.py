@@ -19,7 +19,7 @@ from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.pruning.search import lagrangian_train
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent, initial_logits
-from slimgate.core.reports.report import held_out_by_stage
+from slimgate.core.reports.verdict import held_out_by_stage
 from slimgate.core.run import cut_stages
 from slimgate.core.structure.limits import Limits
 from slimgate.core.training.distill import finetune

@@ -2,13 +2,12 @@
 
 import json
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 from benchmarks.common import RUNS, WORK, quality
 from benchmarks.page import Lines
-from benchmarks.whole_runs import new_folder, run_slimgate
+from benchmarks.whole_runs import SLIMGATE, new_folder, run_slimgate
 from slimgate.core.structure.form import Form
 
 # Each names a run, whose model and data it takes.
@@ -23,7 +22,7 @@ def _source_flags(name: str, data: Path) -> list[str]:
 
 def explore(name: str, data: Path) -> Lines:
     folder, start = new_folder(f"explore-{name}"), time.perf_counter()
-    command = [str(Path(sys.executable).with_name("slimgate")), "explore", *_source_flags(name, data), "--json"]
+    command = [SLIMGATE, "explore", *_source_flags(name, data), "--json"]
     found = json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
     minutes = (time.perf_counter() - start) / 60
     for number, point in enumerate(found["frontier"]):
@@ -35,7 +34,7 @@ def explore(name: str, data: Path) -> Lines:
 def sweep(data: Path) -> Lines:
     folder, start = new_folder("sweep"), time.perf_counter()
     flags = [*_source_flags("resnet18", data), "--speedup", "1.5,2,3,4"]
-    subprocess.run([str(Path(sys.executable).with_name("slimgate")), "sweep", *flags], cwd=folder, check=True)
+    subprocess.run([SLIMGATE, "sweep", *flags], cwd=folder, check=True)
     minutes = (time.perf_counter() - start) / 60
     for run in json.loads((folder / "out/sweep.json").read_text())["runs"]:
         report = json.loads((folder / "out" / run["folder"] / "report.json").read_text())

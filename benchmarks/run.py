@@ -28,6 +28,7 @@ from benchmarks import (
     sizes,
     tasks,
     toolbox,
+    weeks,
     whole_runs,
     zoo,
 )
@@ -57,6 +58,8 @@ ROWS = {
         for seed in range(3)
     },
     "sweep": frontier.sweep,
+    "weeks": weeks.play_weeks,
+    "stock-onnx": weeks.compress_stock_export,
     "load": load.tabulate_verdicts,
     "shared-machine": shared_machine.measure_sharing,
     **{f"targets/{target}x": partial(latency_checks.hit_target, target) for target in (1.5, 2, 3)},

@@ -20,6 +20,7 @@ from benchmarks.results import IMAGENET, RESNETS, TRANSFORMERS
 from slimgate.core import load
 from slimgate.core.structure.form import Form
 
+SLIMGATE = str(Path(sys.executable).with_name("slimgate"))
 _PROMPTS = ["The history of the city begins", "In 1990 , the band released", "She was born in", "The main reason is"]
 _NEW_TOKENS = 32
 _TRAINING_STEPS = ("build_gated_student", "lagrangian_train", "export_pruned", "kd_finetune")
@@ -40,7 +41,7 @@ def new_folder(name: str) -> Path:
 
 def run_slimgate(folder: Path, keys: dict[str, Any], *flags: str) -> Outcome:
     settings = [part for key, value in keys.items() for part in ("--set", f"{key}={json.dumps(value)}")]
-    command, start = [str(Path(sys.executable).with_name("slimgate")), "run", *flags, *settings], time.perf_counter()
+    command, start = [SLIMGATE, "run", *flags, *settings], time.perf_counter()
     with subprocess.Popen(command, cwd=folder) as process:
         _, status, usage = os.wait4(process.pid, 0)
     seconds, status, path = time.perf_counter() - start, os.waitstatus_to_exitcode(status), folder / "out/report.json"

@@ -12,7 +12,9 @@ from slimgate.core.reports.report import Report
 from slimgate.pipelines.libraries import RUN_OPTIONS, importing
 from slimgate.pipelines.liveness import live_run
 from slimgate.pipelines.workspace import Workspace
+from slimgate.steps.tracking.listing import find_version
 from slimgate.steps.tracking.runs import log_recipe, run_name
+from slimgate.steps.tracking.versions import downloaded
 
 
 @following_free_cores()
@@ -41,6 +43,10 @@ def run_pipeline(
         assert run is not None
         steps = run.steps
         report: Report = steps["promote"].output.load()
+        if report.start and report.start.route == "kept":
+            with downloaded(find_version(str(report.registered_model))) as champion:
+                write_output(out, champion, report)
+            return report
         replacement = steps["pick_best"].output.load().bundle if "pick_best" in steps else None
         write_output(out, replacement or steps["export_onnx"].outputs["shipped_student"][0].load(), report)
     return report

@@ -37,7 +37,10 @@ def importance_file() -> AbstractContextManager[Path]:
     """This is no step of its own, because only the search can tell whether a shortcut makes it needless."""
     store, inputs = Client().active_stack.artifact_store, _input_hashes(get_step_context().step_run)
     key = hash_parts([json.dumps([inputs[name] for name in ("teacher", "data", "code")])])
-    return _stored_file(store, _uri(store, key, IMPORTANCE))
+    uri = _uri(store, key, IMPORTANCE)
+    if not is_remote(uri) and Path(uri).exists():
+        Path(uri).touch()  # `gc` goes by this date.
+    return _stored_file(store, uri)
 
 
 @contextmanager

@@ -20,14 +20,15 @@ from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.run import stages
 from slimgate.core.run.stage import Stage
-from slimgate.core.run.table import STAGES
+from slimgate.core.run.table import PREPARATIONS, STAGES
 from slimgate.core.toolbox.checks import Digest
 from slimgate.steps import materializers  # The import registers them.
 from slimgate.steps.boundary import step_boundary
 from slimgate.steps.cache_volume import check_cache_volume
 from slimgate.steps.checkpoints import TIME_BUDGET, checkpoint, importance_file
 from slimgate.steps.code import Code
-from slimgate.steps.teachers import find_again, locate
+from slimgate.steps.skipping import SKIPPED, Skipped
+from slimgate.steps.teachers import find_again
 
 # Given the class, ZenML would look for a source root on import, which fails in an interactive Python.
 _FLAG = Source(module=materializers.__name__, attribute="FlagMaterializer", type=SourceType.INTERNAL)
@@ -47,7 +48,7 @@ def fingerprint(
     heading("Fingerprinting the data, the teacher and this machine")
     with step_boundary():
         check_cache_volume()
-        source, data, reporting = stages.fingerprint(recipe, locate)
+        source, data, reporting = stages.fingerprint(recipe)
         return source, data, reporting, Code.here(source.code_sha256), identify_hardware()
 
 
@@ -68,14 +69,23 @@ def _signature_of(stage: Stage) -> Signature:
     parameters = [x for x in (*own.parameters.values(), *keys) if x.name not in _FILES]
     parameters.sort(key=lambda parameter: parameter.default is not Parameter.empty)
     kinds = get_args(own.return_annotation) or [own.return_annotation]
+    if stage.name not in PREPARATIONS:
+        parameters = [x.replace(annotation=x.annotation | Skipped) for x in parameters]
+        kinds = [kind | Skipped for kind in kinds]
     named = tuple(Annotated[kind, name] for kind, name in zip(kinds, stage.artifacts, strict=True))
     return Signature(parameters, return_annotation=tuple[named] if named[1:] else named[0])  # type: ignore[valid-type]
+
+
+def _skipped(stage: Stage) -> Any:
+    return (SKIPPED,) * len(stage.artifacts) if len(stage.artifacts) > 1 else SKIPPED
 
 
 def _step_of(stage: Stage) -> BaseStep:
     own = inspect.signature(stage.function)
 
     def entrypoint(**inputs: Any) -> Any:
+        if any(isinstance(value, Skipped) for value in inputs.values()):
+            return _skipped(stage)
         clock = inputs["data"].clock if "data" in inputs else None
         if not stage.is_idle(inputs):
             heading(stage.title.format(**inputs) + (f" ({clock})" if clock else ""))

@@ -13,6 +13,7 @@ from slimgate.core.base.hashing import hash_parts, hash_tensors
 from slimgate.core.base.process_memory import release_freed
 from slimgate.core.base.record import Record
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.pruning.known import Known
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.reports.pick import Pick
 from slimgate.steps.integrity import is_intact, retire_producer, upload, write_checksums
@@ -105,8 +106,23 @@ class GatedStudentMaterializer(_FolderMaterializer):
         return GatedStudent.open(folder)
 
     def compute_content_hash(self, data: GatedStudent) -> str:
-        measured = (record.model_dump_json() for record in (data.cost, *data.rivals))
+        measured = (record.model_dump_json() for record in (data.cost, *data.rivals, *filter(None, [data.as_cut])))
         return hash_parts([data.bundle.digest, hash_tensors(data.logits), *measured])
+
+
+class KnownMaterializer(_FolderMaterializer):
+    ASSOCIATED_TYPES = (Known,)
+    ASSOCIATED_ARTIFACT_TYPE = ArtifactType.MODEL
+    SKIP_REGISTRATION = False
+
+    def write(self, data: Known, folder: Path) -> None:
+        data.save(folder)
+
+    def read(self, data_type: type[Any], folder: Path) -> Known:
+        return Known.open(folder)
+
+    def compute_content_hash(self, data: Known) -> str:
+        return data.digest
 
 
 class PickMaterializer(_FolderMaterializer):

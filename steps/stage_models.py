@@ -8,6 +8,7 @@ from slimgate.core.reports.pick import what_ships
 from slimgate.core.reports.report import EXPORT, SEARCH
 from slimgate.core.run.table import STAGES
 from slimgate.core.runtimes.export import export_onnx, for_users
+from slimgate.steps.skipping import Skipped
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.listing import find_run
 
@@ -23,6 +24,7 @@ def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:
     steps = Client().list_run_steps(pipeline_run_id=runs[0].id, size=1000, hydrate=True).items
     outputs = {name: versions[0] for step in steps for name, versions in step.outputs.items()}
     stored = {name: outputs[output] for name, output in _OUTPUTS.items() if output in outputs}
+    stored = {name: artifact for name, artifact in stored.items() if artifact.data_type.attribute != Skipped.__name__}
     if stage not in stored:
         raise InputError(f"That run has no stage {stage}. It has: {', '.join(stored) or 'none'}.")
     try:

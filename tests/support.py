@@ -103,7 +103,7 @@ def mac_cost(teacher, fixed=0.1):
     return CostModel(terms=[], prices={"fixed": fixed, "macs": (1 - fixed) / sum(work["macs"].values())}).of(work)
 
 
-def profile_by_macs(teacher, workload, precision, config, pruning):
+def profile_by_macs(teacher, workload, precision, config, pruning, known=None):
     cost = mac_cost(teacher)
     return LatencyProfile(workload=workload, precision=precision, pruning=pruning, teacher_ms=1, cost=cost, floor=0.2)
 

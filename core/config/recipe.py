@@ -40,6 +40,16 @@ class ModelConfig(Section):
     std: list[PositiveFloat] | None = None
     crop_pct: float | None = Field(default=None, gt=0, le=1)
     max_length: int | None = Field(default=None, ge=4)
+    pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None
+    normalize: bool = False
+
+    @model_validator(mode="after")
+    def _pooling_makes_an_embedder(self) -> Self:
+        if self.normalize and not self.pooling:
+            raise ValueError("normalize goes with pooling")
+        if self.pooling and self.task not in (None, "text-embedding"):
+            raise ValueError(f"pooling makes a text embedder, and the task is {self.task}")
+        return self
 
     @model_validator(mode="after")
     def _one_of_each_for_a_channel(self) -> Self:
@@ -218,6 +228,7 @@ class PromotionConfig(Section):
     prefer: Literal["quality", "speed"] | Auto = "auto"
     significance: float = Field(default=0.025, gt=0, lt=0.5)
     min_speedup: float = Field(default=1.05, ge=1)
+    search: Literal["auto", "always", "from_scratch"] = "auto"
 
 
 class Recipe(Section):

@@ -78,6 +78,7 @@ def idle_settings(recipe: Recipe, has_batchnorm: Callable[[], bool]) -> Iterator
         "finetune.batchnorm": finetune.batchnorm != "frozen" and not has_batchnorm() and "on a model with no BatchNorm",
         "finetune.": finetune.steps == 0 and not (finetune.epochs or borrowed) and "while finetune.steps is 0",
         "search.": recipe.search.steps == 0 and not recipe.search.epochs and "while search.steps is 0",
+        "promotion.search": recipe.promotion.mode == "off" and "while promotion.mode is off",
         "refit.": recipe.refit.rounds == 0 and "while refit.rounds is 0",
         "train_teacher.": recipe.train_teacher.enabled is False and "while train_teacher.enabled is false",
         "importance.samples": recipe.importance.method == "magnitude" and "on the method magnitude",

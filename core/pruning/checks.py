@@ -6,6 +6,8 @@ import torch
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.config.recipe import PruningConfig
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.graphs.layers import CONVOLUTIONS
+from slimgate.core.models.graphs.module import macs_by_operator
 from slimgate.core.models.inference import predict
 from slimgate.core.models.memory_needs import check_size
 from slimgate.core.pruning.gates import gated, hard_gates
@@ -24,7 +26,7 @@ def check_supported(teacher: Bundle) -> Bundle:
     check_size(teacher.model)
     if wide_head(teacher.model):
         _check_head(teacher)
-    teacher = _sliceable(teacher)
+    teacher = _with_int8_mode(teacher) if teacher.spec.architecture.is_graph else _sliceable(teacher)
     try:
         check_parity(baseline := export_baseline(teacher), teacher.example(3, ragged=True))
         if not wide_head(teacher.model):  # The file must take a batch of one, and a text of another length.
@@ -44,10 +46,22 @@ def _sliceable(teacher: Bundle) -> Bundle:
             whole = teacher.spec.whole
             whole = whole | _unsafe_sites(teacher, {x: kept for x, kept in cut.items() if x not in whole})
             teacher = Bundle(teacher.model, teacher.spec.model_copy(update={"whole": whole}))
-        if teacher.spec.whole and not (limits := Limits(teacher.structure, _CHECKED)).sites:
-            raise InputError(f"This model cannot be sliced: {next(iter(teacher.spec.whole.values()))}.")
-    check_surgery(teacher, limits)
+        limits = Limits(teacher.structure, _CHECKED)
+    if limits.sites:
+        check_surgery(teacher, limits)
     return teacher
+
+
+def _with_int8_mode(teacher: Bundle) -> Bundle:
+    """Of an ONNX graph. ONNX Runtime's dynamic quantization speeds up only matrix products."""
+    try:
+        macs = macs_by_operator(teacher.model, *teacher.example(3))
+    except RuntimeError as error:
+        raise InputError(f"The teacher cannot be used, as {error}.") from error
+    mode = "static" if 2 * sum(macs[kind] for kind in CONVOLUTIONS) >= macs.total() else "dynamic"
+    architecture = teacher.spec.architecture
+    architecture = architecture.model_copy(update={"args": architecture.args | {"int8": mode}})
+    return Bundle(teacher.model, teacher.spec.model_copy(update={"architecture": architecture}))
 
 
 def _unsafe_sites(teacher: Bundle, plan: Plan) -> dict[str, str]:

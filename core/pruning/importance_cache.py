@@ -29,7 +29,6 @@ def cached_importance(
     stored = load_checkpoint(file)
     if stored and stored["key"] == key:
         log.info("The units were ranked before, and that ranking is used.")
-        file.touch()  # `gc` goes by this date.
         bases = {name: Basis(*pair) for name, pair in stored["bases"].items()}
         return Importance(stored["units"], stored["components"], bases)
     importance = measure_importance(teacher, feed, config, layers)

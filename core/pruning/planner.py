@@ -163,6 +163,21 @@ class Planner:
         base = self._teacher.formed(form, self._importance.bases if form.ranks else {})
         return refit_layers(self._teacher, base.pruned(plan), self._feed, self._refit, base) if plan else base
 
+    def cut_alike(self, form: Form, plan: Plan) -> tuple[Bundle, Bundle]:
+        """The teacher in this form, and that with the widths of another teacher's plan, which take the same time.
+
+        A unit's number means nothing across two trainings, so this teacher's own importance says which ones stay.
+        """
+        base = self._teacher.formed(form, self._importance.bases if form.ranks else {})
+        own = {}
+        for site in base.structure.sites:
+            count = len(site.kept(plan))
+            if count < site.size and site.kind not in ("block", "rank"):
+                own[site.name] = sorted(self._importance.units[site.name].topk(count).indices.tolist())
+            else:  # A factored layer's components are in order already.
+                own[site.name] = list(range(count))
+        return base, base.pruned(own)
+
     @cached_property
     def _sizes(self) -> list[int]:
         return list(self._views.ladder()) if "resolution" in self._kinds else []

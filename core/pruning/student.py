@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
 from scipy.optimize import brentq
 
+from slimgate.core.base.journal import Journal
 from slimgate.core.config.recipe import PruningConfig
 from slimgate.core.measure.latency_profile import CostModel
 from slimgate.core.models.bundle import Bundle
@@ -18,7 +19,7 @@ from slimgate.core.structure.limits import Limits
 _SHARPNESS = 3.0  # Logits for each factor of e in damage per latency.
 _BALANCING_ROUNDS = 8
 HEADROOM = 1.1  # The gates start this far above the budget, and training decides what else goes.
-_GATES, _COST, _RIVALS = "gates.safetensors", "cost.json", "rivals.json"
+_GATES, _COST, _RIVALS, _AS_CUT = "gates.safetensors", "cost.json", "rivals.json", "as_cut.json"
 _FORMS = TypeAdapter(list[Form])
 
 
@@ -28,6 +29,7 @@ class GatedStudent:
     logits: GateLogits  # Empty when the target needs no pruning.
     cost: CostModel  # With the corrections of all probes so far.
     rivals: list[Form] = field(default_factory=list)  # The forms that meet the target with no cut and no training.
+    as_cut: Journal | None = None  # Its held-out figures, if it follows a champion and so is cut already.
 
     def limits(self, config: PruningConfig) -> Limits:
         return Limits(self.bundle.structure, config, self.logits.keys())
@@ -37,6 +39,8 @@ class GatedStudent:
         save_file({name: values.clone() for name, values in self.logits.items()}, folder / _GATES)
         (folder / _COST).write_text(self.cost.model_dump_json())
         (folder / _RIVALS).write_bytes(_FORMS.dump_json(self.rivals))
+        if self.as_cut:
+            (folder / _AS_CUT).write_text(self.as_cut.model_dump_json())
 
     @classmethod
     def open(cls, folder: Path) -> "GatedStudent":
@@ -44,7 +48,8 @@ class GatedStudent:
         # The order of the sites decides which random numbers each one draws.
         logits = {site.name: stored[site.name].clone() for site in bundle.structure.sites if site.name in stored}
         cost, path = CostModel.model_validate_json((folder / _COST).read_text()), folder / _RIVALS
-        return cls(bundle, logits, cost, _FORMS.validate_json(path.read_bytes()) if path.exists() else [])
+        as_cut = Journal.model_validate_json((folder / _AS_CUT).read_bytes()) if (folder / _AS_CUT).exists() else None
+        return cls(bundle, logits, cost, _FORMS.validate_json(path.read_bytes()) if path.exists() else [], as_cut)
 
 
 def initial_logits(damage: dict[str, torch.Tensor], cost: CostModel, budget: float, limits: Limits) -> GateLogits:

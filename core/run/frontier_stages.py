@@ -13,6 +13,8 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.memory_needs import why_untrainable
 from slimgate.core.precision.survey import Bench
 from slimgate.core.pruning.planner import UNTIMED, Planner
+from slimgate.core.pruning.views import Views
+from slimgate.core.runtimes.quantize import PrecisionPlan
 
 _CUTS = 4  # So many lie between the precision alone and the top speed, evenly in ratio.
 _TOP_SPEEDUP, _LEAST_RANGE = 6.3, 2.0
@@ -43,7 +45,9 @@ def explore_cuts(
     alone = next((x for x in (*found, *frontier.candidates) if x.precision.is_like(precision)), None)
     if alone is None:  # The survey had postponed this precision.
         found.append(alone := bench.measure(teacher, precision))
-    if data.shortcuts_only:
+    if not teacher.structure.sites and "resolution" in form.kinds:
+        return frontier.with_candidates(found + _smaller_images(teacher, bench, precision))
+    if data.shortcuts_only or not teacher.structure.sites:
         return frontier.with_candidates(found)
     if why := why_untrainable(teacher.model, bench.feed.device):
         log.warning("%s So nothing is pruned.", why)
@@ -63,11 +67,23 @@ def explore_cuts(
     return frontier.with_candidates(found)
 
 
+def _smaller_images(teacher: Bundle, bench: Bench, precision: PrecisionPlan) -> list[Candidate]:
+    """Of a teacher that cannot be cut. The sizes fall until one loses too much."""
+    views, found = Views(teacher, bench.feed, bench.judge), []
+    for size in views.ladder():
+        found.append(candidate := bench.measure(teacher.formed(views[size].form), precision))
+        if len(found) >= _CUTS and candidate.scores.likely_drop > _USABLE_DROP:
+            break
+    return found
+
+
 def choose_target(frontier: Frontier, profile: LatencyProfile, limits: Target) -> Target:
     """The speed-up at which an untrained cut would reach the quality limit. All that training wins back is margin."""
     # The student is pruned in one precision, so what the others gain says nothing of it.
     alike = [x for x in frontier.candidates if x.is_teacher or x.precision.is_like(profile.precision)]
-    speedup = min(Frontier(full=frontier.full, candidates=alike).speedup_inside(limits), _SHY_OF_FLOOR / profile.floor)
+    # The profile knows only narrower layers, and a smaller image may be faster than any of those.
+    reachable = max(1 / profile.floor, *(candidate.speedup for candidate in alike))
+    speedup = min(Frontier(full=frontier.full, candidates=alike).speedup_inside(limits), _SHY_OF_FLOOR * reachable)
     unpruned = [x.speedup for x in frontier.candidates if x.is_unpruned and x.keeps_limit(limits)]
     if speedup < LEAST_GAIN * max([1.0, *unpruned]):
         log.info("No cut keeps the limit, so nothing is pruned.")

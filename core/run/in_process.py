@@ -20,9 +20,12 @@ from slimgate.core.config.recipe import Recipe
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.own_data import by_split
 from slimgate.core.models.scores import AGREEMENT
+from slimgate.core.reports.origin import with_origin
 from slimgate.core.reports.output import check_output, write_output
 from slimgate.core.reports.pick import what_ships
-from slimgate.core.reports.report import Report, build_report
+from slimgate.core.reports.report import Report
+from slimgate.core.reports.verdict import build_report
+from slimgate.core.reports.wording import with_next_step
 from slimgate.core.run import stages
 from slimgate.core.run.stage import Made
 from slimgate.core.run.table import STAGES
@@ -115,6 +118,7 @@ def _run(recipe: Recipe, out: str | Path | None) -> Result:
     measured = (made.pruned_timing, made.timing, made.evaluation, made.journals, made.profile, made.throughput)
     report = build_report(recipe.target, made.shipped, made.precision, *measured, made.pick)
     report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
+    report = with_next_step(with_origin(report, recipe, made.source, made.data, made.reporting))
     shipped = what_ships(made.shipped, made.pick)
     assert shipped.onnx is not None
     if folder:

@@ -21,7 +21,7 @@ from slimgate.core.precision.survey import Bench
 from slimgate.core.pruning.planner import UNTIMED, Planner
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.reports.pick import Decision, Pick, Replacement
-from slimgate.core.reports.report import missed_targets
+from slimgate.core.reports.verdict import missed_targets
 from slimgate.core.run.stages import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
 

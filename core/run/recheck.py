@@ -27,10 +27,12 @@ from slimgate.core.models.scores import Quality
 from slimgate.core.models.task import check_task
 from slimgate.core.precision.tune import tuned_full
 from slimgate.core.reports.output import REPORT, read_report
-from slimgate.core.reports.report import Report, missed_latency
+from slimgate.core.reports.report import Report
+from slimgate.core.reports.verdict import missed_latency
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.tuning import Tuning
+from slimgate.core.structure.form import Form
 
 _TIMING_KEYS = (
     *(
@@ -95,11 +97,11 @@ def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     check_workload(recipe.workload)
     shipped = Bundle.open_trusting(folder, recipe.model.architecture)
     check_task(recipe, shipped.spec.architecture.task)
-    teacher = unpruned(shipped.spec)
+    teacher = _own_graph(shipped) if shipped.spec.architecture.is_graph else unpruned(shipped.spec)
     timing = benchmark(
         teacher,
         shipped,
-        _like(shipped, tuned_full(teacher, recipe.workload), recipe.workload),
+        plan_like(shipped, tuned_full(teacher, recipe.workload), recipe.workload),
         recipe.workload,
         recipe.benchmark.pairs,
     )
@@ -109,11 +111,18 @@ def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     return Timing(**dict(timing), target=target, target_met=not missed, missed=missed, throughput=throughput)
 
 
-def _like(shipped: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionPlan:
+def plan_like(shipped: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionPlan:
     """The teacher gets the form that the file has, which may be that of another release."""
     own = Tuning.of(shipped.onnx) if shipped.onnx else plan.tuning
     tuning = plan.tuning.model_copy(update={"last_logits": own.last_logits}) if workload.device == "cuda" else own
     return plan.model_copy(update={"tuning": tuning, "baseline": tuning})
+
+
+def _own_graph(shipped: Bundle) -> Bundle:
+    """The weights of a bundle that was made of an ONNX file are that teacher's graph."""
+    model = shipped.spec.architecture.build()
+    model.load_state_dict(shipped.model.state_dict())
+    return Bundle(model, shipped.spec.model_copy(update={"form": Form()}))
 
 
 def unpruned(spec: ModelSpec) -> Bundle:

@@ -14,7 +14,7 @@ class Made(SimpleNamespace):
 
     def __init__(self, recipe: Recipe, source: Any, data: Any, reporting: Any) -> None:
         target = recipe.target.latency if recipe.target.limits_latency else None
-        optional = dict.fromkeys(("profile", "pick", "throughput"))
+        optional = dict.fromkeys(("known", "profile", "pick", "throughput"))
         super().__init__(source=source, data=data, reporting=reporting, target=target, **optional)
         self.journals: dict[str, Any] = {}
 

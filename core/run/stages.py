@@ -1,7 +1,6 @@
 """The stages of a run. Each takes just what its result depends on, which lets a pipeline cache it."""
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,9 +16,9 @@ from slimgate.core.base.plugins import MODULE, TASKS
 from slimgate.core.base.progress import log
 from slimgate.core.config.loops import FinetuneConfig, TeacherTrainingConfig
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import Exporter, ModelConfig, QuantizeConfig, Recipe, Workload
+from slimgate.core.config.recipe import Exporter, QuantizeConfig, Recipe, Workload
 from slimgate.core.config.section import Count
-from slimgate.core.config.settings import idle_settings
+from slimgate.core.config.settings import flatten, idle_settings
 from slimgate.core.data.copies import seen_in
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import index_data
@@ -39,6 +38,7 @@ from slimgate.core.pruning.planner import NEGLIGIBLE
 from slimgate.core.reference.check import compare_with_library
 from slimgate.core.run.reading import describe_reading
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.structure.layers import has_batchnorm
 from slimgate.core.toolbox.checks import check_files
 from slimgate.core.toolbox.patch_recovery import recover
@@ -47,23 +47,29 @@ from slimgate.core.training.sharded import ShardedDistillation, is_sharded
 
 _REASONS_SHOWN = 5
 _LENGTHS_KEPT = 201
+_FOR_PYTORCH = (
+    *("train_teacher.", "profile.", "pruning.", "importance.", "search.", "refit.", "finetune."),
+    *("plain.", "sparsity.", "masked.", "qat.", "exporter"),
+)
 
 
-def fingerprint(
-    recipe: Recipe, locate: Callable[[ModelConfig], TeacherSource] = locate_teacher
-) -> tuple[TeacherSource, TrainingData, Split]:
+def fingerprint(recipe: Recipe) -> tuple[TeacherSource, TrainingData, Split]:
     clock = Clock(budget=recipe.time_budget, started=time.time()) if recipe.time_budget else None
     check_workload(recipe.workload)
     pick_device(recipe.device)
     model, path = recipe.model, recipe.data.path
     if not model.task and names_code(path) and not any(path in TASKS[name].built_in for name in TASKS.names()):
         model = model.model_copy(update={"task": MODULE})
-    source = locate(model)
-    if not model.task and (better := TASKS[source.architecture.task].better_for(source, recipe.data)):
+    source = locate_teacher(model)
+    if not (model.task or model.pooling) and (
+        better := TASKS[source.architecture.task].better_for(source, recipe.data)
+    ):
         log.info("With this data the model's task is %s. model.task names another.", better)
-        source = locate(model.model_copy(update={"task": better}))
+        source = locate_teacher(model.model_copy(update={"task": better}))
     task = task_of(source.architecture)
     check_task(recipe, source.architecture.task)
+    if is_graph := source.architecture.is_graph:
+        _check_needs_no_training(recipe)
     for sentence in idle_settings(recipe, lambda: has_batchnorm(source.architecture.blueprint())):
         log.warning(sentence)
     check_files(recipe)
@@ -71,7 +77,8 @@ def fingerprint(
     train, holdout, reporting = index_data(recipe.data, task, labels)
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
     settings["clock"] = clock
-    settings["unlike_text"] = bool(task.unlike_share) and not recipe.data.only_similar_text
+    settings["unlike_text"] = bool(task.unlike_share) and not (recipe.data.only_similar_text or is_graph)
+    settings["shortcuts_only"] = is_graph
     exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
     data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)
     for line in describe_reading(source.architecture.task, data, reporting):
@@ -93,6 +100,15 @@ def fingerprint(
                 f"Set model.task to one of {', '.join(readings)}."
             )
     return source, data, reporting
+
+
+def _check_needs_no_training(recipe: Recipe) -> None:
+    """Refuses the settings that could do nothing for a teacher in ONNX."""
+    needing = [key for key in flatten(recipe.model_dump(exclude_defaults=True)) if key.startswith(_FOR_PYTORCH)]
+    if find_runtime(recipe.workload.runtime).runs_module:
+        needing.append(f"workload.runtime={recipe.workload.runtime}")
+    if needing:
+        raise InputError(f"{needing[0]} needs a PyTorch model, and {recipe.model.id} is an ONNX file.")
 
 
 def load_teacher(
@@ -188,7 +204,7 @@ def export_onnx(
     feed = Feed(data, teacher)
     shipped = ship(model, precision, feed, config, exporter)
     spec = shipped.spec.model_copy(update={"stock": stock, "device": device})
-    shipped = replace(shipped, spec=spec, seen=seen_in([data.train, data.holdout]))
+    shipped = replace(shipped, spec=spec, seen=seen_in([data.train, data.holdout], bytes.fromhex(data.seen_before)))
     # In fp32, the parity check has shown that the file gives what the model does.
     if precision.name == "fp32":
         return shipped, Journal()

@@ -10,7 +10,6 @@ from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.evaluation import evaluate
-from slimgate.core.measure.latency_profile import profile_latency
 from slimgate.core.measure.reporting_sets import read_reporting_sets
 from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.survey import survey_precisions
@@ -48,6 +47,9 @@ def _beside(recipe: Recipe) -> MaskedConfig:
     return recipe.masked if recipe.masked.mode == "beside" else MaskedConfig()
 
 
+# The first stages, up to a teacher that is ready. After them, a pipeline may end early with its champion.
+PREPARATIONS = ("load_teacher", "check_options", "read_reporting_sets", "train_teacher")
+
 # fmt: off
 STAGES = [
     Stage(stages.load_teacher, "Loading the teacher",
@@ -77,8 +79,8 @@ STAGES = [
           {"data": "planned_data", "precision": "planned_precision"},
           when=lambda r: r.time_budget, nodes="trials", cached=False),
 
-    Stage(profile_latency, "Profiling latency",
-          lambda r, made: (made.teacher, r.workload, made.precision, r.profile, r.pruning),
+    Stage(cut_stages.profile_latency, "Profiling latency",
+          lambda r, made: (made.teacher, r.workload, made.precision, r.profile, r.pruning, made.known),
           {"profile": "profile"}, when=_has_gates, nodes="serving", is_idle=lambda given: given["precision"].is_enough),
     Stage(frontier_stages.explore_cuts, "Cutting at several speeds",
           lambda r, made: (made.teacher, made.data, made.frontier, made.profile, r.importance, r.refit, r.quantize,
@@ -89,7 +91,7 @@ STAGES = [
           {"target": "chosen_target"}, when=_has_limit_alone, nodes="any"),
     Stage(cut_stages.build_gated_student, "Building the gated student",
           lambda r, made: (made.teacher, made.data, made.profile, made.target, r.importance, r.resolved_form, r.probes,
-                           r.refit),
+                           r.refit, made.known),
           {"gated": "gated_student"}, when=_has_gates, nodes="probing",
           is_idle=lambda given: given["profile"].precision.is_enough and not given["data"].shortcuts_only),
     Stage(cut_stages.lagrangian_train, "Training the gates",

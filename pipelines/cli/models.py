@@ -1,4 +1,4 @@
-"""List the registered models, or the versions and history of one."""
+"""List the registered models, or the versions, the history and the quality over time of one."""
 
 import argparse
 import json
@@ -43,3 +43,37 @@ def _print_model(model: dict[str, Any]) -> None:
     ]
     if moves:
         print_table(("champion moved", "by", "how", "from", "to", "why"), moves)
+    _print_quality_over_time(model)
+
+
+def _print_quality_over_time(model: dict[str, Any]) -> None:
+    """Of the versions that have been in service."""
+    served = {move["version"] for move in model["history"]}
+    scores = [(score, x["version"]) for x in model["versions"] if x["version"] in served for score in x["scores"]]
+    rows = [
+        (
+            local_time(score["when"]),
+            version,
+            score["data_sha256"][:8],
+            f"{score['samples']:,}",
+            score["metric"],
+            *(None if score[key] is None else f"{score[key]:.1f}" for key in ("teacher", "student", "drop")),
+            f"{score['kl']:.3f}",
+            "; ".join(score["missed"]) or (f"drifted: {score['drift']}" if score["drift"] else "holds"),
+        )
+        for score, version in sorted(scores, key=lambda pair: pair[0]["when"])
+    ]
+    if rows:
+        header = (
+            "scored",
+            "version",
+            "data",
+            "samples",
+            "metric",
+            "teacher",
+            "student",
+            "drop",
+            "divergence",
+            "finding",
+        )
+        print_table(header, rows, right=(1, 3, 5, 6, 7, 8))

@@ -29,7 +29,9 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         "recipe", nargs="?", metavar="RECIPE", help="a YAML file, or a built-in name such as quickstart"
     )
     parser.add_argument(
-        "--model", metavar="ID", help="a timm, Hugging Face or torchvision id, a folder or a checkpoint"
+        "--model",
+        metavar="ID",
+        help="a timm, Hugging Face or torchvision id, a folder, a checkpoint, an ONNX file or models:/…",
     )
     parser.add_argument("--data", metavar="PATH", help="a folder of images, or text files; on disk or in s3://")
 
@@ -55,6 +57,14 @@ def add_recipe_options(parser: argparse.ArgumentParser, **of_targets: Any) -> No
     parser.add_argument("--time-budget", metavar="T", help="how long the run may take: 20m, 1.5h", **of_targets)
     add_set_option(parser, "any recipe key: finetune.steps=500")
     add_verbose_option(parser)
+
+
+def add_search_options(parser: argparse.ArgumentParser) -> None:
+    ways = parser.add_mutually_exclusive_group()
+    meaning = "search even if the champion still holds on the new data"
+    ways.add_argument("--force-search", dest="search", action="store_const", const="always", help=meaning)
+    meaning = "search, and take nothing over from the champion"
+    ways.add_argument("--from-scratch", dest="search", action="store_const", const="from_scratch", help=meaning)
 
 
 def add_out_option(parser: argparse.ArgumentParser) -> None:
@@ -86,9 +96,8 @@ def at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]
 def read_recipe(arguments: argparse.Namespace) -> "Recipe":
     from slimgate.pipelines.recipes import load_recipe
 
-    return load_recipe(
-        arguments.recipe, read_flags(arguments, SOURCE_FLAGS | TARGET_FLAGS) | read_set_option(arguments)
-    )
+    keys = SOURCE_FLAGS | TARGET_FLAGS | ({"search": "promotion.search"} if "search" in arguments else {})
+    return load_recipe(arguments.recipe, read_flags(arguments, keys) | read_set_option(arguments))
 
 
 def read_flags(arguments: argparse.Namespace, keys: dict[str, str]) -> dict[str, Any]:
@@ -152,14 +161,18 @@ def add_bundle_options(parser: argparse.ArgumentParser) -> None:
     add_workspace_option(parser)
 
 
+def check_folder(bundle: str) -> Path:
+    folder = Path(bundle).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give the one that holds model.onnx and manifest.json.")
+    return folder
+
+
 @contextmanager
 def bundle_folder(arguments: argparse.Namespace) -> Iterator[Path]:
     if not arguments.bundle.startswith("models:/"):
         own_the_terminal(verbose=False)
-        folder = Path(arguments.bundle).expanduser()
-        if not folder.is_dir():
-            raise InputError(f"{folder} is not a folder. Give the one that holds model.onnx and manifest.json.")
-        yield folder
+        yield check_folder(arguments.bundle)
         return
     open_tracking(arguments)
     from slimgate.steps.tracking.listing import find_version

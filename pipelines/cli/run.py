@@ -7,6 +7,7 @@ from pathlib import Path
 from slimgate.pipelines.cli.options import (
     add_out_option,
     add_recipe_options,
+    add_search_options,
     add_workspace_or_profile_option,
     on_cluster,
     read_recipe,
@@ -18,6 +19,7 @@ from slimgate.steps.alerts import alerting_if_failed
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_options(parser)
+    add_search_options(parser)
     add_out_option(parser)
     add_workspace_or_profile_option(parser)
 

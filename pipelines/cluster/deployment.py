@@ -18,6 +18,7 @@ Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$")]
 # What k8s/base defines, and what the operator and `slimgate register` add to the namespace.
 ORCHESTRATOR_ACCOUNT, STEP_ACCOUNT = "slimgate-orchestrator", "slimgate-step"
 CREDENTIALS_SECRET, ZENML_SECRET, ZENML_KEY = "slimgate-credentials", "slimgate-zenml", "ZENML_STORE_API_KEY"
+GPU = "nvidia.com/gpu"
 
 
 class Server(Section):

@@ -7,9 +7,8 @@ from kubernetes import client
 from mlflow import MlflowClient
 from mlflow.models import Model
 
+from slimgate.pipelines.cluster.deployment import GPU
 from slimgate.pipelines.cluster.kube import open_api
-
-_GPU = "nvidia.com/gpu"
 
 
 def follow(api: client.ApiClient, model: str, namespace: str, deployment: str) -> None:
@@ -19,7 +18,7 @@ def follow(api: client.ApiClient, model: str, namespace: str, deployment: str) -
     container = {
         "name": "main",
         "env": [{"name": "VERSION", "value": f"/{number}"}],
-        "resources": {"limits": {_GPU: "1" if needs_gpu else None}},  # In a patch, None takes a key away.
+        "resources": {"limits": {GPU: "1" if needs_gpu else None}},  # In a patch, None takes a key away.
     }
     patch = {"spec": {"template": {"spec": {"containers": [container]}}}}
     client.AppsV1Api(api).patch_namespaced_deployment(deployment, namespace, patch)

@@ -35,9 +35,9 @@ from slimgate.core.base.errors import Fault
 from slimgate.core.base.progress import heading
 from slimgate.core.base.secrets import referenced_variables
 from slimgate.pipelines.cluster.connection import ask
-from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, ZENML_KEY, ZENML_SECRET, Deployment
+from slimgate.pipelines.cluster.deployment import CREDENTIALS_SECRET, GPU, ZENML_KEY, ZENML_SECRET, Deployment
 from slimgate.pipelines.cluster.orchestrator import POLL_SECONDS, Orchestrator, for_pods
-from slimgate.pipelines.cluster.placement import GPU, POD_COMMAND, RUN_VARIABLE
+from slimgate.pipelines.cluster.placement import POD_COMMAND, RUN_VARIABLE
 from slimgate.steps.alerts import WEBHOOK
 from slimgate.steps.cache_volume import IMAGE_GROUP
 

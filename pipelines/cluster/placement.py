@@ -14,6 +14,7 @@ from slimgate.core.config.settings import flatten
 from slimgate.core.run.table import STAGES
 from slimgate.pipelines.cluster.deployment import (
     CREDENTIALS_SECRET,
+    GPU,
     ZENML_SECRET,
     Deployment,
     LightPool,
@@ -22,7 +23,6 @@ from slimgate.pipelines.cluster.deployment import (
 )
 from slimgate.steps.cache_volume import CACHE_VARIABLE, IMAGE_GROUP
 
-GPU = "nvidia.com/gpu"
 GPUS_VARIABLE = "SLIMGATE_GPUS"
 RUN_VARIABLE = "SLIMGATE_KFP_RUN"  # Only the pods of Kubeflow have it.
 POD_COMMAND = ["python", "-P", "-m", "slimgate.pipelines.cluster.pod"]

@@ -2,11 +2,13 @@
 
 import itertools
 import socket
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import RegisteredModel
+from mlflow.exceptions import MlflowException
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.record import Record
@@ -75,10 +77,15 @@ class Aliases:
                 self._record(earlier[-1])
             self._client.set_registered_model_alias(self.name, tags.CHAMPION, str(number))
             self._record(move)
-            self._tag(number, "promoted", why, champion)
-            if champion is not None:
-                fate = "rolled back" if action == "rollback" else "replaced"
-                self._tag(champion, fate, f"version {number} took its place: {why}", number)
+            # The reason of a rollback is about the version that leaves, and any other about the one that arrives.
+            if action == "rollback":
+                self._tag(number, "restored", f"version {champion} was rolled back", champion)
+            else:
+                self._tag(number, "promoted", why, champion)
+            if champion is not None and action == "rollback":
+                self._tag(champion, "rolled back", why, number)
+            elif champion is not None:
+                self._tag(champion, "replaced", f"version {number} took its place", number)
             self._keep_only(tags.CHAMPION, number)
         return True
 
@@ -112,6 +119,11 @@ class Aliases:
     def _tag(self, number: int, decision: str, reason: str, rival: int | None) -> None:
         for key, value in {tags.REASON: reason[:5000], tags.RIVAL: str(rival), tags.DECISION: decision}.items():
             self._client.set_model_version_tag(self.name, str(number), key, value)
+        # The UI's table of runs shows these too. The run may have been deleted, or lie on another server.
+        if run_id := get_version(self.name, number).run_id:
+            with suppress(MlflowException):
+                self._client.set_tag(run_id, tags.DECISION, decision)
+                self._client.set_tag(run_id, tags.REASON, reason[:5000])
 
     def _keep_only(self, kept: str, number: int) -> None:
         for alias, holder in self.current().items():

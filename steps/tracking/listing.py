@@ -1,5 +1,6 @@
 """Runs and versions as plain values, for the command line."""
 
+import json
 import re
 from datetime import UTC, datetime
 from typing import Any
@@ -29,12 +30,26 @@ def describe_run(run: Run) -> dict[str, Any]:
         "reason": labels.get(tags.REASON),
         "error": redact(labels[tags.ERROR]) if tags.ERROR in labels else None,
         "data_sha256": labels.get(tags.DATA),
-        "hardware": labels.get("slimgate.hardware"),
+        "hardware": labels.get(tags.HARDWARE),
         "workload": labels.get("slimgate.workload"),
         "metric": run.data.params.get("metric"),
         # Curves and timings of steps have a slash in their names.
         "metrics": {name: value for name, value in sorted(run.data.metrics.items()) if "/" not in name},
     }
+
+
+def in_registry_now(run: dict[str, Any]) -> dict[str, Any]:
+    """A described run with its version's present aliases and decision, which a person may have changed since."""
+    if not run["version"]:
+        return run | {"aliases": []}
+    _, name, number = run["version"].split("/")
+    version = if_exists(MlflowClient().get_model_version, name, number)
+    if version is None:
+        return run | {"aliases": [], "decision": "deleted", "reason": None}
+    standing = {
+        key: version.tags.get(tag, run[key]) for key, tag in {"decision": tags.DECISION, "reason": tags.REASON}.items()
+    }
+    return run | standing | {"aliases": sorted(version.aliases)}
 
 
 def describe_model(name: str) -> dict[str, Any]:
@@ -50,10 +65,16 @@ def describe_model(name: str) -> dict[str, Any]:
             "decision": "broken" if tags.BROKEN in version.tags else version.tags.get(tags.DECISION),
             "reason": version.tags.get(tags.BROKEN) or version.tags.get(tags.REASON),
             "run": version.run_id,
+            "scores": _scores_of(version),
         }
         for version in versions_of(name)
     ]
     return {"name": name, "aliases": current, "versions": versions, "history": [dict(x) for x in aliases.history()]}
+
+
+def _scores_of(version: ModelVersion) -> list[dict[str, Any]]:
+    """Its verdict and its checks on new data, oldest first."""
+    return [json.loads(version.tags[key]) for key in sorted(version.tags) if key.startswith(tags.SCORE)]
 
 
 def find_run(reference: str) -> Run:

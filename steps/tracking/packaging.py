@@ -60,8 +60,9 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         identity.flavors["onnx"]["provider_options"] = _served_options(report)
     identity.save(folder / "MLmodel")
     # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
-    shipped.save(folder, report.history)
-    save_report(folder, report)
+    shipped.save(folder, report.history, report.origin)
+    # A version goes to servers, so it holds none of the user's samples. The run's own report has them.
+    save_report(folder, report.model_copy(update={"disagreements": []}))
     (folder / _RECIPE).write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
 
 

@@ -39,16 +39,23 @@ def get_version(name: str, number: int) -> ModelVersion:
     return version
 
 
+def champion_of(name: str) -> ModelVersion | None:
+    model = if_exists(MlflowClient().get_registered_model, name)
+    number = model.aliases.get(tags.CHAMPION) if model else None
+    return get_version(name, int(number)) if number else None
+
+
 def versions_of(name: str, tag: str | None = None, value: str = "") -> list[ModelVersion]:
     """Oldest first."""
     wanted = f"name = {name!r}" + (f" AND tags.`{tag}` = '{value}'" if tag else "")
     return sorted(every(MlflowClient().search_model_versions, wanted), key=lambda version: int(version.version))
 
 
-def our_runs(experiment: str | None = None) -> Iterator[Run]:
-    """Newest first."""
+def our_runs(experiment: str | None = None, also: str = "") -> Iterator[Run]:
+    """Newest first. `also` is a further filter."""
     client = MlflowClient()
     ids = [found.experiment_id for found in every(client.search_experiments) if experiment in (None, found.name)]
     if experiment and not ids:
         raise InputError(f"There is no experiment {experiment}.")
-    return every(client.search_runs, ids, f"tags.`{tags.KIND}` LIKE '%'", max_results=200) if ids else iter(())
+    wanted = f"tags.`{tags.KIND}` LIKE '%'" + (f" AND {also}" if also else "")
+    return every(client.search_runs, ids, wanted, max_results=200) if ids else iter(())

@@ -94,9 +94,13 @@ def run_name(recipe: Recipe, remark: str = "") -> str:
     return " ".join(filter(None, [remark, *asked, recipe.precision, Path(recipe.model.id).name]))
 
 
+def recipe_parameters(recipe: Recipe) -> dict[str, str]:
+    return {key: str(value)[:_PARAMETER_LENGTH] for key, value in flatten(recipe.model_dump()).items()}
+
+
 def log_recipe(run_id: str, recipe: Recipe) -> None:
-    client, values = MlflowClient(), flatten(recipe.model_dump())
-    client.log_batch(run_id, params=[Param(key, str(value)[:_PARAMETER_LENGTH]) for key, value in values.items()])
+    client = MlflowClient()
+    client.log_batch(run_id, params=[Param(key, value) for key, value in recipe_parameters(recipe).items()])
     client.log_dict(run_id, recipe.model_dump(mode="json"), "recipe.yaml")
 
 

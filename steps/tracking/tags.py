@@ -7,10 +7,13 @@ KIND = "slimgate.kind"  # `run`, `sweep` or `explore`.
 RUN_KEY = "slimgate.run"  # Also the name of the ZenML run.
 VERSION = "slimgate.version"
 ERROR = "slimgate.error"
+START = "slimgate.start"  # The route that it took, and the version that it kept or was offered.
 
 # Of runs and versions.
 TEACHER = "slimgate.teacher_sha256"
 DATA_PATH, DATA = "slimgate.data", "slimgate.data_sha256"
+REPORTING_SETS = "slimgate.reporting_sets_sha256"
+CODE, LIBRARIES, HARDWARE = "slimgate.code_sha256", "slimgate.libraries_sha256", "slimgate.hardware"
 VERDICT = "slimgate.verdict"
 DECISION = "slimgate.decision"
 REASON = "slimgate.reason"
@@ -23,6 +26,7 @@ DATA_RULES = "slimgate.data_rules"  # Absent where the first release hashed the 
 RIVAL = "slimgate.rival"  # The champion at the time of the decision.
 CONTEST = "slimgate.contest"
 BROKEN = "slimgate.broken"
+SCORE = "slimgate.score."  # Followed by the time.
 
 # Of registered models, followed by a number.
 HISTORY = "slimgate.history."

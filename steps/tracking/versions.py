@@ -23,17 +23,19 @@ from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.models.bundle import Bundle, Stored
+from slimgate.core.pruning.known import FINDINGS, Findings
 from slimgate.core.reports.output import read_report
 from slimgate.core.reports.report import Report
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.steps.faults import explain_outage, without_credentials
-from slimgate.steps.tracking import tags
+from slimgate.steps.tracking import scores, tags
 from slimgate.steps.tracking.lock import create_model, registry_lock
 from slimgate.steps.tracking.packaging import read_policy, save_package
 from slimgate.steps.tracking.queries import versions_of
 
 _NOT_FOUND = re.compile(r"No such (artifact|file)|404 Client Error|RESOURCE_DOES_NOT_EXIST")
 _FIRST_KEYS = yaml.safe_load(Path(__file__).with_name("first_keys.yaml").read_bytes())
+_OF_THE_RUN = {"steps", "step_seconds", "origin", "start"}  # These differ between two runs with the same result.
 _NOT_INPUTS: dict[str, Any] = {"model": {"id"}, "data": {"path", "workers"}} | dict.fromkeys(
     ("benchmark", "tracking", "promotion"), True
 )
@@ -49,20 +51,29 @@ def model_name(recipe: Recipe) -> str:
     return re.sub(r"[^\w.-]+", "-", f"{Path(recipe.model.id).name}-{Path(recipe.data.path).name}")
 
 
-def register(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Recipe, lineage: dict[str, str]) -> int:
+def register(
+    run_id: str,
+    name: str,
+    shipped: Bundle,
+    report: Report,
+    recipe: Recipe,
+    lineage: dict[str, str],
+    findings: Findings | None = None,
+) -> int:
     """A result that is registered already, and intact, gets no second version."""
     client, bundle = MlflowClient(), hash_bundle(shipped)
-    result = hash_parts([bundle, report.model_dump_json()])
+    result = hash_parts([bundle, report.model_dump_json(exclude=_OF_THE_RUN)])
 
     def same() -> list[ModelVersion]:
         return [found for found in versions_of(name, tags.RESULT, result) if tags.BROKEN not in found.tags]
 
     version = next(filter(is_intact, same()), None)
     if version is None:
-        model_id = _upload(run_id, name, shipped, report, recipe)
+        model_id = _upload(run_id, name, shipped, report, recipe, findings)
         create_model(name)
         inputs = hash_inputs(lineage[tags.TEACHER], lineage[tags.DATA], recipe)
         labels = lineage | {tags.RESULT: result, tags.BUNDLE: bundle, tags.INPUTS: inputs, tags.DATA_RULES: "2"}
+        labels |= scores.as_tag(scores.score_of(report, lineage, report.broken_limits(recipe.promotion)))
         with registry_lock(name):
             version = next(iter(same()), None) or client.create_model_version(
                 name, f"models:/{model_id}", run_id, labels, description=_describe(report), model_id=model_id
@@ -75,12 +86,12 @@ def register(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Re
 def downloaded(version: ModelVersion) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            path = Path(mlflow.artifacts.download_artifacts(_uri(version), dst_path=folder))
+            path = Path(mlflow.artifacts.download_artifacts(uri_of(version), dst_path=folder))
         except (MlflowException, OSError) as error:
             # A transfer that fails says nothing about the version.
             if _NOT_FOUND.search(str(error)):
-                raise BrokenVersion(f"{_uri(version)} does not work: its files are gone.") from error
-            raise Fault(f"Cannot download {_uri(version)}: {without_credentials(str(error))}") from error
+                raise BrokenVersion(f"{uri_of(version)} does not work: its files are gone.") from error
+            raise Fault(f"Cannot download {uri_of(version)}: {without_credentials(str(error))}") from error
         with _blaming(version):
             # Not the report: a version serves, is contested and is returned to without it.
             if tags.BUNDLE in version.tags:
@@ -97,7 +108,7 @@ def proven(version: ModelVersion, on_its_provider: bool = True) -> Iterator[Path
         with _blaming(version):
             runtime = Model.load(folder).flavors.get("onnx", {}).get("runtime")
         if runtime == "openvino" and not find_runtime(runtime).is_installed():
-            raise Fault(f"{_uri(version)} is for OpenVINO, so it needs slimgate's `openvino` extra here.")
+            raise Fault(f"{uri_of(version)} is for OpenVINO, so it needs slimgate's `openvino` extra here.")
         with _blaming(version):
             model = mlflow.pyfunc.load_model(str(folder))
             _predict(model, ours)
@@ -105,7 +116,7 @@ def proven(version: ModelVersion, on_its_provider: bool = True) -> Iterator[Path
         if ours and on_its_provider:
             declared = model.metadata.flavors["onnx"]["providers"][0]
             if declared != model.get_raw_model().get_providers()[0]:
-                raise Fault(f"{_uri(version)} is for {declared}, so only a machine that has it can vouch for it.")
+                raise Fault(f"{uri_of(version)} is for {declared}, so only a machine that has it can vouch for it.")
         del model
         yield folder
 
@@ -127,7 +138,7 @@ def _blaming(version: ModelVersion) -> Iterator[None]:
     except Exception as error:
         if explain_outage(error):
             raise
-        raise BrokenVersion(f"{_uri(version)} does not work: {str(error).rstrip('.')}.") from error
+        raise BrokenVersion(f"{uri_of(version)} does not work: {str(error).rstrip('.')}.") from error
 
 
 def is_intact(version: ModelVersion) -> bool:
@@ -142,7 +153,7 @@ def is_intact(version: ModelVersion) -> bool:
         return False
 
 
-def _upload(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Recipe) -> str:
+def _upload(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Recipe, findings: Findings | None) -> str:
     client = MlflowClient()
     experiment_id = client.get_run(run_id).info.experiment_id
     # MLflow takes no dots in the name of a logged model.
@@ -150,6 +161,8 @@ def _upload(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Rec
     with tempfile.TemporaryDirectory() as folder:
         identity = Model(artifact_path=logged.artifact_location, run_id=run_id, model_id=logged.model_id)
         save_package(Path(folder, "model"), shipped, report, recipe, identity)
+        if findings:
+            Path(folder, "model", FINDINGS).write_text(findings.model_dump_json(), encoding="utf-8")
         client.log_model_artifacts(logged.model_id, f"{folder}/model")
     client.finalize_logged_model(logged.model_id, "READY")
     return str(logged.model_id)
@@ -159,7 +172,7 @@ def _describe(report: Report) -> str:
     return f"{report.speedup:.2f}× in {report.precision}, {report.student.median_ms:.3g} ms, {report.quality}"
 
 
-def _uri(version: ModelVersion) -> str:
+def uri_of(version: ModelVersion) -> str:
     return f"models:/{version.name}/{version.version}"
 
 

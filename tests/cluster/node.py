@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from slimgate.pipelines.cluster.placement import GPU, POD_COMMAND
+from slimgate.pipelines.cluster.deployment import GPU
+from slimgate.pipelines.cluster.placement import POD_COMMAND
 from tests.cluster import image
 from tests.cluster.api import CORE
 from tests.cluster.servers import EVERYWHERE, end

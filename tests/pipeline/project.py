@@ -19,7 +19,7 @@ from tests.processes import Launcher
 from tests.support import ARCHITECTURES, BRIEF, write_images
 
 SLIMGATE = str(Path(sys.executable).with_name("slimgate"))
-NEVER_CACHED = {"fingerprint", "publish", "promote"}
+NEVER_CACHED = {"fingerprint", "check_champion", "publish", "promote"}
 FROM_FINETUNE = {"kd_finetune", "export_onnx", "benchmark", "evaluate", "pick_best"}
 WIDE_MARGIN = {"probes.margin": 0.3}  # So that no machine's noise misses the target.
 LAUNCHER = Launcher()

@@ -130,7 +130,8 @@ def test_changing_a_reporting_image_runs_only_the_evaluation(project, tmp_path):
 
     copy = shutil.copytree(project.folder / "data", tmp_path / "data")
     Image.new("RGB", (40, 32)).save(copy / index_data(DataConfig(path=str(copy)))[2].samples[0].name)
-    assert ran(project.run(**{"data.path": str(copy)})) == {"load_teacher", "evaluate", "pick_best"}
+    report = project.run(**{"data.path": str(copy), "promotion.search": "from_scratch"})
+    assert ran(report) == {"load_teacher", "evaluate", "pick_best"}
 
 
 @pytest.mark.slow

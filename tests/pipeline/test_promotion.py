@@ -19,6 +19,7 @@ from slimgate.core.runtimes.export import export_onnx
 from slimgate.pipelines.workspace import Workspace
 from slimgate.steps.tracking import lock, promotion
 from slimgate.steps.tracking.aliases import Aliases
+from slimgate.steps.tracking.listing import find_run
 from slimgate.steps.tracking.versions import BrokenVersion
 from tests.machine import Machine
 from tests.pipeline.registry import decide, submit
@@ -177,13 +178,26 @@ def test_manual_mode_waits_for_approval(model):
     assert model.aliases == {"pending": 2, "champion": 3}
 
 
-def test_rollback_walks_back_and_the_next_run_does_not_undo_it(model):
+def test_rollback_walks_back_and_the_next_run_does_not_undo_it(model, cli, workspace):
     for classes in (1, 2, 3):
         model.run(reader(classes))
     assert model.cli("rollback", "--reason", "complaints") == (
         0,
         f"Version 2 is the champion of {model.name}, in place of version 3.\n",
     )
+    listed = json.loads(model.cli("models", "--json")[1])["versions"]
+    assert [(x["decision"], x["reason"]) for x in listed[1:]] == [
+        ("restored", "version 3 was rolled back"),
+        ("rolled back", "complaints"),
+    ]
+    pair = (f"models:/{model.name}/2", f"models:/{model.name}/3")
+    for version in pair:
+        MlflowClient().set_tag(find_run(version).info.run_id, "slimgate.version", version)
+    compared = json.loads(cli("compare", *pair, "--json", "--workspace", workspace.root)[1])
+    assert [(compared[x]["decision"], compared[x]["aliases"]) for x in "ab"] == [
+        ("restored", ["champion"]),
+        ("rolled back", []),
+    ]
     # The same result, and the same model with new timings.
     for outcome in (model.run(reader(3)), model.run(reader(3), speedup=2.2)):
         assert (outcome.champion, outcome.reason) == (2, "a person took this model out of service, as version 3")
