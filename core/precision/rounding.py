@@ -36,6 +36,13 @@ def round_with_feedback(weight: torch.Tensor, inputs: Moments, levels: int) -> t
     return rounded.reshape(weight.movedim(1, 0).shape).movedim(0, 1).contiguous() * step
 
 
+def mean_error(error: torch.Tensor, inputs: Moments) -> torch.Tensor:
+    """What this error in a layer's weights takes from each of its outputs on average, which its bias can give back."""
+    by_channel = error.reshape(*error.shape[:2], -1).sum(2)
+    means = inputs.mean().reshape(-1, by_channel.shape[1], 1)  # One column for each group of channels.
+    return (by_channel.unflatten(0, (len(means), -1)) @ means).flatten()
+
+
 class Feedback:
     """Optimal Brain Quantization in a fixed order (Frantar et al., 2022), across the input channels."""
 

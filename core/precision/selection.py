@@ -40,6 +40,8 @@ def choose_precision(
         log.info("The teacher meets the target as it is, so it stays in fp32.")
         return frontier.full
 
+    price = bench.price if teacher.structure.sites else bench.price_of_smaller_images()
+
     def is_usable(candidate: Candidate) -> bool:
         return is_gain(candidate.speedup) and (not is_free or candidate.keeps_limit(target))
 
@@ -49,7 +51,7 @@ def choose_precision(
         scores = candidate.scores
         # Where no price fits the divergence, the task's own metric must show a loss.
         is_harmless = scores.is_negligible if teacher.spec.task.has_usual_divergence else scores.may_be_negligible
-        return math.log2(useful) - (0.0 if is_harmless else scores.kl / bench.price)
+        return math.log2(useful) - (0.0 if is_harmless else scores.kl / price)
 
     usable = list(filter(is_usable, frontier.candidates))
     last_of_each = {candidate.precision.name: candidate for candidate in frontier.candidates}

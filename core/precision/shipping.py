@@ -14,7 +14,8 @@ from slimgate.core.measure.innovations import measure_inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.precision.blockwise import round_blockwise
-from slimgate.core.precision.rounding import round_weight, round_with_feedback
+from slimgate.core.precision.graph_rounding import round_graph
+from slimgate.core.precision.rounding import mean_error, round_weight, round_with_feedback
 from slimgate.core.runtimes.even_inputs import channel_scales, layers_to_even, with_even_inputs
 from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx, for_users
 from slimgate.core.runtimes.grids import Grid
@@ -28,7 +29,8 @@ def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig
     source, calibration = bundle, []
     if plan.name == "int8" and not plan.packs:
         calibration = calibration_inputs(feed, config)
-        source = round_weights(bundle, plan, calibration, feed)
+        is_graph = bundle.spec.architecture.is_graph
+        source = round_graph(bundle, plan, calibration) if is_graph else round_weights(bundle, plan, calibration, feed)
     exported = export_onnx(source, plan.tuning, exporter)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
     # In w8 the nearest values are as good.
@@ -71,9 +73,7 @@ def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inp
         rounded /= scales.get(name, 1)
         # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
         if layer.bias is not None or name in folded:
-            error = (weight - rounded).reshape(*weight.shape[:2], -1).sum(2)
-            means = moments.mean().reshape(-1, error.shape[1], 1)  # One column for each group of channels.
-            shift = (error.unflatten(0, (len(means), -1)) @ means).flatten()
+            shift = mean_error(weight - rounded, moments)
             layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
         weight.copy_(rounded)
     return with_even_inputs(bundle.with_model(model), {name: scale.cpu() for name, scale in scales.items()})

@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
-from slimgate.core.base.errors import InputError
+from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import TrainingData
+from slimgate.core.data.images import Preprocessing
 from slimgate.core.measure.evaluation import Judge, open_predictor
 from slimgate.core.measure.frontier import LEAST_GAIN, Candidate, Frontier, is_gain
 from slimgate.core.measure.timer import Comparison, export_for_timing, time_against
@@ -27,9 +28,11 @@ from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.tables import large_tables, round_tables
+from slimgate.core.structure.form import Form
 from slimgate.core.structure.layers import weighted_layers, wide_head
 
 _TIMED_PAIRS = 30
+_TRIED_SIDE = 6 / 7  # Of an image, which makes 192 px of 224.
 _TABLE_SAMPLES, _FREE_OF_COST = 16, 5e-4  # The second is a divergence, a tenth of one that is negligible.
 _SMALL_DAMAGE = 0.2  # In doublings of speed. So little is not worth a search for sensitive layers.
 
@@ -199,6 +202,19 @@ class Bench:
         while count < len(ranked):
             yield plan.model_copy(update={"float_layers": ranked[:count]})
             count *= 2
+
+    def price_of_smaller_images(self) -> float:
+        """What a doubling of speed costs a teacher that cannot be pruned. Without images, nothing can buy one."""
+        images = self._teacher.spec.preprocessing
+        if not isinstance(images, Preprocessing):
+            return math.inf
+        size = round(_TRIED_SIDE * images.image_size)
+        try:
+            damage, _ = self.judge.distance(self._teacher.formed(Form(image_size=size)).working_copy(self.feed.device))
+        except Exception as error:  # The model's own code may raise anything.
+            log.info("The model does not run at %d px (%s).", size, first_line(error)[:120])
+            return math.inf
+        return max(damage, _FREE_OF_COST) / math.log2((images.image_size / size) ** 2)
 
     def draft_speedup(self, plan: PrecisionPlan) -> float:
         return self.time_draft(plan).speedup

@@ -10,11 +10,13 @@ from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
 from slimgate.core.measure.benchmark import Performance
+from slimgate.core.measure.frontier import name_candidate
 from slimgate.core.measure.throughput import Throughput
 from slimgate.core.models.bundle import Origin, State, Transformation
 from slimgate.core.models.scores import ClassLoss, Disagreement, FurtherScore, Quality
 from slimgate.core.reports.contest import Promotion, drop_limit
 from slimgate.core.reports.start import Start
+from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution
 from slimgate.core.structure.form import Form
 
@@ -150,6 +152,11 @@ class Report(Record):
         if student.own_score is not None:
             return f"{self.metric} {student.own_score:.1f}"
         return f"agreement {self.agreement:.1%}" if student.accuracy is None else f"top-1 {student.accuracy:.1%}"
+
+    @property
+    def precision_alone(self) -> str:
+        """The name of the model that `precision_speedup` is of."""
+        return name_candidate(PrecisionPlan(name=self.precision, float_layers=self.float_layers), Form())
 
     @property
     def drop_in_words(self) -> str:

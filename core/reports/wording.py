@@ -42,7 +42,7 @@ def missing_levers(shipped: Bundle) -> str | None:
     if shipped.spec.architecture.is_graph:
         return (
             "The teacher is an ONNX file, which cannot be trained. The PyTorch model that it was made of would also "
-            "allow pruning, low-rank layers, merged tokens, error-corrected rounding and distillation."
+            "allow pruning, low-rank layers, merged tokens and distillation."
         )
     if not shipped.spec.structure.sites:
         return "No part of this teacher can be pruned; `slimgate inspect` says why."

@@ -24,7 +24,7 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     low, high = report.speedup_interval
     print(f"Speed-up: {report.speedup:.2f}× (95% interval {low:.2f} to {high:.2f}) on {report.workload}")
     if report.precision_speedup is not None:
-        print(f"          {report.precision} alone gives {report.precision_speedup:.2f}×")
+        print(f"          {report.precision_alone} gives {report.precision_speedup:.2f}×")
     print(f"Drop:     {report.drop_in_words} on {report.samples:,} samples")
     for line in report.further_in_words():
         print(f"          {line}")

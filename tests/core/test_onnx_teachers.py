@@ -14,8 +14,9 @@ from slimgate.core import InputError, compress, load
 from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.models.effort import count_macs, count_work
 from slimgate.core.models.feed import Feed
+from slimgate.core.precision.graph_rounding import round_graph
 from slimgate.core.precision.graph_sensitivity import rank_graph_layers
-from slimgate.core.precision.shipping import ship
+from slimgate.core.precision.shipping import round_weights, ship
 from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.run.recheck import benchmark_stored
 from slimgate.core.runtimes.export import export_onnx
@@ -135,6 +136,19 @@ def test_the_layer_that_rounding_ruins_is_found_and_spared(images, tmp_path):
         ).max()
 
     assert error(["2"]) < 0.1 < error([])
+
+
+def test_a_graph_is_rounded_as_its_pytorch_model_is(images, tmp_path):
+    original, plan = make_teacher(), PrecisionPlan(name="int8", levels=7)
+    teacher, _, data, _ = open_run(export(original.model, tmp_path / "model.onnx"), images, **IMAGES)
+    feed = Feed(data, teacher)
+    calibration = list(feed.inputs("calibration", 64))
+    inputs = feed.batch("test", 0, 16).inputs
+    nearest = round_weights(original, plan.model_copy(update={"static": True}), calibration, feed).model(*inputs)
+    corrected = round_weights(original, plan, calibration, feed).model(*inputs)
+    assert (round_graph(teacher, plan, calibration).model(*inputs) - corrected).norm() < 0.1 * (
+        nearest - corrected
+    ).norm()
 
 
 class _MixesItsBatch(nn.Module):

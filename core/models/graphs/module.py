@@ -24,7 +24,7 @@ from slimgate.core.models.graphs.roles import LOGITS, PIXELS, Roles, sizes_of
 
 PLACEHOLDER = "Graph"  # The operator that stands for the graph in a traced wrapper.
 DOMAIN = "slimgate"
-_SESSIONS: LRUCache[tuple[str, int], Any] = LRUCache(1)
+_SESSIONS: LRUCache[tuple[str, int], Any] = LRUCache(2)  # Of the teacher, and of its rounded copy.
 _Arrays = dict[str, np.ndarray]
 
 
@@ -32,6 +32,7 @@ _Arrays = dict[str, np.ndarray]
 class _Facts:
     """What is read from the graph once. Copies of the module share it."""
 
+    content: bytes  # As a tensor it could not be read while a trace is recorded.
     digest: str
     roles: Roles
     input_types: dict[str, np.dtype]  # By role.
@@ -77,10 +78,14 @@ class GraphModel(nn.Module):
         self._calls: list[_Arrays] | None = None
 
     def take(self, model: onnx.ModelProto) -> None:
-        self.content = torch.frombuffer(bytearray(model.SerializeToString()), dtype=torch.uint8)
-        self._read_facts()
+        """Its first graph, of which all logits stay."""
+        self.replace_graph(model)
         if LOGITS in self.facts.roles.outputs and len(self.facts.output_sizes) == 1:
             self.head.weight = nn.Parameter(torch.arange(float(self.facts.output_sizes[0][-1] or 1)))
+
+    def replace_graph(self, model: onnx.ModelProto) -> None:
+        self.content = torch.frombuffer(bytearray(model.SerializeToString()), dtype=torch.uint8)
+        self._read_facts()
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         self.content = state[f"{prefix}content"].clone()
@@ -89,12 +94,13 @@ class GraphModel(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
     def _read_facts(self) -> None:
-        model = self.proto()
+        model = onnx.load_from_string(content := self.content.numpy().tobytes())
         roles = Roles.model_validate_json(next(x.value for x in model.metadata_props if x.key == ROLES_KEY))
         tensors = {tensor.name: tensor for tensor in (*model.graph.input, *model.graph.output)}
         types = {role: tensors[name].type.tensor_type.elem_type for role, name in roles.inputs.items()}
         self.facts = _Facts(
-            digest=hash_parts([self.content.numpy().data]),
+            content=content,
+            digest=hash_parts([content]),
             roles=roles,
             input_types={role: onnx.helper.tensor_dtype_to_np_dtype(kind) for role, kind in types.items()},
             output_sizes=[sizes_of(tensors[name]) for name in roles.outputs.values()],
@@ -102,7 +108,7 @@ class GraphModel(nn.Module):
         )
 
     def proto(self) -> onnx.ModelProto:
-        return onnx.load_from_string(self.content.cpu().numpy().tobytes())
+        return onnx.load_from_string(self.facts.content)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -130,7 +136,7 @@ class GraphModel(nn.Module):
             self._calls.append(arrays)
         key = self.facts.digest, torch.get_num_threads()
         if key not in _SESSIONS:
-            _SESSIONS[key] = open_plain_session(self.content.cpu().numpy().tobytes(), key[1])
+            _SESSIONS[key] = open_plain_session(self.facts.content, key[1])
         shapes = ", ".join(str(list(array.shape)) for array in arrays.values())
         refusal = f"the ONNX file does not run on inputs of the shape {shapes}, so export it with dynamic axes"
         try:
