@@ -47,7 +47,7 @@ def _add_stages(recipe: Recipe, stages: list[Stage], looks_at_champion: bool) ->
         stage.keep(STEPS[stage.name](**stage.arguments(recipe, made), **keys, after=previous), made)
         previous = stage.name
         if stage.name == PREPARATIONS[-1]:
-            given = (recipe, source, made.teacher, data, reporting, code, hardware, looks_at_champion)
+            given = (recipe, source, made.teacher, made.untaught, data, reporting, code, hardware, looks_at_champion)
             outputs = check_champion(*given, getattr(made, "sets", None), after=previous)
             (made.outset, made.known, made.data, made.reporting), previous = outputs, "check_champion"
     return made, code, previous

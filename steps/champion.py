@@ -41,6 +41,7 @@ def check_champion(
     recipe: Recipe,
     source: TeacherSource,
     teacher: Bundle,
+    untaught: bool,
     data: TrainingData,
     reporting: Split,
     code: Code,
@@ -57,7 +58,7 @@ def check_champion(
     with step_boundary():
         of_sets = hash_parts(split.digest for _, split, _ in (sets.sets if sets else ()))
         lineage = lineage_of(recipe, source, data, reporting, code, hardware) | {tags.REPORTING_SETS: of_sets}
-        now = Situation(recipe, teacher, data, reporting, sets, lineage)
+        now = Situation(recipe, teacher, data, reporting, sets, lineage, untaught)
         decision = decide(now) if looks else Decision(Start())
     outset = Outset(
         start=decision.start if looks else None,

@@ -34,6 +34,8 @@ from slimgate.steps.tracking.packaging import read_interface
 from slimgate.steps.tracking.queries import champion_of
 from slimgate.steps.tracking.versions import BrokenVersion, downloaded, hash_inputs, model_name, uri_of
 
+_OF_A_TIMING = (tags.MACHINE, tags.CODE, tags.LIBRARIES)  # A timing holds while these stay.
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -52,6 +54,7 @@ class Situation:
     reporting: Split
     sets: ReportingSets | None
     lineage: dict[str, str]
+    is_trained_here: bool  # Whether this run has trained the teacher, as it does one that gets a new head.
 
     @cached_property
     def teacher_weights(self) -> str:
@@ -92,7 +95,7 @@ def decide(now: Situation) -> Decision:
 
 def _is_made_of_these(version: ModelVersion, now: Situation) -> bool:
     """Whether a run that may keep its champion has nothing new to show this one."""
-    same = (tags.TEACHER, tags.DATA, tags.REPORTING_SETS, tags.HARDWARE, tags.CODE, tags.LIBRARIES)
+    same = (tags.SOURCE, tags.DATA, tags.REPORTING_SETS, *_OF_A_TIMING)
     is_same = all(version.tags.get(name) == now.lineage[name] for name in same)
     return is_same and _has_this_recipe(version, now.recipe) and now.recipe.promotion.search == "auto"
 
@@ -136,8 +139,7 @@ class _Champion:
         if objection:
             log.info("The champion, %s, %s.", self._uri, objection)
             start = start.model_copy(update={"why": f"The champion, {self._uri}, {objection}."})
-        # New code may find a better model than the old could.
-        if not is_same_recipe or changes.CODE in changed or recipe.promotion.search == "from_scratch":
+        if not is_same_recipe or recipe.promotion.search == "from_scratch":
             return Decision(start)
         return self.as_start_of_search(start)
 
@@ -158,14 +160,13 @@ class _Champion:
         unseen = without_seen(now.reporting, self._model.seen)
         if not unseen.samples:
             return None, None, "was made with every sample of this reporting split"
+        if not self._model.seen:
+            log.warning("The champion has no record of the samples that it was made with, so none of them is left out.")
         log.info("Scoring the champion, %s, on the new data.", self._uri)
         before = self._first_score(own)
-        is_timing_known = now.recipe.workload.lengths == "fixed" and self._shares(
-            tags.HARDWARE, tags.CODE, tags.LIBRARIES
-        )
-        report, drift = rescore(
-            self._model, own, before, now.teacher, now.data, unseen, now.recipe, now.sets, not is_timing_known
-        )
+        is_timing_known = now.recipe.workload.lengths == "fixed" and self._shares(*_OF_A_TIMING)
+        given = (now.teacher, now.data, unseen, now.recipe, now.sets)
+        report, drift = rescore(self._model, own, before, *given, not is_timing_known, now.is_trained_here)
         broken = report.broken_limits(now.recipe.promotion)
         score = scores.score_of(report, now.lineage, broken, drift)
         scores.record(self._version, score)
@@ -178,14 +179,14 @@ class _Champion:
 
     def _first_score(self, own: Report) -> Score | None:
         """Beside this teacher. Later scores would let a slow drift pass."""
-        if self._shares(tags.TEACHER):
+        if self._shares(tags.SOURCE if tags.SOURCE in self._version.tags else tags.TEACHER):
             return scores.score_of(own, self._version.tags, [])
-        teacher = self._now.lineage[tags.TEACHER]
+        teacher = scores.teacher_of(self._now.lineage)
         return next((score for score in scores.scores_of(self._version) if score.teacher_sha256 == teacher), None)
 
     def as_start_of_search(self, start: Start) -> Decision:
         now, findings = self._now, self._findings()
-        if not (findings and self._shares(tags.HARDWARE) and findings.teacher_layout == hash_layout(now.teacher)):
+        if not (findings and self._shares(*_OF_A_TIMING) and findings.teacher_layout == hash_layout(now.teacher)):
             return Decision(start)
         recipe, student = now.recipe, None
         if not recipe.target.limits_latency:  # Then the speed to aim at is found anew.

@@ -35,9 +35,12 @@ class Divergences:
     def __init__(self, spec: ModelSpec, reader: Reader) -> None:
         self._spec, self._task, self._reader = spec, spec.task, reader
         self._all: list[float] = []
+        self._of_batches: list[tuple[float, int]] = []  # Each with its number of rows.
         self._largest: list[_Found] = []  # A heap.
 
     def add(self, indices: list[int], batch: Batch, student: torch.Tensor, teacher: torch.Tensor) -> None:
+        if len(teacher):
+            self._of_batches.append((float(self._task.divergence(student, teacher, 1.0)), len(teacher)))
         counts = _rows_of_each(batch.inputs, len(teacher))
         for place, (ours, theirs) in enumerate(zip(student.split(counts), teacher.split(counts), strict=True)):
             if not len(theirs) or not ours.isfinite().all():  # The scoring itself refuses the second.
@@ -53,7 +56,8 @@ class Divergences:
 
     @property
     def mean(self) -> float:
-        return statistics.fmean(self._all or [0.0])
+        """Taken over batches, as a task's own scoring takes it. That of a module is no plain mean over samples."""
+        return statistics.fmean(*zip(*self._of_batches, strict=True)) if self._of_batches else 0.0
 
     @property
     def standard_error(self) -> float | None:

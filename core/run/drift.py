@@ -1,5 +1,6 @@
 """Score a stored model on data that it has not seen, and tell whether it still does as it did."""
 
+import math
 from typing import NamedTuple
 
 from slimgate.core.config.recipe import Recipe
@@ -37,10 +38,12 @@ def rescore(
     recipe: Recipe,
     sets: ReportingSets | None,
     times_again: bool,
+    has_new_teacher: bool = False,
 ) -> Rescored:
     """`unseen` is the reporting split without the samples that shaped the model.
 
-    `before` is its first score beside this teacher. Without one, no drift can be seen.
+    `before` is its first score beside this teacher. Without one, no drift can be seen. A teacher that the run
+    has trained anew on the new data differs from the last in any case, so then only the labels can show drift.
     """
     workload, timing = recipe.workload, None
     served = (workload.device, workload.runtime, workload.batch_size)
@@ -55,8 +58,10 @@ def rescore(
     if before is None:
         return Rescored(new, None)
 
+    drift = _why_worse(new, before, drop_limit(report.target, recipe.promotion))
+    if drift or has_new_teacher:
+        return Rescored(new, drift)
     drift = _why_further("on the reporting split", evaluation.kl, evaluation.kl_error, before.kl)
-    drift = drift or _why_worse(new, before, drop_limit(report.target, recipe.promotion))
     # A reporting split in a file of its own stays as it is while the training data moves on.
     fresh = unseen_part(data.train, model.seen)
     if not drift and model.seen and len(fresh.samples) >= _FEWEST_NEW:
@@ -76,6 +81,11 @@ def _why_further(where: str, kl: float, error: float | None, before: float) -> s
 def _why_worse(report: Report, before: Score, limit: float) -> str | None:
     """The data may move away from student and teacher alike, which no drop between the two shows."""
     score = report.student.score
-    if score is None or before.student is None or report.metric != before.metric or before.student - score <= limit:
+    if score is None or before.student is None or report.metric != before.metric:
+        return None
+    # Any metric is taken to be as noisy as an accuracy of that height.
+    share = min(max(score / 100, 0.0), 1.0)
+    noise = 100 * math.sqrt(share * (1 - share) / max(1, report.samples))
+    if before.student - score <= limit + _STANDARD_ERRORS * noise:
         return None
     return f"its {report.metric} has fallen from {before.student:.1f} to {score:.1f}"

@@ -94,8 +94,14 @@ def as_tensors(data: Any, types: Mapping[str, np.dtype]) -> dict[str, np.ndarray
     named = data if isinstance(data, Mapping) else {next(iter(types)): data}
     if named.keys() != types.keys():
         raise BadRequest(f"This model takes the tensors {', '.join(types)}, and was sent {', '.join(map(str, named))}.")
+    return {name: _as_tensor(name, named[name], kind) for name, kind in types.items()}
+
+
+def _as_tensor(name: str, lists: Any, kind: np.dtype) -> np.ndarray:
     try:
-        # With no type given, NumPy shows a null or a text, which a cast would turn into a number.
-        return {name: np.array(named[name]).astype(kind, casting="same_kind") for name, kind in types.items()}
-    except (TypeError, ValueError) as error:
-        raise BadRequest(f"The tensors must be evenly nested lists of numbers: {error}") from error
+        given = np.array(lists)  # With no type named, a null or a text shows, which a cast would make a number of.
+    except ValueError as error:
+        raise BadRequest(f"{name} must be evenly nested lists.") from error
+    if given.dtype.kind not in "biuf" or (kind.kind != "f" and (given.astype(kind) != given).any()):
+        raise BadRequest(f"{name} must hold only numbers of the type {kind}.")
+    return given.astype(kind)

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping
 
+from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from slimgate.core.config.recipe import Recipe
 from slimgate.core.reports.start import Start
 from slimgate.steps.tracking import tags
-from slimgate.steps.tracking.queries import our_runs
+from slimgate.steps.tracking.queries import champion_of, if_exists, our_runs
 from slimgate.steps.tracking.runs import recipe_parameters
 
 DATA, TEACHER, RECIPE, CODE, HARDWARE = "data", "teacher", "recipe", "code", "hardware"
@@ -19,11 +20,15 @@ _KEYS_NAMED = 4
 
 
 def last_run(name: str) -> Run | None:
-    """The latest that came as far as the registry. Those of a sweep, which promote nothing, do not count."""
+    """The latest that came as far as the registry. One of a sweep counts only as the origin of a first champion."""
     prefix = f"models:/{name}/"
     # In LIKE, an underscore of the name stands for any character.
     found = our_runs(also=f"tags.`{tags.VERSION}` LIKE '{prefix}%' AND params.`promotion.mode` != 'off'")
-    return next((run for run in found if run.data.tags[tags.VERSION].startswith(prefix)), None)
+    if last := next((run for run in found if run.data.tags[tags.VERSION].startswith(prefix)), None):
+        return last
+    champion = champion_of(name)
+    is_ours = champion and champion.run_id and tags.BUNDLE in champion.tags
+    return if_exists(MlflowClient().get_run, champion.run_id) if champion and is_ours else None
 
 
 def start_of(run: Run) -> Start:
@@ -39,6 +44,7 @@ def find_changes(last: Run, lineage: Mapping[str, str], recipe: Recipe, samples:
         """A tag that the last run's release did not write shows no change."""
         return any(before.get(name, lineage[name]) != lineage[name] for name in names)
 
+    is_other_code = differs(tags.CODE, tags.LIBRARIES)
     if differs(tags.DATA, tags.REPORTING_SETS):
         splits = last.inputs.dataset_inputs if last.inputs else []
         had = sum(json.loads(split.dataset.profile or "{}").get("num_rows", 0) for split in splits)
@@ -46,13 +52,14 @@ def find_changes(last: Run, lineage: Mapping[str, str], recipe: Recipe, samples:
         changes[DATA] = f"the data has changed{counts}"
     if differs(tags.TEACHER):
         changes[TEACHER] = "the teacher has other weights"
-    is_other_code = differs(tags.CODE, tags.LIBRARIES)
+    elif differs(tags.SOURCE) and not is_other_code:
+        changes[TEACHER] = "the teacher has other settings"
     if keys := _changed_keys(last.data.params, recipe_parameters(recipe), is_other_code):
         more = f" and {len(keys) - _KEYS_NAMED} more" if len(keys) > _KEYS_NAMED else ""
         changes[RECIPE] = f"the recipe has changed ({', '.join(keys[:_KEYS_NAMED])}{more})"
     if is_other_code:
         changes[CODE] = "the code has changed (slimgate, a library or your own module)"
-    if differs(tags.HARDWARE):
+    if differs(tags.HARDWARE, tags.MACHINE):
         changes[HARDWARE] = f"the hardware has changed (it was {before[tags.HARDWARE]})"
     return changes
 

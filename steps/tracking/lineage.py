@@ -18,10 +18,12 @@ def lineage_of(
     return {
         "slimgate.teacher": source.origin.id,
         tags.TEACHER: source.weights_sha256 or "random weights",
+        tags.SOURCE: source.digest,
         tags.DATA_PATH: recipe.data.path,
         tags.DATA: hash_data(data, reporting),
         "slimgate.recipe_sha256": hash_parts([recipe.model_dump_json()]),
         tags.CODE: code.sha256,
         tags.LIBRARIES: hash_parts([json.dumps(code.libraries, sort_keys=True)]),
         tags.HARDWARE: str(hardware),
+        tags.MACHINE: hash_parts([hardware.model_dump_json()]),
     }

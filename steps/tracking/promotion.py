@@ -24,7 +24,7 @@ from slimgate.core.reports.contest import (
 )
 from slimgate.core.reports.output import read_report
 from slimgate.core.runtimes.runtime import find_runtime
-from slimgate.steps.tracking import tags
+from slimgate.steps.tracking import scores, tags
 from slimgate.steps.tracking.aliases import Aliases, withdrawn
 from slimgate.steps.tracking.packaging import read_interface
 from slimgate.steps.tracking.queries import get_version, versions_of
@@ -95,6 +95,8 @@ class _Candidate:
             return "incomparable", f"it cannot be compared with the champion, version {champion}, which {why}", None
         if wins(contest, target, config):
             return "promoted", f"it beats version {champion}: {contest}", contest
+        if scores.breaks_its_limits(rival, self.version.tags[tags.DATA]):
+            return "promoted", f"it keeps the limits, and version {champion} no longer does: {contest}", contest
         return "rejected", f"it is not clearly better than version {champion}: {contest}", contest
 
     def why_to_wait(self) -> str | None:

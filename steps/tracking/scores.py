@@ -23,7 +23,7 @@ def score_of(report: Report, lineage: Mapping[str, str], missed: list[str], drif
 
     return Score(
         when=now(),
-        teacher_sha256=lineage[tags.TEACHER],
+        teacher_sha256=teacher_of(lineage),
         data_sha256=lineage[tags.DATA],
         samples=report.samples,
         metric=report.metric,
@@ -34,6 +34,19 @@ def score_of(report: Report, lineage: Mapping[str, str], missed: list[str], drif
         missed=[miss[:_LONGEST_MISS] for miss in missed[:_MISSES_KEPT]],
         drift=drift,
     )
+
+
+def teacher_of(lineage: Mapping[str, str]) -> str:
+    """An earlier release has hashed only its weights."""
+    return lineage.get(tags.SOURCE, lineage[tags.TEACHER])
+
+
+def breaks_its_limits(champion: ModelVersion, data_sha256: str) -> bool:
+    """By its last check on this data. Its own verdict does not count, as a person may have overruled that."""
+    checks = [
+        score for score in scores_of(champion) if score.data_sha256 == data_sha256 != champion.tags.get(tags.DATA)
+    ]
+    return bool(checks and checks[-1].missed)
 
 
 def as_tag(score: Score) -> dict[str, str]:

@@ -12,6 +12,8 @@ START = "slimgate.start"  # The route that it took, and the version that it kept
 # Of runs and versions.
 TEACHER = "slimgate.teacher_sha256"
 DATA_PATH, DATA = "slimgate.data", "slimgate.data_sha256"
+SOURCE = "slimgate.source_sha256"  # Of the teacher with its settings and its preprocessing.
+MACHINE = "slimgate.hardware_sha256"  # It covers the CPU beside a GPU too.
 REPORTING_SETS = "slimgate.reporting_sets_sha256"
 CODE, LIBRARIES, HARDWARE = "slimgate.code_sha256", "slimgate.libraries_sha256", "slimgate.hardware"
 VERDICT = "slimgate.verdict"

@@ -48,7 +48,9 @@ class BrokenVersion(Fault):
 def model_name(recipe: Recipe) -> str:
     if recipe.tracking.model_name:
         return recipe.tracking.model_name
-    return re.sub(r"[^\w.-]+", "-", f"{Path(recipe.model.id).name}-{Path(recipe.data.path).name}")
+    # The versions of one registered teacher lead to versions of one model.
+    teacher = Path(re.sub(r"^(models:/[^/]+)/\d+$", r"\1", recipe.model.id)).name
+    return re.sub(r"[^\w.-]+", "-", f"{teacher}-{Path(recipe.data.path).name}")
 
 
 def register(

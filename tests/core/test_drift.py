@@ -49,6 +49,8 @@ def test_drift_shows_in_new_training_samples_while_the_test_split_stays(tmp_path
     assert (report.drop, report.samples, report.speedup) == (0, 60, make_report().speedup)
     new = len(unseen_part(data.train, champion.seen).samples)
     assert str(drift).startswith(f"on the {new} new training samples") == has_drifted
+    # Beside a teacher that was trained anew, a greater divergence says nothing of the data.
+    assert rescore(champion, make_report(), AT_FIRST, teacher, data, reporting, RECIPE, None, False, True).drift is None
 
 
 def test_a_fall_of_student_and_teacher_alike_is_drift_and_a_miss_of_speed_stays(images):

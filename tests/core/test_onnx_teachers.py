@@ -179,6 +179,11 @@ def test_a_file_that_is_damaged_quantized_or_without_its_weights_is_refused(imag
     quantize_dynamic(path, tmp_path / "int8.onnx")
     onnx.save(onnx.load(path), tmp_path / "split.onnx", save_as_external_data=True, location="lost", size_threshold=0)
     (tmp_path / "lost").unlink()
+    outside = onnx.load(tmp_path / "split.onnx", load_external_data=False)
+    outside.graph.initializer[0].external_data[0].value = f"../{tmp_path.name}/model.onnx"
+    (tmp_path / "outside.onnx").write_bytes(outside.SerializeToString())
+    with pytest.raises(InputError, match=r"model\.onnx, which must lie beside it"):
+        open_run(tmp_path / "outside.onnx", images, **IMAGES)
     (tmp_path / "text.onnx").write_text("version https://git-lfs")
     for name, cause in {"int8": "quantized", "split": "keeps its weights in lost", "text": "no ONNX file"}.items():
         with pytest.raises(InputError, match=cause):

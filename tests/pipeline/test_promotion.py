@@ -17,13 +17,13 @@ from slimgate.core.data.copies import seen_in
 from slimgate.core.measure.timer import Comparison, time_against
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.pipelines.workspace import Workspace
-from slimgate.steps.tracking import lock, promotion
+from slimgate.steps.tracking import lock, promotion, scores, tags
 from slimgate.steps.tracking.aliases import Aliases
 from slimgate.steps.tracking.listing import find_run
 from slimgate.steps.tracking.versions import BrokenVersion
 from tests.machine import Machine
 from tests.pipeline.registry import decide, submit
-from tests.shipped import colour_reader
+from tests.shipped import colour_reader, make_report
 from tests.support import make_data, make_teacher
 
 reader = functools.cache(colour_reader)
@@ -80,6 +80,15 @@ def test_the_better_model_wins_and_a_loser_says_why(model):
         (1, 3, True),
     ]
     assert "it beats version 1" in model.cli("models")[1]
+
+
+def test_a_champion_that_breaks_its_limit_on_new_data_yields_to_a_slower_model_that_keeps_it(model):
+    model.run(reader(3), data_sha256="old")
+    check = scores.score_of(make_report(), {tags.TEACHER: "first", tags.DATA: "new"}, ["the quality dropped"])
+    scores.record(MlflowClient().get_model_version(model.name, "1"), check.model_copy(update={"when": "2999"}))
+    model.speedup = 0.8
+    assert model.run(reader(3, 1), data_sha256="other").decision == "rejected"
+    assert model.run(reader(3, 2), data_sha256="new").decision == "promoted"
 
 
 def test_an_equal_model_needs_a_clear_gain_in_speed_and_gets_one_try(model):

@@ -18,6 +18,8 @@ from mlflow import MlflowClient
 from prometheus_client.parser import text_string_to_metric_families
 from sentence_transformers import SentenceTransformer
 
+from slimgate.core.serving.bodies import as_tensors
+from slimgate.core.serving.requests import BadRequest
 from slimgate.core.serving.sampling import Sampling
 from slimgate.pipelines.server.app import make_app
 from slimgate.pipelines.server.deployed import Deployed
@@ -123,6 +125,15 @@ def test_nucleus_sampling_draws_as_transformers_does():
     expected = transformers.TopPLogitsWarper(0.8)(None, logits / 0.7).softmax(1)[0]
     drawn = [Sampling(temperature=0.7, top_p=0.8).choose(logits[0].numpy(), rng) for _ in range(4000)]
     np.testing.assert_allclose(np.bincount(drawn, minlength=5) / 4000, expected, atol=0.02)
+
+
+def test_tensors_take_their_files_types_and_lose_no_value_to_them():
+    types = {"pixels": np.dtype(np.uint8), "mask": np.dtype(bool)}
+    tensors = as_tensors([{"pixels": [255, 0], "mask": [1, 0]}], types)
+    assert [(x.dtype, x.tolist()) for x in tensors.values()] == [(np.uint8, [[255, 0]]), (bool, [[True, False]])]
+    for pixels in ([256], [0.5], [None], ["7"], [[1], [1, 2]]):
+        with pytest.raises(BadRequest, match="pixels must"):
+            as_tensors({"pixels": pixels, "mask": [1]}, types)
 
 
 def ask_in_every_form(address, model_folder):

@@ -15,7 +15,9 @@ from slimgate.core import InputError, compress
 from slimgate.core.base.errors import Fault
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.source import locate_teacher
+from slimgate.pipelines import load_recipe
 from slimgate.steps.teachers import find_again
+from slimgate.steps.tracking.versions import model_name
 from tests.core.test_onnx_teachers import IMAGES, PIXELS, export
 from tests.support import ARCHITECTURES, COLOURS
 from tests.tasks import open_run
@@ -131,6 +133,12 @@ def test_no_code_of_a_pickled_model_runs(register, tmp_path):
     source = locate_teacher(ModelConfig(id="models:/teacher/1", architecture="resnet18"))
     assert torch.equal(load_file(source.weights)["weight"], net.weight)
     assert not (tmp_path / "ran").exists()
+
+
+def test_each_version_of_a_teacher_leads_to_the_same_model():
+    ids = ("models:/reviews/3", "models:/reviews/4", "models:/reviews@production")
+    recipes = [load_recipe(None, {"model.id": x, "data.path": "texts.csv", "target.speedup": 2}) for x in ids]
+    assert list(map(model_name, recipes)) == ["reviews-texts.csv"] * 2 + ["reviews-production-texts.csv"]
 
 
 def test_weights_that_change_under_a_run_stop_it(tmp_path, teacher):

@@ -40,12 +40,11 @@ def read_outline(path: Path) -> onnx.ModelProto:
 def files_of(path: Path) -> list[Path]:
     """The graph, and the files beside it that hold its weights."""
     stored = (x for x in read_outline(path).graph.initializer if uses_external_data(x))
-    files = [path, *(path.parent / name for name in sorted({ExternalDataInfo(x).location for x in stored}))]
-    for file in files:
-        if not (
-            file.is_file() and file.absolute().is_relative_to(path.absolute().parent) and ".." not in file.parts[-2:]
-        ):
-            raise InputError(f"{path} keeps its weights in {file.name}, which must lie beside it.")
+    locations = [Path(name) for name in sorted({ExternalDataInfo(x).location for x in stored})]
+    for location in locations:
+        if location.is_absolute() or ".." in location.parts or not (path.parent / location).is_file():
+            raise InputError(f"{path} keeps its weights in {location}, which must lie beside it.")
+    files = [path, *(path.parent / location for location in locations)]
     if sum(file.stat().st_size for file in files) > LARGEST_FILE:
         raise InputError(f"{path} has over 2.1 GB of weights. For such a model, give its PyTorch form.")
     return files
