@@ -82,7 +82,7 @@ def choose_target(frontier: Frontier, profile: LatencyProfile, limits: Target) -
     # The student is pruned in one precision, so what the others gain says nothing of it.
     alike = [x for x in frontier.candidates if x.is_teacher or x.precision.is_like(profile.precision)]
     # The profile knows only narrower layers, and a smaller image may be faster than any of those.
-    reachable = max(1 / profile.floor, *(candidate.speedup for candidate in alike))
+    reachable = max(1 / profile.floor, *(candidate.speedup for candidate in alike if not candidate.plan))
     speedup = min(Frontier(full=frontier.full, candidates=alike).speedup_inside(limits), _SHY_OF_FLOOR * reachable)
     unpruned = [x.speedup for x in frontier.candidates if x.is_unpruned and x.keeps_limit(limits)]
     if speedup < LEAST_GAIN * max([1.0, *unpruned]):

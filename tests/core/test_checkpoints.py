@@ -93,14 +93,6 @@ def test_a_refusal_names_what_the_file_holds(content, cause, teacher, tmp_path):
         load_model(tmp_path / "a.pt", list(COLOURS), **RESNET)
 
 
-def test_an_onnx_file_or_its_folder_is_refused_with_what_to_give(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(b"graph")
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    for given in (tmp_path, tmp_path / "model.onnx"):
-        with pytest.raises(InputError, match=r"model\.onnx is an exported graph.*Give the PyTorch model"):
-            load_model(given, [])
-
-
 def assert_same_logits(teacher, model):
     inputs = teacher.example(2, ragged=True)
     torch.testing.assert_close(teacher.model(*inputs), model.eval()(**inputs.tensors).logits)

@@ -137,9 +137,10 @@ def test_a_model_that_would_crash_in_channels_last_keeps_the_usual_layout():
     assert layouts == [False, True]
 
 
-def test_a_model_with_nothing_to_prune_is_refused_with_the_operation():
-    with pytest.raises(InputError, match="In the way: softmax in 1"):
-        Architecture(library="python", name="tests.nets:unprunable").structure((3, 32, 32))
+def test_a_model_with_nothing_to_prune_names_the_operation_in_the_way():
+    structure = Architecture(library="python", name="tests.nets:unprunable").structure((3, 32, 32))
+    assert not structure.sites
+    assert any("softmax" in reason for reason in structure.left_whole.values())
 
 
 @pytest.mark.parametrize(("ending", "cause"), [("softmax", "softmax"), ("sigmoid", "sigmoid"), ("dict", "one tensor")])

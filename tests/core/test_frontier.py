@@ -102,7 +102,8 @@ def test_a_modules_precision_is_judged_by_its_metric_and_not_by_a_price(task, sp
         rounded(4, 2.0, 0.6, 1.0, (-0.9, 2.0)),
         rounded(16, 1.9, 6.0, 0.8, (-1.0, 13.0)),
     ]
-    teacher = SimpleNamespace(spec=SimpleNamespace(task=TASKS["module" if task == "module" else "text-embedding"]))
+    spec = SimpleNamespace(task=TASKS["module" if task == "module" else "text-embedding"])
+    teacher = SimpleNamespace(spec=spec, structure=SimpleNamespace(sites=["one that can be pruned"]))
     asked = ("auto", Target(speedup=speedup), Workload(), QuantizeConfig(), False)
     chosen = choose_precision(teacher, None, *asked, Frontier(full=FP32, candidates=found))
     assert (len(chosen.float_layers) if chosen.name == "int8" else None) == spared

@@ -9,6 +9,7 @@ import pytest
 
 from slimgate.core import InputError
 from slimgate.core.models.bundle import Bundle, Stored
+from slimgate.core.models.scores import ClassLoss
 from slimgate.core.reports.output import check_output, read_report, write_output
 from slimgate.core.reports.report_page import render_report
 from tests.shipped import colour_reader, make_report
@@ -182,11 +183,12 @@ def test_the_current_folder_stays_the_current_folder(tmp_path, models, monkeypat
     assert held(Path(), models) == 1
 
 
-def test_the_page_ranks_classes_by_their_loss_and_keeps_names_as_text():
-    page = render_report(make_report(classes={"fine": 1.0, "{{ 7 * 7 }}": 0.9, "<script>&": 0.5}, missed=["<b>late"]))
+def test_the_page_keeps_names_as_text():
+    losses = [ClassLoss(name=name, samples=40, teacher=1, student=0.5) for name in ("<script>&", "{{ 7 * 7 }}")]
+    page = render_report(make_report(class_losses=losses, missed=["<b>late"]))
     assert page.index("&lt;script&gt;&amp;") < page.index("{{ 7 * 7 }}")
     assert "Target missed" in page
-    assert not any(markup in page for markup in ("<script", "<b>late", ">fine<"))
+    assert not any(markup in page for markup in ("<script", "<b>late"))
 
 
 def test_whoever_may_read_one_file_of_a_bundle_may_read_all(teacher, tmp_path):

@@ -122,7 +122,7 @@ def test_a_true_miss_says_what_was_reachable(pruning_in_fp32, int8_gain, monkeyp
     assert not report.target_met
     accepted = float(report.advice.split("`--max-drop ")[1].partition("`")[0])
     assert report.drop <= accepted < report.drop + 0.1
-    assert "--max-drop 1 with no other target" in render_report(report)
+    assert "<code>--max-drop 1</code> with no other target" in render_report(report)
 
 
 def test_a_model_with_zeros_is_never_replaced(pruning_in_fp32, monkeypatch):

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from slimgate.core import InputError
+from slimgate.core.models.scores import ClassLoss
 from slimgate.core.reports.report_page import render_report
 from slimgate.pipelines.saved_view import view_path
 from slimgate.pipelines.sweep import _check_own_files
@@ -125,7 +126,8 @@ def test_the_ui_shows_the_sweep_its_plot_and_a_report(project):
 
 def test_the_report_fetches_nothing_and_shows_names_as_text(tmp_path):
     name = "<img src=x onerror=alert(1)> & 'é'"
-    (tmp_path / "report.html").write_text(render_report(make_report(classes={name: 0.5})), encoding="utf-8")
+    report = make_report(class_losses=[ClassLoss(name=name, samples=40, teacher=1, student=0.5)])
+    (tmp_path / "report.html").write_text(render_report(report), encoding="utf-8")
     with open_page() as page:
         requests = []
         page.on("request", lambda request: requests.append(request.url))

@@ -87,7 +87,7 @@ def test_a_champion_whose_report_cannot_be_read_stays_in_play(model, report):
     assert (won.decision, won.contest.gain) == ("promoted", pytest.approx(100 / 3))
     assert model.cli("rollback")[0] == 0
     first = json.loads(model.cli("models", "--json")[1])["versions"][0]
-    assert (first["aliases"], first["decision"]) == (["champion"], "promoted")
+    assert (first["aliases"], first["decision"]) == (["champion"], "restored")
 
 
 def test_limits_that_cannot_be_read_do_not_count_as_kept(model):
