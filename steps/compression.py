@@ -73,7 +73,7 @@ def _signature_of(stage: Stage) -> Signature:
         parameters = [x.replace(annotation=x.annotation | Skipped) for x in parameters]
         kinds = [kind | Skipped for kind in kinds]
     named = tuple(Annotated[kind, name] for kind, name in zip(kinds, stage.artifacts, strict=True))
-    return Signature(parameters, return_annotation=tuple[named] if named[1:] else named[0])  # type: ignore[valid-type]
+    return Signature(parameters, return_annotation=tuple[named] if len(named) > 1 else named[0])  # type: ignore[valid-type]
 
 
 def _skipped(stage: Stage) -> Any:
@@ -96,7 +96,7 @@ def _step_of(stage: Stage) -> BaseStep:
                     name: files.enter_context(_FILES[name]()) for name in _FILES if name in own.parameters
                 }
                 outputs = stage.function(**{name: given[name] for name in own.parameters if name in given})
-        if stage.artifacts[1:]:
+        if len(stage.artifacts) > 1:
             return outputs[0], *outputs[1:]  # ZenML reads the source, and looks for a tuple.
         return outputs
 

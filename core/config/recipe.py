@@ -159,9 +159,18 @@ class Workload(Section):
     def __str__(self) -> str:
         size = f", {self.input_size} {'px' if self.image_size else 'tokens'}" if self.input_size else ""
         phase = ", decoding" if self.phase == "decode" else ""
-        phase += ", last logits" * (self.logits == "last") + ", standard operators" * (self.operators == "standard")
-        phase += ", lengths of the data" * (self.lengths == "data") + ", p95" * (self.percentile == 95)
-        device = self.device + ", TensorRT" * self.tensorrt + ", CUDA graphs" * self.cuda_graphs
+        departures = {
+            "last logits": self.logits == "last",
+            "standard operators": self.operators == "standard",
+            "lengths of the data": self.lengths == "data",
+            "p95": self.percentile == 95,
+        }
+        phase += "".join(f", {name}" for name, applies in departures.items() if applies)
+        device: str = self.device
+        if self.tensorrt:
+            device += ", TensorRT"
+        if self.cuda_graphs:
+            device += ", CUDA graphs"
         return f"{self.runtime}, {device}{size}{phase}, batch {self.batch_size}, threads {self.threads}"
 
     @property
@@ -311,7 +320,9 @@ class Recipe(Section):
                 for x in ("profile", "importance", "probes", "search", "form")
                 for key in getattr(self, x).changed()
             ]
-            if idle := idle + ["pruning.max_dropped_blocks"] * ("max_dropped_blocks" in self.pruning.changed()):
+            if "max_dropped_blocks" in self.pruning.changed():
+                idle.append("pruning.max_dropped_blocks")
+            if idle:
                 raise ValueError(
                     f"{idle[0]} has no effect beside plain.ratio, which trains no gates and drops no block"
                 )

@@ -92,7 +92,9 @@ def literal(value: Any) -> Any:
 
 
 def _as_python(found: re.Match[str]) -> str:
-    return found["item"] + "," * bool(found["gap"]) if found["item"] else ""
+    if not found["item"]:
+        return ""
+    return found["item"] + "," if found["gap"] else found["item"]
 
 
 def number_readings(written: str) -> dict[str, float]:

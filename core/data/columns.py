@@ -66,7 +66,7 @@ class Columns:
         """The files of a split that has too many rows share them by their sizes."""
         counted = (".csv", ".parquet", ".xlsx")  # Other files have a row in each line.
         rows = (table_rows(path, self.known) if kind_of(path) in counted else read_lines(path) for path in files)
-        if files[1:] and any(islice(chain.from_iterable(rows), self.config.max_rows, None)):
+        if len(files) > 1 and any(islice(chain.from_iterable(rows), self.config.max_rows, None)):
             sizes = {path: path.stat().st_size + 1 for path in files}
             for path, size in sizes.items():
                 self._most_rows[path] = math.ceil(self.config.max_rows * size / sum(sizes.values()))

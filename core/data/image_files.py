@@ -64,7 +64,7 @@ def _split_folders(root: Path, images: list[str]) -> list[list[str]]:
     exact = [name for name in folders if name[start:-1].lower() in SPLIT_NAMES]
     # One class among others may well be called `test`, or `bullet train`.
     if not any(name[start:].lower().startswith("train") for name in exact) and exact != folders:
-        if not folders[1:] or not all(splits_of(folders).values()):
+        if len(folders) < 2 or not all(splits_of(folders).values()):
             return [[""]]
         if any(name.count("/", start) < 2 for name in images):
             raise InputError(

@@ -43,7 +43,8 @@ def list_items(config: DataConfig) -> tuple[list[list[Sample]], dict[Sample, str
     splits, contents = [], {}
     for name, items in _open(config.path, config.args).items():
         if not len(items):
-            raise InputError(f"{config.path} has no samples" + f" in its {name} split" * (name != _ALL) + ".")
+            where = "" if name == _ALL else f" in its {name} split"
+            raise InputError(f"{config.path} has no samples{where}.")
         splits.append(samples := [Sample(f"{name} {index}", None) for index in range(len(items))])
         with _keeping_random_state():
             for index, sample in enumerate(track(samples, "reading the samples")):

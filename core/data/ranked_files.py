@@ -94,10 +94,10 @@ def _rows(path: Path, columns: Columns) -> list[Sample]:
     table = columns.read(path)
     scored, named = columns.label(table, _SCORES), columns.config.text_column or columns.config.pair_column
     chosen = (not named and query_columns(table.columns)) or columns.texts(table, scored, pairs=True)
-    scored = scored if chosen[1:] else None
+    scored = scored if len(chosen) > 1 else None
     # A score may be a retriever's, and the judgement beside it may be written in words or marks.
     fits = (lambda values: not are_sentences(values)) if scored else bool
-    columns.settle(table, chosen, [scored], fits if chosen[1:] else None)
+    columns.settle(table, chosen, [scored], fits if len(chosen) > 1 else None)
     table, samples = row_samples(table, chosen, all)
     scores = table.numbers(scored) if scored else dict.fromkeys(table, ())
     if several := [place for place in table if len(scores[place]) > 1]:

@@ -94,7 +94,8 @@ def divide(item: Any, names: list[str]) -> tuple[dict[str, torch.Tensor], Any]:
             given, targets = dict(zip(names, parts, strict=False)), parts[len(names) :]
     if missing := [name for name in names if name not in given]:
         raise InputError(f"it has no {missing[0]}")
-    return {name: _tensor(name, given[name]) for name in names}, targets if targets[1:] else next(iter(targets), None)
+    inputs = {name: _tensor(name, given[name]) for name in names}
+    return inputs, targets if len(targets) > 1 else next(iter(targets), None)
 
 
 def _parts(item: Any) -> list[Any]:

@@ -118,7 +118,7 @@ def index_data(config: DataConfig, layout: Layout, labels: ModelLabels = None) -
     if not holdout or not reporting:
         raise InputError(f"{root} has too few samples to set some aside; give at least {layout.fewest}.")
     if absent := sorted(map(str, {sample.label for sample in train} - {sample.label for sample in reporting})):
-        named = ", ".join(absent[:3]) + (f" and {len(absent) - 3} more classes" if absent[3:] else "")
+        named = ", ".join(absent[:3]) + (f" and {len(absent) - 3} more classes" if len(absent) > 3 else "")
         log.warning("The reporting split has no samples of %s, so the accuracy leaves them out.", named)
     return source.split(train), source.split(holdout), source.split(reporting, layout.most_scored(config))
 
@@ -157,7 +157,7 @@ def _by_marks(root: Path, splits: list[list[Sample]], columns: Columns) -> list[
     """A column may say which split each row is of."""
     if not columns.marked:
         return splits
-    if splits[1:]:
+    if len(splits) > 1:
         raise InputError(f"The files of {root} name splits, and so does a column. List that column in data.ignore.")
     marks = [columns.marked.get(sample.name, "train") for sample in splits[0]]
     groups = group_by_split(root, sorted(set(marks)))
@@ -174,7 +174,8 @@ def _without_fillers(splits: list[list[Sample]]) -> list[list[Sample]]:
         len(last) == 1 and len(trained) > 1 and None not in trained and (last == {"-1"} or not last <= trained)
     )
     if has_fillers or (all(x.scores or x.truth for x in splits[0]) and not any(x.is_judged for x in splits[-1])):
-        first, instead = splits.pop()[0].name, "the validation split" if splits[1:] else "a part of the train split"
+        first = splits.pop()[0].name
+        instead = "the validation split" if len(splits) > 1 else "a part of the train split"
         log.warning("The split that begins with %s has no labels, so the report is on %s.", first, instead)
     return splits
 

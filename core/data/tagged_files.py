@@ -47,7 +47,7 @@ def _read(path: Path, columns: Columns) -> Iterator[Sample]:
 def _has_a_word_in_each_line(lines: list[str]) -> bool:
     """Most lines then hold an entity's tag, or as many fields with blank lines between the sentences."""
     rows = [_fields(line) for line in lines if line and not line.startswith("#")]
-    rows_of_words = [row for row in rows if row[1:] and " " not in "".join(row[-2:])]
+    rows_of_words = [row for row in rows if len(row) > 1 and " " not in "".join(row[-2:])]
     _, alike = Counter(map(len, rows_of_words)).most_common(1)[0] if rows_of_words else (0, -1)
     tagged = sum(any(map(ENTITY_TAG.fullmatch, row)) for row in rows_of_words)
     has_gaps = 0 < lines.count("") < len(rows) - 1
@@ -91,7 +91,7 @@ def _word_and_tag(table: Table, columns: Columns) -> tuple[str, str | None]:
     values = {column: table.distinct(column) - {"-", "_"} for column in table.columns}
     entities = [x for x in values if 2 * sum(bool(ENTITY_TAG.fullmatch(y)) for y in values[x]) > len(values[x])]
     words = [x for x in values if x not in (tag, *entities) and not all(map(_COUNTER.fullmatch, values[x]))]
-    if words[1:] and len(values) > 2 and _are_ids([table.text(place, words[0]) for place in table]):
+    if len(words) > 1 and len(values) > 2 and _are_ids([table.text(place, words[0]) for place in table]):
         del words[0]
     if not word:
         word = words[0] if words else "1"
@@ -102,7 +102,7 @@ def _word_and_tag(table: Table, columns: Columns) -> tuple[str, str | None]:
     tags = [x for x in entities if not {"B-NP", "I-NP"} & values[x]] or entities
     if not tags:
         tags = others[-1:] if table.columns[:1] == [word] else others
-    if not tag and tags[1:]:
+    if not tag and len(tags) > 1:
         raise InputError(f"{table.path} may have its tags in column {' or '.join(tags)}. Set data.label_column.")
     return word, tag or next(iter(tags), None)
 

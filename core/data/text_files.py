@@ -87,7 +87,7 @@ def is_plain_text(path: Path, columns: Columns, running: bool = False) -> bool:
     if len(opening := list(islice(filter(str.strip, read_lines(path)), 10))) < 2 or len(opening[0]) > 10_000:
         return True
     header = find_header(path, columns.known)
-    if header.names[1:] and (known := find_columns(header.names, columns.known)):
+    if len(header.names) > 1 and (known := find_columns(header.names, columns.known)):
         # A sentence may well have `review` between two commas.
         is_sentence = header.names[1].startswith(" ") and any(" " in name.strip() for name in header.names)
         if len(known) == len(header.names) or (header.is_steady and not is_sentence):

@@ -59,7 +59,7 @@ class LabelSets(_Values):
         named = find_columns(others, self.labels or ())
         flags = [x for x in others if x in named or _holds_flags(table, x)]
         if 2 * len(named) < len(flags):
-            return flags if flags[1:] else []
+            return flags if len(flags) > 1 else []
         if odd := [column for column in flags if column not in named and not is_metadata(column)]:
             raise InputError(f"In {table.path}, {odd[0]} may be a label that the model lacks. List it in data.ignore.")
         return named

@@ -83,4 +83,4 @@ def _run(name: str, given: Path, checkpoint: Path | None) -> tuple[object, ...]:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else None)
+    main(Path(sys.argv[1]) if len(sys.argv) > 1 else None)

@@ -170,11 +170,12 @@ def profile_latency(
     teacher_ms = float(np.median([comparison.baseline_ms for comparison in comparisons]))
     log.info("The teacher takes %.3g ms; narrower layers can reach %.1f× at most.", teacher_ms, 1 / floor)
     if workload.device == "cuda" and latencies[0] > _IDLE_FLOOR * latencies[1]:
+        graphs_may_help = workload.runtime == "onnxruntime" and not workload.cuda_graphs
         log.warning(
             "This workload is too small for pruning to speed it up: the GPU waits for launches, and the smallest "
             "allowed model still takes %.0f%% of the unpruned one's time. Raise workload.batch_size%s.",
             100 * latencies[0] / latencies[1],
-            ", or set workload.cuda_graphs=true" * (workload.runtime == "onnxruntime" and not workload.cuda_graphs),
+            ", or set workload.cuda_graphs=true" if graphs_may_help else "",
         )
     return LatencyProfile(
         workload=workload, precision=precision, pruning=pruning, teacher_ms=teacher_ms, cost=cost, floor=floor

@@ -15,10 +15,10 @@ from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.host import Host
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.task import Arrays
-from slimgate.core.runtimes.even_inputs import drafted
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Runner, find_runtime
+from slimgate.core.runtimes.smooth_quant import drafted
 
 BUSY_ABOVE = 0.2
 _WARMUP_CALLS = 3

@@ -174,7 +174,7 @@ class Bundle:
         return self.digest_with(self.spec.model_dump_json().encode() + self.seen)
 
     def digest_with(self, spec: str | bytes) -> str:
-        unseen = [self.precision] * (self.precision == "bf16")  # That file is the one of fp32.
+        unseen = [self.precision] if self.precision == "bf16" else []  # That file is the one of fp32.
         return hash_parts(
             [spec, hash_tensors(self.model.state_dict()), *(self.onnx.contents() if self.onnx else [b""]), *unseen]
         )

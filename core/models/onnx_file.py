@@ -86,4 +86,4 @@ def _copy(source: Path, target: Path) -> list[str]:
 
 def join_outputs(outputs: list[np.ndarray]) -> np.ndarray:
     """Several outputs of a file, as the one tensor that its model gives inside slimgate."""
-    return np.concatenate([x.reshape(len(x), -1) for x in outputs], 1) if outputs[1:] else outputs[0]
+    return np.concatenate([x.reshape(len(x), -1) for x in outputs], 1) if len(outputs) > 1 else outputs[0]

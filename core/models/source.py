@@ -64,7 +64,7 @@ class TeacherSource(Record):
 def _hash_weights(weights: str | Path, adapter: str | Path | None) -> str:
     files = reading.files_of(Path(weights)) if _is_onnx(weights) else weight_files(Path(weights))
     files += [Path(adapter), Path(adapter).with_name(lora.CONFIG)] if adapter else []
-    return hash_parts(map(hash_file, files)) if files[1:] else hash_file(files[0])
+    return hash_parts(map(hash_file, files)) if len(files) > 1 else hash_file(files[0])
 
 
 def _is_onnx(path: str | Path) -> bool:

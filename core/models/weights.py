@@ -83,7 +83,7 @@ def _unwrapped(state: State, names: set[str], path: Path) -> State:
     best = [prefix for prefix, count in fitting.items() if count == max(fitting.values())]
     if not best or "" in best or 2 * fitting[best[0]] < len(names):
         return state
-    if best[1:]:
+    if len(best) > 1:
         raise InputError(f"{path} holds this model several times: under {' and '.join(best)} Save the one to use.")
     if beside := {key: tensor for key, tensor in state.items() if not key.startswith(best[0])}:
         log.warning(

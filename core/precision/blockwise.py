@@ -9,7 +9,7 @@ from slimgate.core.base.progress import track
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.blocks import Block, Walk
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.precision.rounding import Feedback, round_by_token
+from slimgate.core.precision.rounding import GPTQ, round_by_token
 from slimgate.core.runtimes.grids import Format, Grid, in_parts
 from slimgate.core.runtimes.quantize import PrecisionPlan, formats_of, vocabulary_grids
 from slimgate.core.structure.layers import on_inputs, wide_head
@@ -46,7 +46,7 @@ class _Read:
     trust: torch.Tensor
     smoothing: torch.Tensor | None
     importance: torch.Tensor
-    feedback: Feedback
+    gptq: GPTQ
     solver: torch.Tensor  # The Cholesky factor of the refit's equations.
     drift: torch.Tensor  # Takes weights to what they should add, so that they give what they gave on exact inputs.
 
@@ -63,7 +63,7 @@ class _Read:
         solver = torch.linalg.cholesky(gram + (_RIDGE * (power + power.mean()) / 2 + 1e-12).diag())
         drift = torch.cholesky_solve((rows.T @ (trust * (wanted - given))).double(), solver).T.float()
         gram.diagonal().add_(damping * power.mean() + 1e-12)
-        return cls(rows, trust, smoothing, power.float(), Feedback(gram), solver, drift)
+        return cls(rows, trust, smoothing, power.float(), GPTQ(gram), solver, drift)
 
     def round(self, weight: torch.Tensor, form: Format, shortfall: torch.Tensor | None = None) -> Grid:
         """`shortfall` is what the layer should add to its outputs besides."""
@@ -75,15 +75,15 @@ class _Read:
             kept = (part != 0).to(self.drift.device)  # The zeros of a sparse model must stay.
             part = part.to(self.drift) * (1 if self.smoothing is None else self.smoothing)
             part = part + part @ self.drift + (0 if shortfall is None else shortfall[start : start + len(part)])
-            parts.append(replace(self._with_feedback(part, kept, form), smoothing=self.smoothing))
+            parts.append(replace(self._with_gptq(part, kept, form), smoothing=self.smoothing))
             start += len(part)
         return Grid.joined(parts)
 
-    def _with_feedback(self, weight: torch.Tensor, kept: torch.Tensor, form: Format) -> Grid:
+    def _with_gptq(self, weight: torch.Tensor, kept: torch.Tensor, form: Format) -> Grid:
         grid, (lowest, highest) = form.nearest(weight, self.importance), form.codes
         steps, zeros = (grid.widened(x).expand_as(weight).T.float().contiguous() for x in (grid.steps, grid.zeros))
         least, most = (lowest - zeros) * kept.T, (highest - zeros) * kept.T
-        rounded = self.feedback(weight.T, lambda x, n: (x / steps[n]).round_().clamp_(least[n], most[n]).mul_(steps[n]))
+        rounded = self.gptq(weight.T, lambda x, n: (x / steps[n]).round_().clamp_(least[n], most[n]).mul_(steps[n]))
         return replace(grid, codes=(rounded / steps + zeros).round().T.to(torch.uint8).contiguous())
 
 

@@ -13,7 +13,7 @@ from slimgate.core.measure.innovations import Moments
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.graphs.layers import layer_of, name_layers, open_plain_session, weighted_nodes
 from slimgate.core.models.graphs.module import graph_in
-from slimgate.core.precision.rounding import mean_error, round_weight, round_with_feedback
+from slimgate.core.precision.rounding import mean_error, round_weight, round_with_gptq
 from slimgate.core.runtimes.quantize import PrecisionPlan
 
 
@@ -43,7 +43,7 @@ def round_graph(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Input
         if settings.get("group", 1) > 1 or moments.independent:
             rounded = round_weight(weight, plan.levels)
         else:
-            rounded = round_with_feedback(weight, moments, plan.levels)
+            rounded = round_with_gptq(weight, moments, plan.levels)
         _overwrite(tensors[node.input[1]], rounded if has_outputs_first else rounded.T)
         # A product's bias is a node of its own, and stays as it is.
         bias = tensors.get(node.input[2]) if len(node.input) > 2 and readers[node.input[2]] == 1 else None

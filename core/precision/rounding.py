@@ -24,13 +24,13 @@ def round_by_token(x: torch.Tensor) -> torch.Tensor:
     return (x / step).round() * step
 
 
-def round_with_feedback(weight: torch.Tensor, inputs: Moments, levels: int) -> torch.Tensor:
+def round_with_gptq(weight: torch.Tensor, inputs: Moments, levels: int) -> torch.Tensor:
     """Each channel's largest weight stays as it is, so a quantizer finds the same grid and changes nothing more."""
     step = grid_step(weight, levels)
     rows = (weight / step).movedim(1, 0).flatten(1)  # One for each input channel, in steps of the grid.
     ends = rows.round()
     pinned = ends.abs() == levels
-    rounded = Feedback(inputs.covariance())(
+    rounded = GPTQ(inputs.covariance())(
         rows, lambda x, n: torch.where(pinned[n], ends[n], x.round().clamp(-levels, levels))
     )
     return rounded.reshape(weight.movedim(1, 0).shape).movedim(0, 1).contiguous() * step
@@ -43,8 +43,8 @@ def mean_error(error: torch.Tensor, inputs: Moments) -> torch.Tensor:
     return (by_channel.unflatten(0, (len(means), -1)) @ means).flatten()
 
 
-class Feedback:
-    """Optimal Brain Quantization in a fixed order (Frantar et al., 2022), across the input channels."""
+class GPTQ:
+    """Rounds one input channel after another, and moves its error onto those still to come (Frantar et al., 2022)."""
 
     def __init__(self, moment: torch.Tensor) -> None:
         self._order = order = moment.diag().argsort(descending=True, stable=True)

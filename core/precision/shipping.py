@@ -15,12 +15,12 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.graph_rounding import round_graph
-from slimgate.core.precision.rounding import mean_error, round_weight, round_with_feedback
-from slimgate.core.runtimes.even_inputs import channel_scales, layers_to_even, with_even_inputs
+from slimgate.core.precision.rounding import mean_error, round_weight, round_with_gptq
 from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx, for_users
 from slimgate.core.runtimes.grids import Grid
 from slimgate.core.runtimes.quantize import PrecisionPlan, layers_to_round, packed
 from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.runtimes.smooth_quant import channel_scales, layers_to_smooth, with_smoothed_inputs
 from slimgate.core.structure.layers import is_grouped, weighted_layers
 
 
@@ -59,21 +59,21 @@ def round_weights(bundle: Bundle, plan: PrecisionPlan, calibration: Iterable[Inp
     model = bundle.working_copy(feed.device)
     folded = {conv for conv, _ in bundle.structure.folds}
     layers, copies = layers_to_round(bundle, plan), weighted_layers(model)
-    uneven, scales = layers_to_even(bundle, plan), {}
+    smoothed, scales = layers_to_smooth(bundle, plan), {}
     for name, moments in measure_inputs(model, layers, calibration if layers else [], feed.mixed_precision).items():
         layer = copies[name]
         # Training for int8 has learnt to bear the nearest values, and zeros must stay.
         nearest = plan.static or is_grouped(layer) or name in bundle.spec.sparse or moments.independent
         weight = on_grid = layer.weight
         seen = moments
-        if name in uneven:
+        if name in smoothed:
             scales[name] = channel_scales(moments.peaks)
             on_grid, seen = weight * scales[name], moments.divided(scales[name])
-        rounded = round_weight(on_grid, plan.levels) if nearest else round_with_feedback(on_grid, seen, plan.levels)
+        rounded = round_weight(on_grid, plan.levels) if nearest else round_with_gptq(on_grid, seen, plan.levels)
         rounded /= scales.get(name, 1)
         # A new bias would change the graph that was timed, unless a BatchNorm folds into one anyway.
         if layer.bias is not None or name in folded:
             shift = mean_error(weight - rounded, moments)
             layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
         weight.copy_(rounded)
-    return with_even_inputs(bundle.with_model(model), {name: scale.cpu() for name, scale in scales.items()})
+    return with_smoothed_inputs(bundle.with_model(model), {name: scale.cpu() for name, scale in scales.items()})

@@ -72,7 +72,9 @@ def draft_plans(
     shared = {"static": static} | ({"levels": 127} if workload.tensorrt else {})
     plans = [full]
     # TensorRT has no scale for each token, and a language model does not bear one for all.
-    lacking = ("int8",) * workload.tensorrt if generates else WEIGHTS_ONLY
+    lacking: tuple[str, ...] = WEIGHTS_ONLY
+    if generates:
+        lacking = ("int8",) if workload.tensorrt else ()
     for name in filter(find_runtime(workload.runtime).has_hardware_for, workload.precisions[1:]):
         own = {"half": name in WEIGHTS_ONLY and workload.device == "cuda", "by_token": by_token and name == "int8"}
         plans += [full.model_copy(update=shared | own | {"name": name})] if name not in lacking else []

@@ -31,7 +31,8 @@ _HELD_OUT = ("accuracy", "score", "perplexity", "agreement", "kl")
 def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> list[str]:
     # A model timed against itself gives 1 only up to noise.
     is_teacher = shipped.has_teacher_graph and shipped.precision == "fp32"
-    latency, which = benchmark.student.latency_ms(benchmark.workload), "p95 " * (benchmark.workload.percentile == 95)
+    latency = benchmark.student.latency_ms(benchmark.workload)
+    which = "p95 " if benchmark.workload.percentile == 95 else ""
     if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
         return [f"the {which}speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×"]
     if target.latency_ms is not None and latency > target.latency_ms:

@@ -90,7 +90,7 @@ def _name_by_module(graph: ir.Graph) -> None:
     """Precisions find the nodes of a layer by their names. A fused node belongs to the owner of its weight."""
     for number, node in enumerate(graph):
         scopes = ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))
-        module = scopes[-2].removeprefix("root").lstrip(".") if scopes[1:] else ""
+        module = scopes[-2].removeprefix("root").lstrip(".") if len(scopes) > 1 else ""
         weight = node.inputs[1] if node.op_type in ("Conv", "Gemm") else None
         if weight and (name := str(weight.name)).startswith("root.") and name.endswith(".weight"):
             module = name.removeprefix("root.").removesuffix(".weight")

@@ -49,7 +49,8 @@ def plain_providers(device: str) -> Providers:
 
 def provider_names(workload: Workload) -> list[str]:
     """What TensorRT cannot run falls to CUDA, where it would otherwise fall to the CPU."""
-    return [TENSORRT] * workload.tensorrt + list(plain_providers(workload.device))
+    providers = list(plain_providers(workload.device))
+    return [TENSORRT, *providers] if workload.tensorrt else providers
 
 
 def choose_providers(onnx: OnnxFile, workload: Workload, precision: Precision) -> Providers:

@@ -21,7 +21,7 @@ class Tuning(Record):
     last_logits: bool = False
 
     def __str__(self) -> str:
-        return f"{self.operators} operators" + " in NHWC" * self.nhwc
+        return f"{self.operators} operators in NHWC" if self.nhwc else f"{self.operators} operators"
 
     @classmethod
     def first(cls, workload: Workload, can_cache: bool = False) -> "Tuning":

@@ -112,7 +112,7 @@ class _Resizing(TorchFunctionMode):
             index[axis] = slice(*sizes.values())
             return x[tuple(index)]
         if op == "unflatten":
-            dim, given = rest[0] if rest else kwargs["dim"], rest[1] if rest[1:] else kwargs["sizes"]
+            dim, given = rest[0] if rest else kwargs["dim"], rest[1] if len(rest) > 1 else kwargs["sizes"]
             return x.unflatten(dim, [sizes.get(dim % x.ndim + at, size) for at, size in enumerate(given)])
         first = rest[0] if rest else next(iter(kwargs.values()))
         shape = [sizes.get(at, size) for at, size in enumerate(first if isinstance(first, list | tuple) else rest)]
@@ -130,7 +130,7 @@ class KeptBatch(TorchFunctionMode):
         self._samples = _plain(args[0].shape[0]) if args else 1
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op_name(function) != "squeeze" or args[1:] or kwargs or isinstance(args[0], nn.Parameter):
+        if op_name(function) != "squeeze" or len(args) > 1 or kwargs or isinstance(args[0], nn.Parameter):
             return function(*args, **kwargs or {})
         x: torch.Tensor = args[0]
         for dim, size in reversed(list(enumerate(map(_plain, x.shape)))):

@@ -79,7 +79,7 @@ class MergingBlock(nn.Module):
         normed, size = self._run([parts.norm], x), self.get_submodule(parts.attention).head_dim
         assert isinstance(size, int)
         projected = [self._run([name], normed) for name in parts.projections]
-        query, key, value = projected if projected[1:] else projected[0].split(int(projected[0].shape[2]) // 3, 2)
+        query, key, value = projected if len(projected) > 1 else projected[0].split(int(projected[0].shape[2]) // 3, 2)
         heads = int(query.shape[2]) // size
         if parts.head_norms:
             query, key = (

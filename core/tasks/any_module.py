@@ -352,7 +352,7 @@ def _check_unchanged(adapter: Adapter, inputs: Inputs, expected: torch.Tensor) -
 
 def _are_classes(targets: list[Any], outputs: list[torch.Tensor]) -> bool:
     """As PyTorch's cross-entropy takes them, for outputs that have not passed a softmax."""
-    if outputs[1:] or outputs[0].ndim < 2 or outputs[0].shape[1] < 2:
+    if len(outputs) > 1 or outputs[0].ndim < 2 or outputs[0].shape[1] < 2:
         return False
     if not all(isinstance(x, int | np.integer | np.ndarray | torch.Tensor) for x in targets):
         return False

@@ -78,13 +78,14 @@ def read_interface(folder: Path) -> tuple[ModelSpec, Workload]:
 
 def _requirements(workload: Workload, spec: ModelSpec) -> list[str]:
     runtime = "onnxruntime-gpu[cuda,cudnn]" if workload.device == "cuda" else "onnxruntime"
-    others = [
-        "pillow",
-        *["tokenizers"] * bool(spec.preprocessing.files),
-        *["openvino"] * (workload.runtime == "openvino"),
-    ]
+    others = ["pillow"]
+    if spec.preprocessing.files:
+        others.append("tokenizers")
+    if workload.runtime == "openvino":
+        others.append("openvino")
     pinned = [f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"]
-    return pinned + [f"{name}=={metadata.version(name)}" for name in others] + [_TENSORRT] * workload.tensorrt
+    pinned += [f"{name}=={metadata.version(name)}" for name in others]
+    return [*pinned, _TENSORRT] if workload.tensorrt else pinned
 
 
 def _served_options(report: Report) -> dict[str, dict[str, str]]:

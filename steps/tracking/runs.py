@@ -153,7 +153,9 @@ def describe_run(report: Report) -> str:
     rows = report.beside_shortcuts()
     rivals = "; ".join(f"{name}, {quality or agreement} at {speedup}" for name, speedup, quality, agreement, _ in rows)
     text = f"{report.quality} at {report.speedup:.2f}× in {report.precision}."
-    return re.sub(r"[\\<>*_`\[\]]", r"\\\g<0>", text + f" On held-out data: {rivals}." * bool(rivals))
+    if rivals:
+        text += f" On held-out data: {rivals}."
+    return re.sub(r"[\\<>*_`\[\]]", r"\\\g<0>", text)
 
 
 def _name_of_drop(where: str) -> str:

@@ -82,7 +82,7 @@ def test_tied_weights_are_packed_once(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "share"), [("llama", 0.5), ("gemma3_text", 0.8), ("phi3", 0.5)])
-def test_feedback_keeps_more_than_the_nearest_values(kind, share, tmp_path):
+def test_gptq_keeps_more_than_the_nearest_values(kind, share, tmp_path):
     teacher, feed = subject(tmp_path, kind, **DECODERS[kind])
     plan, judge = PrecisionPlan(name="w4", tuning=CACHED), Judge(teacher, feed)
     files = ship(teacher, plan, feed, SAMPLES), convert(export_onnx(teacher, CACHED), plan, [])

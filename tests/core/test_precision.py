@@ -13,7 +13,7 @@ from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.measure.innovations import Moments
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.scores import Evaluation, Quality
-from slimgate.core.precision.rounding import round_weight, round_with_feedback
+from slimgate.core.precision.rounding import round_weight, round_with_gptq
 from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.precision.shipping import round_weights, ship
@@ -85,11 +85,11 @@ def test_a_corrected_bias_cancels_the_mean_error_of_rounded_weights(name, images
     assert same_weights(teacher.model, make_teacher("grouped").model)
 
 
-def test_rounding_with_feedback_stays_on_the_grid_and_lowers_the_error_of_the_output():
+def test_rounding_with_gptq_stays_on_the_grid_and_lowers_the_error_of_the_output():
     torch.manual_seed(0)
     inputs, weight, moments = torch.randn(4000, 20) @ torch.randn(20, 200), torch.randn(30, 200), Moments()
     moments.add(inputs)
-    rounded = round_with_feedback(weight, moments, 127)
+    rounded = round_with_gptq(weight, moments, 127)
     torch.testing.assert_close(round_weight(rounded, 127), rounded, atol=1e-6, rtol=0)
     assert (inputs @ (rounded - weight).T).norm() < 0.5 * (inputs @ (round_weight(weight, 127) - weight).T).norm()
 

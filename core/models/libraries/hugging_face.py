@@ -49,7 +49,8 @@ def build(name: str, args: dict[str, Any], task: str, compact: bool = False) -> 
 def class_of(name: str, args: dict[str, Any], task: str) -> Any:
     if name not in _TOWERS:
         return getattr(library(), TASKS[task].auto_class)
-    return getattr(library(), _TOWERS[name] + "WithProjection" * saved_as(args).endswith("WithProjection"))
+    suffix = "WithProjection" if saved_as(args).endswith("WithProjection") else ""
+    return getattr(library(), _TOWERS[name] + suffix)
 
 
 def tower_task(model_type: str) -> str | None:

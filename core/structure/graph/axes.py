@@ -71,7 +71,7 @@ def spelled_sizes(node: Node, keyword: str) -> tuple[int, ...]:
 def worked_axes(node: Node) -> set[int]:
     """All of them if the operation names none."""
     rank, dims = len(node.args[0].shape), node.argument(*_ALONG.get(node.op, (1, "dim")))
-    dims = node.args[1:] if node.op == "flip" and isinstance(dims, int) and node.args[1:] else dims
+    dims = node.args[1:] if node.op == "flip" and isinstance(dims, int) and len(node.args) > 1 else dims
     named = (dims,) if type(dims) is int else dims if isinstance(dims, tuple) else ()
     return {dim % rank for dim in named or range(rank)}
 
@@ -79,7 +79,7 @@ def worked_axes(node: Node) -> set[int]:
 def indexed_by(node: Node, axis: int) -> tuple[int, int, Any] | None:
     """For a plain index: the place in it of what picks from that axis, where the axis ends up, and that item."""
     index = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
-    if node.inputs[1:] or not all(item is None or item is ... or isinstance(item, int | slice) for item in index):
+    if len(node.inputs) > 1 or not all(item is None or item is ... or isinstance(item, int | slice) for item in index):
         return None
     whole = len(node.args[0].shape) - sum(isinstance(item, int | slice) for item in index)
     gap, items = index.index(...) if ... in index else len(index), list(enumerate(index))

@@ -105,7 +105,7 @@ def as_slots(shape: Shape) -> tuple[Slot, ...]:
     if isinstance(shape[0], Slot):
         return shape
     # A text is its ids and its mask.
-    return (Slot(shape, "float32"),) if shape[1:] else (Slot((min(_TOKENS, shape[0]),), "int64"),) * 2
+    return (Slot(shape, "float32"),) if len(shape) > 1 else (Slot((min(_TOKENS, shape[0]),), "int64"),) * 2
 
 
 def trace(model: nn.Module, shape: Shape) -> Graph:

@@ -41,7 +41,7 @@ def test_one_large_channel_does_not_drown_the_others(plan, exporter, images, mon
         return (open_predictor(shipped, plan.runtime, "cpu")(inputs) - teacher.model(*inputs)).norm()
 
     even = error()
-    monkeypatch.setattr(shipping, "layers_to_even", lambda *_: {})
+    monkeypatch.setattr(shipping, "layers_to_smooth", lambda *_: {})
     assert even < 0.2 * error()
 
 

@@ -15,7 +15,7 @@ _MOVED = 2 / 3  # With all of it, a channel that calibration rarely saw active i
 _LEAST_PEAK = 1e-3  # Of the largest channel's.
 
 
-def layers_to_even(bundle: Bundle, plan: PrecisionPlan) -> dict[str, nn.Linear]:
+def layers_to_smooth(bundle: Bundle, plan: PrecisionPlan) -> dict[str, nn.Linear]:
     """Those that work on tokens in a fixed range."""
     if plan.name != "int8" or plan.packs or not plan.lacks_dynamic_int8:
         return {}
@@ -29,14 +29,14 @@ def channel_scales(peaks: torch.Tensor) -> torch.Tensor:
     return (peaks / peaks.max().clamp_min(1e-12)).clamp_min(_LEAST_PEAK) ** _MOVED
 
 
-def with_even_inputs(bundle: Bundle, scales: dict[str, torch.Tensor]) -> Bundle:
+def with_smoothed_inputs(bundle: Bundle, scales: dict[str, torch.Tensor]) -> Bundle:
     """A model with the same answers, for export."""
     if not scales:
         return bundle
     model = shared_copy(bundle.model)
     for name, scale in scales.items():
         layer = model.get_submodule(name)
-        layer.__class__ = _EvenLinear
+        layer.__class__ = _SmoothedLinear
         layer.register_buffer("input_factor", 1 / scale)
         layer.register_buffer("scaled_weight", layer.get_parameter("weight").detach() * scale)
     return Bundle(model, bundle.spec)
@@ -44,11 +44,11 @@ def with_even_inputs(bundle: Bundle, scales: dict[str, torch.Tensor]) -> Bundle:
 
 def drafted(bundle: Bundle, plan: PrecisionPlan) -> Bundle:
     """With the nodes that will ship. An exporter would drop a factor of one."""
-    layers = layers_to_even(bundle, plan)
-    return with_even_inputs(bundle, {name: torch.linspace(0.5, 1, x.in_features) for name, x in layers.items()})
+    layers = layers_to_smooth(bundle, plan)
+    return with_smoothed_inputs(bundle, {name: torch.linspace(0.5, 1, x.in_features) for name, x in layers.items()})
 
 
-class _EvenLinear(nn.Linear):
+class _SmoothedLinear(nn.Linear):
     """`weight` stays as it is, for code that reads it without calling the layer."""
 
     input_factor: torch.Tensor
