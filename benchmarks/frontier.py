@@ -52,7 +52,7 @@ def keep_limit(name: str, seed: int, data: Path) -> Lines:
     _, seconds, _, report = run_slimgate(folder, {"seed": seed}, *_source_flags(name, data), "--max-drop", "1")
     if not report:
         raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
-    is_trained = "fine-tune" in [step["name"] for step in report["history"]]
+    is_trained = any(step["name"] == "fine-tune" and not step["was_undone"] for step in report["history"])
     line = {"teacher": _TITLES[name], "seed": seed, "limit": "kept" if report["target_met"] else "**missed**"}
     line |= {"drop": f"{report['drop']:.2f}", "speed-up": f"{report['speedup']:.2f}×"}
     line["precision alone"] = f"{report['precision_speedup'] or 1:.2f}×"

@@ -59,6 +59,7 @@ ROWS = {
     },
     "sweep": frontier.sweep,
     "weeks": weeks.play_weeks,
+    "weeks-from-scratch": weeks.last_week_from_scratch,
     "stock-onnx": weeks.compress_stock_export,
     "load": load.tabulate_verdicts,
     "shared-machine": shared_machine.measure_sharing,

@@ -16,38 +16,45 @@ from benchmarks.whole_runs import SLIMGATE, new_folder, run_slimgate
 from slimgate.core.structure.form import Form
 
 _ARCHITECTURE = RESNET18.removeprefix("timm/")
+_SECTION = "From week to week"
 _NEW_EVERY = 40  # One photo in so many arrives in the second week.
 _TUNING_STEPS, _TUNING_BATCH, _TUNING_RATE = 40, 16, 1e-4
 
 
 def play_weeks(data: Path) -> Lines:
-    folder, control = new_folder("weeks"), new_folder("weeks-control")
-    photos, teacher = sorted((data / "imagenet1k").glob("*/*/*")), folder / "teacher.safetensors"
+    folder, photos = new_folder("weeks"), sorted((data / "imagenet1k").glob("*/*/*"))
     # Each class keeps its first photo, so that the head stays as it is.
     late = {photo for photo in photos[::_NEW_EVERY] if photo != min(photo.parent.iterdir())}
-    keys = {"model.id": str(teacher), "model.architecture": _ARCHITECTURE, "data.path": str(folder / "data")}
-    keys |= {"target.speedup": 4, "tracking.model_name": "weekly"}
-
-    def add(chosen: set[Path]) -> None:
-        for photo in chosen:
-            (link := folder / "data" / photo.relative_to(data / "imagenet1k")).parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(photo)
-
-    def run(title: str, where: Path) -> Cells:
-        _, seconds, _, report = run_slimgate(where, keys)
-        if not report:
-            raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
-        return {"run": title, "began with": report["start"]["route"]} | _figures(report, seconds)
-
     model = timm.create_model(_ARCHITECTURE, pretrained=True).eval()
+
+    _link_photos(set(photos) - late, data, folder)
+    yield _SECTION, _run("the first", model, folder)
+    _link_photos(late, data, folder)
+    yield _SECTION, _run(f"{len(late)} new photos", model, folder)
+    yield _SECTION, _run("a retrained teacher", _trained_further(model, data), folder)
+
+
+def last_week_from_scratch(data: Path) -> Lines:
+    folder, model = new_folder("weeks-from-scratch"), timm.create_model(_ARCHITECTURE, pretrained=True).eval()
+    _link_photos(set((data / "imagenet1k").glob("*/*/*")), data, folder)
+    yield _SECTION, _run("the same in a new workspace", _trained_further(model, data), folder)
+
+
+def _link_photos(photos: set[Path], data: Path, folder: Path) -> None:
+    for photo in photos:
+        link = folder / "data" / photo.relative_to(data / "imagenet1k")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(photo)
+
+
+def _run(title: str, model: torch.nn.Module, folder: Path) -> Cells:
+    teacher = folder / "teacher.safetensors"
     save_file(model.state_dict(), teacher)
-    add(set(photos) - late)
-    yield "From week to week", run("the first", folder)
-    add(late)
-    yield "From week to week", run(f"{len(late)} new photos", folder)
-    save_file(_trained_further(model, data).state_dict(), teacher)
-    yield "From week to week", run("a retrained teacher", folder)
-    yield "From week to week", run("the same in a new workspace", control)
+    keys = {"model.id": str(teacher), "model.architecture": _ARCHITECTURE, "data.path": str(folder / "data")}
+    _, seconds, _, report = run_slimgate(folder, keys | {"target.speedup": 4, "tracking.model_name": "weekly"})
+    if not report:
+        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
+    return {"run": title, "began with": report["start"]["route"]} | _figures(report, seconds)
 
 
 def _trained_further(model: torch.nn.Module, data: Path) -> torch.nn.Module:

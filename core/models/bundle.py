@@ -61,6 +61,7 @@ class Transformation(Record):
     name: str
     before: State
     after: State
+    was_undone: bool = False  # Training that did not beat its starting point, so that was kept.
 
 
 class Origin(Record):

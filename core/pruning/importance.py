@@ -34,6 +34,14 @@ class Importance:
     bases: dict[str, Basis] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """What is most important, without how much. That is enough where the widths and ranks are settled."""
+
+    orders: dict[str, list[int]]  # Each site's units, the most important first.
+    bases: dict[str, Basis]
+
+
 def score_units(teacher: Bundle, feed: Feed, config: ImportanceConfig) -> dict[str, torch.Tensor]:
     return measure_importance(teacher, feed, config, []).units
 
@@ -49,16 +57,9 @@ def measure_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, la
         return Importance({site.name: _magnitude(teacher.model, site) for site in sites})
 
     model, samples = folded_copy(teacher, feed.device), count_samples(feed.effort, config)
-    units, components = _Units(sites), Components(model, layers)
-    watched = list(dict.fromkeys([*teacher.structure.by_layer("consumers"), *layers]))
-    for found in signals(model, watched, layers, feed, "ranking units", samples):
-        units.observe(found)
-        components.observe(found)
-        del found
-    units.decompose()
-    components.decompose()
+    units, components = _rank(model, feed, sites, layers, samples)
     # New samples, so that directions which only fit the first ones get no credit. Padding has no gradient.
-    for found in signals(model, watched, layers, feed, "weighing units", samples):
+    for found in signals(model, _watched(sites, layers), layers, feed, "weighing units", samples):
         with autocast(feed.mixed_precision, feed.device):
             units.weigh(found)
             components.weigh(found)
@@ -66,8 +67,42 @@ def measure_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, la
     return Importance(
         {name: _descending(x.cpu() / (2 * samples), units.orders[name]) for name, x in units.squares.items()},
         {name: _descending(x.cpu() / (2 * samples), list(range(len(x)))) for name, x in components.squares.items()},
-        {name: Basis(basis.analyse.cpu(), basis.synthesise.cpu()) for name, basis in components.bases.items()},
+        _bases_on_cpu(components),
     )
+
+
+def measure_ranking(
+    teacher: Bundle, feed: Feed, config: ImportanceConfig, sites: list[Site], layers: list[str]
+) -> Ranking:
+    """Runs only the first pass of `measure_importance`, and only for these sites and layers."""
+    if config.method == "magnitude" or not (sites or layers):
+        return Ranking({x.name: _magnitude(teacher.model, x).argsort(descending=True).tolist() for x in sites}, {})
+    model, samples = folded_copy(teacher, feed.device), count_samples(feed.effort, config)
+    units, components = _rank(model, feed, sites, layers, samples)
+    return Ranking(units.orders, _bases_on_cpu(components))
+
+
+def _rank(
+    model: nn.Module, feed: Feed, sites: list[Site], layers: list[str], samples: int
+) -> tuple["_Units", Components]:
+    units, components = _Units(sites), Components(model, layers)
+    for found in signals(model, _watched(sites, layers), layers, feed, "ranking units", samples):
+        units.observe(found)
+        components.observe(found)
+        del found
+    units.decompose()
+    components.decompose()
+    return units, components
+
+
+def _watched(sites: list[Site], layers: list[str]) -> list[str]:
+    """The layers whose inputs are needed, each once."""
+    consumers = [span.layer for site in sites for span in site.consumers]
+    return list(dict.fromkeys([*consumers, *layers]))
+
+
+def _bases_on_cpu(components: Components) -> dict[str, Basis]:
+    return {name: Basis(basis.analyse.cpu(), basis.synthesise.cpu()) for name, basis in components.bases.items()}
 
 
 class _Units:

@@ -22,7 +22,7 @@ from slimgate.core.models.effort import count_work
 from slimgate.core.models.feed import Feed
 from slimgate.core.pruning import trades
 from slimgate.core.pruning.checks import check_surgery, why_unfit
-from slimgate.core.pruning.importance import Importance
+from slimgate.core.pruning.importance import Importance, measure_ranking
 from slimgate.core.pruning.importance_cache import cached_importance
 from slimgate.core.pruning.low_rank import factorable_layers
 from slimgate.core.pruning.refit import has_narrower_layers, refit_layers
@@ -78,7 +78,8 @@ class Trial:
 
     @cached_property
     def damage(self) -> float:
-        damage, widths = self.judge(self.cut), " and narrower layers" * has_narrower_layers(self.cut)
+        damage = self.judge(self.cut)
+        widths = " and narrower layers" if has_narrower_layers(self.cut) else ""
         log.info("With %s%s, the student starts %.3f from the teacher in KL.", self.cut.spec.form, widths, damage)
         return damage - (1 - _VIEW_WEIGHT) * min(damage, self.view.damage)
 
@@ -168,14 +169,14 @@ class Planner:
 
         A unit's number means nothing across two trainings, so this teacher's own importance says which ones stay.
         """
-        base = self._teacher.formed(form, self._importance.bases if form.ranks else {})
-        own = {}
+        narrowed = [x for x in self._teacher.structure.sites if x.consumers and len(x.kept(plan)) < x.size]
+        ranking = measure_ranking(self._teacher, self._feed, self._config, narrowed, list(form.ranks))
+        base, own = self._teacher.formed(form, ranking.bases), {}
         for site in base.structure.sites:
             count = len(site.kept(plan))
-            if count < site.size and site.kind not in ("block", "rank"):
-                own[site.name] = sorted(self._importance.units[site.name].topk(count).indices.tolist())
-            else:  # A factored layer's components are in order already.
-                own[site.name] = list(range(count))
+            # A factored layer's components are in order already, and a block has only one unit.
+            order = ranking.orders.get(site.name, range(site.size))
+            own[site.name] = sorted(order[:count])
         return base, base.pruned(own)
 
     @cached_property
@@ -222,7 +223,9 @@ class Planner:
         ranks, widths = self._rank_offers, self._width_offers
         ways = [(ranks, widths), (ranks, [NOTHING]), ([NOTHING], widths)]
         ranked = [sorted(self._mixes(views, aim, *way), key=_damage) for way in ways]
-        mixes = [*(mix for way in ranked for mix in way[:1]), *ranked[0][1:2]]
+        best_of_each_way = [way[0] for way in ranked if way]
+        second_with_both = ranked[0][1:2]
+        mixes = best_of_each_way + second_with_both
         best_of_kind: dict[object, Mix] = {}
         for mix in sorted(mixes, key=_damage):
             best_of_kind.setdefault(mix.kind, mix)

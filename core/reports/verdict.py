@@ -201,7 +201,7 @@ def list_transformations(journals: dict[str, Journal], cut: Benchmark, final: Be
                 model.model_dump(include={"parameters", "size_bytes", "median_ms"}) | quality
             )
     return [
-        Transformation(name=name, before=before, after=after)
+        Transformation(name=name, before=before, after=after, was_undone=journals[name].summary.get("best_step") == 0)
         for (_, before), (name, after) in itertools.pairwise(states.items())
     ]
 

@@ -7,14 +7,14 @@ _STAGES = {
     "sparsity": "set weights to zero",
     "masked": "trained the result on masked patches",
     "fine-tune": "trained the result to imitate the teacher",
-    "qat": "trained it to bear int8's rounding",
+    "qat": "trained the result to bear int8's rounding",
 }
 _ROUNDINGS = {
-    "bf16": "ran it in 16-bit floats (bf16)",
-    "fp16": "rounded it to 16-bit floats (fp16)",
-    "int8": "rounded it to 8-bit integers (int8)",
-    "w8": "rounded its weights to 8 bits (w8)",
-    "w4": "rounded its weights to 4 bits (w4)",
+    "bf16": "ran the model in 16-bit floats (bf16)",
+    "fp16": "rounded the model to 16-bit floats (fp16)",
+    "int8": "rounded the model to 8-bit integers (int8)",
+    "w8": "rounded the weights to 8 bits (w8)",
+    "w4": "rounded the weights to 4 bits (w4)",
 }
 
 
@@ -28,13 +28,13 @@ def what_was_done(report: Report) -> str:
         means.append(f"split {len(form.ranks)} of the layers into two thinner ones")
     if any(kept < units for site, (kept, units) in report.kept.items() if not site.endswith(".rank")):
         means.append(f"pruned the model to {report.student.parameters / report.teacher.parameters:.0%} of its weights")
-    means += [_STAGES[stage.name] for stage in report.history if stage.name in _STAGES]
+    means += [_STAGES[stage.name] for stage in report.history if stage.name in _STAGES and not stage.was_undone]
     if report.precision in _ROUNDINGS:
         means.append(_ROUNDINGS[report.precision])
     if not means:
         return "slimgate exported the teacher as it is."
     listed = means[0] if len(means) == 1 else f"{', '.join(means[:-1])} and {means[-1]}"
-    return f"slimgate {listed}, which made the model {report.speedup:.2f} times as fast."
+    return f"slimgate {listed}, for a speed-up of {report.speedup:.2f}×."
 
 
 def missing_levers(shipped: Bundle) -> str | None:

@@ -35,8 +35,10 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
         print(f"Note:     {report.missing_levers}")
     for warning in report.warnings:
         print(f"Warning:  {warning}")
-    cached = sum(outcome == "cached" for outcome in report.steps.values())
-    print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")
+    # When the champion is kept, most steps only pass that on, so a count of them would mislead.
+    if not (report.start and report.start.route == "kept"):
+        cached = sum(outcome == "cached" for outcome in report.steps.values())
+        print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")
     print(f"Files:    {out / 'model.onnx'}, with the rest of the bundle, report.html and report.json")
     if report.promotion:
         print(f"Registry: {report.registered_model}, {report.promotion.decision}: {report.promotion.reason}")

@@ -11,11 +11,12 @@ from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.timer import Comparison
 from slimgate.core.models.effort import count_macs, count_work
 from slimgate.core.pruning import planner
+from slimgate.core.pruning.importance import measure_importance
 from slimgate.core.pruning.trades import NOTHING, Offer, cheapest_mix
 from slimgate.core.reports.report_page import render_report
 from slimgate.core.run import cut_stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.structure.form import Form
+from slimgate.core.structure.form import Form, rank_site
 from slimgate.core.training.distill import finetune
 from tests.support import ARCHITECTURES, BRIEF, make_data, make_feed, make_teacher, profile_by_macs
 
@@ -38,6 +39,22 @@ def test_the_cheapest_mix_multiplies_shares_and_adds_damages():
     assert cheapest_mix([first, second], 0.7) == [first[1], NOTHING]
     assert cheapest_mix([first, second], 0.5) == [first[1], second[1]]
     assert cheapest_mix([first, second], 0.1) == []
+
+
+def test_another_teachers_plan_is_cut_as_the_whole_importance_would_cut_it(images):
+    teacher, config = make_teacher(), ImportanceConfig(samples=16)
+    feed, layer = make_feed(teacher, images), "layer3.0.conv2"
+    site = next(x for x in teacher.structure.sites if x.consumers)
+    profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PruningConfig(multiple=4))
+    chooser = planner.Planner(teacher, feed, profile, FormConfig(), config, UNTIMED, RefitConfig())
+    form = Form(ranks={layer: 8})
+    base, cut = chooser.cut_alike(form, {site.name: [0, 1, 2, 3], rank_site(layer): [0, 1, 2, 3]})
+
+    whole = measure_importance(teacher, feed, config, [layer])
+    assert cut.spec.plan[site.name] == sorted(whole.units[site.name].topk(4).indices.tolist())
+    assert cut.spec.plan[rank_site(layer)] == [0, 1, 2, 3]
+    inputs = teacher.example(2)
+    torch.testing.assert_close(base.model(*inputs), teacher.formed(form, whole.bases).model(*inputs))
 
 
 def test_more_things_to_trade_meet_the_target_with_less_damage(images):

@@ -164,6 +164,14 @@ def test_a_speedup_of_one_ships_the_teacher_and_needs_no_labels(images, fixed_pr
     assert (report.teacher.accuracy, report.student.accuracy, report.agreement) == (None, None, 1)
 
 
+def test_training_that_was_undone_is_not_told_as_done(images, fixed_profile):
+    harmful = {"finetune.learning_rate": 0.03, "finetune.steps": 2}
+    report = run(images, **harmful).report
+    assert [x.was_undone for x in report.history if x.name == "fine-tune"] == [True]
+    assert report.origin.summary.startswith("slimgate shrank the images")
+    assert "trained" not in report.origin.summary
+
+
 def test_a_withheld_verdict_raises_and_keeps_the_trained_model(images, fixed_profile, tmp_path, monkeypatch):
     def time_against(baseline, candidate, *_):
         if (tmp_path / "cut was timed").exists():
