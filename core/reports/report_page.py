@@ -25,9 +25,16 @@ _MEANINGS = {
     "parameters": "the number of weights",
     "MACs": "multiply-adds for one sample",
 }
+# An embedder's titles are put together from these phrases.
+_MEANINGS_OF_PHRASES = {
+    "varied text": "on built-in texts of many subjects",
+    "neighbour overlap": "the share of a text's ten nearest, by the teacher, that are found",
+    "cosine to the teacher": "how alike the two vectors of a text are",
+    "on the teacher's index": "with this model's queries on the teacher's documents",
+}
 _STAGE_MEANINGS = {
     "teacher": "the model as it came",
-    "cut": "made smaller, and not yet repaired",
+    "cut": "made smaller, before any training",
     "refit": "its layers repaired by least squares",
     "sparsity": "with weights set to zero",
     "masked": "trained on masked patches",
@@ -45,6 +52,7 @@ def render_report(report: Report) -> str:
         report=report,
         figures=[(*row, _meaning(row[0], report)) for row in side_by_side(report.teacher, report.student)],
         stage_meanings=_STAGE_MEANINGS,
+        is_narrower=any(kept < units for kept, units in report.kept.values()),
         histogram=_histogram(report),
         frontier=_frontier(report),
         suffered=(report.class_losses or [])[:_CLASSES_SHOWN],
@@ -85,7 +93,8 @@ def _meaning(title: str, report: Report) -> str:
     """Of a row among the figures."""
     if title == report.metric and title not in _MEANINGS:
         return "the task's measure of quality, in points"
-    return _MEANINGS.get(title, "")
+    phrases = [meaning for phrase, meaning in _MEANINGS_OF_PHRASES.items() if phrase in title]
+    return _MEANINGS.get(title, "; ".join(phrases))
 
 
 def _duration(seconds: float) -> str:

@@ -67,7 +67,7 @@ def _next_step(report: Report) -> str:
         "promoted": f"Serve it with {serve}. A server that follows that alias changes over by itself.",
         "kept": "Nothing needs doing: this model is the champion, and stays in service.",
         "pending": f"Check why it waits, and approve it with `{promote}`.",
-        "rejected": f"Nothing changes in service. To serve this version all the same, run `{promote} --force`.",
+        "rejected": f"It was rejected, so nothing changes in service. To serve it anyway, run `{promote} --force`.",
         "incomparable": f"If its callers can bear the difference, put it into service with `{promote} --force`.",
         "off": f"To put it into service, run `{promote}`.",
     }[report.promotion.decision]
