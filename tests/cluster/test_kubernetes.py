@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from slimgate import core
+from slimgate.steps.tracking.scores import scores_of
 from tests.cluster.api import BATCH, CORE
 from tests.cluster.servers import wait_for
 from tests.cluster.team import by_step, finish, resumed_at, settings
@@ -185,10 +186,13 @@ def test_a_tick_picks_up_new_data_and_a_new_teacher_and_deleting_leaves_nothing(
     assert (cron["spec"]["concurrencyPolicy"], cron["spec"]["timeZone"]) == ("Forbid", "Etc/UTC")
 
     wait_for("a second tick", lambda: len(by_step(team.nodes.pods[before:]).get("fingerprint", ())) == 2, 400)
-    assert by_step(team.nodes.pods[before:]).keys() == {None, "load_teacher", "evaluate", "pick_best", *NEVER_CACHED}
     assert team.call("schedule", "delete", "often", "--on", "prod")[0] == 0
     second, first = team.runs()[:2]
     assert (first.info.status, first.data.tags["slimgate.teacher"]) == ("FINISHED", "models:/teacher/2")
+    # The new teacher has the same weights, so the champion is scored on the new photo and stays.
+    assert first.data.tags["slimgate.decision"] == "kept"
+    assert first.data.tags["slimgate.version"] == team.first_run[0]["registered_model"]
+    assert len(scores_of(team.mlflow.get_model_version_by_alias("colours", "champion"))) == 2
     assert first.info.run_name != second.info.run_name and first.info.run_name.startswith("often-")
 
     ticks = {pod["metadata"]["labels"]["job-name"] for pod in team.nodes.pods[before:]}
