@@ -228,7 +228,9 @@ def test_the_whole_job_reports_the_metric_that_the_bundle_scores(models, tmp_pat
     assert report["metric"] == metric
     assert report["drop"] == pytest.approx(report["teacher"]["score"] - report["student"]["score"], abs=1e-5)
     assert report["stages"]["fine-tune"]["kl"] < report["stages"]["cut"]["kl"]
-    assert f"<th>{metric}</th><td>{report['teacher']['score']:.1f}" in (tmp_path / "out/report.html").read_text()
+    page = (tmp_path / "out/report.html").read_text()
+    row = next(line for line in page.splitlines() if f"<th>{metric}</th>" in line)
+    assert f"<td>{report['teacher']['score']:.1f}</td>" in row
     assert evaluate_stored(tmp_path / "out", {"data.path": str(data)}).score == pytest.approx(
         report["student"]["score"]
     )
