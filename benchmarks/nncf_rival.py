@@ -17,7 +17,7 @@ from benchmarks.page import Cells, Lines
 from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.data.batch import IDS, IMAGES, MASK, TYPES, Inputs
 from slimgate.core.models.feed import open_reader
-from slimgate.core.serving.open_vino import library
+from slimgate.core.serving.open_vino import library, shared_core
 
 TITLE = "OpenVINO"
 _CALIBRATED = 300  # NNCF's default.
@@ -93,14 +93,14 @@ def _quantize(stock: Path, setting: Setting, path: Path, overflow_fix: str | Non
     samples = [inputs.arrays() for inputs in setting.feed.inputs("calibration", _CALIBRATED, 1)]
     kind = None if IMAGES in samples[0] else nncf.ModelType.TRANSFORMER
     advanced = nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix and nncf.OverflowFix(overflow_fix))
-    model = openvino.Core().read_model(stock)
+    model = shared_core().read_model(stock)
     quantized = nncf.quantize(model, nncf.Dataset(samples), model_type=kind, advanced_parameters=advanced)
     openvino.save_model(quantized, path, compress_to_fp16=False)
     return path
 
 
 def _compile(path: Path, settings: dict[str, Any]) -> Any:
-    return library().Core().compile_model(path, "CPU", settings)
+    return shared_core().compile_model(path, "CPU", settings)
 
 
 def _independent_speedup(stock: Path, example: dict[str, np.ndarray], student: Path) -> float:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,8 +18,18 @@ def library() -> Any:
     return openvino
 
 
+@cache
+def shared_core() -> Any:
+    """The process has one, and keeps it.
+
+    Each core installs a stack for signals, and puts back the one before it when it goes. If two go in the order in
+    which they came, a freed stack is put back, and the next signal crashes the process.
+    """
+    return library().Core()
+
+
 def has_bf16() -> bool:
-    return "BF16" in library().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return "BF16" in shared_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 class Session:
@@ -28,7 +39,7 @@ class Session:
         settings = {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": 1, "ENABLE_CPU_PINNING": False}
         # Left to itself, it takes bf16 wherever the CPU has that.
         settings |= {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32"}  # type: ignore[dict-item]
-        self._model = library().Core().compile_model(str(path), "CPU", settings)
+        self._model = shared_core().compile_model(str(path), "CPU", settings)
         self._request, self._lock = self._model.create_infer_request(), threading.Lock()
 
     def get_inputs(self) -> list[SimpleNamespace]:

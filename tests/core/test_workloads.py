@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -112,6 +113,23 @@ def test_timed_texts_are_as_long_as_the_datas_and_a_batch_as_its_longest(tmp_pat
     assert shapes(4) == [(4, 4)] * 8 + [(4, 12)] * 12
     assert why_incomparable(short, Workload(), other, Workload()) is None
     assert "another workload" in why_incomparable(short, Workload(), short, Workload(percentile=95))
+
+
+SIGNAL_AFTER_SESSIONS = """
+import signal, sys
+from slimgate.core.serving.open_vino import Session
+first, second = (Session(sys.argv[1], "fp32", 1) for _ in range(2))
+del first, second
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGUSR1)
+"""
+
+
+def test_a_process_survives_a_signal_after_its_openvino_sessions_have_closed(tmp_path):
+    graph = '<ir_version: 8, opset_import: ["": 17]> relu (float[2] x) => (float[2] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "model.onnx")
+    command = [sys.executable, "-c", SIGNAL_AFTER_SESSIONS, tmp_path / "model.onnx"]
+    assert subprocess.check_output(command, text=True) == "handled\n"
 
 
 def test_a_run_on_openvino_judges_the_p95_at_the_datas_lengths(tmp_path, monkeypatch):
