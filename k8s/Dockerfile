@@ -20,8 +20,8 @@ FROM base AS serving
 # For versions that were made for CUDA, give 'onnxruntime-gpu[cuda,cudnn]'.
 ARG RUNTIME="onnxruntime openvino"
 RUN set -f && pip install --no-cache-dir --only-binary :all: --constraint /opt/slimgate/constraints.txt \
-    fastapi filelock jinja2 mlflow-skinny onnx onnx-ir pandas pillow prometheus-client psutil sqlalchemy tokenizers \
-    tqdm uvicorn ${RUNTIME}
+    av fastapi filelock jinja2 mlflow-skinny onnx onnx-ir pandas pillow prometheus-client psutil python-multipart \
+    sqlalchemy tokenizers tqdm uvicorn ${RUNTIME}
 COPY --from=wheel /wheel /opt/slimgate/
 RUN pip install --no-cache-dir --no-deps /opt/slimgate/*.whl
 USER 10001:10001

@@ -164,7 +164,7 @@ class _Champion:
             log.warning("The champion has no record of the samples that it was made with, so none of them is left out.")
         log.info("Scoring the champion, %s, on the new data.", self._uri)
         before = self._first_score(own)
-        is_timing_known = now.recipe.workload.lengths == "fixed" and self._shares(*_OF_A_TIMING)
+        is_timing_known = now.teacher.spec.sized(now.recipe.workload).lengths == "fixed" and self._shares(*_OF_A_TIMING)
         given = (now.teacher, now.data, unseen, now.recipe, now.sets)
         report, drift = rescore(self._model, own, before, *given, not is_timing_known, now.is_trained_here)
         broken = report.broken_limits(now.recipe.promotion)

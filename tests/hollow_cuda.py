@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from slimgate.core.models.onnx_file import PAST
 from slimgate.core.runtimes.onnx_runtime import GPU_SESSION, providers_of, with_blank_cache
+from slimgate.core.serving.graphs import PAST
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 _LIBRARIES = {"cublasLt": "libcublasLt", "cublas": "libcublas", "cudnn": "libcudnn", "cuda": "libcudart", "": "libcuda"}

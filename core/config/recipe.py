@@ -24,7 +24,8 @@ Precision = Literal["fp32", "bf16", "fp16", "int8", "w8", "w4"]
 WEIGHTS_ONLY: tuple[Precision, ...] = ("w8", "w4")  # For language models.
 Exporter = Literal["auto", "torchscript"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
-FormKind = Literal["resolution", "tokens", "rank"]
+FileShortcut = Literal["window", "shortlist"]  # These change only the files, and need no training.
+FormKind = Literal["resolution", "tokens", "rank", FileShortcut]
 FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
 
 
@@ -42,6 +43,7 @@ class ModelConfig(Section):
     max_length: int | None = Field(default=None, ge=4)
     pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None
     normalize: bool = False
+    generation: dict[str, JsonValue] = {}
 
     @model_validator(mode="after")
     def _pooling_makes_an_embedder(self) -> Self:
@@ -71,6 +73,7 @@ class DataConfig(Section):
     workers: NonNegativeInt | Auto = "auto"
     args: dict[str, JsonValue] = {}
     only_similar_text: bool = False
+    report_samples: PositiveInt | Auto | None = "auto"
 
 
 class ReportingSet(Section):
@@ -279,6 +282,10 @@ class Recipe(Section):
             return self.form
         stays = "kinds" in self.pruning.changed() or self._needs_teacher_form
         return FormConfig(kinds=[] if stays else list(get_args(FormKind)))
+
+    @property
+    def file_shortcuts(self) -> list[FileShortcut]:
+        return [kind for kind in get_args(FileShortcut) if self.form.kinds == "auto" or kind in self.form.kinds]
 
     @property
     def _needs_teacher_form(self) -> str | None:

@@ -17,6 +17,7 @@ from slimgate.core.data.workers import count_workers, in_workers
 IMAGES, IDS, MASK, TYPES = "images", "input_ids", "attention_mask", "token_type_ids"
 PROMPT = "prompt"
 NO_TARGET = -1
+_RUN, _RUNS_IN_A_POOL = 32, 16
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ class Inputs:
         """True for the tokens that are not padding. Images have none."""
         return self.tensors[MASK].bool() if MASK in self.tensors else None
 
+    @property
+    def masks(self) -> list[torch.Tensor]:
+        """One for each stream of tokens. An encoder-decoder may have two."""
+        return [] if self.mask is None else [self.mask]
+
+    def mask_of(self, activation: torch.Tensor) -> torch.Tensor | None:
+        """That of the stream in which this activation lies."""
+        return self.mask
+
     def to(self, device: torch.device | str) -> "Inputs":
         return self.changed(lambda tensor: tensor.to(device))
 
@@ -60,7 +70,7 @@ class Inputs:
 
     def real(self, activation: torch.Tensor) -> torch.Tensor:
         """An activation without its padding: that of tokens becomes (token, channel)."""
-        mask = self.mask
+        mask = self.mask_of(activation)
         return activation[mask] if mask is not None and activation.shape[:-1] == mask.shape else activation
 
     def predicting(self, activation: torch.Tensor) -> torch.Tensor:
@@ -176,6 +186,14 @@ class Reader(ABC):
 
     def shuffled(self, rng: np.random.Generator) -> list[int]:
         return rng.permutation(len(self)).tolist()
+
+    def in_runs(self, order: list[int], rng: np.random.Generator) -> list[int]:
+        """Texts come in runs of like length. Mixed at random, most of a batch would be padding."""
+        runs = []
+        for start in range(0, len(order), _RUN * _RUNS_IN_A_POOL):
+            pool = self.arranged(order[start : start + _RUN * _RUNS_IN_A_POOL])
+            runs += [pool[first : first + _RUN] for first in rng.permutation(range(0, len(pool), _RUN))]
+        return [index for run in runs for index in run]
 
     def arranged(self, indices: list[int]) -> list[int]:
         """The order in which these samples batch best."""

@@ -25,7 +25,6 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.serving.texts import Encoder
 
 TOKENIZER = "tokenizer.json"
-_RUN, _RUNS_IN_A_POOL = 32, 16
 _MEASURED_TEXTS = 2000
 _PIECE = re.compile(r".{1,65000}\S{0,500}", re.DOTALL)  # So much running text is tokenised at once.
 _SCORED_TOKENS = 512  # Each has a logit for the whole vocabulary.
@@ -192,12 +191,7 @@ class TextReader(Reader):
         return replace(batch, inputs=self._tokenization.example(len(batch)).to(self.device))
 
     def shuffled(self, rng: np.random.Generator) -> list[int]:
-        """Texts come in runs of like length. Mixed at random, most of a batch would be padding."""
-        order, runs = super().shuffled(rng), []
-        for start in range(0, len(order), _RUN * _RUNS_IN_A_POOL):
-            pool = self.arranged(order[start : start + _RUN * _RUNS_IN_A_POOL])
-            runs += [pool[first : first + _RUN] for first in rng.permutation(range(0, len(pool), _RUN))]
-        return list(itertools.chain.from_iterable(runs))
+        return self.in_runs(super().shuffled(rng), rng)
 
     def arranged(self, indices: list[int]) -> list[int]:
         return sorted(indices, key=lambda index: sum(map(len, self.split.samples[index].texts)))

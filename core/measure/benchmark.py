@@ -67,7 +67,7 @@ def benchmark(
 ) -> Benchmark:
     """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
     pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
-    is_teacher = student.is_whole and not student.onnx and precision.name == "fp32"
+    is_teacher = student.is_whole and not student.onnx and precision.is_exact
     shipped = student if student.onnx or is_teacher else export_for_timing(student, precision, workload.runtime)
     # By the student's exporter, so that a speed-up is never that of the exporter.
     baseline = export_baseline(
@@ -77,13 +77,15 @@ def benchmark(
     assert shipped.onnx is not None
     if workload.tensorrt and any(node.domain for node in shipped.onnx.graph().graph.node):
         log.warning("This file was not made for TensorRT, which leaves its fused operators to the CUDA provider.")
-    comparison = time_against(baseline, shipped, workload, pairs if student.onnx else few)
+    comparison = time_against(
+        baseline, shipped, workload, pairs if student.onnx else few, is_verdict=bool(student.onnx)
+    )
     others = {x: workload.model_copy(update={"phase": x}) for x in teacher.spec.task.phases}
     phases = {x: comparison if y == workload else time_against(baseline, shipped, y, few) for x, y in others.items()}
     precision_speedup = None
-    if precision.name != "fp32" and student.has_teacher_graph:
+    if not precision.is_exact and student.has_teacher_graph:
         precision_speedup = comparison.speedup
-    elif precision.name != "fp32":
+    elif not precision.is_exact:
         converted = export_for_timing(teacher, precision, workload.runtime)
         draft = export_baseline(teacher, workload.runtime, precision.baseline)
         precision_speedup = time_against(draft, converted, workload, few).speedup

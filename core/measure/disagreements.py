@@ -16,8 +16,8 @@ from slimgate.core.data.tokens import Tokenization, WindowReader
 from slimgate.core.models.bundle import ModelSpec
 from slimgate.core.models.scores import Disagreement
 
-_SHOWN = 6
-_NOTICEABLE = 1e-4  # Below this, two models differ only by rounding.
+SHOWN = 6
+NOTICEABLE = 1e-4  # Below this, two models differ only by rounding.
 _CHARACTERS, _THUMBNAIL = 240, (96, 96)
 
 
@@ -46,12 +46,12 @@ class Divergences:
             if not len(theirs) or not ours.isfinite().all():  # The scoring itself refuses the second.
                 continue
             self._all.append(divergence := float(self._task.divergence(ours, theirs, 1.0)))
-            if divergence > (self._largest[0].divergence if len(self._largest) == _SHOWN else _NOTICEABLE):
+            if divergence > (self._largest[0].divergence if len(self._largest) == SHOWN else NOTICEABLE):
                 row = batch.truth[place] if batch.truth else None
-                wanted, given = (_shortened(self._task.in_words(rows, row)) for rows in (theirs, ours))
+                wanted, given = (shortened(self._task.in_words(rows, row)) for rows in (theirs, ours))
                 tokens = batch.inputs.tensors[IDS][place].tolist() if isinstance(self._reader, WindowReader) else []
                 heapq.heappush(self._largest, _Found(divergence, indices[place], wanted, given, tokens))
-                if len(self._largest) > _SHOWN:
+                if len(self._largest) > SHOWN:
                     heapq.heappop(self._largest)
 
     @property
@@ -73,7 +73,7 @@ class Divergences:
         if found.first_tokens:  # A language model's windows run across the samples of its data.
             assert isinstance(preprocessing, Tokenization)
             text = preprocessing.bare_tokenizer().decode(found.first_tokens)
-            return both.model_copy(update={"sample": f"window {found.number + 1}", "text": _shortened(text)})
+            return both.model_copy(update={"sample": f"window {found.number + 1}", "text": shortened(text)})
 
         sample = split.samples[found.number]
         details = {"sample": sample.name, "label": self._task.class_title(sample.label) if sample.label else ""}
@@ -81,7 +81,7 @@ class Divergences:
             details["thumbnail"] = _thumbnail(split.root, sample.name, preprocessing.bit_depth)
         elif isinstance(preprocessing, Tokenization):
             # A tagger's texts are the words of one sentence.
-            details["text"] = _shortened((" " if len(sample.texts) > 2 else " | ").join(sample.texts))
+            details["text"] = shortened((" " if len(sample.texts) > 2 else " | ").join(sample.texts))
         return both.model_copy(update=details)
 
 
@@ -93,7 +93,7 @@ def _rows_of_each(inputs: Inputs, rows: int) -> list[int]:
     return inputs.predicting(numbers).flatten().bincount(minlength=inputs.samples).tolist()
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     return text if len(text) <= _CHARACTERS else text[:_CHARACTERS] + "…"
 
 

@@ -17,12 +17,14 @@ from slimgate.core.data.batch import IMAGES, Inputs, Reader
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.hard_views import zoom_out
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.measure.disagreements import Divergences
 from slimgate.core.measure.reporting_sets import ReportingSets, labelled_for
 from slimgate.core.measure.varied_text import kept_on_varied_text
+from slimgate.core.measure.written_texts import held_out_part, score_texts
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import evaluating, folded_copy, held_out_logits, infer
+from slimgate.core.models.inference import Logits, evaluating, folded_copy, held_out_logits, infer
 from slimgate.core.models.scores import Evaluation, FurtherScore
 from slimgate.core.models.task import Predictor
 from slimgate.core.runtimes.export import export_baseline
@@ -46,9 +48,12 @@ def evaluate(
     sets: ReportingSets | None = None,
 ) -> Evaluation:
     """Score what ships, beside the teacher at fp32, in the runtime that will serve it."""
-    both = _BothFiles(teacher, shipped, device, runtime, batch_size)
+    writes_text = teacher.spec.task.writes_text
+    both = None if writes_text else _BothFiles(teacher, shipped, device, runtime, batch_size)
 
     def score(split: Split, spec: ModelSpec = teacher.spec) -> Evaluation:
+        if both is None:
+            return score_texts(teacher, shipped, split)
         with both.answering(split, spec) as (answers, divergences):
             found = spec.task.score(answers, spec.labels)
         return found.model_copy(update={"kl_error": divergences.standard_error, "disagreements": divergences.largest()})
@@ -60,18 +65,21 @@ def evaluate(
     for name, split, max_drop in sets.sets if sets else ():
         further += _further_scores(name, score(*labelled_for(teacher.spec, split)), max_drop)
     reader = open_reader(reporting, teacher.spec, torch.device("cpu"))
-    kept = kept_on_varied_text(both.actual, both.expected, reader, teacher.spec) if unlike_text else None
+    kept = kept_on_varied_text(both.actual, both.expected, reader, teacher.spec) if both and unlike_text else None
     return evaluation.model_copy(update={"further": further, "kept_on_unlike_text": kept})
 
 
 def measure_divergences(
     teacher: Bundle, shipped: Bundle, split: Split, device: str, runtime: str, batch_size: int
-) -> Divergences:
-    """Without the task's metric, which may need more of a split than these samples."""
+) -> tuple[float, float | None]:
+    """The mean and its standard error, without the task's metric, which may need more of a split than these samples."""
+    if teacher.spec.task.writes_text:
+        scores = score_texts(teacher, shipped, split)
+        return scores.kl, scores.kl_error
     with _BothFiles(teacher, shipped, device, runtime, batch_size).answering(split, teacher.spec) as (answers, found):
         for _ in answers:
             pass
-    return found
+    return found.mean, found.standard_error
 
 
 class _BothFiles:
@@ -109,6 +117,8 @@ def _further_scores(name: str, found: Evaluation, max_drop: float | None) -> lis
 
 def depends_on_batch(exported: Bundle | Stored) -> bool:
     """Dynamic int8 scales each activation by the whole batch, padding included."""
+    if isinstance(exported.spec.preprocessing, SequenceRules):  # Its requests run one by one.
+        return False
     nodes = exported.onnx.graph().graph.node if exported.onnx and exported.precision == "int8" else ()
     return any("DynamicQuantize" in node.op_type for node in nodes)
 
@@ -140,9 +150,12 @@ class Judge:
     def __init__(self, teacher: Bundle, feed: Feed, hard_views: bool = False) -> None:
         """With `hard_views`, a part of an image model's `distance` is taken on images that are zoomed out."""
         self._teacher, self._feed, self._labels = teacher, feed, teacher.spec.labels
-        self._expected = held_out_logits(teacher, feed)
         may_zoom = isinstance(teacher.spec.preprocessing, Preprocessing) and feed.data.augment.min_crop < 1
         self._has_hard_views = hard_views and may_zoom
+
+    @cached_property
+    def _expected(self) -> list[tuple[Logits, torch.Tensor | None]]:
+        return held_out_logits(self._teacher, self._feed)
 
     def __call__(self, model: nn.Module) -> Evaluation:
         with evaluating(model):
@@ -209,13 +222,17 @@ class Judge:
         return scale, task.score(((scale * x, logits, truth) for x, logits, truth in scored), self._labels)
 
     def score_file(self, exported: Bundle, runtime: str, device: str) -> Evaluation:
+        if self._feed.task.writes_text:
+            scores = score_texts(self._teacher, exported, held_out_part(self._teacher, self._feed.data))
+            return scores.model_copy(update={"disagreements": []})
         most = self._feed.held_out_for_cpu if device == "cpu" else None
         return self._score(open_predictor(exported, runtime, device), most)
 
     @torch.no_grad()
     def _score(self, predictor: Predictor, most: int | None = None) -> Evaluation:
+        expected = self._expected
         with self._feed.holdout as holdout:
-            batches = islice(zip(holdout, self._expected, strict=True), most)
+            batches = islice(zip(holdout, expected, strict=True), most)
             return self._feed.task.score(
                 ((predictor(x.inputs), logits.compute(), truth) for x, (logits, truth) in batches), self._labels
             )

@@ -11,6 +11,7 @@ from slimgate.core.structure.form import Form
 from slimgate.core.structure.sites import Plan
 
 LEAST_GAIN = 1.05  # A smaller gain in speed could be noise.
+_SHORTCUT_NAMES = {"window": "short window", "shortlist": "shortlist"}
 
 
 def is_gain(speedup: float) -> bool:
@@ -18,9 +19,11 @@ def is_gain(speedup: float) -> bool:
 
 
 def name_candidate(precision: PrecisionPlan, form: Form, weights_after_cut: int | None = None) -> str:
-    parts = [precision.name if form or weights_after_cut else f"{precision.name} alone"]
+    name = f"{precision.encoder} encoder, {precision.name} decoder" if precision.encoder else precision.name
+    parts = [name if form or weights_after_cut or precision.shortcuts else f"{name} alone"]
     if spared := len(precision.float_layers):
         parts[0] += f" with {spared} layer{'s' if spared > 1 else ''} in float"
+    parts += [_SHORTCUT_NAMES[shortcut] for shortcut in precision.shortcuts]
     if form:
         parts.append(str(form))
     if weights_after_cut:
@@ -44,7 +47,7 @@ class Candidate(Record):
 
     @property
     def is_teacher(self) -> bool:
-        return self.is_unpruned and self.precision.name == "fp32"
+        return self.is_unpruned and self.precision.is_exact
 
     @property
     def name(self) -> str:
@@ -53,7 +56,8 @@ class Candidate(Record):
         return name_candidate(self.precision, self.form, self.parameters if self.plan else None)
 
     def keeps_limit(self, target: Target) -> bool:
-        return target.allows(self.scores.likely_drop, self.scores.perplexity_rise)
+        scores = self.scores
+        return target.allows(scores.likely_drop, scores.perplexity_rise) and not scores.has_more_endless
 
     def as_shortcut(self) -> Shortcut:
         return self.scores.as_shortcut(self.name, self.speedup)

@@ -157,7 +157,8 @@ def profile_latency(
         return _unpruned_profile(teacher, workload, precision, pruning)
     limits = Limits(teacher.structure, pruning)
     rng, effort = np.random.default_rng(0), Effort.of_timing(teacher, workload)
-    levels = np.linspace(0.2, 0.95, effort.count(config.plans, usual=24, least=8) - 2)
+    # The cost model needs as many plans, however long each request is.
+    levels = np.linspace(0.2, 0.95, Effort(effort.share).count(config.plans, usual=24, least=8) - 2)
     pairs = effort.count(config.pairs, usual=16, least=6)
     plans = [limits.smallest_plan(), teacher.structure.keep_all(), *(limits.random_plan(rng, x) for x in levels)]
     prober = Prober(teacher, workload, precision)

@@ -38,8 +38,12 @@ def peak_memory(bundle_folder: Path, workload: Workload, example: dict[str, np.n
 
 def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -> int:
     runtime = find_runtime(workload.runtime)
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    # It stands in for a bundle, whose class would import PyTorch.
     model: Any = SimpleNamespace(
-        onnx=OnnxFile(folder), precision=json.loads((folder / "manifest.json").read_bytes())["precision"]
+        onnx=OnnxFile.of_bundle(folder, manifest),
+        precision=manifest["precision"],
+        spec=SimpleNamespace(portable_preprocessing=lambda: manifest["preprocessing"]),
     )
     if runtime.runs_module:
         from slimgate.core.models.bundle import Bundle  # Only here, as it takes seconds.

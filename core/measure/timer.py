@@ -12,13 +12,17 @@ from slimgate.core.base.errors import InputError, Withheld, needs_extra
 from slimgate.core.base.hardware import identify_hardware, pick_device, yield_gpu_memory
 from slimgate.core.base.threads import fixed_threads
 from slimgate.core.config.recipe import Workload
+from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.measure.host import Host
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.task import Arrays
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.rebuilt.graphs import write_graphs
+from slimgate.core.runtimes.rebuilt.parts import draft_parts
 from slimgate.core.runtimes.runtime import Runner, find_runtime
 from slimgate.core.runtimes.smooth_quant import drafted
+from slimgate.core.structure.layers import Rebuilt
 
 BUSY_ABOVE = 0.2
 _WARMUP_CALLS = 3
@@ -26,7 +30,7 @@ _PAIRS_PER_SESSION = 30
 # Very fast models get more pairs than were asked for, because one short moment is no fair sample.
 _LEAST_SECONDS_PER_PAIR = 0.004
 _RESAMPLES = 1000
-_LENGTHS = 20
+_LENGTHS, _BRIEF_REQUESTS = 20, 3
 _TOLERANCE, _ROUGH_TOLERANCE = 0.05, 0.15
 _WAKING_SECONDS = 2e-4  # A sleeping thread waits up to so long for a core, even for an idle one.
 _TICKS_SECONDS = 0.03
@@ -72,8 +76,10 @@ class Comparison:
         return self.disturbed <= BUSY_ABOVE or np.ptp(self.speedup_interval()) <= 2 * tolerance * self.speedup
 
 
-def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: int, host: Host) -> Comparison:
-    """`open_pair` loads both afresh, and gives their runners in turn for each shape.
+def compare(
+    open_pair: Callable[[], list[Runner]], workload: Workload, pairs: int, host: Host, is_slow: bool = False
+) -> Comparison:
+    """`open_pair` loads both afresh, and gives their runners in turn for each shape. If `is_slow`, one call warms up.
 
     Raises `Withheld` if the machine stays too busy."""
     wanted, size = math.ceil(pairs / _PAIRS_PER_SESSION), 0
@@ -84,7 +90,7 @@ def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: in
     disturbed, failures = 0.0, 0
     with ExitStack() as precedence:
         while len(repeats) < _FEWEST_REPEATS or sum(repeats) < _PATIENCE_SECONDS:
-            start, session = host.now(), _Session(open_pair(), workload, host)
+            start, session = host.now(), _Session(open_pair(), workload, host, is_slow)
             size = size or math.ceil(pairs / wanted * max(1, _LEAST_SECONDS_PER_PAIR / session.fastest_pair))
             size += -size % session.shapes
             # If precedence did not help, a CPU quota may be the cause, and rests let that refill.
@@ -107,13 +113,14 @@ def compare(open_pair: Callable[[], list[Runner]], workload: Workload, pairs: in
 
 
 class _Session:
-    def __init__(self, runners: list[Runner], workload: Workload, host: Host) -> None:
+    def __init__(self, runners: list[Runner], workload: Workload, host: Host, is_slow: bool) -> None:
         self._workload, self._host = workload, host
         # One thread's CPU time is its latency on a core of its own. That of several says nothing of how they overlap.
         self._by_cpu_time = (workload.device, workload.threads) == ("cpu", 1) and host.has_fine_cpu_clock
         self._off_core = self._in_calls = 0.0
         self.shapes, self._turns = len(runners) // 2, cycle(zip(runners[::2], runners[1::2], strict=True))
-        self.fastest_pair = min(sum(self._pair(0)[0]) for _ in range(max(_WARMUP_CALLS, self.shapes)))
+        warm_up = 1 if is_slow else max(_WARMUP_CALLS, self.shapes)
+        self.fastest_pair = min(sum(self._pair(0)[0]) for _ in range(warm_up))
 
     def time(self, size: int, rest: int) -> tuple[list[list[float]], float]:
         """The seconds of `size` pairs, or of none if most were spoilt, and the share that was disturbed."""
@@ -172,11 +179,16 @@ def check_workload(workload: Workload) -> None:
 
 
 def timed_inputs(spec: ModelSpec, workload: Workload) -> Arrays:
+    if isinstance(rules := spec.preprocessing, SequenceRules):
+        return rules.request(rules.usual_size)
     return spec.task.timed_inputs(spec.preprocessing.example(workload.batch_size), workload).arrays()
 
 
 def timed_requests(spec: ModelSpec, workload: Workload) -> list[Arrays]:
     """One of the full size, or several that are as long as the data's batches would be."""
+    if isinstance(rules := spec.preprocessing, SequenceRules):
+        # The longest comes first, so that the warm-up takes all the memory that the others need.
+        return [rules.request(size) for size in reversed(rules.timed_sizes)]
     whole = timed_inputs(spec, workload)
     if workload.lengths == "fixed":
         return [whole]
@@ -194,11 +206,22 @@ def _with_length(tokens: np.ndarray, length: int) -> np.ndarray:
 
 
 def time_against(
-    baseline: Bundle | Stored, candidate: Bundle | Stored, workload: Workload, pairs: int, other: Workload | None = None
+    baseline: Bundle | Stored,
+    candidate: Bundle | Stored,
+    workload: Workload,
+    pairs: int,
+    other: Workload | None = None,
+    *,
+    is_verdict: bool = False,
 ) -> Comparison:
-    """The candidate may have an `other` workload, in another runtime."""
+    """The candidate may have an `other` workload, in another runtime.
+
+    A whole request can take seconds. So only a verdict times all lengths, and the search a few of the middle one.
+    """
     yield_gpu_memory()
     other, requests = other or workload, timed_requests(candidate.spec, workload)
+    if (is_slow := candidate.spec.task.writes_text) and not is_verdict:
+        requests, pairs = [timed_inputs(candidate.spec, workload)], _BRIEF_REQUESTS
 
     def open_pair() -> list[Runner]:
         first = find_runtime(workload.runtime).runners(baseline, workload, requests)
@@ -207,10 +230,12 @@ def time_against(
         return list(chain.from_iterable(zip(first, second, strict=True)))
 
     with fixed_threads():
-        return compare(open_pair, workload, pairs, Host())
+        return compare(open_pair, workload, pairs, Host(), is_slow)
 
 
 def export_for_timing(bundle: Bundle, plan: PrecisionPlan, runtime: str = "onnxruntime") -> Bundle:
+    if isinstance(bundle.model, Rebuilt):
+        return write_graphs(bundle, plan, draft_parts(bundle.model, plan))
     # Calibration ranges do not change the latency, so one random input will do.
     draft = find_runtime(runtime).export(export_onnx(drafted(bundle, plan), plan.tuning), plan, [bundle.example(1)])
     return replace(draft, model=bundle.model)

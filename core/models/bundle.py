@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import torch
@@ -18,15 +18,16 @@ from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
 from slimgate.core.base.imports import is_lent, lend
 from slimgate.core.base.process_memory import release_freed
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import Precision, Workload
+from slimgate.core.config.recipe import FileShortcut, Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.data.signature import ChannelScales, Signature
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.generation_files import GENAI_CONFIG, STOCK_FILES
 from slimgate.core.models.manifest_file import FORMAT_VERSION, MANIFEST, check_hashes, read_manifest_json
-from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
+from slimgate.core.models.onnx_file import GRAPH_FILES, ONNX, OnnxFile
 from slimgate.core.models.task import Task, task_of
 from slimgate.core.serving.served import TOKENIZER_FILES
 from slimgate.core.structure.compact import narrow, widened_copy
@@ -38,7 +39,7 @@ from slimgate.core.structure.surgery import apply_plan
 
 WEIGHTS = "weights.safetensors"
 SEEN = "seen_samples.bin"  # The fingerprints of the samples that were trained on or held out.
-OPTIONAL_FILES = (ONNX, ONNX_DATA, *TOKENIZER_FILES, GENAI_CONFIG, SEEN)
+OPTIONAL_FILES = (*GRAPH_FILES, *TOKENIZER_FILES, GENAI_CONFIG, SEEN)
 _WORTH_SHARING = 256 * 2**20
 _HELD: WeakValueDictionary[tuple[str, str], nn.Module] = WeakValueDictionary()
 
@@ -79,7 +80,7 @@ class Origin(Record):
 
 class ModelSpec(Record):
     architecture: Architecture
-    preprocessing: Preprocessing | Tokenization | Signature
+    preprocessing: Preprocessing | Tokenization | Signature | SequenceRules
     labels: list[str]  # The names of its outputs, if they have any.
     plan: Plan = {}
     sparse: list[str] = []  # Layers whose zeros must stay.
@@ -94,6 +95,9 @@ class ModelSpec(Record):
     stock: bool = Field(default=False, exclude_if=lambda stock: not stock)
     # Of one that ships: where its file was timed.
     device: str = Field(default="cpu", exclude_if=lambda device: device == "cpu")
+    # Of one that has several graphs: the precision of each, and the work that they leave out.
+    graphs: dict[Literal["encoder", "model"], Precision] = Field(default={}, exclude_if=lambda graphs: not graphs)
+    file_shortcuts: list[FileShortcut] = Field(default=[], exclude_if=lambda shortcuts: not shortcuts)
 
     @property
     def structure(self) -> Structure:
@@ -109,6 +113,8 @@ class ModelSpec(Record):
 
     def sized(self, workload: Workload) -> Workload:
         """The workload with its input size spelled out."""
+        if isinstance(self.preprocessing, SequenceRules):
+            return workload.model_copy(update={"lengths": "data"})
         key = self.preprocessing.size_key
         return workload.model_copy(update={key: self.preprocessing.shape[-1]} if key else {})
 
@@ -125,7 +131,7 @@ class SmallInput(Record):
 
 class Manifest(ModelSpec):
     format_version: int
-    precision: Precision  # Of the ONNX file. The weights are in fp32, or in bf16 if the architecture is compact.
+    precision: Precision  # Of the main graph. The weights are in fp32, or in bf16 if the architecture is compact.
     files: dict[str, str]
     history: list[Transformation] = []  # Measured, and so no part of a bundle's digest.
     small_input: SmallInput | None = None
@@ -152,7 +158,8 @@ class Stored:
         fields = {key: getattr(manifest, key) for key in ModelSpec.model_fields}
         spec = ModelSpec.model_validate(fields | {"preprocessing": preprocessing})
         seen = (folder / SEEN).read_bytes() if SEEN in listed else b""
-        return cls(spec, OnnxFile(folder) if ONNX in manifest.files else None, manifest.precision, seen)
+        file = OnnxFile.of_bundle(folder, dict(manifest)) if ONNX in manifest.files else None
+        return cls(spec, file, manifest.precision, seen)
 
 
 @dataclass(frozen=True)

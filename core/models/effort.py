@@ -30,6 +30,7 @@ Amounts = dict[tuple[str, ...], float]
 _Value = TypeVar("_Value", int, float)
 
 USUAL_LENGTH = 128  # A text of so many tokens counts as one image.
+_REQUEST_LENGTH = 3 * USUAL_LENGTH
 _USUAL_BATCH, _LARGEST_BATCH = 16, 32
 # Up to these, a sample or a timed call gets the usual amounts.
 _TRAINED_MACS, _TIMED_MACS = 1.5e9, 4e9
@@ -55,6 +56,8 @@ def count_work(teacher: Bundle) -> dict[str, Amounts]:
         scaled = {"read": (inputs, whole), "written": (whole, outputs), "launches": (whole, whole)}
         for kind, amount in _work_of(layers[name], windows * positions).items():
             reading, writing = scaled.get(kind, (inputs, outputs))
+            # Such a layer reads all of its weights for each token, so its arithmetic has another price.
+            kind = "stepwise_macs" if kind == "macs" and name in structure.stepwise else kind
             for (read, read_share), (written, written_share) in product(reading.items(), writing.items()):
                 work[kind][*read, *written, *block] += amount * read_share * written_share
     if unprunable := _macs_of_other_layers(teacher):
@@ -114,7 +117,7 @@ def _work_of(layer: nn.Conv2d | nn.Linear, positions: int) -> dict[str, int]:
 
 
 def count_macs(work: dict[str, Amounts], fractions: Mapping[str, float]) -> int:
-    return round(sum(total(work.get(kind, {}), fractions) for kind in ("macs", "grouped_macs")))
+    return round(sum(total(work.get(kind, {}), fractions) for kind in ("macs", "grouped_macs", "stepwise_macs")))
 
 
 def _shares(spans: list[tuple[Site, Span]], channels: int) -> Amounts:
@@ -155,6 +158,8 @@ class Effort:
 
     @classmethod
     def of_timing(cls, teacher: Bundle, workload: Workload) -> "Effort":
+        if teacher.spec.task.writes_text:  # A whole request may take seconds, and is long enough to be steady.
+            return cls(0.0, length=_REQUEST_LENGTH)
         return cls(1.0 if workload.device == "cuda" else min(1.0, _TIMED_MACS / _macs(teacher) / workload.batch_size))
 
     def count(self, setting: Count, usual: int, least: int) -> int:

@@ -47,7 +47,7 @@ class Feed:
         """Unless they must be `labelled_only`, some of a text model's batches are made-up text."""
         self.data, self.seed, self.device = data, data.seed, pick_device(data.device)
         spec = _for_training(teacher.spec)
-        self._train = train = open_reader(data.train, spec, self.device, data.augment, reread=reread)
+        self._train = train = spec.task.teacher_reader(data.train, teacher, spec, self.device, data.augment, reread)
         self.size, self.workers = len(train), train.count_workers()
         self.effort = Effort.of_training(teacher, self.device.type, self._train.mean_length(), data.effort)
         self._spec, self.task, self.mixed_precision = teacher.spec, teacher.spec.task, data.mixed_precision
@@ -70,7 +70,9 @@ class Feed:
     @functools.cached_property
     def _held_out(self) -> tuple[Reader, list[list[list[int]]]]:
         most = max(self.effort.count("auto", MOST_HELD_OUT, _LEAST_HELD_OUT), _LEAST_HELD_OUT)
-        reader = open_reader(self.data.holdout, self._spec, self.device)
+        reader = self.task.teacher_reader(
+            self.data.holdout, self._teacher, self._spec, self.device, Augmentation(), False
+        )
         chosen = reader.spread(most)
         turns = max(1, len(chosen) // max(most // self.effort.plenty, _LEAST_HELD_OUT))
         return reader, [reader.grouped(part) for part in reader.dealt(chosen, turns)]

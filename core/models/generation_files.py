@@ -11,7 +11,8 @@ from torch import nn
 
 from slimgate.core.data.batch import IDS, MASK
 from slimgate.core.data.tokens import Tokenization
-from slimgate.core.models.onnx_file import ONNX, PAST, PRESENT
+from slimgate.core.models.onnx_file import ONNX
+from slimgate.core.serving.graphs import PAST, PRESENT
 from slimgate.core.structure.families.decoders import stock_settings
 
 GENAI_CONFIG = "genai_config.json"

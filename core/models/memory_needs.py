@@ -8,7 +8,7 @@ from slimgate.core.base.hardware import usable_memory
 from slimgate.core.base.progress import log
 from slimgate.core.models.graphs.module import graph_in
 from slimgate.core.structure.compact import is_compact
-from slimgate.core.structure.layers import wide_head
+from slimgate.core.structure.layers import is_language_model
 
 LARGE = 2.1e9  # In fp32. Smaller models are always tried.
 TRAINING_BYTES = 28  # For each weight: teacher, student, gradient, two moments, whitening's start and the best state.
@@ -24,7 +24,7 @@ def count_weights(model: nn.Module) -> int:
 
 def check_size(model: nn.Module) -> None:
     size, memory = 4 * count_weights(model), usable_memory()
-    if size > LARGE and (needed := _untrained(model) if wide_head(model) else _COPIES * size) > memory:
+    if size > LARGE and (needed := _untrained(model) if is_language_model(model) else _COPIES * size) > memory:
         raise InputError(
             f"This model takes {size / 1e9:.1f} GB in fp32. A run needs about {needed / 1e9:.0f} GB, "
             f"and this machine has {memory / 1e9:.0f}."
@@ -40,7 +40,7 @@ def announce_memory(model: nn.Module) -> None:
 def why_untrainable(model: nn.Module, device: torch.device) -> str | None:
     """On a GPU, the loops have ways of their own to make room."""
     needed, memory = _untrained(model) + TRAINING_BYTES * count_weights(model), usable_memory()
-    if device.type != "cpu" or not wide_head(model) or 4 * count_weights(model) <= LARGE or needed <= memory:
+    if device.type != "cpu" or not is_language_model(model) or 4 * count_weights(model) <= LARGE or needed <= memory:
         return None
     return f"To be pruned or trained, this model needs about {needed / 1e9:.0f} GB, of {memory / 1e9:.0f} here."
 

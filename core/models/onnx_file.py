@@ -4,27 +4,45 @@ import math
 import shutil
 import tempfile
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from slimgate.core.serving.graphs import ENCODER, MAIN, file_of, further_graphs
+
 ONNX, ONNX_DATA = "model.onnx", "model.onnx.data"
-PAST, PRESENT = "past_key_values", "present"  # How the names of a cache's inputs and outputs begin.
-OPSET = 20
+GRAPH_FILES = (ONNX, ONNX_DATA, file_of(ENCODER), f"{file_of(ENCODER)}.data")
+OPSET, IR_VERSION = 20, 10
 LARGEST_FILE = 2.1e9  # Protocol buffers end at 2 GiB, so larger weights lie beside the graph.
 _SMALL_TENSOR = 1024  # Shape inference must read those, so they stay in the graph.
 
 
 class OnnxFile:
-    """Lies in a temporary folder that lasts as long as this object. Nothing changes it once it is written."""
+    """Lies in a temporary folder that lasts as long as this object. Nothing changes it once it is written.
 
-    def __init__(self, copy_from: Path | None = None) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="slimgate-"), ONNX)
+    The file of a bundle's main graph also holds those of the others, which are saved and counted with it.
+    """
+
+    def __init__(self, copy_from: Path | None = None, name: str = MAIN) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="slimgate-"), file_of(name))
+        self.beside: dict[str, OnnxFile] = {}
         weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
         if copy_from:
-            _copy(copy_from, self.path.parent)
+            self._copy(copy_from, self.path.parent)
+
+    @classmethod
+    def of_bundle(cls, folder: Path, manifest: Mapping[str, Any]) -> "OnnxFile":
+        file = cls(folder)
+        file.beside = {name: cls(folder, name) for name in further_graphs(manifest)}
+        return file
+
+    @property
+    def by_graph(self) -> dict[str, "OnnxFile"]:
+        return {MAIN: self, **self.beside}
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "OnnxFile":
@@ -37,11 +55,12 @@ class OnnxFile:
         return file
 
     @classmethod
-    def written(cls, model: ir.Model, largest: float = math.inf) -> "OnnxFile":
+    def written(cls, model: ir.Model, largest: float = math.inf, name: str = MAIN) -> "OnnxFile":
         """Weights of over `largest` bytes go to the disk one by one. From there a session takes them with no copy."""
-        file, size = cls(), sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
+        file = cls(name=name)
+        size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
         if size > min(LARGEST_FILE, largest):
-            ir.save(model, file.path, external_data=ONNX_DATA, size_threshold_bytes=_SMALL_TENSOR)
+            ir.save(model, file.path, external_data=f"{file.path.name}.data", size_threshold_bytes=_SMALL_TENSOR)
         else:
             ir.save(ir.external_data.load_to_model(model), file.path)
         return file
@@ -64,7 +83,7 @@ class OnnxFile:
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.path.parent.iterdir())
+        return sum(path.stat().st_size for path in self._paths())
 
     def graph(self) -> onnx.ModelProto:
         """Without the weights that lie beside it."""
@@ -74,14 +93,17 @@ class OnnxFile:
         return self.path.read_bytes()
 
     def contents(self) -> list[memoryview]:
-        return [np.memmap(path, mode="r").data for path in sorted(self.path.parent.iterdir())]
+        return [np.memmap(path, mode="r").data for path in self._paths()]
 
     def save(self, folder: Path) -> list[str]:
-        return _copy(self.path.parent, folder)
+        return [name for file in self.by_graph.values() for name in file._copy(file.path.parent, folder)]
 
+    def _paths(self) -> list[Path]:
+        return [path for file in self.by_graph.values() for path in sorted(file.path.parent.iterdir())]
 
-def _copy(source: Path, target: Path) -> list[str]:
-    return [shutil.copyfile(source / x, target / x).name for x in (ONNX, ONNX_DATA) if (source / x).exists()]
+    def _copy(self, source: Path, target: Path) -> list[str]:
+        names = self.path.name, f"{self.path.name}.data"
+        return [shutil.copyfile(source / name, target / name).name for name in names if (source / name).exists()]
 
 
 def join_outputs(outputs: list[np.ndarray]) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import math
 
+from pydantic import Field
+
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 
@@ -23,6 +25,8 @@ class Quality(Record):
     per_class: dict[str, float] | None = None
     cross_entropy: float | None = None
     perplexity: float | None = None
+    # Of a model that writes text, the outputs that loop or never end.
+    endless: int | None = Field(default=None, exclude_if=lambda endless: endless is None)
 
     @property
     def own_score(self) -> float | None:
@@ -33,6 +37,9 @@ class Quality(Record):
     def named_scores(self) -> dict[str, float]:
         """All but the accuracy and the agreement."""
         return {} if self.own_score is None else {str(self.metric): self.own_score, **(self.other_scores or {})}
+
+    def scores_in_words(self) -> str:
+        return " and ".join(f"a {name} of {score:.1f}" for name, score in self.named_scores.items())
 
     def holdout_figures(self) -> dict[str, float]:
         figures = {"holdout_accuracy": self.accuracy, "holdout_perplexity": self.perplexity}
@@ -119,7 +126,13 @@ class Evaluation(Record):
     @property
     def is_negligible(self) -> bool:
         """Whether the loss is too small to be worth any search or training."""
-        return self.likely_drop <= _NEGLIGIBLE_DROP and self.perplexity_rise <= _NEGLIGIBLE_RISE
+        is_near = self.likely_drop <= _NEGLIGIBLE_DROP and self.perplexity_rise <= _NEGLIGIBLE_RISE
+        return is_near and not self.has_more_endless
+
+    @property
+    def has_more_endless(self) -> bool:
+        """Whether more of the student's outputs loop or never end than of the teacher's."""
+        return (self.student.endless or 0) > (self.teacher.endless or 0)
 
     @property
     def may_be_negligible(self) -> bool:

@@ -87,6 +87,8 @@ def locate_teacher(config: ModelConfig) -> TeacherSource:
         library=library, task=task, name=listing.name, args=args, own_task=own_task, compact=listing.compact
     )
     given = config.model_dump(include={"mean", "std", "crop_pct", "max_length"}, exclude_none=True)
+    if config.generation:
+        given["generation"] = config.generation
     weights = listing.weights if config.pretrained else None
     own_code, weights_sha256 = "", _hash_weights(weights, listing.adapter) if weights else None
     if library == "python":

@@ -20,6 +20,7 @@ from slimgate.core.models.attention import fused_attention, use_attention
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.onnx_file import join_outputs
 from slimgate.core.models.scores import Evaluation, Quality
+from slimgate.core.serving.graphs import MAIN
 from slimgate.core.structure.layers import Wrapper
 
 if TYPE_CHECKING:
@@ -33,12 +34,15 @@ Rows = torch.Tensor
 Predictor = Callable[[Inputs], Rows]
 Outputs = Iterable[tuple[Rows, Any]]  # Of each batch of a split, with its right answers.
 Arrays = dict[str, np.ndarray]
+Runs = Mapping[str, Callable[[Arrays], Arrays]]  # By its name, a call of each graph.
 
 
 class Task(Layout, ABC):
     keys: tuple[str, ...] = ()  # Of the recipe. A key that some task lists is refused for those that do not.
     labels_itself = False  # Whether a sample is its own label.
     output = "logits"
+    # Whether a request is all the calls that write a text. Files are then timed and scored on such requests.
+    writes_text = False
     phases: tuple[str, ...] = ()  # Values of `workload.phase` that the report shows side by side.
     temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
     fills_index = False  # Whether its outputs are stored, and compared with those of later versions.
@@ -58,7 +62,11 @@ class Task(Layout, ABC):
     # Only for models of transformers.
     variants: Mapping[str, str] = {}  # The tasks of a "multi-label" or a "regression" head, and of a bare "backbone".
     auto_class: str
-    wrapper: type[Wrapper]
+    wrapper: Callable[[Any], nn.Module]
+
+    def class_name(self, model_type: str) -> str:
+        """Of the class of transformers that builds this type of model for this task."""
+        return self.auto_class
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         """Whether a saved model of transformers does this task, by its configuration."""
@@ -67,6 +75,9 @@ class Task(Layout, ABC):
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         """Add the preprocessing and the labels of a saved model of transformers."""
         raise InputError(f"The task {listing.task} takes no models of transformers.")
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Refuse the settings that this task cannot honour, beyond those that other tasks have in their `keys`."""
 
     def better_for(self, source: "TeacherSource", config: DataConfig) -> str | None:
         """Another task, if this model and this data are meant for that. `model.task` overrules it."""
@@ -116,6 +127,18 @@ class Task(Layout, ABC):
     def reader(
         self, split: Split, spec: "ModelSpec", device: torch.device, augment: Augmentation, reread: bool
     ) -> Reader: ...
+
+    def teacher_reader(
+        self,
+        split: Split,
+        teacher: "Bundle",
+        spec: "ModelSpec",
+        device: torch.device,
+        augment: Augmentation,
+        reread: bool,
+    ) -> Reader:
+        """For the stages that compare a model with its teacher in PyTorch. These inputs may come from the teacher."""
+        return self.reader(split, spec, device, augment, reread)
 
     def relabel(self, split: Split, spec: "ModelSpec") -> tuple[Split, "ModelSpec"]:
         """For scoring a stored model on other data, which may spell its labels otherwise."""
@@ -176,9 +199,9 @@ class Task(Layout, ABC):
         """The file's inputs and then its outputs, each with its dynamic axes."""
         return {name: {0: "batch"} for name in (*inputs.tensors, self.output)}
 
-    def replay(self, run: Callable[[Arrays], Arrays], inputs: Inputs) -> np.ndarray:
-        """Get the model's output from its file, by the calls that a server would make."""
-        return join_outputs(list(run(inputs.arrays()).values()))
+    def replay(self, runs: Runs, inputs: Inputs) -> np.ndarray:
+        """Get the model's output from its graphs, by the calls that a server would make."""
+        return join_outputs(list(runs[MAIN](inputs.arrays()).values()))
 
     def timed_inputs(self, inputs: Inputs, workload: Workload) -> Inputs:
         return inputs
@@ -199,8 +222,9 @@ def task_of(architecture: "Architecture", spec: "ModelSpec | None" = None) -> Ta
 
 def check_task(recipe: Recipe, name: str) -> None:
     """Refuse a setting that would do nothing for this kind of model."""
+    TASKS[name].check_recipe(recipe)
     keys = {other: TASKS[other].keys for other in TASKS.names()}
-    if recipe.precision in WEIGHTS_ONLY and not TASKS[name].phases:
+    if recipe.precision in WEIGHTS_ONLY and not (TASKS[name].phases or TASKS[name].writes_text):
         raise InputError(f"The precision {recipe.precision} is for language models, and this model does {name}.")
     for key in flatten(recipe.model_dump(exclude_defaults=True)):
         key = ".".join(key.split(".")[:2])

@@ -33,13 +33,15 @@ def round_blockwise(bundle: Bundle, plan: PrecisionPlan, inputs: Inputs) -> dict
     if head and (name := next((x for x in formats if bundle.model.get_submodule(x) is head), None)):
         is_tied = head.weight is bundle.model.embedding.weight  # type: ignore[union-attr]
         wanted, given = (inputs.real(walk.finish(stream)) for stream in (exact, rough))
-        read = _Read.of(given if is_tied else wanted, given, formats[name], _TIED_DAMPING if is_tied else _DAMPING)
+        read = LayerInputs.of(
+            given if is_tied else wanted, given, formats[name], _TIED_DAMPING if is_tied else _DAMPING
+        )
         grids[name] = read.round(head.weight, formats[name])
     return grids | vocabulary_grids(bundle, plan, grids)
 
 
 @dataclass(frozen=True)
-class _Read:
+class LayerInputs:
     """What is known of a tensor that layers read, as (token, channel) and after the smoothing."""
 
     rows: torch.Tensor
@@ -51,7 +53,7 @@ class _Read:
     drift: torch.Tensor  # Takes weights to what they should add, so that they give what they gave on exact inputs.
 
     @classmethod
-    def of(cls, wanted: torch.Tensor, given: torch.Tensor, form: Format, damping: float = _DAMPING) -> "_Read":
+    def of(cls, wanted: torch.Tensor, given: torch.Tensor, form: Format, damping: float = _DAMPING) -> "LayerInputs":
         trust, smoothing = _trust(given), None
         if form.row_levels:  # A few channels are huge in every token. Half of that goes into the weights.
             power = (trust * given).square().mean(0)
@@ -101,7 +103,7 @@ class _BlockRounder:
         self._entries = {x: entries[prefix + x].removeprefix(prefix) for x in self._formats if prefix + x in entries}
         self._wanted: dict[str, torch.Tensor] = {}
         self._streams: dict[str, torch.Tensor] = {}
-        self._last: tuple[torch.Tensor, _Read] | None = None
+        self._last: tuple[torch.Tensor, LayerInputs] | None = None
         self.grids: dict[str, Grid] = {}
 
     def run(self, exact: torch.Tensor, rough: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -117,7 +119,7 @@ class _BlockRounder:
         assert isinstance(layer, nn.Linear)
         wanted, shortfall = self._wanted.pop(name), None
         if self._last is None or self._last[0] is not x:
-            self._last = x, _Read.of(real(wanted), real(x), form)
+            self._last = x, LayerInputs.of(real(wanted), real(x), form)
         if entry := self._entries.get(name):
             stream = real(self._wanted[entry])
             shortfall = _trust(stream) * (stream - real(self._streams[entry]))

@@ -15,7 +15,7 @@ from slimgate.core.models.inference import folded_copy
 from slimgate.core.precision.rounding import round_by_token, round_weight
 from slimgate.core.runtimes.grids import Format, Grid, in_parts
 from slimgate.core.runtimes.quantize import weight_levels
-from slimgate.core.structure.layers import on_inputs, on_outputs, weighted_layers, wide_head
+from slimgate.core.structure.layers import Rebuilt, is_language_model, on_inputs, on_outputs, weighted_layers, wide_head
 
 _BATCH = 4
 _LARGEST_ERROR = 1e6  # Stands for an overflow.
@@ -35,7 +35,8 @@ def measure_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> di
     """
     model, generator = folded_copy(teacher, feed.device), torch.Generator(feed.device).manual_seed(feed.seed)
     generates = wide_head(model) is not None
-    make = _packed_layer if generates and precision != "fp16" else _rounded_layer
+    is_packed = (is_language_model(model) or isinstance(model, Rebuilt)) and precision != "fp16"
+    make = _packed_layer if is_packed else _rounded_layer
     rounded = {name: make(layer, precision) for name, layer in weighted_layers(model).items()}
     seen: dict[str, torch.Tensor] = {}
     factors: list[tuple[str, torch.Tensor]] = []

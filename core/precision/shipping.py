@@ -15,17 +15,23 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.graph_rounding import round_graph
+from slimgate.core.precision.rebuilt import fit_parts
 from slimgate.core.precision.rounding import mean_error, round_weight, round_with_gptq
 from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx, for_users
 from slimgate.core.runtimes.grids import Grid
 from slimgate.core.runtimes.quantize import PrecisionPlan, layers_to_round, packed
+from slimgate.core.runtimes.rebuilt.graphs import write_graphs
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.smooth_quant import channel_scales, layers_to_smooth, with_smoothed_inputs
-from slimgate.core.structure.layers import is_grouped, weighted_layers
+from slimgate.core.structure.layers import Rebuilt, is_grouped, weighted_layers
 
 
 def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig, exporter: Exporter = DRAFT) -> Bundle:
     """The bundle with the ONNX file that is to be served."""
+    if isinstance(bundle.model, Rebuilt):
+        if not bundle.is_whole:  # The teacher's graphs were checked when it was loaded.
+            check_parity(export_onnx(bundle), bundle.example(2, ragged=True))
+        return write_graphs(bundle, plan, fit_parts(bundle, plan, feed, config))
     source, calibration = bundle, []
     if plan.name == "int8" and not plan.packs:
         calibration = calibration_inputs(feed, config)

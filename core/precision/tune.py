@@ -18,7 +18,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.runtimes.onnx_runtime import KERNEL_ERRORS, OnnxRuntime
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
-from slimgate.core.structure.layers import wide_head
+from slimgate.core.structure.layers import is_language_model
 
 _PAIRS = 60
 _LEAST_GAIN = 1.02
@@ -70,7 +70,7 @@ def tune(teacher: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionP
 
 def _try_odd_lengths(candidate: Bundle, workload: Workload) -> None:
     """Raises if a kernel refuses one. An encoder's attention has as many keys as queries, so it needs no such trial."""
-    if wide_head(candidate.model):
+    if is_language_model(candidate.model):
         predict = OnnxRuntime().predictor(candidate, workload.device, workload.threads)
         for new, total in _ODD_LENGTHS:
             predict({IDS: np.zeros((1, new), np.int64), MASK: np.ones((1, total), np.int64)})

@@ -13,7 +13,7 @@ from slimgate.core.models.memory_needs import check_size
 from slimgate.core.pruning.gates import gated, hard_gates
 from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
 from slimgate.core.structure.form import Form
-from slimgate.core.structure.layers import wide_head
+from slimgate.core.structure.layers import is_language_model, wide_head
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
 
@@ -29,7 +29,7 @@ def check_supported(teacher: Bundle) -> Bundle:
     teacher = _with_int8_mode(teacher) if teacher.spec.architecture.is_graph else _sliceable(teacher)
     try:
         check_parity(baseline := export_baseline(teacher), teacher.example(3, ragged=True))
-        if not wide_head(teacher.model):  # The file must take a batch of one, and a text of another length.
+        if not is_language_model(teacher.model):  # The file must take a batch of one, and a text of another length.
             check_parity(baseline, teacher.example(1))
     except Exception as error:  # ONNX Runtime's errors have no other common base.
         raise InputError(f"This model cannot be exported to ONNX: {_first_line(error)}") from error

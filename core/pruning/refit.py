@@ -23,7 +23,14 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import autocast, folded_copy, predict
 from slimgate.core.structure.compact import shared_copy
-from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, replace_module, weighted_layers, wide_head
+from slimgate.core.structure.layers import (
+    as_rows,
+    is_language_model,
+    on_inputs,
+    on_outputs,
+    replace_module,
+    weighted_layers,
+)
 from slimgate.core.structure.sites import Branch, without
 from slimgate.core.structure.tokens import unmerged
 
@@ -50,7 +57,9 @@ def refit_layers(
     def fitting(inputs: Inputs) -> int:
         return max(1, feed.effort.space * _ACTIVATION_BYTES // _largest_activation(teacher, inputs))
 
-    if wide_head(teacher.model):  # One pass sees all rounds' samples, since it need not keep them for all layers.
+    if is_language_model(
+        teacher.model
+    ):  # One pass sees all rounds' samples, since it need not keep them for all layers.
         inputs = feed.batch("refit", 0, config.rounds * samples).inputs
         aligned = _aligned(shared_copy(teacher.model), base or student, _CPU)
         return _refit_blockwise(aligned, student, feed, config, inputs[: fitting(inputs)])
@@ -247,7 +256,7 @@ def refit_if_better(
         candidates["refit"] = refit_layers(teacher, cut, feed, config, base)
     scores = {
         name: judge.distance(
-            folded_copy(candidate, feed.device) if wide_head(cut.model) else candidate.working_copy(feed.device)
+            folded_copy(candidate, feed.device) if is_language_model(cut.model) else candidate.working_copy(feed.device)
         )
         for name, candidate in candidates.items()
     }
@@ -264,18 +273,18 @@ class RowSampler:
         self._samples, self._generator = inputs.samples, generator
         # For images, the chosen positions of each, by the number of positions in a layer.
         self._positions: dict[int, torch.Tensor] = {}
-        self._tokens = mask = inputs.mask
-        if mask is not None:
-            self._tokens = mask & (
-                torch.rand(mask.shape, generator=generator, device=mask.device) < tokens / mask.sum()
-            )
+        # For each stream of tokens, the chosen ones, by its length.
+        self._inputs, self._tokens = inputs, {}
+        for mask in inputs.masks:
+            draws = torch.rand(mask.shape, generator=generator, device=mask.device)
+            self._tokens[mask.shape[1]] = mask & (draws < tokens / mask.sum())
 
     def rows(self, activation: torch.Tensor, part: slice = slice(None)) -> torch.Tensor:
         """As (row, channel). `part` says which samples of the batch the activation holds."""
-        if self._tokens is not None and activation.ndim == 2:  # After the pooling.
+        if self._tokens and activation.ndim == 2:  # After the pooling.
             return activation
-        if self._tokens is not None:
-            return activation[self._tokens[part, : activation.shape[1]]]
+        if (mask := self._inputs.mask_of(activation)) is not None:
+            return activation[self._tokens[mask.shape[1]][part, : activation.shape[1]]]
         rows = as_rows(activation)
         rows = rows.reshape(len(range(self._samples)[part]), -1, rows.shape[2])  # Joins the windows of each image.
         chosen = self._chosen(rows.shape[1])[part]

@@ -17,7 +17,7 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.reference import generation, graphs, images, modules, texts, within_texts
+from slimgate.core.reference import generation, graphs, images, modules, sequences, texts, within_texts
 from slimgate.core.reference.comparison import Comparison, Subject
 from slimgate.core.reference.differences import Difference
 
@@ -36,6 +36,8 @@ _COMPARISONS: dict[str, type[Comparison]] = {
     "token-classification": within_texts.TaggedWords,
     "question-answering": within_texts.Questions,
     "text-generation": generation.Continuations,
+    "speech-recognition": sequences.Transcriptions,
+    "text-to-text": sequences.Rewritings,
     MODULE: modules.OwnModule,
 }
 

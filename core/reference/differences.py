@@ -1,11 +1,11 @@
-"""The four places in which a rebuilt teacher can differ from its library, and how near is near enough in each."""
+"""The places in which a rebuilt teacher can differ from its library, and how near is near enough in each."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-Place = Literal["tokens", "pixels", "outputs", "answers"]
+Place = Literal["tokens", "pixels", "features", "outputs", "answers"]
 
 # Two fp32 programs that add in another order agree to about 1e-5 of the largest output.
 USUAL_TOLERANCE = 2e-3

@@ -10,6 +10,7 @@ from slimgate.core.models.weights import load_weights
 from slimgate.core.reference.comparison import Comparison
 from slimgate.core.reference.differences import compare_outputs
 from slimgate.core.reference.served_path import Call, Trace, open_baseline
+from slimgate.core.serving.graphs import MAIN
 from slimgate.core.serving.requests import Request
 from slimgate.core.structure.adapter import leaves
 
@@ -28,7 +29,7 @@ class OwnModule(Comparison):
             yield split.samples[index].name, reader.collate([index]).inputs.arrays()
 
     def trace(self, split: Split) -> dict[str, Trace]:
-        session, traces = open_baseline(self.teacher), {}
+        session, traces = open_baseline(self.teacher)[MAIN], {}
         for name, arrays in self.requests(split):
             outputs = session.run(None, arrays)
             traces[name] = Trace(arrays, [Call(arrays, outputs)], answer={})

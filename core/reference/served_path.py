@@ -10,9 +10,9 @@ import torch
 
 from slimgate.core.models.bundle import Bundle, Manifest
 from slimgate.core.models.manifest_file import FORMAT_VERSION, MANIFEST
-from slimgate.core.models.onnx_file import PAST, PRESENT
 from slimgate.core.runtimes.export import export_baseline
-from slimgate.core.runtimes.onnx_runtime import open_session
+from slimgate.core.runtimes.onnx_runtime import open_graphs
+from slimgate.core.serving.graphs import PAST, PRESENT, Graphs
 from slimgate.core.serving.requests import BadRequest, Request
 from slimgate.core.serving.served import Answer, Arrays
 from slimgate.core.serving.tasks import open_served
@@ -36,9 +36,8 @@ class Trace:
 
 
 class _RecordingSession:
-    def __init__(self, session: Any) -> None:
-        self._session = session
-        self.calls: list[Call] = []
+    def __init__(self, session: Any, calls: list[Call]) -> None:
+        self._session, self.calls = session, calls
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._session, name)
@@ -55,28 +54,29 @@ class _RecordingSession:
         return outputs
 
 
-def open_baseline(teacher: Bundle) -> Any:
-    """A session of the teacher's file, which the checks before this one have left in the cache."""
+def open_baseline(teacher: Bundle) -> Graphs:
+    """The sessions of the teacher's files, which the checks before this one have left in the cache."""
     file = export_baseline(teacher).onnx
     assert file is not None
-    return open_session(file, "cpu", torch.get_num_threads())
+    return open_graphs(file, torch.get_num_threads())
 
 
 def serve(teacher: Bundle, requests: dict[str, Request]) -> dict[str, Trace]:
     """Answers each request alone. One that a server would refuse, such as an empty text, has no trace."""
-    session = _RecordingSession(open_baseline(teacher))
+    calls: list[Call] = []
+    graphs = {name: _RecordingSession(session, calls) for name, session in open_baseline(teacher).items()}
     with tempfile.TemporaryDirectory() as folder:
         _write_without_weights(teacher, Path(folder))
-        served = open_served(Path(folder), session, batch_size=1)
+        served = open_served(Path(folder), graphs, batch_size=1)
     assert served is not None
     traces = {}
     for name, request in requests.items():
-        session.calls = []
+        calls.clear()
         try:
             (answer,) = served.predict([request])
         except BadRequest:
             continue
-        traces[name] = Trace(request, session.calls, answer)
+        traces[name] = Trace(request, calls.copy(), answer)
     return traces
 
 

@@ -11,6 +11,7 @@ from slimgate.core.config.section import Count
 from slimgate.core.data.dataset import Split
 from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.timer import time_against
+from slimgate.core.measure.written_texts import compare_texts
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import open_reader
@@ -20,7 +21,7 @@ from slimgate.core.serving.whole_samples import class_names
 
 _LENIENT_DROP = 5.0
 # None of them changes how a model is called. The contest times and scores both models at the challenger's lengths.
-_LENGTHS = {"lengths": None, "max_length": None, "refused_beyond": None}
+_LENGTHS = {"lengths": None, "max_length": None, "refused_beyond": None, "languages": None}
 
 Decision = Literal["promoted", "kept", "pending", "rejected", "incomparable", "off"]
 
@@ -93,17 +94,27 @@ def hold_contest(
     workload: Workload,
     pairs: Count,
 ) -> Contest:
-    timing = time_against(champion, challenger, workload, Effort.of_timing(teacher, workload).verdict_pairs(pairs))
+    affordable = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
+    timing = time_against(champion, challenger, workload, affordable, is_verdict=True)
+    if teacher.spec.task.writes_text:
+        measure, gain, p_value = compare_texts(champion, challenger, teacher, split)
+    else:
+        measure, gain, p_value = _compare_outputs(champion, challenger, teacher, split, workload)
+    return Contest(
+        measure=measure, gain=gain, p_value=p_value, speedup=timing.speedup, speedup_interval=timing.speedup_interval()
+    )
+
+
+def _compare_outputs(
+    champion: Bundle | Stored, challenger: Bundle | Stored, teacher: Bundle, split: Split, workload: Workload
+) -> tuple[str, float, float]:
     models, reader = (champion, challenger), open_reader(split, challenger.spec, torch.device("cpu"))
     old, new = (open_predictor(model, workload.runtime, workload.device, workload.batch_size) for model in models)
     read_as_served(reader, workload.batch_size, *models)
     judge = export_baseline(teacher, workload.runtime) if judged_by_teacher(teacher.spec, split) else None
     truth = open_predictor(judge, workload.runtime, workload.device) if judge else None
     with reader.batches(split.most_scored, workload.device) as batches:
-        measure, gain, p_value = teacher.spec.task.contest(old, new, truth, track(batches, "comparing"))
-    return Contest(
-        measure=measure, gain=gain, p_value=p_value, speedup=timing.speedup, speedup_interval=timing.speedup_interval()
-    )
+        return teacher.spec.task.contest(old, new, truth, track(batches, "comparing"))
 
 
 def why_index_breaks(

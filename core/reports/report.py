@@ -8,7 +8,7 @@ from pydantic import Field
 from slimgate.core.base.hardware import Hardware
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
+from slimgate.core.config.recipe import FileShortcut, Precision, PromotionConfig, Target, Workload
 from slimgate.core.measure.benchmark import Performance
 from slimgate.core.measure.frontier import name_candidate
 from slimgate.core.measure.throughput import Throughput
@@ -26,6 +26,7 @@ _LEAST_KEPT = 0.5  # On unlike text. With less, the student is nearer to a const
 _FIGURES = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
     ("perplexity", "perplexity", 1, "{:.2f}"),
+    ("outputs that loop or never end", "endless", 1, "{}"),
     ("prefill", "prefill_ms", 1, "{:.3g} ms"),
     ("decoding, one token", "decode_ms", 1, "{:.3g} ms"),
     ("latency, median", "median_ms", 1, "{:.3g} ms"),
@@ -55,6 +56,10 @@ class Report(Record):
     speedup_interval: tuple[float, float]
     timing_warning: str | None = None
     precision: Precision
+    # Of a model that writes text: the precision of each graph, the work that they leave out, and what was timed.
+    graphs: dict[Literal["encoder", "model"], Precision] = Field(default={}, exclude_if=lambda graphs: not graphs)
+    file_shortcuts: list[FileShortcut] = Field(default=[], exclude_if=lambda shortcuts: not shortcuts)
+    requests: str | None = Field(default=None, exclude_if=lambda requests: requests is None)
     precision_speedup: float | None
     float_layers: list[str]
     wide_layers: list[str] = []  # Those that keep 8 bits in w4.
@@ -113,7 +118,7 @@ class Report(Record):
         lines = [f"{x.metric} {x.where}: {x.student:.1f}, and the teacher has {x.teacher:.1f}" for x in self.further]
         if self.kept_on_unlike_text is not None:
             lines.append(f"on unlike text, {max(0.0, self.kept_on_unlike_text):.0%} of the teacher's variation is kept")
-        return lines
+        return [*lines, self.requests] if self.requests else lines
 
     @property
     def held_out_header(self) -> tuple[str, ...]:
@@ -156,7 +161,11 @@ class Report(Record):
     @property
     def precision_alone(self) -> str:
         """The name of the model that `precision_speedup` is of."""
-        return name_candidate(PrecisionPlan(name=self.precision, float_layers=self.float_layers), Form())
+        encoder = None if self.graphs.get("encoder") == self.precision else self.graphs.get("encoder")
+        plan = PrecisionPlan(
+            name=self.precision, float_layers=self.float_layers, encoder=encoder, shortcuts=self.file_shortcuts
+        )
+        return name_candidate(plan, Form())
 
     @property
     def drop_in_words(self) -> str:

@@ -15,7 +15,7 @@ from slimgate.core.models.scores import Evaluation
 from slimgate.core.reports.advice import advise
 from slimgate.core.reports.pick import Pick, what_ships
 from slimgate.core.reports.report import CUT, EXPORT, TEACHER, ModelReport, Report
-from slimgate.core.reports.wording import missing_levers
+from slimgate.core.reports.wording import describe_requests, missing_levers
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.form import Form
 
@@ -30,7 +30,7 @@ _HELD_OUT = ("accuracy", "score", "perplexity", "agreement", "kl")
 
 def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> list[str]:
     # A model timed against itself gives 1 only up to noise.
-    is_teacher = shipped.has_teacher_graph and shipped.precision == "fp32"
+    is_teacher = shipped.has_teacher_graph and shipped.precision == "fp32" and not shipped.spec.file_shortcuts
     latency = benchmark.student.latency_ms(benchmark.workload)
     which = "p95 " if benchmark.workload.percentile == 95 else ""
     if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
@@ -73,8 +73,11 @@ def build_report(
         **_figures(benchmark, evaluation),
         target=target,
         target_met=not missed,
-        missed=missed + _missed_perplexity(target, evaluation),
+        missed=missed + _missed_perplexity(target, evaluation) + _missed_ends(evaluation),
         precision=shipped.precision,
+        graphs=shipped.spec.graphs,
+        file_shortcuts=shipped.spec.file_shortcuts,
+        requests=describe_requests(shipped),
         float_layers=precision.float_layers,
         wide_layers=precision.wide_layers,
         batch_warning=_BATCHED.format(benchmark.workload.batch_size) if depends_on_batch(shipped) else None,
@@ -98,7 +101,7 @@ def judged_again(report: Report, shipped: Bundle, evaluation: Evaluation, timing
     else:
         figures = _scores(report.teacher, report.student, evaluation)
         missed = [miss for miss in report.missed if miss.startswith(_OF_LATENCY)]
-    missed += _missed_perplexity(report.target, evaluation)
+    missed += _missed_perplexity(report.target, evaluation) + _missed_ends(evaluation)
     return with_quality_verdict(report.model_copy(update=figures | {"missed": missed, "advice": None}))
 
 
@@ -121,6 +124,15 @@ def _missed_perplexity(target: Target, evaluation: Evaluation) -> list[str]:
     if limit is None or rise <= limit:
         return []
     return [f"the perplexity rose by {rise:.2f}%, and the limit was {limit:g}"]
+
+
+def _missed_ends(evaluation: Evaluation) -> list[str]:
+    """No limit allows these, as one such output takes many times the promised latency."""
+    if not evaluation.has_more_endless:
+        return []
+    return [
+        f"{evaluation.student.endless} outputs loop or never end, and {evaluation.teacher.endless} of the teacher's"
+    ]
 
 
 def _with_verdicts_timings(

@@ -1,5 +1,6 @@
 """A report in sentences: what was done, and what to do next."""
 
+from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.reports.report import Report
 
@@ -8,6 +9,10 @@ _STAGES = {
     "masked": "trained the result on masked patches",
     "fine-tune": "trained the result to imitate the teacher",
     "qat": "trained the result to bear int8's rounding",
+}
+_SHORTCUTS = {
+    "window": "replaced the silence after the speech with a stored summary",
+    "shortlist": "computed exact logits only for the likeliest tokens",
 }
 _ROUNDINGS = {
     "bf16": "ran the model in 16-bit floats (bf16)",
@@ -29,12 +34,31 @@ def what_was_done(report: Report) -> str:
     if any(kept < units for site, (kept, units) in report.kept.items() if not site.endswith(".rank")):
         means.append(f"pruned the model to {report.student.parameters / report.teacher.parameters:.0%} of its weights")
     means += [_STAGES[stage.name] for stage in report.history if stage.name in _STAGES and not stage.was_undone]
-    if report.precision in _ROUNDINGS:
+    means += [_SHORTCUTS[shortcut] for shortcut in report.file_shortcuts]
+    if (encoder := report.graphs.get("encoder", report.precision)) != report.precision:
+        means.append(f"rounded the encoder to {encoder} and the decoder to {report.precision}")
+    elif report.precision in _ROUNDINGS:
         means.append(_ROUNDINGS[report.precision])
     if not means:
         return "slimgate exported the teacher as it is."
     listed = means[0] if len(means) == 1 else f"{', '.join(means[:-1])} and {means[-1]}"
     return f"slimgate {listed}, for a speed-up of {report.speedup:.2f}×."
+
+
+def describe_requests(shipped: Bundle) -> str | None:
+    """What the figures of a model that writes text are for."""
+    rules = shipped.spec.preprocessing
+    if not isinstance(rules, SequenceRules):
+        return None
+    parts = [f"whole requests were timed, of {rules.lengths_in_words()}"]
+    if rules.generation:
+        beams = rules.generation.num_beams
+        parts.append("decoding is greedy" if beams == 1 else f"decoding has {beams} beams")
+    if rules.prefix:
+        parts.append(f"each text gets the prefix {rules.prefix!r}")
+    if rules.languages:
+        parts.append(f"the data's languages are {', '.join(rules.languages)}, and no other was measured")
+    return "; ".join(parts)
 
 
 def missing_levers(shipped: Bundle) -> str | None:

@@ -97,7 +97,7 @@ def _precision_is_enough(teacher: Bundle, profile: LatencyProfile, target: Targe
     budget, predicted = profile.budget(target), profile.cost(teacher.structure.fractions({}))
     if predicted <= _CLEARLY_INSIDE * budget:
         return True
-    is_close = probes.enabled and profile.precision.name != "fp32" and _CLEARLY_INSIDE * predicted <= budget
+    is_close = probes.enabled and not profile.precision.is_exact and _CLEARLY_INSIDE * predicted <= budget
     return is_close and make_probe(teacher, profile, target)({}, probes.pairs) <= Landing(budget, probes).slowest
 
 

@@ -65,10 +65,10 @@ def rescore(
     # A reporting split in a file of its own stays as it is while the training data moves on.
     fresh = unseen_part(data.train, model.seen)
     if not drift and model.seen and len(fresh.samples) >= _FEWEST_NEW:
-        found = measure_divergences(teacher, model, fresh.model_copy(update={"most_scored": _MOST_NEW}), *served)
+        kl, error = measure_divergences(teacher, model, fresh.model_copy(update={"most_scored": _MOST_NEW}), *served)
         held_out = report.history[-1].after.kl if report.history else 0.0
         where = f"on the {len(fresh.samples):,} new training samples"
-        drift = _why_further(where, found.mean, found.standard_error, max(before.kl, held_out))
+        drift = _why_further(where, kl, error, max(before.kl, held_out))
     return Rescored(new, drift)
 
 

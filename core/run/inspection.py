@@ -117,6 +117,8 @@ def _alternatives(teacher: Bundle, own: Workload) -> Iterator[Alternative]:
             workload = own if name == own.runtime else Workload.model_validate(dict(own) | {"runtime": name})
         except ValueError:  # It lacks this device, or one of these options.
             continue
+        if teacher.spec.task.writes_text and name != own.runtime:
+            continue
         for plan in draft_plans(teacher, workload):
             if (name, plan.name) != (own.runtime, "fp32"):
                 try:

@@ -12,8 +12,9 @@ from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.models.manifest_file import check_hashes, read_manifest_json
-from slimgate.core.models.onnx_file import ONNX, ONNX_DATA, OnnxFile
+from slimgate.core.models.onnx_file import GRAPH_FILES, ONNX, OnnxFile
 from slimgate.core.runtimes import onnx_runtime, open_vino
+from slimgate.core.serving.graphs import Graphs
 from slimgate.core.serving.served import TOKENIZER_FILES, Served
 from slimgate.core.serving.tasks import open_served
 
@@ -23,7 +24,7 @@ _SERVED_KEYS = ("runtime", "device", "threads", "batch_size", "tensorrt", "perce
 
 @dataclass(frozen=True)
 class OpenModel:
-    session: Any  # ONNX Runtime's, or like it.
+    graphs: Graphs
     input_types: dict[str, np.dtype]
     task: str
     workload: Workload
@@ -35,14 +36,16 @@ def open_model(folder: Path, on_any_hardware: bool) -> OpenModel:
     manifest = read_manifest_json(folder)
     if ONNX not in manifest["files"]:
         raise InputError(f"{folder} has no ONNX file.")
-    check_hashes(folder, manifest["files"], (ONNX, ONNX_DATA, *TOKENIZER_FILES))
-    file, (workload, promised_ms) = OnnxFile(folder), _as_it_was_timed(folder)
+    check_hashes(folder, manifest["files"], (*GRAPH_FILES, *TOKENIZER_FILES))
+    file, (workload, promised_ms) = OnnxFile.of_bundle(folder, manifest), _as_it_was_timed(folder)
     open_session = _in_openvino if workload.runtime == "openvino" else _in_onnx_runtime
     types = {
         x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in file.graph().graph.input
     }
     return OpenModel(
-        session=open_session(file, manifest["precision"], workload, on_any_hardware),
+        graphs={
+            name: open_session(x, manifest["precision"], workload, on_any_hardware) for name, x in file.by_graph.items()
+        },
         input_types=types,
         task=manifest["architecture"].get("task", "image-classification"),
         workload=workload,
@@ -52,7 +55,7 @@ def open_model(folder: Path, on_any_hardware: bool) -> OpenModel:
 
 def open_for_requests(folder: Path) -> Served:
     model = open_model(folder, on_any_hardware=True)
-    if served := open_served(folder, model.session, model.workload.batch_size):
+    if served := open_served(folder, model.graphs, model.workload.batch_size):
         return served
     raise InputError(f"This model does {model.task}, and takes only tensors.")
 

@@ -21,6 +21,7 @@ from slimgate.core.measure.benchmark import Benchmark, benchmark
 from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.throughput import Throughput, sweep_batch_sizes
 from slimgate.core.measure.timer import check_workload
+from slimgate.core.measure.written_texts import stored_quality
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.feed import open_reader
 from slimgate.core.models.scores import Quality
@@ -59,6 +60,7 @@ _SCORING_KEYS = (
     ),
     *(
         "data.args",
+        "data.report_samples",
         "data.ignore",
         "data.max_rows",
         "workload.batch_size",
@@ -152,6 +154,9 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     if all(sample.role == INDEXED for sample in split.samples):
         raise InputError(f"The model was made with every sample of {recipe.data.path}. Give data that it has not seen.")
     split, spec = spec.task.relabel(split, spec)
+    if spec.task.writes_text:
+        quality, samples = stored_quality(stored, split)
+        return Scores(**dict(quality), samples=samples)
     reader = open_reader(split, spec, torch.device("cpu"))
     reader.check()
     predictor = open_predictor(stored, runtime, recipe.workload.device, recipe.workload.batch_size)

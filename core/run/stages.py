@@ -26,6 +26,7 @@ from slimgate.core.distributed.launch import on_ranks
 from slimgate.core.measure.benchmark import Benchmark, benchmark
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.timer import check_workload
+from slimgate.core.measure.written_texts import held_out_part, teacher_quality, with_timed_sizes
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import held_out_quality
@@ -131,6 +132,8 @@ def load_teacher(
     for split in (data.train, data.holdout, reporting):
         open_reader(split, teacher.spec, torch.device("cpu")).check()
     compare_with_library(source, teacher, data.train, untaught=untaught, resized=input_size is not None)
+    if teacher.spec.task.writes_text:
+        return with_timed_sizes(teacher, data), untaught
     return _with_lengths(teacher, data) if lengths == "data" else teacher, untaught
 
 
@@ -159,7 +162,12 @@ def train_teacher(
     elif not pretrained:
         log.warning("The teacher has random weights and is not trained, so only the timings mean anything.")
     feed.task.check_teacher(teacher, feed, trained_here=needed)
-    journal.summary.update(held_out_quality(teacher, feed).holdout_figures())
+    if feed.task.writes_text:
+        quality = teacher_quality(teacher, held_out_part(teacher, data))
+        log.info("On held-out data the teacher has %s.", quality.scores_in_words())
+    else:
+        quality = held_out_quality(teacher, feed)
+    journal.summary.update(quality.holdout_figures())
     return teacher, journal
 
 
@@ -206,7 +214,7 @@ def export_onnx(
     spec = shipped.spec.model_copy(update={"stock": stock, "device": device})
     shipped = replace(shipped, spec=spec, seen=seen_in([data.train, data.holdout], bytes.fromhex(data.seen_before)))
     # In fp32, the parity check has shown that the file gives what the model does.
-    if precision.name == "fp32":
+    if precision.is_exact and not feed.task.writes_text:
         return shipped, Journal()
     scored = Judge(teacher, feed).score_file(shipped, precision.runtime, device)
     return shipped, Journal(summary=scored.holdout_figures())

@@ -7,7 +7,7 @@ A row's step, such as `kd_finetune`, is made by `steps/compression.py`.
 from typing import Any
 
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import Recipe
+from slimgate.core.config.recipe import FileShortcut, Recipe
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.reporting_sets import read_reporting_sets
@@ -33,6 +33,10 @@ def _any_means_will_do(recipe: Recipe) -> bool:
 def _precision(recipe: Recipe) -> str:
     """A speed-up of 1 is met in fp32, so there is nothing to survey."""
     return "fp32" if recipe.precision == "auto" and recipe.target.speedup == 1 else recipe.precision
+
+
+def _shortcuts(recipe: Recipe) -> list[FileShortcut]:
+    return [] if recipe.target.speedup == 1 else recipe.file_shortcuts
 
 
 def _has_limit_alone(recipe: Recipe) -> bool:
@@ -67,7 +71,8 @@ STAGES = [
           lambda r, made: (made.teacher, made.untaught, r.model.pretrained, made.data, r.train_teacher),
           {"teacher": "teacher"}, journal=TEACHER),
     Stage(survey_precisions, "Measuring each precision",
-          lambda r, made: (made.teacher, made.data, _precision(r), r.workload, r.quantize, r.qat.enabled),
+          lambda r, made: (made.teacher, made.data, _precision(r), r.workload, r.quantize, r.qat.enabled,
+                           _shortcuts(r)),
           {"frontier": "precisions"}, nodes="serving"),
     Stage(choose_precision, "Choosing the precision",
           lambda r, made: (made.teacher, made.data, _precision(r), r.target, r.workload, r.quantize, r.qat.enabled,

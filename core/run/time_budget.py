@@ -10,7 +10,7 @@ import torch
 from slimgate.core.base.clock import Clock
 from slimgate.core.base.errors import InputError, Withheld
 from slimgate.core.base.progress import log
-from slimgate.core.base.threads import free_share
+from slimgate.core.base.threads import follow_now, free_share
 from slimgate.core.config.recipe import ImportanceConfig, Target, Workload
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.measure.evaluation import open_predictor
@@ -117,15 +117,22 @@ def _check_verdict_fits(clock: Clock, verdict_seconds: float) -> None:
 def measure_speed(teacher: Bundle, feed: Feed, reporting: Split, workload: Workload) -> Speed:
     model, inputs = folded_copy(teacher, feed.device), feed.batch("speed", 0, feed.effort.batch_size).inputs
     baseline = export_baseline(teacher, workload.runtime)
+    forward = _seconds(lambda: infer(model, inputs, feed).rows.cpu()) / inputs.samples
+    export = _seconds(lambda: export_onnx(teacher), calls=1)
+    call = float(time_against(baseline, baseline, workload, 4).baseline.mean()) / 1000
+    if feed.task.writes_text:  # Each sample is a request, and all cores score side by side.
+        samples = min(len(reporting.samples), reporting.most_scored or len(reporting.samples))
+        return Speed(forward, export, call, scoring=samples * call * workload.threads / follow_now())
+
     predictor = open_predictor(baseline, workload.runtime, workload.device)
     batches = open_reader(reporting, teacher.spec, torch.device("cpu")).batches(reporting.most_scored, workload.device)
     # Texts are sorted by length, so the middle batch is the typical one.
     middle = batches.groups[len(batches) // 2]
     scored, reading = batches.reader.collate(middle).inputs, _seconds(lambda: batches.reader.collate(middle), calls=1)
     return Speed(
-        forward=_seconds(lambda: infer(model, inputs, feed).rows.cpu()) / inputs.samples,
-        export=_seconds(lambda: export_onnx(teacher), calls=1),
-        call=float(time_against(baseline, baseline, workload, 4).baseline.mean()) / 1000,
+        forward,
+        export,
+        call,
         scoring=(_seconds(lambda: predictor(scored)) + reading / max(1, batches.workers)) * len(batches),
         reading=reading / len(middle) / max(1, feed.workers) if feed.device.type == "cuda" else 0.0,
     )

@@ -23,10 +23,14 @@ from slimgate.core.runtimes.decoder.last_logits import keep_last_logits, with_al
 from slimgate.core.runtimes.exporters import CAPTURED, capture, has_tracer, trace
 from slimgate.core.runtimes.onnx_runtime import open_session, run_session
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.rebuilt.graphs import write_graphs
+from slimgate.core.runtimes.rebuilt.parts import Parts
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.skip_norms import fuse_skip_norms
 from slimgate.core.runtimes.spliced import splice
 from slimgate.core.runtimes.tuning import USUAL, Tuning
+from slimgate.core.serving.graphs import MAIN
+from slimgate.core.structure.layers import Rebuilt
 
 DRAFT: Exporter = "torchscript"  # A run times dozens of files, and torch.export takes twenty times as long for each.
 _TOLERANCE = 1e-3
@@ -35,6 +39,8 @@ _LARGEST_WRITTEN = 2**27  # Writing or reading a file in one piece takes five ti
 
 def export_onnx(bundle: Bundle, tuning: Tuning = USUAL, exporter: Exporter = DRAFT) -> Bundle:
     """The bundle with its fp32 ONNX file, with BatchNorm folded into the convolutions."""
+    if isinstance(bundle.model, Rebuilt):
+        return write_graphs(bundle, PrecisionPlan(name="fp32"), Parts())
     if is_written(bundle.model):
         file = _finished(write_decoder(bundle.model, tuning.operators), tuning, _LARGEST_WRITTEN)
         return Bundle(bundle.model, bundle.spec, file)
@@ -102,7 +108,9 @@ def export_baseline(
     teacher: Bundle, runtime: str = "onnxruntime", tuning: Tuning = USUAL, exporter: Exporter = DRAFT
 ) -> Bundle:
     """In fp32, as the runtime would ship it. Most stages need the teacher's file, and in one process they share it."""
-    return Bundle(teacher.model, teacher.spec, _baseline_file(teacher, runtime, tuning, exporter))
+    file = _baseline_file(teacher, runtime, tuning, exporter)
+    graphs = dict.fromkeys(file.by_graph, "fp32") if file and file.beside else {}
+    return Bundle(teacher.model, teacher.spec.model_copy(update={"graphs": graphs, "file_shortcuts": []}), file)
 
 
 @cached(LRUCache(2), key=lambda teacher, *settings: (teacher.digest, *settings))
@@ -113,10 +121,11 @@ def _baseline_file(teacher: Bundle, runtime: str, tuning: Tuning, exporter: Expo
 
 def check_parity(exported: Bundle, inputs: Inputs) -> None:
     assert exported.onnx is not None
-    inputs, session = inputs.to("cpu"), open_session(with_all_logits(exported.onnx), "cpu", 1)
+    inputs, files = inputs.to("cpu"), exported.onnx.by_graph | {MAIN: with_all_logits(exported.onnx)}
+    runs = {name: functools.partial(run_session, open_session(file, "cpu", 1)) for name, file in files.items()}
     with torch.no_grad():
         expected = inputs.real(exported.model(*inputs))
-    logits = exported.spec.task.replay(functools.partial(run_session, session), inputs)
+    logits = exported.spec.task.replay(runs, inputs)
     errors = (inputs.real(torch.from_numpy(logits)).reshape(expected.shape) - expected).abs().amax(
         1
     ) / expected.abs().max().clamp_min(1)

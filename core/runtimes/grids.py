@@ -1,6 +1,6 @@
 """A matrix as whole numbers, with a step and a zero for each block of a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
@@ -19,6 +19,7 @@ class Grid:
     zeros: torch.Tensor
     bits: int
     smoothing: torch.Tensor | None = None
+    by_row: bool = False  # Whether it is for an integer product, which takes one step for a whole row.
 
     def widened(self, by_block: torch.Tensor) -> torch.Tensor:
         return by_block if by_block.shape[1] == 1 else by_block.repeat_interleave(BLOCK, 1)[:, : self.codes.shape[1]]
@@ -32,7 +33,8 @@ class Grid:
         codes, steps, zeros = (
             torch.cat([getattr(x, name).cpu() for x in parts]) for name in ("codes", "steps", "zeros")
         )
-        return Grid(codes, steps, zeros, parts[0].bits, None if (x := parts[0].smoothing) is None else x.cpu())
+        smoothing = None if parts[0].smoothing is None else parts[0].smoothing.cpu()
+        return replace(parts[0], codes=codes, steps=steps, zeros=zeros, smoothing=smoothing)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,9 @@ class Format:
         else:
             steps, zeros = self._best_range(blocks, importance)
         codes = self._codes(blocks, steps, zeros).flatten(1)[:, : weight.shape[1]]
-        return Grid(codes.to(torch.uint8), steps[..., 0], zeros[..., 0].to(torch.uint8), self.bits)
+        return Grid(
+            codes.to(torch.uint8), steps[..., 0], zeros[..., 0].to(torch.uint8), self.bits, by_row=bool(self.row_levels)
+        )
 
     def _codes(self, blocks: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
         return (blocks / steps).round_().add_(zeros).clamp_(*self.codes)
@@ -78,6 +82,10 @@ class Format:
 
 def _in_blocks(weight: torch.Tensor) -> torch.Tensor:
     return functional.pad(weight, (0, -weight.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+
+
+def nearest(weight: torch.Tensor, form: Format) -> Grid:
+    return Grid.joined([form.nearest(part.float()) for part in in_parts(weight)])
 
 
 def in_parts(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:

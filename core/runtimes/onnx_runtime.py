@@ -20,10 +20,13 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.process_memory import release_freed
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
-from slimgate.core.models.onnx_file import PAST, PRESENT, OnnxFile, join_outputs
+from slimgate.core.models.onnx_file import OnnxFile, join_outputs
 from slimgate.core.runtimes.decoder.last_logits import with_all_logits
 from slimgate.core.runtimes.runtime import Execution, Runtime
 from slimgate.core.runtimes.tuning import Tuning
+from slimgate.core.serving.graphs import MAIN, PAST, PRESENT
+from slimgate.core.serving.sequence_models import SOURCE, STEPS, SequenceModel
+from slimgate.core.serving.sequences import open_sequence_model
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 # In order of preference, each with its options.
@@ -112,11 +115,16 @@ class OnnxRuntime(Runtime):
     def precisions(self, device: str) -> tuple[Precision, ...]:
         return "fp32", "fp16" if device == "cuda" else "int8", *WEIGHTS_ONLY
 
-    def runner(self, model: Any, workload: Workload, example: dict[str, np.ndarray]) -> "OnnxRunner":
-        return OnnxRunner(model.onnx, model.precision, workload, example)
+    def runner(self, model: Any, workload: Workload, example: dict[str, np.ndarray]) -> Any:
+        return self.runners(model, workload, [example])[0]
 
     def runners(self, model: Any, workload: Workload, examples: list[dict[str, np.ndarray]]) -> list[Any]:
-        shared = (first := self.runner(model, workload, examples[0])).session
+        if STEPS in examples[0]:
+            graphs = open_graphs(model.onnx, workload.threads)
+            sequence_model = open_sequence_model(model.spec.portable_preprocessing(), {}, graphs)
+            return [RequestRunner(sequence_model, example) for example in examples]
+        first = OnnxRunner(model.onnx, model.precision, workload, examples[0])
+        shared = first.session
         return [first, *(OnnxRunner(model.onnx, model.precision, workload, x, session=shared) for x in examples[1:])]
 
     def predictor(self, model: Any, device: str, threads: int) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
@@ -193,6 +201,11 @@ def open_session(
     return session
 
 
+def open_graphs(onnx: OnnxFile, threads: int) -> dict[str, onnxruntime.InferenceSession]:
+    """All of a bundle's, on the CPU."""
+    return {name: open_session(file, "cpu", threads) for name, file in onnx.by_graph.items()}
+
+
 def _load_tensorrt() -> None:
     """Its wheel puts the libraries where the loader does not look, and loads them on import."""
     if importlib.util.find_spec("tensorrt_libs"):
@@ -215,9 +228,23 @@ def with_blank_cache(session: onnxruntime.InferenceSession, arrays: dict[str, np
     past = [tensor for tensor in session.get_inputs() if tensor.name.startswith(PAST) and tensor.name not in arrays]
     if not past:
         return arrays
-    ids, mask = arrays.values()
-    batch, length = len(ids), mask.shape[1] - ids.shape[1]
+    ids = arrays["input_ids"]
+    batch, length = len(ids), arrays.get("attention_mask", ids).shape[1] - ids.shape[1]
     return arrays | {x.name: np.zeros((batch, x.shape[1], length, x.shape[3]), np.float32) for x in past}
+
+
+class RequestRunner:
+    """A whole request: the features, the encoder, and the search with all of its decoding steps."""
+
+    def __init__(self, model: SequenceModel, example: dict[str, np.ndarray]) -> None:
+        self._model, self._source, self._steps = model, example[SOURCE], int(example[STEPS])
+        self.session = model.graphs[MAIN]
+
+    def run(self) -> None:
+        self._model.write(self._source, self._steps)
+
+    def synchronize(self) -> None:
+        pass
 
 
 class OnnxRunner:

@@ -9,10 +9,11 @@ import numpy as np
 
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.config.recipe import Precision, Workload
-from slimgate.core.models.onnx_file import PAST, OnnxFile, join_outputs
+from slimgate.core.models.onnx_file import OnnxFile, join_outputs
 from slimgate.core.runtimes.decoder.last_logits import with_all_logits
 from slimgate.core.runtimes.onnx_runtime import with_blank_cache
 from slimgate.core.runtimes.runtime import Runner, Runtime
+from slimgate.core.serving.graphs import PAST
 from slimgate.core.serving.open_vino import Session, has_bf16
 
 

@@ -25,7 +25,7 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
     """`grids` are by module. Modules that share one store it once."""
     assert exported.onnx is not None
     graph, modules = (model := ir.load(exported.onnx.path)).graph, scopes(exported, grids)
-    packer, left = _Packer(by_token, Tuning.of(exported.onnx).operators == "standard"), set(grids)
+    packer, left = Packer(Writer("packed_"), by_token, Tuning.of(exported.onnx).operators == "standard"), set(grids)
     for node in list(graph):
         if node.op_type in ("MatMul", "Gather") and (name := modules.get(scope_of(node.name))):
             with packer.op.within(name):
@@ -49,9 +49,9 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
     return OnnxFile.written(model, 0 if exported.onnx.must_split else math.inf)
 
 
-class _Packer:
-    def __init__(self, by_token: bool, standard: bool) -> None:
-        self.op, self._by_token, self._standard = Writer("packed_"), by_token, standard
+class Packer:
+    def __init__(self, op: Writer, by_token: bool, standard: bool = False) -> None:
+        self.op, self._by_token, self._standard = op, by_token, standard
         self._owners: dict[int, str] = {}
         self._rounded: dict[Any, tuple[ir.Value, ir.Value]] = {}
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import torch
 from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_dynamic, quantize_static
 from pydantic import Field
 from torch import nn
@@ -18,7 +17,7 @@ from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.progress import quiet
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, FileShortcut, Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import work_by_layer
@@ -26,7 +25,7 @@ from slimgate.core.models.graphs.layers import CONVOLUTIONS, PRODUCTS
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes import float_parts
 from slimgate.core.runtimes.decoder.graph import can_cache
-from slimgate.core.runtimes.grids import Format, Grid, in_parts
+from slimgate.core.runtimes.grids import Format, Grid, nearest
 from slimgate.core.runtimes.half import to_half
 from slimgate.core.runtimes.packed import pack_weights
 from slimgate.core.runtimes.scopes import scope_of, scopes
@@ -61,12 +60,21 @@ class PrecisionPlan(Record):
     reserve: "PrecisionPlan | None" = None  # Only the stored plans of afbd41d have such a second choice.
     tuning: Tuning = USUAL
     baseline: Tuning = USUAL  # That of the teacher in fp32, which is chosen with the same care.
+    # Of an encoder-decoder, whose `name` is the decoder's precision: that of its encoder, if it differs,
+    encoder: Precision | None = Field(default=None, exclude_if=lambda encoder: encoder is None)
+    # and the work that its files leave out.
+    shortcuts: list[FileShortcut] = Field(default=[], exclude_if=lambda shortcuts: not shortcuts)
 
     @classmethod
     def full(cls, workload: Workload, teacher: Bundle) -> "PrecisionPlan":
         """In fp32, and with nothing measured."""
         first = Tuning.first(workload, can_cache(teacher.model))
         return cls(name="fp32", runtime=workload.runtime, for_tensorrt=workload.tensorrt, tuning=first, baseline=first)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a file of it computes just what its model does."""
+        return self.name == "fp32" and not (self.encoder or self.shortcuts)
 
     @property
     def packs(self) -> bool:
@@ -118,7 +126,7 @@ def formats_of(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Format]:
 
 def nearest_grids(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Grid]:
     layers = weighted_layers(bundle.model)
-    grids = {name: _nearest(layers[name].weight, form) for name, form in formats_of(bundle, plan).items()}
+    grids = {name: nearest(layers[name].weight, form) for name, form in formats_of(bundle, plan).items()}
     return grids | vocabulary_grids(bundle, plan, grids)
 
 
@@ -128,12 +136,8 @@ def vocabulary_grids(bundle: Bundle, plan: PrecisionPlan, grids: dict[str, Grid]
     names = {module: name for name, module in model.named_modules()}
     if model.embedding.weight is not model.head.weight:
         form = Format(8, 127 if plan.by_token else None)
-        return {names[model.embedding]: _nearest(model.embedding.weight, form)}
+        return {names[model.embedding]: nearest(model.embedding.weight, form)}
     return {names[model.embedding]: grids[head]} if (head := names[model.head]) in grids else {}
-
-
-def _nearest(weight: torch.Tensor, form: Format) -> Grid:
-    return Grid.joined([form.nearest(part.float()) for part in in_parts(weight)])
 
 
 def packed(exported: Bundle, plan: PrecisionPlan, grids: dict[str, Grid]) -> Bundle:

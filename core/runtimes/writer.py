@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # The process that measures a runtime's memory does not wait 
 MICROSOFT = "com.microsoft"
 FLOAT, INT32, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
 
-_RESULTS = {"Shape": INT64} | dict.fromkeys(("Equal", "Greater", "LessOrEqual"), BOOL)
+_RESULTS = {"Shape": INT64} | dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "LessOrEqual"), BOOL)
 
 
 def tensor(name: str, dtype: ir.DataType, shape: list[int | str] | None = None) -> ir.Value:

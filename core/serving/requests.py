@@ -1,5 +1,6 @@
 """The forms in which raw inputs arrive, as one list of records."""
 
+import base64
 import math
 import re
 from collections.abc import Mapping
@@ -68,3 +69,15 @@ def text_of(request: Request, field: str) -> str:
     if re.search("[\ud800-\udfff]", value):
         raise BadRequest(f"{field} holds half of a Unicode surrogate pair")
     return value
+
+
+def file_content(request: Request, field: str) -> bytes:
+    content = request.get(field)
+    try:
+        if isinstance(content, str):  # It may be a data URL, or broken into lines.
+            content = base64.b64decode("".join(content.rpartition("base64,")[2].split()), validate=True)
+    except ValueError:
+        raise BadRequest(f"{field} is a text, but not base64. Send the file's content, and not its name") from None
+    if not isinstance(content, bytes | bytearray):
+        raise BadRequest(f"{field} must be the bytes of a file, or those in base64")
+    return bytes(content)

@@ -1,4 +1,4 @@
-"""What the answers of all tasks are built on: a bundle's manifest, its tokenizer and a session."""
+"""What the answers of all tasks are built on: a bundle's manifest, its tokenizer and its graphs."""
 
 import json
 import math
@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from slimgate.core.serving.graphs import MAIN, Graphs
 from slimgate.core.serving.requests import BadRequest, Request, as_requests
 from slimgate.core.serving.texts import Encoder
 
 Arrays = dict[str, np.ndarray]
 Answer = dict[str, Any]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_PREPARED_TOGETHER = 16  # Samples, rounded up to whole batches.
 
 
 def noting_cut(answer: Answer, is_cut: bool) -> Answer:
@@ -25,13 +25,14 @@ def noting_cut(answer: Answer, is_cut: bool) -> Answer:
 
 class Served(ABC):
     fields: ClassVar[tuple[str, ...]]  # Of a request. The first is what a bare value stands for.
+    prepared_together: ClassVar = 16  # Samples, rounded up to whole batches.
 
-    def __init__(self, folder: Path, session: Any, batch_size: int) -> None:
-        """`session` is ONNX Runtime's, or like it. Samples run in batches of the size that was timed and scored."""
+    def __init__(self, folder: Path, graphs: Graphs, batch_size: int) -> None:
+        """Samples run in batches of the size that was timed and scored."""
         self.manifest = json.loads((folder / "manifest.json").read_bytes())
         self.rules, self.labels = self.manifest["preprocessing"], self.manifest["labels"]
         self.files = {x: (folder / x).read_bytes().decode() for x in TOKENIZER_FILES if x in self.manifest["files"]}
-        self.session, self._batch_size = session, batch_size
+        self.graphs, self.session, self._batch_size = graphs, graphs[MAIN], batch_size
         if self.files:
             self.encoder = Encoder(self.files["tokenizer.json"], self.rules)
 
@@ -41,7 +42,7 @@ class Served(ABC):
         A prepared image is hundreds of times as large as a thumbnail's file, so only a few samples are held at a time.
         """
         requests, answers = as_requests(data, self.fields[0]), []
-        together = math.ceil(_PREPARED_TOGETHER / self._batch_size) * self._batch_size
+        together = math.ceil(self.prepared_together / self._batch_size) * self._batch_size
         for start in range(0, len(requests), together):
             numbered = enumerate(requests[start : start + together], start=start + 1)
             answers += self.answer([self._prepare_sample(number, request, shared) for number, request in numbered])

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from slimgate.core.serving import whole_samples as whole
 from slimgate.core.serving.generation import Generator
+from slimgate.core.serving.graphs import Graphs
+from slimgate.core.serving.sequences import Rewriter, Transcriber
 from slimgate.core.serving.served import Served
 from slimgate.core.serving.within_texts import Answerer, Tagger
 
@@ -24,10 +25,12 @@ _SERVED: dict[str, Callable[..., Served]] = {
     "token-classification": Tagger,
     "question-answering": Answerer,
     "text-generation": Generator,
+    "text-to-text": Rewriter,
+    "speech-recognition": Transcriber,
 }
 
 
-def open_served(folder: Path, session: Any, batch_size: int) -> Served | None:
+def open_served(folder: Path, graphs: Graphs, batch_size: int) -> Served | None:
     """None for a model that takes only tensors, such as a module of the user's own."""
     task = json.loads((folder / "manifest.json").read_bytes())["architecture"].get("task", "image-classification")
-    return _SERVED[task](folder, session, batch_size) if task in _SERVED else None
+    return _SERVED[task](folder, graphs, batch_size) if task in _SERVED else None

@@ -1,7 +1,5 @@
 """The tasks that give one row of numbers for an image, a text or a pair."""
 
-import base64
-import binascii
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +7,7 @@ import numpy as np
 
 from slimgate.core.serving import pixels
 from slimgate.core.serving.prompts import Prompts
-from slimgate.core.serving.requests import BadRequest, Request, text_of
+from slimgate.core.serving.requests import BadRequest, Request, file_content, text_of
 from slimgate.core.serving.served import Answer, Arrays, Served, noting_cut
 
 _MOST_CLASSES = 20
@@ -72,16 +70,9 @@ class Images(OneRow):
     fields = ("image",)
 
     def prepare(self, request: Request) -> Prepared:
-        content = request.get("image")
+        content = file_content(request, "image")
         try:
-            if isinstance(content, str):  # It may be a data URL, or broken into lines.
-                content = base64.b64decode("".join(content.rpartition("base64,")[2].split()), validate=True)
-        except (binascii.Error, ValueError):
-            raise BadRequest("image is a text, but not base64. Send the file's content, and not its name") from None
-        if not isinstance(content, bytes | bytearray):
-            raise BadRequest("image must be the bytes of a file, or those in base64")
-        try:
-            return Prepared({"images": pixels.prepare(bytes(content), self.rules)})
+            return Prepared({"images": pixels.prepare(content, self.rules)})
         except ValueError as error:
             raise BadRequest(f"image cannot be read, as {error}") from error
 

@@ -18,7 +18,8 @@ from slimgate.core.structure.families.swin import describe_swin
 from slimgate.core.structure.families.vit import describe_dinov2, describe_hugging_face_vit, describe_timm_vit
 from slimgate.core.structure.graph.find_sites import describe_traced
 from slimgate.core.structure.graph.recorder import Shape
-from slimgate.core.structure.layers import Wrapper, wide_head
+from slimgate.core.structure.layers import Causal, Wrapper, is_language_model
+from slimgate.core.structure.rebuilt.models import CtcEncoder, EncoderDecoder
 from slimgate.core.structure.sites import Structure
 
 # Gives None for a variant that it does not cover.
@@ -57,9 +58,13 @@ _FAMILIES: dict[str, Family] = {
 
 def describe(model: nn.Module, shape: Shape) -> Structure:
     """The sites of an unpruned model that takes inputs of this shape."""
+    if isinstance(model, EncoderDecoder | CtcEncoder):
+        return model.describe(shape)
     family = find_family(model)
     structure = (family(model) if family else None) or describe_traced(model, shape)
-    return replace(structure, stock_heads=stock_heads(_unwrapped(model).config)) if wide_head(model) else structure
+    return (
+        replace(structure, stock_heads=stock_heads(_unwrapped(model).config)) if is_language_model(model) else structure
+    )
 
 
 def find_family(model: nn.Module) -> Family | None:
@@ -74,7 +79,7 @@ def find_family(model: nn.Module) -> Family | None:
             return _FAMILIES[name]
         for plugin in metadata.entry_points(group=FAMILIES, name=name):
             return _by_sublayers(load_plugin(plugin))
-    if isinstance(model, Wrapper) and wide_head(model):
+    if isinstance(model, Causal):
         if model.model.config.model_type in LIKE_LLAMA:  # After the plug-ins, whose sites stored plans may name.
             return _by_sublayers(llama_sublayers)
         raise InputError(

@@ -126,6 +126,7 @@ def formed_structure(structure: Structure, form: Form) -> Structure:
         sites=tuple(sites),
         taps=tuple(half(tap, 1) for tap in structure.taps),
         folds=tuple((half(conv, 1), norm) for conv, norm in structure.folds),
+        stepwise=tuple(name for x in structure.stepwise for name in dict.fromkeys((half(x, 0), half(x, 1)))),
         # A block ranks its tokens by its attention.
         fixed=tuple(f"{block}.{patches.parts.attention}" for block in form.tokens) if patches else (),
     )

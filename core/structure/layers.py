@@ -105,9 +105,26 @@ class Wrapper(nn.Module):
         self.model = model
 
 
+class WideHeaded(nn.Module):
+    """Its last layer's outputs for one batch would take gigabytes. So `states` gives what that layer reads."""
+
+    head: nn.Linear
+
+
+class Causal(Wrapper, WideHeaded):
+    """A language model that is only a decoder."""
+
+
+class Rebuilt(nn.Module):
+    """A model in the layers of `structure/rebuilt`. Its files are written, and not exported."""
+
+
 def wide_head(model: Any) -> nn.Linear | None:
-    """A last layer whose outputs for one batch would take gigabytes. Its wrapper gives what it reads as `states`."""
-    return getattr(model, "head", None) if isinstance(model, Wrapper) else None
+    return model.head if isinstance(model, WideHeaded) else None
+
+
+def is_language_model(model: nn.Module) -> bool:
+    return isinstance(model, Causal)
 
 
 @contextmanager

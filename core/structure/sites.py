@@ -110,6 +110,7 @@ class Structure:
     resizes: tuple[Resize, ...] = ()
     stock_heads: tuple[int, ...] = ()  # Of a language model: the sizes of an attention that its own library can build.
     fuses: bool = True  # Whether its attention is the plain one, which the runtime has as one operator.
+    stepwise: tuple[str, ...] = ()  # The layers that run anew for each token that a request writes.
 
     def __getitem__(self, name: str) -> Site:
         return next(site for site in self.sites if site.name == name)

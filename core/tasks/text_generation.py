@@ -1,7 +1,7 @@
 """A causal language model, which predicts each next token and is served with a cache."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,10 @@ from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing, fetch, read_json
 from slimgate.core.models.libraries.sentence_transformers import is_embedder
 from slimgate.core.models.memory_needs import announce_memory
-from slimgate.core.models.onnx_file import PAST, PRESENT
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.models.task import Arrays, Predictor
-from slimgate.core.structure.layers import Wrapper
+from slimgate.core.models.task import Predictor, Runs
+from slimgate.core.serving.graphs import MAIN, PAST, PRESENT
+from slimgate.core.structure.layers import Causal
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.text import LANGUAGE_MODEL_KEYS, build_text_teacher, token_positions, with_tokenizer
 
@@ -39,7 +39,7 @@ from slimgate.core.tasks.text import LANGUAGE_MODEL_KEYS, build_text_teacher, to
 _Cache = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
 
-class LanguageModel(Wrapper):
+class LanguageModel(Causal):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None) -> torch.Tensor:
         return _call(self.model, input_ids, attention_mask).logits
 
@@ -51,7 +51,7 @@ class LanguageModel(Wrapper):
         return _call(self.model.base_model, input_ids, attention_mask).last_hidden_state
 
     @property
-    def head(self) -> nn.Linear:
+    def head(self) -> nn.Linear:  # type: ignore[override]
         return self.model.get_output_embeddings()
 
     @property
@@ -151,9 +151,9 @@ class TextGeneration(Choice):
             **{name.replace(PAST, PRESENT): {0: "batch", 2: "total_length"} for name in past},
         }
 
-    def replay(self, run: Callable[[Arrays], Arrays], inputs: Inputs) -> np.ndarray:
+    def replay(self, runs: Runs, inputs: Inputs) -> np.ndarray:
         """The second call reads the cache of the first."""
-        ids, mask = inputs.arrays().values()
+        run, (ids, mask) = runs[MAIN], inputs.arrays().values()
         split = max(1, ids.shape[1] - 2)
         cache = {x.replace(PRESENT, PAST): y for x, y in run({IDS: ids[:, :split], MASK: mask[:, :split]}).items()}
         first = cache.pop(self.output)

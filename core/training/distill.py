@@ -184,7 +184,8 @@ class Distillation(Objective):
         if given:
             kept = {name: self._like(given[name], wanted[self._taps[name]], name) for name in given}
             distances = [
-                feature_loss(given[name], kept[name], config.feature_loss, batch.inputs.mask) for name in given
+                feature_loss(given[name], kept[name], config.feature_loss, batch.inputs.mask_of(given[name]))
+                for name in given
             ]
             losses["features"] = self._feature_weight * torch.stack(distances).mean()
         return losses

@@ -13,14 +13,14 @@ from slimgate.core.models.blocks import blocks_of
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.memory_needs import TRAINING_BYTES, count_weights
-from slimgate.core.structure.layers import wide_head
+from slimgate.core.structure.layers import is_language_model
 from slimgate.core.training.distill import Distillation
 
 _CPU = torch.device("cpu")
 
 
 def is_sharded(student: Bundle, feed: Feed, config: FinetuneConfig) -> bool:
-    if ranks.count() == 1 or config.memory_gb or student.spec.sparse or not wide_head(student.model):
+    if ranks.count() == 1 or config.memory_gb or student.spec.sparse or not is_language_model(student.model):
         return False
     if config.shard != "auto":
         return config.shard

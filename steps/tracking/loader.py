@@ -18,6 +18,7 @@ from mlflow.models import Model
 from mlflow.pyfunc import PyFuncModel
 
 from slimgate.core.serving import bodies, open_vino
+from slimgate.core.serving.graphs import MAIN, file_of, further_graphs
 from slimgate.core.serving.requests import BadRequest
 from slimgate.core.serving.tasks import open_served
 
@@ -35,7 +36,9 @@ class Version:
         flavor, self._model_id = described.flavors["onnx"], described.model_id
         self._tensors = _for_tensors(path, flavor)
         self._names = {tensor.name for tensor in self.get_raw_model().get_inputs()}
-        self._served = open_served(folder, self.get_raw_model(), flavor["batch_size"])
+        self._served = open_served(
+            folder, {MAIN: self.get_raw_model(), **_further_graphs(folder, flavor)}, flavor["batch_size"]
+        )
 
     def get_raw_model(self) -> Any:
         return self._tensors.get_raw_model()
@@ -140,6 +143,16 @@ def _for_tensors(path: str, flavor: dict[str, Any]) -> Any:
         threads = flavor["onnx_session_options"]["intra_op_num_threads"]
         return _Tensors(open_vino.Session(path, "fp32" if is_inspected else precision, threads))
     return _Tensors(_on_gpu(path, flavor)) if "provider_options" in flavor else mlflow.onnx._load_pyfunc(path)
+
+
+def _further_graphs(folder: Path, flavor: dict[str, Any]) -> dict[str, onnxruntime.InferenceSession]:
+    """MLflow knows only of the main one."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = flavor["onnx_session_options"]["intra_op_num_threads"]
+    # An encoder's idle threads would otherwise spin, and take the cores from its decoder.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    names = further_graphs(json.loads((folder / "manifest.json").read_bytes()))
+    return {x: onnxruntime.InferenceSession(folder / file_of(x), options, ["CPUExecutionProvider"]) for x in names}
 
 
 def _on_gpu(path: str, flavor: dict[str, Any]) -> onnxruntime.InferenceSession:

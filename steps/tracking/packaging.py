@@ -25,7 +25,7 @@ from slimgate.steps.tracking.version_code import write_code
 
 _RECIPE = "recipe.yaml"
 # JSON cannot hold the shape of an empty cache, so a language model's example has one token in it.
-_EXAMPLE_SIZES = {"length": 2, "past_length": 1, "total_length": 3}
+_EXAMPLE_SIZES = {"length": 2, "past_length": 1, "total_length": 3, "samples": 1000}
 # The options that hold on any machine and for any shape, each as its provider spells "on".
 _SERVED_OPTIONS = {"prefer_nhwc": "1"} | dict.fromkeys(
     ("trt_fp16_enable", "trt_int8_enable", "trt_layer_norm_fp32_fallback"), "True"
@@ -81,6 +81,8 @@ def _requirements(workload: Workload, spec: ModelSpec) -> list[str]:
     others = ["pillow"]
     if spec.preprocessing.files:
         others.append("tokenizers")
+    if getattr(spec.preprocessing, "sampling_rate", None):
+        others.append("av")
     if workload.runtime == "openvino":
         others.append("openvino")
     pinned = [f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"]

@@ -43,7 +43,7 @@ def files(request, tmp_path_factory):
 
 def error_of(exported, session, inputs):
     """Relative to the norm of what PyTorch gives in fp32."""
-    actual = torch.from_numpy(exported.spec.task.replay(functools.partial(run_session, session), inputs))
+    actual = torch.from_numpy(exported.spec.task.replay({"model": functools.partial(run_session, session)}, inputs))
     expected = inputs.real(exported.model(*inputs)).detach()
     return float((inputs.real(actual) - expected).norm() / expected.norm())
 

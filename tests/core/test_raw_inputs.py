@@ -36,7 +36,7 @@ def test_the_answers_are_those_that_are_scored_alone_and_in_a_batch(task, bundle
     shipped, folder = bundles(task)
     (requests, check), served = case_for(shipped, tmp_path), open_for_requests(folder)
     check(json.loads(json.dumps(served.predict(requests))))
-    check(open_served(folder, served.session, 4).predict(requests))
+    check(open_served(folder, served.graphs, 4).predict(requests))
 
 
 @pytest.mark.parametrize(

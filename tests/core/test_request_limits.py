@@ -49,7 +49,7 @@ def peak_bytes(work):
 def test_a_long_request_is_prepared_in_parts_that_keep_its_batches_and_its_numbers(tmp_path, monkeypatch):
     shipped_for("image-classification", tmp_path).save(tmp_path)
     session, images = open_for_requests(tmp_path).session, list(photos())[:2]
-    served, held, batches = open_served(tmp_path, session, 5), [], []
+    served, held, batches = open_served(tmp_path, {"model": session}, 5), [], []
     answer, run = served.answer, session.run
     monkeypatch.setattr(served, "answer", lambda prepared: held.append(len(prepared)) or answer(prepared))
     monkeypatch.setattr(session, "run", lambda names, given: batches.append(len(given["images"])) or run(names, given))

@@ -13,7 +13,8 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.plugins import MODULE
 from slimgate.core.models.graphs.roles import LOGITS, PIXELS, Roles, find_roles, sizes_of, true_inputs
-from slimgate.core.models.onnx_file import LARGEST_FILE, OPSET, PAST
+from slimgate.core.models.onnx_file import LARGEST_FILE, OPSET
+from slimgate.core.serving.graphs import PAST
 
 ROLES_KEY = "slimgate.roles"
 _ROUNDED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", "QLinearConv", "ConvInteger")

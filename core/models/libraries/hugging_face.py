@@ -26,7 +26,7 @@ _NEAREST = {
     "Detection": f"{AS_A_MODULE} examples/detection.py does so for DETR.",
     "Segmentation": f"{AS_A_MODULE} examples/segmentation.py is one such.",
     "MultipleChoice": "The nearest task is reranking, which scores a question with each of its choices.",
-    "ConditionalGeneration": "text-generation is for decoders. Its encoder may work as a module (docs/modules.md).",
+    "ConditionalGeneration": "Of encoder-decoders it knows T5, mT5, BART, Marian and Whisper.",
 }
 _TOWERS = {  # Their classes, which the library's `AutoModel` does not all know.
     "clip_text_model": "CLIPTextModel",
@@ -34,6 +34,7 @@ _TOWERS = {  # Their classes, which the library's `AutoModel` does not all know.
     "siglip_text_model": "SiglipTextModel",
     "siglip_vision_model": "SiglipVisionModel",
 }
+_NEVER_READ = ("masked_spec_embed", "final_logits_bias", "embed_positions.weight")  # Or not from the checkpoint.
 _SIDES = {"text-embedding": "text", IMAGE_EMBEDDING: "vision"}
 
 
@@ -48,7 +49,7 @@ def build(name: str, args: dict[str, Any], task: str, compact: bool = False) -> 
 
 def class_of(name: str, args: dict[str, Any], task: str) -> Any:
     if name not in _TOWERS:
-        return getattr(library(), TASKS[task].auto_class)
+        return getattr(library(), TASKS[task].class_name(name))
     suffix = "WithProjection" if saved_as(args).endswith("WithProjection") else ""
     return getattr(library(), _TOWERS[name] + suffix)
 
@@ -143,6 +144,10 @@ def read_weights(
         model, info = class_of(name, args, task).from_pretrained(folder, output_loading_info=True, **options)
     model, brought = lora.merge(model, adapter, args.get("vocab_size")) if adapter else (model, set())
     lacking = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])} - brought
+    if lacking and TASKS[task].writes_text:  # Rebuilding renames the tensors, so a later check could not name these.
+        needed = {key for key in lacking if not key.endswith(_NEVER_READ)}
+        if needed:
+            raise InputError(f"{weights} lacks {min(needed)}, so it is no trained {type(model).__name__}.")
     state = TASKS[task].wrapper(_sliceable(model)).state_dict()
     return {key: tensor for key, tensor in state.items() if key.removeprefix("model.") not in lacking}
 

@@ -24,25 +24,29 @@ _TOKENIZER_SOURCES = (
 )
 
 
-def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[str, Any]:
-    """Gives the fields of a `Tokenization`, whose `sequence_length` is the longest that the model takes.
-
-    `ignores_token_types` is for the architecture: a model whose tokenizer gives it no types was trained on zeros.
-    """
+def load_tokenizer(library: Any, repository: str | Path, model_type: str) -> Any:
     # The library takes a file that an outage withholds for one that does not exist, and builds another tokenizer.
     for alternatives in _TOKENIZER_SOURCES:
         with suppress(InputError):
             fetch(repository, *alternatives)
+    # SigLIP names a tokenizer that cannot be saved as one file, though its repositories hold that file.
+    kind = library.PreTrainedTokenizerFast if model_type == "siglip_text_model" else library.AutoTokenizer
     try:
-        # SigLIP names a tokenizer that cannot be saved as one file, though its repositories hold that file.
-        kind = library.PreTrainedTokenizerFast if config.model_type == "siglip_text_model" else library.AutoTokenizer
-        tokenizer = kind.from_pretrained(repository, trust_remote_code=False)
-        files = save_tokenizer(tokenizer)
+        return kind.from_pretrained(repository, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises the base class itself.
         what = f"Cannot load the tokenizer of {repository}"
         if request := next((cause for cause in causes(error) if isinstance(cause, HTTPError)), None):
             raise download_failure(what, request) from error
         raise InputError(f"{what}: {first_line(error)}") from error
+
+
+def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[str, Any]:
+    """Gives the fields of a `Tokenization`, whose `sequence_length` is the longest that the model takes.
+
+    `ignores_token_types` is for the architecture: a model whose tokenizer gives it no types was trained on zeros.
+    """
+    tokenizer = load_tokenizer(library, repository, config.model_type)
+    files = save_tokenizer(tokenizer)
     # Given no files, the library makes up a tokenizer that knows only its special tokens.
     if TOKENIZER not in files or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{repository} holds no tokenizer that can be saved as {TOKENIZER}.")

@@ -9,22 +9,22 @@ import onnx_ir as ir
 from torch import nn
 
 from slimgate.core.data.batch import IDS, MASK
-from slimgate.core.models.onnx_file import OPSET, PAST, PRESENT
+from slimgate.core.models.onnx_file import IR_VERSION, OPSET
 from slimgate.core.runtimes.decoder.attention import Heads, Tokens, attend
 from slimgate.core.runtimes.decoder.rotary import Rotary
 from slimgate.core.runtimes.writer import FLOAT, INT64, MICROSOFT, Writer, tensor
+from slimgate.core.serving.graphs import PAST, PRESENT
 from slimgate.core.structure.families.decoders import LIKE_LLAMA
-from slimgate.core.structure.layers import wide_head
+from slimgate.core.structure.layers import is_language_model
 from slimgate.core.structure.surgery import Zero
 
-_IR_VERSION = 10
 _HEAD_MULTIPLE = 8  # GroupQueryAttention takes no other sizes.
 _GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh"}
 
 
 def is_written(model: Any) -> bool:
     """Any other goes through an exporter."""
-    if not wide_head(model) or (config := model.model.config).model_type not in LIKE_LLAMA:
+    if not is_language_model(model) or (config := model.model.config).model_type not in LIKE_LLAMA:
         return False
     return _activation(config) in ("silu", "swish", *_GELUS)
 
@@ -39,7 +39,7 @@ def _activation(config: Any) -> str:
 
 def write_decoder(model: Any, operators: str) -> ir.Model:
     graph = _Decoder(model, operators).graph()
-    return ir.Model(graph, ir_version=_IR_VERSION, producer_name="slimgate")
+    return ir.Model(graph, ir_version=IR_VERSION, producer_name="slimgate")
 
 
 class _Decoder:

@@ -1,0 +1,54 @@
+"""The names of a bundle's ONNX graphs, and the calls that an encoder-decoder makes to its two."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+MAIN, ENCODER = "model", "encoder"  # Every bundle has the first. In an encoder-decoder, that is the decoder.
+PAST, PRESENT = "past_key_values", "present"  # How the names of a cache's inputs and outputs begin.
+CROSS = "cross"  # And those of the tensors that an encoder hands to its decoder.
+WHOLE_HEAD = "whole_head"  # An input of a decoder that has a shortlist. If it is true, every logit is exact.
+
+# By the name of its graph, a session of ONNX Runtime or one like it.
+Graphs = Mapping[str, Any]
+
+
+def file_of(graph: str) -> str:
+    return f"{MAIN}.onnx" if graph == MAIN else f"{MAIN}.{graph}.onnx"
+
+
+def further_graphs(manifest: Mapping[str, Any]) -> list[str]:
+    """Those beside the main one."""
+    return [name for name in manifest.get("graphs", ()) if name != MAIN]
+
+
+class Decoding:
+    """The decoder at work on one source. All beams share what the encoder has given."""
+
+    def __init__(self, decoder: Any, cross: dict[str, np.ndarray], whole_head: bool = False) -> None:
+        self._decoder, self._cross, self._fixed = decoder, cross, dict(cross)
+        inputs = {tensor.name: tensor.shape for tensor in decoder.get_inputs()}
+        if WHOLE_HEAD in inputs:
+            self._fixed[WHOLE_HEAD] = np.array([whole_head])
+        past = {name: shape for name, shape in inputs.items() if name.startswith(PAST)}
+        self._cache = {name: np.zeros((1, shape[1], 0, shape[3]), np.float32) for name, shape in past.items()}
+
+    @classmethod
+    def of(cls, graphs: Graphs, source: np.ndarray) -> "Decoding":
+        """Runs the encoder. `source` has no batch axis."""
+        encoder = graphs[ENCODER]
+        outputs = encoder.run(None, {encoder.get_inputs()[0].name: source[None]})
+        return cls(graphs[MAIN], dict(zip((tensor.name for tensor in encoder.get_outputs()), outputs, strict=True)))
+
+    def afresh(self, whole_head: bool = False) -> "Decoding":
+        """For another text from the same source."""
+        return Decoding(self._decoder, self._cross, whole_head)
+
+    def read(self, tokens: np.ndarray) -> np.ndarray:
+        logits, *cache = self._decoder.run(None, {"input_ids": tokens.astype(np.int64), **self._cache, **self._fixed})
+        self._cache = dict(zip(self._cache, cache, strict=True))
+        return logits
+
+    def reorder(self, beams: list[int]) -> None:
+        self._cache = {name: cache[beams] for name, cache in self._cache.items()}
