@@ -15,7 +15,8 @@ PACK = Path(__file__).parents[1] / ".gpu-pack"
 # These are too large to travel, and an image for machine learning has them.
 EXPECTED = ("torch", "torchvision", "onnx", "onnxruntime", "pyarrow", "pandas", "scikit-learn", "matplotlib")
 _FOR_THE_PIPELINE = ("mlflow", "onnxruntime-gpu", "sqlalchemy", "zenml")
-_FOR_THE_SERVER = ("fastapi", "prometheus-client", "uvicorn")
+_FOR_THE_SERVER = ("fastapi", "prometheus-client", "python-multipart", "uvicorn")
+_FOR_WRITTEN_TEXTS = ("av", "jiwer", "sacrebleu", "sentencepiece", "whisper-normalizer")  # Those run only on a CPU.
 _FOR_DOWNLOADS = ("hf-xet", "kernels")
 _MOST_BYTES = 64 * 2**20
 _GLIBC_VERSIONS = range(17, 29)
@@ -43,7 +44,11 @@ def packages_to_carry() -> list[str]:
     """What the expected libraries need themselves is there too."""
     there = with_their_own([Requirement(name) for name in EXPECTED if name != "onnxruntime"]) | {"onnxruntime"}
     wanted = [*requirements_of("slimgate", ["transformers"]), Requirement("pytest"), Requirement("hypothesis")]
-    return sorted(with_their_own(wanted, without={*there, *_FOR_THE_PIPELINE, *_FOR_THE_SERVER, *_FOR_DOWNLOADS}))
+    return sorted(
+        with_their_own(
+            wanted, without={*there, *_FOR_THE_PIPELINE, *_FOR_THE_SERVER, *_FOR_WRITTEN_TEXTS, *_FOR_DOWNLOADS}
+        )
+    )
 
 
 def size_of_pack() -> int:

@@ -24,8 +24,7 @@ Precision = Literal["fp32", "bf16", "fp16", "int8", "w8", "w4"]
 WEIGHTS_ONLY: tuple[Precision, ...] = ("w8", "w4")  # For language models.
 Exporter = Literal["auto", "torchscript"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
-FileShortcut = Literal["window", "shortlist"]  # These change only the files, and need no training.
-FormKind = Literal["resolution", "tokens", "rank", FileShortcut]
+FormKind = Literal["resolution", "tokens", "rank", "window", "shortlist"]
 FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
 
 
@@ -282,10 +281,6 @@ class Recipe(Section):
             return self.form
         stays = "kinds" in self.pruning.changed() or self._needs_teacher_form
         return FormConfig(kinds=[] if stays else list(get_args(FormKind)))
-
-    @property
-    def file_shortcuts(self) -> list[FileShortcut]:
-        return [kind for kind in get_args(FileShortcut) if self.form.kinds == "auto" or kind in self.form.kinds]
 
     @property
     def _needs_teacher_form(self) -> str | None:

@@ -1,17 +1,16 @@
 """Find the recordings of a data set with their transcripts, open them, and name those that are damaged."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from slimgate.core.base.errors import InputError, needs_extra
-from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.mirror import local_path
-from slimgate.core.base.progress import log, track
 from slimgate.core.data.column_names import find_columns
 from slimgate.core.data.columns import Columns, are_sentences
 from slimgate.core.data.dataset import Sample
+from slimgate.core.data.file_checks import FileKind, hash_sound_files
 from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.data.split_names import group_by_split, is_visible
 from slimgate.core.data.tables import RARER_SUFFIXES, TABLE_SUFFIXES, table_rows
@@ -22,7 +21,6 @@ LONGEST_SECONDS = 3600
 _SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aiff", ".aif", ".webm")
 _PATHS = ("file_name", "path", "audio", "file", "filename", "audio_filepath", "audio_path", "file_path", "filepath")
 _TRANSCRIPTS = ("transcription", "transcript", "text", "sentence", "normalized_text")
-_THREADS = 4
 _CHECKED_RATE = 16_000
 
 
@@ -98,10 +96,14 @@ def _read_table(folder: Path, name: str, columns: Columns) -> list[Sample]:
     return samples if any(any(x.truth) for x in samples) else [x._replace(truth=()) for x in samples]
 
 
-def read_recording_file(root: str, name: str) -> bytes:
+def _locate(root: str, name: str) -> Path:
     """Names are relative to the root or, if that is a table, to its folder."""
     path = local_path(root)
-    return ((path.parent if path.is_file() else path) / name).read_bytes()
+    return (path.parent if path.is_file() else path) / name
+
+
+def read_recording_file(root: str, name: str) -> bytes:
+    return _locate(root, name).read_bytes()
 
 
 def open_recording(root: str, name: str, rules: SequenceRules) -> np.ndarray:
@@ -111,25 +113,10 @@ def open_recording(root: str, name: str, rules: SequenceRules) -> np.ndarray:
         raise InputError(f"Cannot read {name} of {root}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def hash_recordings(root: str, samples: list[Sample], max_damaged: float, most_seconds: float) -> dict[Sample, str]:
+def hash_recordings(root: str, samples: list[Sample], max_damaged: float) -> dict[Sample, str]:
     """Of those that can be read."""
     with needs_extra("transformers"):
-        import av  # noqa: F401  Fail here, with the way to install it.
-    contents, faults = {}, []
-
-    def examine(sample: Sample) -> None:
-        try:
-            audio.decode(content := read_recording_file(root, sample.name), _CHECKED_RATE, most_seconds)
-            contents[sample] = hash_parts([content])
-        except (OSError, ValueError) as error:
-            faults.append(f"{sample.name} ({getattr(error, 'strerror', None) or error})")
-
-    with ThreadPoolExecutor(_THREADS) as threads:
-        for check in track([threads.submit(examine, sample) for sample in samples], "checking recordings"):
-            check.result()
-    if faults:
-        named = f"{len(faults)} of {len(samples)} recordings of {root} cannot be read: {', '.join(sorted(faults)[:10])}"
-        if len(faults) > max_damaged * len(samples):
-            raise InputError(f"{named}. Mend them, or raise data.max_damaged from {max_damaged:g}.")
-        log.warning("%s. They are left out.", named)
-    return contents
+        import av
+    decode = partial(audio.decode, rate=_CHECKED_RATE, most_seconds=LONGEST_SECONDS)
+    paths = {sample: str(_locate(root, sample.name)) for sample in samples}
+    return hash_sound_files(root, paths, FileKind("recordings", decode, f"av {av.__version__}"), max_damaged)

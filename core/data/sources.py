@@ -145,7 +145,7 @@ def _read_splits(
     contents = layout.hash_samples(root, used, config.max_damaged) | layout.hash_samples(root, compared, max_damaged=1)
     train, *scored = splits = [[sample for sample in split if sample in contents] for split in splits]
     if not all(splits):
-        raise InputError(f"A split of {root} has no image that can be read.")
+        raise InputError(f"A split of {root} has no file that can be read.")
     files = {sample: names for split, names in zip(splits, columns.files, strict=False) for sample in split}
     source = _Source(config, layout, root, contents, files)
     reporting = source.unseen(scored.pop(), train) if scored else []

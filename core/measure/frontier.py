@@ -11,7 +11,6 @@ from slimgate.core.structure.form import Form
 from slimgate.core.structure.sites import Plan
 
 LEAST_GAIN = 1.05  # A smaller gain in speed could be noise.
-_SHORTCUT_NAMES = {"window": "short window", "shortlist": "shortlist"}
 
 
 def is_gain(speedup: float) -> bool:
@@ -23,7 +22,7 @@ def name_candidate(precision: PrecisionPlan, form: Form, weights_after_cut: int 
     parts = [name if form or weights_after_cut or precision.shortcuts else f"{name} alone"]
     if spared := len(precision.float_layers):
         parts[0] += f" with {spared} layer{'s' if spared > 1 else ''} in float"
-    parts += [_SHORTCUT_NAMES[shortcut] for shortcut in precision.shortcuts]
+    parts += precision.shortcuts.names
     if form:
         parts.append(str(form))
     if weights_after_cut:

@@ -101,6 +101,7 @@ def score_texts(teacher: Bundle, shipped: Bundle, split: Split) -> Evaluation:
     divergences = [_divergences(*pair) for pair in pairs]
     of_samples = [float(rows.mean()) for rows in divergences]
     agrees = np.concatenate([student.choices == wanted.choices for student, wanted in pairs])
+    lost = np.concatenate([_lost_chances(*pair) for pair in pairs]).mean()
     return Evaluation(
         samples=len(pairs),
         teacher=_quality(theirs, expected),
@@ -108,7 +109,7 @@ def score_texts(teacher: Bundle, shipped: Bundle, split: Split) -> Evaluation:
         agreement=agrees.mean(),
         kl=np.concatenate(divergences).mean(),
         kl_error=statistics.stdev(of_samples) / len(pairs) ** 0.5 if len(pairs) > 1 else None,
-        expected_drop=100 * np.concatenate([_lost_chances(*pair) for pair in pairs]).mean(),
+        expected_drop=100 * lost if teacher.spec.task.has_usual_divergence else theirs[0].points() - ours[0].points(),
         drop_interval=theirs[0].gain_over(ours[0])[0],
         blind_spot=None if any(expected.texts) else "the teacher writes nothing for any sample",
         disagreements=_disagreements(actual, expected, of_samples, split),

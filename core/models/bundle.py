@@ -18,7 +18,7 @@ from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
 from slimgate.core.base.imports import is_lent, lend
 from slimgate.core.base.process_memory import release_freed
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import FileShortcut, Precision, Workload
+from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sequences import SequenceRules
@@ -32,7 +32,7 @@ from slimgate.core.models.task import Task, task_of
 from slimgate.core.serving.served import TOKENIZER_FILES
 from slimgate.core.structure.compact import narrow, widened_copy
 from slimgate.core.structure.factors import Basis
-from slimgate.core.structure.form import Form, apply_form, formed_structure
+from slimgate.core.structure.form import FileShortcuts, Form, apply_form, formed_structure
 from slimgate.core.structure.layers import crashes_channels_last
 from slimgate.core.structure.sites import Plan, Structure
 from slimgate.core.structure.surgery import apply_plan
@@ -97,7 +97,7 @@ class ModelSpec(Record):
     device: str = Field(default="cpu", exclude_if=lambda device: device == "cpu")
     # Of one that has several graphs: the precision of each, and the work that they leave out.
     graphs: dict[Literal["encoder", "model"], Precision] = Field(default={}, exclude_if=lambda graphs: not graphs)
-    file_shortcuts: list[FileShortcut] = Field(default=[], exclude_if=lambda shortcuts: not shortcuts)
+    file_shortcuts: FileShortcuts = Field(default=FileShortcuts(), exclude_if=lambda shortcuts: not shortcuts)
 
     @property
     def structure(self) -> Structure:

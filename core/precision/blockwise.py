@@ -49,34 +49,43 @@ class LayerInputs:
     smoothing: torch.Tensor | None
     importance: torch.Tensor
     gptq: GPTQ
-    solver: torch.Tensor  # The Cholesky factor of the refit's equations.
-    drift: torch.Tensor  # Takes weights to what they should add, so that they give what they gave on exact inputs.
+    # For a refit: the Cholesky factor of its equations, and what takes weights to what they should add, so that they
+    # give what they gave on exact inputs.
+    solver: torch.Tensor | None
+    drift: torch.Tensor | None
 
     @classmethod
-    def of(cls, wanted: torch.Tensor, given: torch.Tensor, form: Format, damping: float = _DAMPING) -> "LayerInputs":
-        trust, smoothing = _trust(given), None
+    def of(
+        cls, wanted: torch.Tensor | None, given: torch.Tensor, form: Format, damping: float = _DAMPING
+    ) -> "LayerInputs":
+        """`wanted` are the exact inputs. Without them, the weights are only rounded, and not refitted."""
+        trust, smoothing, solver, drift = _trust(given), None, None, None
         if form.row_levels:  # A few channels are huge in every token. Half of that goes into the weights.
             power = (trust * given).square().mean(0)
             smoothing = (power / power.mean() + 1e-3) ** 0.25
-            wanted, given = wanted / smoothing, round_by_token(given / smoothing)
+            given = round_by_token(given / smoothing)
         rows = trust * given
         gram = (rows.T @ rows).double()
         power = gram.diag()
-        solver = torch.linalg.cholesky(gram + (_RIDGE * (power + power.mean()) / 2 + 1e-12).diag())
-        drift = torch.cholesky_solve((rows.T @ (trust * (wanted - given))).double(), solver).T.float()
+        if wanted is not None:
+            wanted = wanted if smoothing is None else wanted / smoothing
+            solver = torch.linalg.cholesky(gram + (_RIDGE * (power + power.mean()) / 2 + 1e-12).diag())
+            drift = torch.cholesky_solve((rows.T @ (trust * (wanted - given))).double(), solver).T.float()
         gram.diagonal().add_(damping * power.mean() + 1e-12)
         return cls(rows, trust, smoothing, power.float(), GPTQ(gram), solver, drift)
 
     def round(self, weight: torch.Tensor, form: Format, shortfall: torch.Tensor | None = None) -> Grid:
         """`shortfall` is what the layer should add to its outputs besides."""
         if shortfall is not None:
+            assert self.solver is not None
             moment = self.rows.T @ (self.trust * shortfall)
             shortfall = torch.cholesky_solve(moment.double(), self.solver).T.float()
         parts, start = [], 0
         for part in in_parts(weight):
-            kept = (part != 0).to(self.drift.device)  # The zeros of a sparse model must stay.
-            part = part.to(self.drift) * (1 if self.smoothing is None else self.smoothing)
-            part = part + part @ self.drift + (0 if shortfall is None else shortfall[start : start + len(part)])
+            kept = (part != 0).to(self.rows.device)  # The zeros of a sparse model must stay.
+            part = part.to(self.rows) * (1 if self.smoothing is None else self.smoothing)
+            if self.drift is not None:
+                part = part + part @ self.drift + (0 if shortfall is None else shortfall[start : start + len(part)])
             parts.append(replace(self._with_gptq(part, kept, form), smoothing=self.smoothing))
             start += len(part)
         return Grid.joined(parts)

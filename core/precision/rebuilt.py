@@ -1,7 +1,6 @@
 """Fit the parts of a rebuilt model's file to real inputs: its rounded weights, its silence and its coarse head."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from cachetools import LRUCache, cached
 
 from slimgate.core.base.hashing import hash_tensors
-from slimgate.core.config.recipe import FileShortcut, QuantizeConfig
+from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.recordings import open_recording
 from slimgate.core.data.sequences import SequenceRules
@@ -22,42 +21,27 @@ from slimgate.core.precision.blockwise import LayerInputs
 from slimgate.core.precision.silence import summarise_silence
 from slimgate.core.runtimes.grids import Format, Grid, nearest
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.runtimes.rebuilt.parts import CoarseHead, Parts, Silence, coarse_rank, formats_of_rebuilt
+from slimgate.core.runtimes.rebuilt.parts import (
+    CoarseHead,
+    Parts,
+    Silence,
+    coarse_rank,
+    formats_of_rebuilt,
+)
 from slimgate.core.structure.layers import as_rows, on_inputs, weighted_layers
 
 _ROWS_OF_A_BATCH = 256  # That are kept of each layer's input.
 _SILENCE_RECORDINGS = 8
 # Of the mean variance. A few hundred tokens show only some of the directions that other texts will need.
-_HEAD_DAMPING = 0.3
-
-
-def plans_for_graphs(teacher: Bundle, full: PrecisionPlan, allowed: Sequence[FileShortcut]) -> list[PrecisionPlan]:
-    """The plans that are worth measuring, from the mildest.
-
-    An encoder is bound by its arithmetic, so only int8 speeds it up. A decoder is bound by reading its weights.
-    """
-    rules: Any = teacher.spec.preprocessing
-    window = ["window"] if rules.kind == "whisper" and "window" in allowed else []
-    shortlist = ["shortlist"] if "shortlist" in allowed else []
-
-    def plan(name: str, shortcuts: list[str], encoder: str | None = None) -> PrecisionPlan:
-        return full.model_copy(
-            update={"name": name, "encoder": encoder, "shortcuts": shortcuts, "by_token": name == "int8"}
-        )
-
-    if rules.kind == "ctc":
-        return [plan("int8", [])]
-    plans = [plan("fp32", window), plan("int8", []), plan("w8", window, "int8")]
-    plans += [plan(name, window + shortlist, None if name == "int8" else "int8") for name in ("w8", "int8", "w4")]
-    return [x for x in {x.digest: x for x in plans}.values() if not x.is_exact]
+_HEAD_DAMPING = 0.1
 
 
 def fit_parts(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> Parts:
     fitter = _fitter(bundle, feed, config)
     return Parts(
         {name: fitter.grid(name, form) for name, form in formats_of_rebuilt(bundle.model, plan).items()},
-        fitter.silences if "window" in plan.shortcuts else {},
-        fitter.coarse_head(plan.levels) if "shortlist" in plan.shortcuts else None,
+        fitter.silences if plan.shortcuts.window else {},
+        fitter.coarse_head(plan.levels) if plan.shortcuts.shortlist else None,
     )
 
 
@@ -80,8 +64,7 @@ class _Fitter:
             if form.bits == 8 and not form.row_levels:  # In such blocks the nearest values are as good as any.
                 self._grids[name, form] = nearest(weight, form)
             else:
-                rows = self._inputs[name]
-                self._grids[name, form] = LayerInputs.of(rows, rows, form).round(weight, form)
+                self._grids[name, form] = LayerInputs.of(None, self._inputs[name], form).round(weight, form)
         return self._grids[name, form]
 
     @cached_property

@@ -48,7 +48,11 @@ class GPTQ:
 
     def __init__(self, moment: torch.Tensor) -> None:
         self._order = order = moment.diag().argsort(descending=True, stable=True)
-        spread = torch.linalg.cholesky(torch.linalg.inv(moment[order][:, order]), upper=True)
+        # The method needs the upper Cholesky factor of the inverse. That is the inverse of the factor that the
+        # channels give in reverse order, which takes a third of the time.
+        backwards = order.flip(0)
+        factor = torch.linalg.cholesky(moment[backwards][:, backwards]).flip(0, 1)
+        spread = torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=True)
         self._spread = (spread / spread.diag()[:, None]).float()
 
     def __call__(self, rows: torch.Tensor, nearest: Callable[[torch.Tensor, int], torch.Tensor]) -> torch.Tensor:

@@ -1,14 +1,14 @@
 """Measure what each lower precision gives by itself, whatever the target."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import WEIGHTS_ONLY, FileShortcut, Precision, QuantizeConfig, Target, Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, FormKind, Precision, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.measure.evaluation import Judge, open_predictor
@@ -21,7 +21,7 @@ from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.precision.bits import choose_bits
 from slimgate.core.precision.graph_sensitivity import rank_graph_layers
-from slimgate.core.precision.rebuilt import plans_for_graphs
+from slimgate.core.precision.rebuilt_survey import rounded_plans, survey_rebuilt
 from slimgate.core.precision.sensitivity import measure_sensitivity, rank_sensitivity
 from slimgate.core.precision.shipping import ship
 from slimgate.core.precision.tune import tune, tuned_full
@@ -45,28 +45,25 @@ def survey_precisions(
     workload: Workload,
     config: QuantizeConfig,
     static: bool,
-    shortcuts: list[FileShortcut] | None = None,
+    shortcuts: list[FormKind] | None = None,
 ) -> Frontier:
     """With `auto`, every precision that this machine has. One that is named must be faster than fp32."""
     full = tuned_full(teacher, workload)
     if wanted != "auto" and not find_runtime(workload.runtime).has_hardware_for(cast(Precision, wanted)):
         raise InputError(f"This CPU has no instructions for {wanted}. Use --precision fp32 or auto.")
-    lower = [
-        plan
-        for plan in draft_plans(teacher, workload, full, static, shortcuts or ())[1:]
-        if wanted in ("auto", plan.name)
-    ]
+    lower = [plan for plan in draft_plans(teacher, workload, full, static)[1:] if wanted in ("auto", plan.name)]
     if not lower and wanted not in ("auto", "fp32"):
         raise InputError(f"This model has no {wanted} on this workload. Use another precision, or auto.")
 
     bench, candidates, postponed = Bench(teacher, data, workload, config, full), [], []
-    is_rebuilt = isinstance(teacher.model, Rebuilt)
-    for plan in lower:
-        if wanted == "auto" and plan.packs and plan.name != "w8" and (plan.name == "w4" or not is_rebuilt):
+    if is_rebuilt := isinstance(teacher.model, Rebuilt):
+        candidates = survey_rebuilt(teacher, bench, full, wanted, shortcuts or [])
+    for plan in () if is_rebuilt else lower:
+        if wanted == "auto" and plan.packs and plan.name != "w8":
             postponed.append(plan)
         else:
             candidates += bench.measure_precision(plan)
-    if lower and wanted not in ("auto", "fp32") and not any(is_gain(candidate.speedup) for candidate in candidates):
+    if lower and wanted != "auto" and not any(is_gain(candidate.speedup) for candidate in candidates):
         speedup = candidates[-1].speedup if candidates else bench.draft_speedup(lower[0])
         why = "overflows in this model" if is_gain(speedup) else f"runs at {speedup:.2f}×, which is no gain"
         decoding = ", or set workload.phase=decode" if wanted in WEIGHTS_ONLY and workload.phase != "decode" else ""
@@ -79,12 +76,11 @@ def draft_plans(
     workload: Workload,
     full: PrecisionPlan | None = None,
     static: bool = False,
-    shortcuts: Sequence[FileShortcut] = (),
 ) -> list[PrecisionPlan]:
     """One for each precision that this model can have on this machine, from fp32 down."""
     full, generates = full or PrecisionPlan.full(workload, teacher), is_language_model(teacher.model)
     if isinstance(teacher.model, Rebuilt):
-        return [full, *plans_for_graphs(teacher, full, shortcuts)]
+        return [full, *rounded_plans(teacher, full)]
     by_token = generates and not static
     # A GPU's kernels bear all eight bits, whatever those of its host do.
     shared = {"static": static} | ({"levels": 127} if workload.tensorrt else {})
@@ -161,7 +157,11 @@ class Bench:
         if plan.name == "int8" and not plan.packs and self._can_round_tables():
             plan = plan.model_copy(update={"rounds_tables": True})
         # Rounding packed weights well takes minutes, and a draft shows whether that can pay.
-        if plan.packs and not is_gain((speedup := self.draft_speedup(plan)) / to_beat):
+        if (
+            plan.packs
+            and not isinstance(self._teacher.model, Rebuilt)
+            and not is_gain((speedup := self.draft_speedup(plan)) / to_beat)
+        ):
             log.info("%s runs at %.2f×, which does not pay.", plan.name, speedup)
             return []
         return self._measure_until_close(self._variants(plan, needed), limits)
@@ -212,7 +212,9 @@ class Bench:
 
     def _spared(self, plan: PrecisionPlan) -> Iterator[PrecisionPlan]:
         # These precisions have no way to spare a layer, and a module is cast as a whole.
-        if plan.name in (*WEIGHTS_ONLY, "bf16", "fp32") or find_runtime(self._workload.runtime).runs_module:
+        if plan.name in (*WEIGHTS_ONLY, "bf16") or find_runtime(self._workload.runtime).runs_module:
+            return
+        if plan.shortcuts:  # Their loss is not that of any layer's rounding.
             return
         if self._teacher.spec.architecture.is_graph:
             ranked = rank_graph_layers(self._teacher, plan, self.feed)

@@ -8,7 +8,7 @@ from pydantic import Field
 from slimgate.core.base.hardware import Hardware
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import FileShortcut, Precision, PromotionConfig, Target, Workload
+from slimgate.core.config.recipe import Precision, PromotionConfig, Target, Workload
 from slimgate.core.measure.benchmark import Performance
 from slimgate.core.measure.frontier import name_candidate
 from slimgate.core.measure.throughput import Throughput
@@ -18,7 +18,7 @@ from slimgate.core.reports.contest import Promotion, drop_limit
 from slimgate.core.reports.start import Start
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import Execution
-from slimgate.core.structure.form import Form
+from slimgate.core.structure.form import FileShortcuts, Form
 
 _HANDFUL = 30
 _LEAST_KEPT = 0.5  # On unlike text. With less, the student is nearer to a constant answer than to its teacher.
@@ -58,7 +58,7 @@ class Report(Record):
     precision: Precision
     # Of a model that writes text: the precision of each graph, the work that they leave out, and what was timed.
     graphs: dict[Literal["encoder", "model"], Precision] = Field(default={}, exclude_if=lambda graphs: not graphs)
-    file_shortcuts: list[FileShortcut] = Field(default=[], exclude_if=lambda shortcuts: not shortcuts)
+    file_shortcuts: FileShortcuts = Field(default=FileShortcuts(), exclude_if=lambda shortcuts: not shortcuts)
     requests: str | None = Field(default=None, exclude_if=lambda requests: requests is None)
     precision_speedup: float | None
     float_layers: list[str]

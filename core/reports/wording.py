@@ -10,10 +10,6 @@ _STAGES = {
     "fine-tune": "trained the result to imitate the teacher",
     "qat": "trained the result to bear int8's rounding",
 }
-_SHORTCUTS = {
-    "window": "replaced the silence after the speech with a stored summary",
-    "shortlist": "computed exact logits only for the likeliest tokens",
-}
 _ROUNDINGS = {
     "bf16": "ran the model in 16-bit floats (bf16)",
     "fp16": "rounded the model to 16-bit floats (fp16)",
@@ -34,7 +30,12 @@ def what_was_done(report: Report) -> str:
     if any(kept < units for site, (kept, units) in report.kept.items() if not site.endswith(".rank")):
         means.append(f"pruned the model to {report.student.parameters / report.teacher.parameters:.0%} of its weights")
     means += [_STAGES[stage.name] for stage in report.history if stage.name in _STAGES and not stage.was_undone]
-    means += [_SHORTCUTS[shortcut] for shortcut in report.file_shortcuts]
+    if (shortcuts := report.file_shortcuts).window:
+        means.append("replaced the silence after the speech with a stored summary")
+    if shortcuts.kept_frames < 1:
+        means.append(f"merged similar frames down to {shortcuts.kept_frames:.0%}")
+    if shortcuts.shortlist:
+        means.append(f"computed exact logits only for the {shortcuts.shortlist} likeliest tokens")
     if (encoder := report.graphs.get("encoder", report.precision)) != report.precision:
         means.append(f"rounded the encoder to {encoder} and the decoder to {report.precision}")
     elif report.precision in _ROUNDINGS:

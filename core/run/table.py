@@ -7,10 +7,11 @@ A row's step, such as `kd_finetune`, is made by `steps/compression.py`.
 from typing import Any
 
 from slimgate.core.config.options import MaskedConfig
-from slimgate.core.config.recipe import FileShortcut, Recipe
+from slimgate.core.config.recipe import FormKind, Recipe
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.reporting_sets import read_reporting_sets
+from slimgate.core.precision.rebuilt_survey import FILE_SHORTCUTS
 from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.survey import survey_precisions
 from slimgate.core.reports.report import CUT, EXPORT, SEARCH, TEACHER
@@ -35,8 +36,10 @@ def _precision(recipe: Recipe) -> str:
     return "fp32" if recipe.precision == "auto" and recipe.target.speedup == 1 else recipe.precision
 
 
-def _shortcuts(recipe: Recipe) -> list[FileShortcut]:
-    return [] if recipe.target.speedup == 1 else recipe.file_shortcuts
+def _shortcuts(recipe: Recipe) -> list[FormKind]:
+    """The kinds of form that a survey may try, in the files of a model that writes text."""
+    kinds = recipe.form.kinds
+    return [] if recipe.target.speedup == 1 else [x for x in FILE_SHORTCUTS if kinds == "auto" or x in kinds]
 
 
 def _has_limit_alone(recipe: Recipe) -> bool:

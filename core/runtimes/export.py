@@ -30,6 +30,7 @@ from slimgate.core.runtimes.skip_norms import fuse_skip_norms
 from slimgate.core.runtimes.spliced import splice
 from slimgate.core.runtimes.tuning import USUAL, Tuning
 from slimgate.core.serving.graphs import MAIN
+from slimgate.core.structure.form import FileShortcuts
 from slimgate.core.structure.layers import Rebuilt
 
 DRAFT: Exporter = "torchscript"  # A run times dozens of files, and torch.export takes twenty times as long for each.
@@ -110,7 +111,9 @@ def export_baseline(
     """In fp32, as the runtime would ship it. Most stages need the teacher's file, and in one process they share it."""
     file = _baseline_file(teacher, runtime, tuning, exporter)
     graphs = dict.fromkeys(file.by_graph, "fp32") if file and file.beside else {}
-    return Bundle(teacher.model, teacher.spec.model_copy(update={"graphs": graphs, "file_shortcuts": []}), file)
+    return Bundle(
+        teacher.model, teacher.spec.model_copy(update={"graphs": graphs, "file_shortcuts": FileShortcuts()}), file
+    )
 
 
 @cached(LRUCache(2), key=lambda teacher, *settings: (teacher.digest, *settings))

@@ -80,7 +80,7 @@ class Packer:
             table = op.constant(f"{name}.unpaired_zeros", grid.zeros.numpy()[..., None])
             zeros = op.Cast(op.Gather(table, ids), to=FLOAT)
         rows = op.Reshape(op.Mul(op.Sub(codes, zeros), op.Unsqueeze(steps, [3])), [0, 0, -1])
-        return op.Slice(rows, [0], [grid.codes.shape[1]], [2])
+        return op.Slice(rows, [0], [width], [2]) if (width := grid.codes.shape[1]) % BLOCK else rows
 
     def _integer_product(self, x: ir.Value, name: str, grid: Grid) -> ir.Value:
         """Each token has a scale of its own, so neither a huge one nor the rest of the batch changes another."""

@@ -17,7 +17,7 @@ from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.progress import quiet
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import WEIGHTS_ONLY, FileShortcut, Precision, Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import work_by_layer
@@ -31,6 +31,7 @@ from slimgate.core.runtimes.packed import pack_weights
 from slimgate.core.runtimes.scopes import scope_of, scopes
 from slimgate.core.runtimes.tables import round_tables
 from slimgate.core.runtimes.tuning import USUAL, Tuning
+from slimgate.core.structure.form import FileShortcuts
 from slimgate.core.structure.layers import tied_layers, weighted_layers
 
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
@@ -63,7 +64,7 @@ class PrecisionPlan(Record):
     # Of an encoder-decoder, whose `name` is the decoder's precision: that of its encoder, if it differs,
     encoder: Precision | None = Field(default=None, exclude_if=lambda encoder: encoder is None)
     # and the work that its files leave out.
-    shortcuts: list[FileShortcut] = Field(default=[], exclude_if=lambda shortcuts: not shortcuts)
+    shortcuts: FileShortcuts = Field(default=FileShortcuts(), exclude_if=lambda shortcuts: not shortcuts)
 
     @classmethod
     def full(cls, workload: Workload, teacher: Bundle) -> "PrecisionPlan":

@@ -10,7 +10,7 @@ import numpy as np
 # FFmpeg also reads playlists, which would make it open the files and addresses that a request names.
 _CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,mov,aac,matroska"
 _HIGHEST_HERTZ = 8000
-_DYNAMIC_RANGE = 8  # In powers of ten.
+_LOWEST_LEVEL, _DYNAMIC_RANGE = -10, 8  # In powers of ten.
 # Slaney's mel scale is linear up to the knee, and logarithmic above it.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
@@ -24,7 +24,7 @@ def decode(content: bytes, rate: int, most_seconds: float) -> np.ndarray:
         with av.open(io.BytesIO(content), "r", options={"format_whitelist": _CONTAINERS}) as container:
             if not container.streams.audio:
                 raise ValueError("it has no sound")
-            resampler = av.AudioResampler("flt", rate=rate)
+            resampler = av.AudioResampler("flt", rate=rate, frame_size=rate)
             for frame in _frames_then_end(container):
                 for resampled in resampler.resample(frame):
                     pieces.append(resampled.to_ndarray().reshape(resampled.samples, -1).mean(1))
@@ -60,12 +60,13 @@ def log_mel(samples: np.ndarray, rules: Mapping[str, Any]) -> np.ndarray:
     sounding = min(length // hop, (len(samples) + size // 2) // hop + 1)
     frames = np.lib.stride_tricks.sliding_window_view(padded, size)[::hop][:sounding]
     spectrum = np.fft.rfft(frames * np.hanning(size + 1)[:-1].astype(np.float32))
-    filters = _mel_filters(rules["mel_bins"], size, rules["sampling_rate"])
+    power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)
 
-    power = np.zeros((length // hop, rules["mel_bins"]), np.float32)
-    # A matrix product would start the threads of NumPy's own BLAS, beside those that the workload allows.
-    power[:sounding] = np.einsum("fb,mb->fm", spectrum.real**2 + spectrum.imag**2, filters)
-    levels = np.log10(np.maximum(power, 1e-10))
+    # Each filter covers a few frequencies. A matrix product would also start the threads of NumPy's own BLAS.
+    filters = _mel_filters(rules["mel_bins"], size, rules["sampling_rate"])
+    mels = np.stack([(weights[band, None] * power[band]).sum(0) for weights, band in ((x, x > 0) for x in filters)], 1)
+    levels = np.full((length // hop, rules["mel_bins"]), _LOWEST_LEVEL, np.float32)
+    levels[:sounding] = np.log10(np.maximum(mels, 10.0**_LOWEST_LEVEL))
     return (np.maximum(levels, levels.max() - _DYNAMIC_RANGE) + 4) / 4
 
 

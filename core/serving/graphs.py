@@ -9,6 +9,8 @@ MAIN, ENCODER = "model", "encoder"  # Every bundle has the first. In an encoder-
 PAST, PRESENT = "past_key_values", "present"  # How the names of a cache's inputs and outputs begin.
 CROSS = "cross"  # And those of the tensors that an encoder hands to its decoder.
 WHOLE_HEAD = "whole_head"  # An input of a decoder that has a shortlist. If it is true, every logit is exact.
+# In the metadata of a decoder that rounds all tokens of a call in one range, and so is meant to get them one by one.
+ONE_RANGE = "slimgate.one_range"
 
 # By the name of its graph, a session of ONNX Runtime or one like it.
 Graphs = Mapping[str, Any]
@@ -50,5 +52,13 @@ class Decoding:
         self._cache = dict(zip(self._cache, cache, strict=True))
         return logits
 
+    def read_along(self, tokens: list[int], opening: int) -> np.ndarray:
+        """The logits after the `opening` so many tokens, and after each later one."""
+        if ONE_RANGE not in self._decoder.get_modelmeta().custom_metadata_map:
+            return self.read(np.array([tokens]))[0, opening - 1 :]
+        calls = [tokens[:opening], *([token] for token in tokens[opening:])]
+        return np.stack([self.read(np.array([call]))[0, -1] for call in calls])
+
     def reorder(self, beams: list[int]) -> None:
-        self._cache = {name: cache[beams] for name, cache in self._cache.items()}
+        if beams != list(range(len(next(iter(self._cache.values()))))):
+            self._cache = {name: cache.take(beams, 0) for name, cache in self._cache.items()}

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+_BLOCK = 128
+
 
 class Steps(Protocol):
     def read(self, tokens: np.ndarray) -> np.ndarray:
@@ -130,14 +132,19 @@ def _beam_search(steps: Steps, constraints: Constraints) -> tuple[list[int], int
 
 
 def _best_continuations(running: list[_Hypothesis], scores: np.ndarray, count: int) -> list[_Hypothesis]:
-    totals = scores + np.array([[hypothesis.score] for hypothesis in running], np.float32)
-    # The best of one beam bound the best of all from below, which spares sorting the others.
-    count = min(count, totals.shape[1])
-    lowest = max(np.partition(totals[0], -count)[-count], np.finfo(np.float32).min)
-    places = np.flatnonzero(totals >= lowest)
-    best = places[np.argsort(-totals.flat[places], kind="stable")[:count]]
-    choices = (divmod(int(place), totals.shape[1]) for place in best)
-    return [_Hypothesis(float(totals[beam, token]), [*running[beam].tokens, token], beam) for beam, token in choices]
+    found = []
+    for beam, (row, hypothesis) in enumerate(zip(scores, running, strict=True)):
+        for token in _best_tokens(row, count):
+            found.append(_Hypothesis(hypothesis.score + float(row[token]), [*hypothesis.tokens, token], beam))
+    return sorted(found, key=lambda hypothesis: -hypothesis.score)[:count]
+
+
+def _best_tokens(scores: np.ndarray, count: int) -> list[int]:
+    """The best of each block of the vocabulary bound the best of all from below, which spares sorting the others."""
+    peaks = np.sort(np.maximum.reduceat(scores, np.arange(0, len(scores), _BLOCK)))
+    lowest = peaks[-count] if len(peaks) >= count else -np.inf
+    tokens = np.flatnonzero(scores >= max(lowest, np.finfo(np.float32).min))
+    return tokens[np.argsort(-scores[tokens], kind="stable")[:count]].tolist()
 
 
 def _is_settled(best_running: _Hypothesis, worst_finished: _Hypothesis, constraints: Constraints) -> bool:

@@ -77,7 +77,7 @@ class TextToText(SequenceModel):
             opening + found.tokens,
             found.steps,
             found.has_ended,
-            lambda tokens: decoding.afresh().read(np.array([tokens]))[0],
+            lambda tokens: decoding.afresh().read_along(tokens, 1),
         )
 
 

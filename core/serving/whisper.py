@@ -78,7 +78,7 @@ class Whisper(SequenceModel):
         found = search(decoding.afresh(whole_head), constraints)
 
         def logits_along(tokens: list[int]) -> np.ndarray:
-            return decoding.afresh(whole_head).read(np.array([tokens]))[0, len(constraints.opening) - 1 :]
+            return decoding.afresh(whole_head).read_along(tokens, len(constraints.opening))
 
         text = self._spell_words(found.tokens).strip() if steps is None else ""
         first = Written(text, constraints.opening + found.tokens, found.steps, found.has_ended, logits_along, language)

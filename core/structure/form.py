@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from timm.layers import resample_abs_pos_embed
 from torch import nn
 from torch.nn import functional
@@ -41,6 +41,26 @@ class Form(Record):
     def view(self) -> "Form":
         """Its resolution alone."""
         return Form(crop=self.crop, image_size=self.image_size)
+
+
+class FileShortcuts(Record):
+    """The work that the files of a model that writes text leave out. None of it changes a weight."""
+
+    window: bool = False  # Whether Whisper's encoder reads only the speech, beside a summary of the silence after it.
+    kept_frames: float = Field(default=1.0, gt=0, le=1)  # The share that is left after an encoder's last merge.
+    shortlist: NonNegativeInt = 0  # Unless it is 0, only so many tokens get exact logits.
+
+    def __bool__(self) -> bool:
+        return bool(self.names)
+
+    @property
+    def names(self) -> list[str]:
+        parts = {
+            "short window": self.window,
+            f"{self.kept_frames:.0%} of the frames": self.kept_frames < 1,
+            f"shortlist of {self.shortlist}": self.shortlist,
+        }
+        return [name for name, present in parts.items() if present]
 
 
 def rank_site(layer: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
-from slimgate.core.data.recordings import LONGEST_SECONDS, RecordingColumns, hash_recordings, list_recording_splits
+from slimgate.core.data.recordings import RecordingColumns, hash_recordings, list_recording_splits
 from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.data.sources import Contents
 from slimgate.core.models.bundle import Bundle
@@ -30,6 +30,11 @@ _FAINT_NOISE = 1e-3
 class SpeechRecognition(WritesText):
     columns, fewest = RecordingColumns, "three recordings that differ"
     usual_reported, usual_held_out = 300, 32
+
+    @property
+    def has_usual_divergence(self) -> bool:  # type: ignore[override]
+        """With CTC, a symbol that moves to the next frame diverges a lot, and changes no word."""
+        return self.spec.architecture.name not in _CTC_TYPES
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         if model_type == "whisper":
@@ -77,7 +82,7 @@ class SpeechRecognition(WritesText):
         return list_recording_splits(path, columns)
 
     def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
-        return hash_recordings(root, samples, max_damaged, LONGEST_SECONDS)
+        return hash_recordings(root, samples, max_damaged)
 
     def measure_texts(self, texts: list[str], references: list[str]) -> list[Measure]:
         """Limits are on a score in which more is better, so the word accuracy leads: 100 less the WER."""

@@ -1,4 +1,4 @@
-"""Answer images or texts with a stored model, as its server would."""
+"""Answer images, recordings or texts with a stored model, as its server would."""
 
 import argparse
 import json
@@ -16,9 +16,14 @@ _VARYING = {"query": "passage"}  # One query has many passages.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_bundle_options(parser)
     parser.add_argument(
-        "inputs", metavar="INPUT", nargs="*", help="an image's file, a text, a passage, a question or a prompt"
+        "inputs",
+        metavar="INPUT",
+        nargs="*",
+        help="the file of an image or a recording, a text, a passage, a question or a prompt",
     )
-    meaning = "another field, for all inputs: query=…, context=…, text_pair=…, role=query, max_new_tokens=20"
+    meaning = (
+        "another field, for all inputs: query=…, context=…, text_pair=…, role=query, max_new_tokens=20, language=de"
+    )
     parser.add_argument("--with", dest="fields", metavar="FIELD=VALUE", action="append", default=[], help=meaning)
 
 
@@ -30,13 +35,15 @@ def execute(arguments: argparse.Namespace) -> None:
 
         served = open_for_requests(folder)
     field = _VARYING.get(served.fields[0], served.fields[0])
-    values = [_read(Path(x).expanduser()) if field == "image" else x for x in arguments.inputs]
+    values = [_read(Path(x).expanduser()) if field in ("image", "audio") else x for x in arguments.inputs]
     try:
         answers = served.predict([shared | {field: value} for value in values] or [shared])
     except BadRequest as error:
         raise InputError(str(error)) from error
     if arguments.json:
         print(json.dumps(answers, indent=2, ensure_ascii=False))
+    elif field == "audio" and len(answers) == 1:  # So that the text can be piped.
+        print(_in_words(answers[0]))
     else:
         words = [_in_words(x) + (" (the text was cut)" if x.get("truncated") else "") for x in answers]
         print_table((field, "answer"), list(zip(arguments.inputs or [""], words, strict=True)))
@@ -70,6 +77,8 @@ def _in_words(answer: dict[str, Any]) -> str:
         case {"entities": entities, "words": words, "tags": tags}:
             tagged = " ".join(f"{word}/{tag}" for word, tag in zip(words, tags, strict=True))
             return ", ".join(f"{x['text']} ({x['label']})" for x in entities) or tagged
+        case {"segments": segments}:
+            return "\n".join(f"[{x['start']:.2f} to {x['end']:.2f} s] {x['text'].strip()}" for x in segments)
         case {"answer": ""}:
             return "(no answer)"
         case {"answer": text} | {"text": text}:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from slimgate.core.runtimes.onnx_runtime import KERNEL_ERRORS
 from slimgate.core.serving import bodies
 from slimgate.core.serving.requests import BadRequest
-from slimgate.pipelines.server import openai_api
+from slimgate.pipelines.server import openai_api, transcriptions
 from slimgate.pipelines.server.deployed import Deployed, Version
 
 VERSION_HEADER = "X-Slimgate-Version"
@@ -27,6 +27,7 @@ def make_app(deployed: Deployed) -> FastAPI:
     app.add_exception_handler(BadRequest, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
     app.include_router(openai_api.router)
+    app.include_router(transcriptions.router)
 
     @app.get("/health")
     @app.get("/ping")

@@ -14,6 +14,7 @@ from slimgate.core.base.cpu_quota import tightest_quota
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.progress import log
 from slimgate.core.run.prediction import ALLOW_CPU, open_model
+from slimgate.core.serving.graphs import MAIN
 from slimgate.core.serving.served import Served
 from slimgate.core.serving.tasks import open_served
 from slimgate.pipelines.server.metrics import Metrics, TimedSession
@@ -83,9 +84,10 @@ class Deployed:
         model = open_model(folder, on_any_hardware=os.environ.get(ALLOW_CPU) == "1")
         workload = model.workload
         at_once = 1 if workload.device == "cuda" else max(1, _count_cores() // workload.threads)
-        session = TimedSession(model.session, self.metrics, name, at_once)
-        served = open_served(folder, session, workload.batch_size)
-        self.current = Version(name, model.task, session, model.input_types, served, int(time.time()))
+        turns = threading.Semaphore(at_once)
+        graphs = {graph: TimedSession(session, self.metrics, name, turns) for graph, session in model.graphs.items()}
+        served = open_served(folder, graphs, workload.batch_size)
+        self.current = Version(name, model.task, graphs[MAIN], model.input_types, served, int(time.time()))
         self.metrics.promised.clear()
         if model.promised_ms is not None:
             self.metrics.promised.labels(name, workload.percentile).set(model.promised_ms / 1000)

@@ -21,14 +21,14 @@ class Metrics:
         )
         self.calls = Histogram(
             "slimgate_model_seconds",
-            "One call of the model's file, which is what the verdict has timed.",
+            "One call of a graph. The verdict has timed that, or for a text from a source all calls of a request.",
             ["version", "phase"],
             buckets=_BUCKETS,
             registry=registry,
         )
         self.promised = Gauge(
             "slimgate_promised_seconds",
-            "That call's latency in the verdict of the version that now answers.",
+            "The latency in the verdict of the version that now answers.",
             ["version", "percentile"],
             registry=registry,
         )
@@ -40,9 +40,9 @@ class Metrics:
 class TimedSession:
     """Times each call. Calls beyond what the cores can hold wait their turn, as they would only slow each other."""
 
-    def __init__(self, session: Any, metrics: Metrics, version: str, at_once: int) -> None:
+    def __init__(self, session: Any, metrics: Metrics, version: str, turns: threading.Semaphore) -> None:
         self._session, self._metrics, self._version = session, metrics, version
-        self._turns = threading.Semaphore(at_once)
+        self._turns = turns
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._session, name)

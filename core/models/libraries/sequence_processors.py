@@ -82,7 +82,8 @@ def _tokenizer_fields(repository: str | Path, tokenizer: Any, config: Mapping[st
     if TOKENIZER not in files or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{repository} holds no tokenizer that can be saved as {TOKENIZER}.")
     spaced = tokenizer.encode("a , a", add_special_tokens=False)
-    cleans_spaces = tokenizer.decode(spaced) != tokenizer.decode(spaced, clean_up_tokenization_spaces=False)
+    with hugging_face.quietly():  # The library remarks on tokenizers for which it ignores that setting.
+        cleans_spaces = tokenizer.decode(spaced) != tokenizer.decode(spaced, clean_up_tokenization_spaces=False)
     size = min(len(tokenizer), config["vocab_size"])
     return {"files": files, "vocabulary_size": size, "cleans_spaces": cleans_spaces}
 

@@ -13,14 +13,12 @@ from slimgate.core.runtimes.grids import Format, nearest
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.rebuilt import parts as sizes
 from slimgate.core.runtimes.rebuilt.layers import Layers
-from slimgate.core.runtimes.rebuilt.parts import CoarseHead, Parts
+from slimgate.core.runtimes.rebuilt.parts import CoarseHead, Parts, decoder_layers
 from slimgate.core.runtimes.writer import BOOL, FLOAT, INT64, tensor
-from slimgate.core.serving.graphs import CROSS, ENCODER, MAIN, PAST, PRESENT, WHOLE_HEAD
+from slimgate.core.serving.graphs import CROSS, ENCODER, MAIN, ONE_RANGE, PAST, PRESENT, WHOLE_HEAD
 from slimgate.core.serving.whisper import SHORTEST_WINDOW, WINDOW_MARGIN
 from slimgate.core.structure.rebuilt.models import CtcEncoder, EncoderDecoder
 from slimgate.core.structure.rebuilt.transformer import Attention
-
-_SHORTLIST = 256  # Tokens that get an exact logit.
 
 
 def write_graphs(bundle: Bundle, plan: PrecisionPlan, parts: Parts) -> Bundle:
@@ -30,8 +28,8 @@ def write_graphs(bundle: Bundle, plan: PrecisionPlan, parts: Parts) -> Bundle:
         file = OnnxFile.written(_ctc(model, parts))
     else:
         parts = _with_embedding(model, parts)
-        encoder = _encoder(model, parts)
-        file = OnnxFile.written(_Decoder(model, parts, list(encoder.graph.outputs)).written())
+        encoder = _encoder(model, parts, plan.shortcuts.kept_frames)
+        file = OnnxFile.written(_Decoder(model, parts, list(encoder.graph.outputs), plan.shortcuts.shortlist).written())
         file.beside[ENCODER] = OnnxFile.written(encoder, name=ENCODER)
         precisions = {ENCODER: plan.encoder or plan.name, MAIN: plan.name}
     spec = bundle.spec.model_copy(update={"graphs": precisions, "file_shortcuts": plan.shortcuts})
@@ -67,7 +65,7 @@ def _ctc(model: CtcEncoder, parts: Parts) -> ir.Model:
     pads = [conv.kernel_size[0] // 2, (conv.kernel_size[0] - 1) // 2]
     positions = op.Conv(op.Transpose(x, perm=[0, 2, 1]), *weights, pads=pads, group=conv.groups)
     x = op.Add(x, op.Gelu(op.Transpose(positions, perm=[0, 2, 1])))
-    logits = layers.linear(model.symbols, layers.stack(model.encoder, x, layers.self_attention(None)))
+    logits = layers.linear(model.symbols, layers.encoder(model.encoder, x)[0])
     return layers.finished(MAIN, [samples], [_named(logits, "logits", [1, "frames", model.symbols.out_features])])
 
 
@@ -76,7 +74,7 @@ def _embedded(layers: Layers, model: EncoderDecoder, ids: ir.Value) -> ir.Value:
     return rows if model.embedding_scale == 1 else layers.op.Mul(rows, model.embedding_scale)
 
 
-def _encoder(model: EncoderDecoder, parts: Parts) -> ir.Model:
+def _encoder(model: EncoderDecoder, parts: Parts, kept_frames: float) -> ir.Model:
     """It also gives the keys and values of the cross-attentions, which are the same at every step."""
     layers = Layers(model, parts)
     op, convolutions = layers.op, list[Any](model.convolutions)
@@ -88,10 +86,10 @@ def _encoder(model: EncoderDecoder, parts: Parts) -> ir.Model:
     else:
         x = _embedded(layers, model, source := tensor(IDS, INT64, [1, "source_length"]))
     x, buckets = layers.positioned(model.source_positions, x, [0])
-    states, outputs = layers.stack(model.encoder, x, layers.self_attention(buckets)), []
+    (states, frames), outputs = layers.encoder(model.encoder, x, buckets, kept_frames), []
 
     for number, attention in enumerate(x for x in model.decoder.attentions() if x.is_cross):
-        keys, values, bias = layers.keys_and_values(attention, states)
+        keys, values, bias = layers.keys_and_values(attention, states, frames)
         heads, size = attention.heads, attention.head_size
         for part, rows in (("key", keys), ("value", values)):
             by_head = op.Transpose(op.Reshape(rows, [0, 0, heads, size]), perm=[0, 2, 1, 3])
@@ -108,7 +106,8 @@ def _encoder(model: EncoderDecoder, parts: Parts) -> ir.Model:
 class _Decoder:
     """Its batch holds the beams of one source."""
 
-    def __init__(self, model: EncoderDecoder, parts: Parts, encoder_outputs: list[ir.Value]) -> None:
+    def __init__(self, model: EncoderDecoder, parts: Parts, encoder_outputs: list[ir.Value], shortlist: int) -> None:
+        self._shortlist = shortlist
         self._model, self._parts, self._layers = model, parts, Layers(model, parts)
         self._cross = {x.name: ir.Value(name=x.name, type=x.type, shape=x.shape) for x in encoder_outputs}
         attentions = model.decoder.attentions()
@@ -137,7 +136,10 @@ class _Decoder:
         else:
             logits = self._whole_head(states)
         _named(logits, "logits", ["batch", "length", model.head.out_features])
-        return layers.finished("decoder", inputs, [logits, *self._present])
+        written = layers.finished("decoder", inputs, [logits, *self._present])
+        if coarse or any(self._parts.grids[name].by_row for name in decoder_layers(model) & self._parts.grids.keys()):
+            written.metadata_props[ONE_RANGE] = "true"
+        return written
 
     def _attend(self, attention: Attention, x: ir.Value) -> ir.Value:
         layers, op = self._layers, self._layers.op
@@ -166,14 +168,16 @@ class _Decoder:
         layers, op, head = self._layers, self._layers.op, self._model.head
         reduced = op.MatMul(states, op.weight("coarse_head.reduce", coarse.reduce.T))
         logits = op.Add(
-            layers.product(reduced, "coarse_head", coarse.expand), op.weight("coarse_head.bias", coarse.bias)
+            layers.product(reduced, "coarse_head", coarse.expand, in_one_range=True),
+            op.weight("coarse_head.bias", coarse.bias),
         )
 
-        _, best = op.TopK(logits, [min(_SHORTLIST, head.out_features)], sorted=0, outputs=2)
+        _, best = op.TopK(logits, [min(self._shortlist, head.out_features)], sorted=0, outputs=2)
         best.dtype = INT64
         rows = layers.rows("head", head.weight, op.Flatten(best, axis=2))
         exact = op.MatMul(rows, op.Reshape(states, [-1, head.in_features, 1]))
         exact = op.Reshape(exact, op.Shape(best))
         if head.bias is not None:
             exact = op.Add(exact, op.Gather(op.weight("head.bias", head.bias), best))
-        return op.ScatterElements(logits, best, exact, axis=2)
+        # Coarse logits that are too high would take their chances from the exact ones.
+        return op.ScatterElements(op.Min(logits, op.ReduceMean(exact, [2])), best, exact, axis=2)

@@ -11,7 +11,8 @@ from torch import nn
 from slimgate.core.models.onnx_file import IR_VERSION, OPSET
 from slimgate.core.runtimes.grids import Grid
 from slimgate.core.runtimes.packed import Packer
-from slimgate.core.runtimes.rebuilt.parts import Parts, Silence
+from slimgate.core.runtimes.rebuilt.merging import Frames
+from slimgate.core.runtimes.rebuilt.parts import Parts, Silence, decoder_layers
 from slimgate.core.runtimes.writer import FLOAT, INT64, MICROSOFT, Writer
 from slimgate.core.structure.rebuilt.models import Positions
 from slimgate.core.structure.rebuilt.transformer import Attention, FrameConv, Mlp, Stack
@@ -25,6 +26,7 @@ class Layers:
     def __init__(self, model: nn.Module, parts: Parts) -> None:
         self.op, self._parts = Writer(), parts
         self.names = {module: name for name, module in model.named_modules()}
+        self._stepwise, self._rounded = decoder_layers(model), dict[ir.Value, Any]()
         self._in_blocks, self._by_token = Packer(self.op, by_token=False), Packer(self.op, by_token=True)
 
     def finished(self, name: str, inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:
@@ -47,11 +49,26 @@ class Layers:
             return self.linear(layer[1], self.linear(layer[0], x))
         with (op := self.op).within(name := self.names[layer]):
             grid = self._parts.grids.get(name)
-            y = self.product(x, name, grid) if grid else op.MatMul(x, op.weight(f"{name}.weight", layer.weight.T))
+            y = (
+                self.product(x, name, grid, name in self._stepwise)
+                if grid
+                else op.MatMul(x, op.weight(f"{name}.weight", layer.weight.T))
+            )
             return y if layer.bias is None else op.Add(y, op.weight(f"{name}.bias", layer.bias))
 
-    def product(self, x: ir.Value, name: str, grid: Grid) -> ir.Value:
-        return (self._by_token if grid.by_row else self._in_blocks).product(x, name, grid)
+    def product(self, x: ir.Value, name: str, grid: Grid, in_one_range: bool = False) -> ir.Value:
+        """In int8 each token has a range of its own. A decoding step has so few that one range is as good, and faster."""
+        if not (grid.by_row and in_one_range):
+            return (self._by_token if grid.by_row else self._in_blocks).product(x, name, grid)
+        op = self.op
+        if x not in self._rounded:  # Layers that read one tensor share their smoothing.
+            smooth = x if grid.smoothing is None else op.Mul(x, op.weight(f"{name}.unsmoothing", 1 / grid.smoothing))
+            codes, step, zero = self._rounded[x] = op.DynamicQuantizeLinear(smooth, outputs=3)
+            codes.dtype = zero.dtype = ir.DataType.UINT8
+        codes, step, zero = self._rounded[x]
+        weight = op.constant(f"{name}.codes", (grid.codes ^ 128).view(torch.int8).T.contiguous().numpy())
+        steps = op.weight(f"{name}.steps", grid.steps[:, 0])
+        return op.MatMulIntegerToFloat(codes, weight, step, steps, zero, domain=MICROSOFT, dtype=FLOAT)
 
     def rows(self, name: str, table: torch.Tensor, ids: ir.Value) -> ir.Value:
         """Those of a table, which is rounded if the parts have a grid of this name."""
@@ -68,10 +85,13 @@ class Layers:
                 return op.SimplifiedLayerNormalization(x, gain, axis=-1, epsilon=norm.eps)
             return op.LayerNormalization(x, gain, op.weight(f"{name}.bias", norm.bias), axis=-1, epsilon=norm.eps)
 
-    def stack(self, stack: Stack, x: ir.Value, attend: Attend) -> ir.Value:
+    def stack(self, stack: Stack, x: ir.Value, attend: Attend, frames: Frames | None = None) -> ir.Value:
+        """The `frames` of an encoder may merge before each MLP."""
         x = self.norm(stack.first_norm, x)
         layer: Any
         for layer in stack.layers:
+            if frames and frames.are_merging and isinstance(layer.branch, Mlp):
+                x = frames.merged(x, self.norm(layer.norm, x) if layer.norms_first else x)
             branch, given = layer.branch, self.norm(layer.norm, x) if layer.norms_first else x
             if isinstance(branch, Attention):
                 x = self.op.Add(x, self.linear(branch.output, attend(branch, given)))
@@ -116,17 +136,22 @@ class Layers:
             sizes = {"num_heads": attention.heads, "scale": attention.scale, "outputs": 1 + len(past)}
             return self.op.MultiHeadAttention(*given, domain=MICROSOFT, **sizes, **attributes)
 
-    def keys_and_values(self, attention: Attention, states: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value | None]:
-        """With those of the silence, if it has a summary of that. Then the third is a bias for each key."""
+    def keys_and_values(
+        self, attention: Attention, states: ir.Value, frames: Frames
+    ) -> tuple[Any, Any, ir.Value | None]:
+        """With those of the silence, if it has a summary of that. The third is a bias for each head and key."""
         op, name = self.op, self.names[attention]
         keys, values = self.linear(attention.key, states), self.linear(attention.value, states)
+        if bias := frames.bias():
+            bias = op.Expand(bias, [1, attention.heads, 1, 1])
         if not (silence := self._parts.silences.get(name)):
-            return keys, values, None
+            return keys, values, bias
 
         def extended(own: ir.Value, part: str, silent: torch.Tensor) -> ir.Value:
             return op.Concat(own, op.weight(f"{name}.silent_{part}", silent.transpose(0, 1).flatten(1)[None]), axis=1)
 
-        bias = self._silence_bias(name, silence, self.size(states, 1))
+        bias = bias or op.ConstantOfShape(op.Concat([1, attention.heads, 1], self.size(states, 1), axis=0), dtype=FLOAT)
+        bias = op.Concat(bias, self._silence_bias(name, silence, frames.first_count), axis=3)
         return extended(keys, "keys", silence.keys), extended(values, "values", silence.values), bias
 
     def _silence_bias(self, name: str, silence: Silence, window: ir.Value) -> ir.Value:
@@ -137,21 +162,24 @@ class Layers:
         clusters = op.Cast(op.constant(f"{name}.silent_clusters", silence.clusters.to(torch.uint8).numpy()), to=INT64)
         none = op.ConstantOfShape([heads, silence.keys.shape[1]], dtype=FLOAT)
         counts = op.ScatterElements(none, clusters, members, axis=1, reduction="add")
-        before = op.Concat([0], window, [0, 0], axis=0)
-        return op.Unsqueeze(op.Pad(op.Log(op.Add(counts, _NO_WEIGHT)), before), [0, 2])
+        return op.Unsqueeze(op.Log(op.Add(counts, _NO_WEIGHT)), [0, 2])
 
     def for_each_query(self, bias: ir.Value | None, query: ir.Value) -> ir.Value | None:
         return bias and self.op.Expand(bias, self.op.Concat([1, 1], self.size(query, 1), [1], axis=0))
 
-    def self_attention(self, buckets: ir.Value | None) -> Attend:
-        """An encoder's."""
+    def encoder(
+        self, stack: Stack, x: ir.Value, buckets: ir.Value | None = None, kept: float = 1.0
+    ) -> tuple[ir.Value, Frames]:
+        """Its states, of which the share `kept` is left, and what has become of its frames."""
+        merges = sum(isinstance(module, Mlp) for module in stack.modules())
+        frames = Frames(self.op, x, kept ** (1 / max(1, merges)))
 
         def attend(attention: Attention, x: ir.Value) -> ir.Value:
-            query, (keys, values, bias) = self.linear(attention.query, x), self.keys_and_values(attention, x)
+            query, (keys, values, bias) = self.linear(attention.query, x), self.keys_and_values(attention, x, frames)
             bias = self.for_each_query(bias, query) or self.position_bias(attention, buckets)
             return self.attention(attention, query, keys, values, bias)
 
-        return attend
+        return self.stack(stack, x, attend, frames), frames
 
     def convolution(self, conv: FrameConv, x: ir.Value) -> ir.Value:
         op = self.op

@@ -1,11 +1,12 @@
 """What a rebuilt model's file holds besides its plain weights. `precision/rebuilt.py` fits these to real inputs."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from slimgate.core.runtimes.grids import Format, Grid, nearest
+from slimgate.core.runtimes.grids import BLOCK, Format, Grid, nearest
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.layers import weighted_layers
 from slimgate.core.structure.rebuilt.models import EncoderDecoder
@@ -13,7 +14,7 @@ from slimgate.core.structure.rebuilt.transformer import Attention
 
 MARGIN, SHORTEST_WINDOW = 32, 64  # In the encoder's positions, of which a second has 50.
 SILENT_KEYS = 64
-_HEAD_SHARE = 4  # The rank of a coarse head is the decoder's width, divided by this.
+_HEAD_SHARE = 3  # The rank of a coarse head is the decoder's width, divided by this.
 _NARROWEST_ROUNDED = 32  # A layer with fewer inputs takes no time, and reads the raw samples.
 
 
@@ -44,7 +45,7 @@ class Parts:
 
 def formats_of_rebuilt(model: nn.Module, plan: PrecisionPlan) -> dict[str, Format]:
     """Of the layers that are rounded. Each has the precision of its graph, unless the plan spares it."""
-    in_decoder = _decoder_layers(model)
+    in_decoder = decoder_layers(model)
     formats = {}
     for name, layer in weighted_layers(model).items():
         precision = plan.name if name in in_decoder else plan.encoder or plan.name
@@ -59,7 +60,7 @@ def formats_of_rebuilt(model: nn.Module, plan: PrecisionPlan) -> dict[str, Forma
     return formats
 
 
-def _decoder_layers(model: nn.Module) -> set[str]:
+def decoder_layers(model: nn.Module) -> set[str]:
     """The encoder's graph holds all others, with the keys and values of the cross-attentions."""
     if not isinstance(model, EncoderDecoder):
         return set()
@@ -77,20 +78,21 @@ def attentions_to_source(model: EncoderDecoder) -> dict[str, Attention]:
 
 
 def coarse_rank(model: EncoderDecoder) -> int:
-    return max(1, model.head.in_features // _HEAD_SHARE)
+    width = model.head.in_features
+    return min(width, BLOCK * math.ceil(width / _HEAD_SHARE / BLOCK))
 
 
 def draft_parts(model: nn.Module, plan: PrecisionPlan) -> Parts:
     """Parts that take as long as the fitted ones, and need no data."""
     layers, silences, coarse_head = weighted_layers(model), {}, None
     grids = {name: nearest(layers[name].weight, form) for name, form in formats_of_rebuilt(model, plan).items()}
-    if "window" in plan.shortcuts:
+    if plan.shortcuts.window:
         assert isinstance(model, EncoderDecoder) and model.source_positions.table is not None
         clusters = torch.arange(model.source_positions.table.num_embeddings) % SILENT_KEYS
         for name, attention in attentions_to_source(model).items():
             blank = torch.zeros(attention.heads, SILENT_KEYS, attention.head_size)
             silences[name] = Silence(blank, blank, clusters.expand(attention.heads, -1))
-    if "shortlist" in plan.shortcuts:
+    if plan.shortcuts.shortlist:
         assert isinstance(model, EncoderDecoder)
         weight, rank = model.head.weight.detach(), coarse_rank(model)
         expand = nearest(weight[:, :rank], Format(8, plan.levels))
