@@ -89,7 +89,14 @@ LANGUAGE_RUNS = {
         "SmolLM2, prefill at 1.5×", SMOLLM, "wikitext2", 1.5, "auto", _WINDOWS | {"time_budget": "22m"}
     ),
 }
-RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | TASK_RUNS | LANGUAGE_RUNS
+_HALF_POINT, _ONE_POINT = {"target.max_drop": 0.5}, {"target.max_drop": 1}
+WRITING_RUNS = {
+    "whisper-tiny": Run("whisper-tiny, 4×", "openai/whisper-tiny", "librispeech", 4, "auto", _ONE_POINT),
+    "whisper-base": Run("whisper-base, 4×", "openai/whisper-base", "librispeech", 4, "auto", _ONE_POINT),
+    "wav2vec2": Run("wav2vec2-base, 2×", "facebook/wav2vec2-base-960h", "librispeech", 2, "auto", _HALF_POINT),
+    "t5-small": Run("t5-small, 2.5×", "google-t5/t5-small", "wmt_en_de", 2.5, "auto", _ONE_POINT),
+}
+RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | TASK_RUNS | LANGUAGE_RUNS | WRITING_RUNS
 # Those that are set beside Torch-Pruning and the shortcuts.
 CONTESTED = ("1k-resnet18-2x", "1k-resnet18-4x", "1k-resnet50-2x", "1k-vit", "resnet18-2x")
 

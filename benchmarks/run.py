@@ -30,20 +30,28 @@ from benchmarks import (
     toolbox,
     weeks,
     whole_runs,
+    writing,
     zoo,
 )
-from benchmarks.common import CONTESTED, LANGUAGE_RUNS, RUNS, TASK_RUNS, TRANSFORMER_RUNS
+from benchmarks.common import CONTESTED, LANGUAGE_RUNS, RUNS, TASK_RUNS, TRANSFORMER_RUNS, WRITING_RUNS
 from benchmarks.results import record
 
 _RIVALLED = ("embedder-2x", "reranker-2x", "answerer-4x", "tagger-4x")
 # Each takes the data folder, and gives `Lines`. What stands before a slash names a group.
 ROWS = {
-    **{name: partial(whole_runs.whole_run, name) for name in RUNS if name not in TASK_RUNS | LANGUAGE_RUNS},
+    **{
+        name: partial(whole_runs.whole_run, name)
+        for name in RUNS
+        if name not in TASK_RUNS | LANGUAGE_RUNS | WRITING_RUNS
+    },
     **{name: partial(language.whole_run, name) for name in LANGUAGE_RUNS},
     **{f"nbits/{bits}": partial(language.run_rival, bits) for bits in (32, 8, 4)},
     "billion": language.run_billion,
     **{name: partial(tasks.whole_run, name) for name in TASK_RUNS},
     **{f"rivals/{name}": partial(tasks.run_rivals, name) for name in _RIVALLED},
+    **{name: partial(writing.whole_run, name) for name in WRITING_RUNS},
+    **{f"ctranslate2/{name}": partial(writing.beside_ctranslate2, name) for name in WRITING_RUNS if name != "wav2vec2"},
+    "long-recordings": partial(writing.transcribe_long, "whisper-tiny"),
     "scifact/embedder-2x": partial(tasks.search_scifact, "embedder-2x"),
     "scifact/vectors": tasks.compare_vectors,
     **{f"peer/{name}": partial(peer.run_peer, name) for name in CONTESTED},

@@ -30,7 +30,7 @@ _PAIRS_PER_SESSION = 30
 # Very fast models get more pairs than were asked for, because one short moment is no fair sample.
 _LEAST_SECONDS_PER_PAIR = 0.004
 _RESAMPLES = 1000
-_LENGTHS, _BRIEF_REQUESTS = 20, 3
+_LENGTHS = 20
 _TOLERANCE, _ROUGH_TOLERANCE = 0.05, 0.15
 _WAKING_SECONDS = 2e-4  # A sleeping thread waits up to so long for a core, even for an idle one.
 _TICKS_SECONDS = 0.03
@@ -221,7 +221,7 @@ def time_against(
     yield_gpu_memory()
     other, requests = other or workload, timed_requests(candidate.spec, workload)
     if (is_slow := candidate.spec.task.writes_text) and not is_verdict:
-        requests, pairs = [timed_inputs(candidate.spec, workload)], _BRIEF_REQUESTS
+        requests, pairs = [timed_inputs(candidate.spec, workload)], _count_brief_pairs(candidate.spec)
 
     def open_pair() -> list[Runner]:
         first = find_runtime(workload.runtime).runners(baseline, workload, requests)
@@ -231,6 +231,11 @@ def time_against(
 
     with fixed_threads():
         return compare(open_pair, workload, pairs, Host(), is_slow)
+
+
+def _count_brief_pairs(spec: ModelSpec) -> int:
+    """A decoder is bound by memory, which neighbours share, so its time varies more than an encoder's alone."""
+    return 5 if getattr(spec.preprocessing, "generation", None) else 2
 
 
 def export_for_timing(bundle: Bundle, plan: PrecisionPlan, runtime: str = "onnxruntime") -> Bundle:

@@ -1,5 +1,6 @@
 """Measure the ways to speed up a rebuilt model's files with no training, each on top of the best before it."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from slimgate.core.base.progress import log
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 FILE_SHORTCUTS: tuple[FormKind, ...] = ("window", "tokens", "shortlist")
 _SHORTLISTS = (256, 64)
 _KEPT_FRAMES = (0.75, 0.6, 0.5, 0.42, 0.35, 0.29, 0.24)
+_DROP_PER_DOUBLING = 1.0  # In points. It is about what merging frames costs.
 _USABLE_DROP = 1.0  # In points. Beyond it, pruning and training buy speed for less.
 
 
@@ -29,10 +31,12 @@ def rounded_plans(teacher: Bundle, full: PrecisionPlan) -> list[PrecisionPlan]:
 def survey_rebuilt(
     teacher: Bundle, bench: "Bench", full: PrecisionPlan, wanted: str, allowed: list[FormKind]
 ) -> list[Candidate]:
-    """1. int8 alone, which also finds the layers that must stay in float.
-    2. Each precision of the decoder that is faster than those before it, with a short window.
-    3. The fastest of those with a shortlist.
-    4. The fastest so far with ever more frames merged, until too much is lost.
+    """The best candidate is the one whose speed is worth most after its loss.
+
+    1. int8 alone, which also finds the layers that must stay in float.
+    2. Each precision of the decoder, with a short window.
+    3. The best of those with a shortlist.
+    4. The best so far with ever more frames merged, until too much is lost.
     """
     rules: Any = teacher.spec.preprocessing
     window = FileShortcuts(window=rules.kind == "whisper" and "window" in allowed)
@@ -42,9 +46,9 @@ def survey_rebuilt(
         shortcuts = plan.shortcuts.model_copy(update=changes)
         found.append(bench.measure(teacher, plan.model_copy(update={"shortcuts": shortcuts})))
 
-    def fastest() -> PrecisionPlan:
+    def best() -> PrecisionPlan:
         usable = [candidate for candidate in found if _is_usable(candidate)] or found
-        return max(usable, key=lambda candidate: candidate.speedup).precision if usable else full
+        return max(usable, key=_worth).precision if usable else full
 
     plans, spared = [plan for plan in rounded_plans(teacher, full) if wanted in ("auto", plan.name)], []
     if window and wanted in ("auto", "fp32"):
@@ -63,16 +67,21 @@ def survey_rebuilt(
         measure(plan)
 
     if rules.generation and "shortlist" in allowed:
-        base = fastest()
+        base = best()
         for size in _SHORTLISTS:
             measure(base, shortlist=size)
     if rules.kind == "whisper" and "tokens" in allowed:
-        base = fastest()
+        base = best()
         for kept in _KEPT_FRAMES:
             measure(base, kept_frames=kept)
             if not _is_usable(found[-1]):
                 break
     return found
+
+
+def _worth(candidate: Candidate) -> float:
+    """In doublings of speed."""
+    return math.log2(candidate.speedup) - candidate.scores.expected_drop / _DROP_PER_DOUBLING
 
 
 def _is_usable(candidate: Candidate) -> bool:

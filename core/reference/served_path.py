@@ -48,7 +48,8 @@ class _RecordingSession:
         self.calls.append(
             Call(
                 {name: array for name, array in inputs.items() if not name.startswith(PAST)},
-                [array for output, array in named_outputs if not output.name.startswith(PRESENT)],
+                # A search writes into the logits.
+                [array.copy() for output, array in named_outputs if not output.name.startswith(PRESENT)],
             )
         )
         return outputs

@@ -83,7 +83,8 @@ class TextGeneration(Choice):
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         endings = ("ForCausalLM",) if hugging_face.has_head(model_type, "MASKED_LM") else ("ForCausalLM", "Model")
-        return saved_as.endswith(endings) and hugging_face.has_head(model_type, "CAUSAL_LM")
+        is_translator = saved_as.endswith("MTModel")  # Marian has a decoder that could stand alone.
+        return saved_as.endswith(endings) and not is_translator and hugging_face.has_head(model_type, "CAUSAL_LM")
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         if is_embedder(repository):

@@ -15,7 +15,7 @@ from PIL import Image
 
 from slimgate.core import InputError
 from slimgate.core.config.recipe import DataConfig
-from slimgate.core.data import decoding
+from slimgate.core.data import file_checks
 from slimgate.core.data.decoding import open_image
 from slimgate.core.serving.pixels import decode
 from tests.support import COLOURS, index_data, write_images
@@ -182,10 +182,10 @@ def test_a_leak_and_a_class_that_is_not_reported_on_are_announced(clean, message
 
 
 def test_only_a_changed_file_is_read_again_even_with_its_old_time_and_size(clean, monkeypatch):
-    monkeypatch.setattr(decoding, "_SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(file_checks, "_SETTLED_NANOSECONDS", 0)
     Image.new("RGB", (8, 8), "red").save(path := clean / "val/red/new.bmp")
-    before, status, read, examine = index(clean), path.stat(), [], decoding._examine
-    monkeypatch.setattr(decoding, "_examine", lambda path: read.append(path) or examine(path))
+    before, status, read, examine = index(clean), path.stat(), [], file_checks._examine
+    monkeypatch.setattr(file_checks, "_examine", lambda kind, path: read.append(path) or examine(kind, path))
     assert (index(clean), read) == (before, [])
     Image.new("RGB", (8, 8), "blue").save(path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -78,9 +78,10 @@ def _converted(settings: Mapping[str, Any], config: Mapping[str, Any], positions
     # A length counts the token with which the decoder starts. Whisper's counts none of its opening.
     opening = 0 if config.get("model_type") == "whisper" else 1
     most = settings["max_length"] - opening if "max_length" in settings else USUAL_NEW_TOKENS
+    plain: dict[str, Any] = {"decoder_start_token_id": config.get("decoder_start_token_id")}
+    plain |= {key: settings[key] for key in _TAKEN_AS_THEY_ARE if key in settings}
     return Generation(
-        **{"decoder_start_token_id": config.get("decoder_start_token_id")}
-        | {key: settings[key] for key in _TAKEN_AS_THEY_ARE if key in settings},
+        **plain,
         eos_token_ids=ends,
         max_new_tokens=settings.get("max_new_tokens", most),
         min_new_tokens=settings.get("min_new_tokens", max(0, settings.get("min_length", 0) - 1)),

@@ -91,10 +91,13 @@ def _tokenizer_fields(repository: str | Path, tokenizer: Any, config: Mapping[st
 def _marian_tokenizer(repository: str | Path) -> Any:
     """Marian's own needs the sentencepiece library and three files. This one splits alike, and is one file."""
     with needs_extra("transformers"):
-        from sentencepiece import sentencepiece_model_pb2
+        import sentencepiece  # noqa: F401  The library's tokenizer needs it.
         from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-    source = sentencepiece_model_pb2.ModelProto.FromString(fetch(repository, "source.spm").read_bytes())
+        # sentencepiece's own copy of this needs a later protobuf than MLflow allows.
+        from transformers.utils import sentencepiece_model_pb2_new as model_format
+
+    source = model_format.ModelProto.FromString(fetch(repository, "source.spm").read_bytes())  # type: ignore[attr-defined]
     fetch(repository, "target.spm")
     original, scores = _tokenizer(repository, "marian"), {x.piece: x.score for x in source.pieces}
     ids = json.loads(fetch(repository, "vocab.json").read_bytes())
@@ -110,7 +113,8 @@ def _marian_tokenizer(repository: str | Path) -> Any:
     tokenizer.post_processor = processors.TemplateProcessing(f"$A {end[0]}", special_tokens=[end])
     # A text for a model of several target languages begins with a code such as >>de<<.
     codes = [piece for piece in pieces if piece.startswith(">>") and piece.endswith("<<")]
-    tokenizer.add_special_tokens([*original.all_special_tokens, *codes])
+    tokenizer.add_special_tokens(original.all_special_tokens)
+    tokenizer.add_tokens(codes)
     return hugging_face.library().PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         model_max_length=original.model_max_length,

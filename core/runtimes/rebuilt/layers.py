@@ -34,7 +34,7 @@ class Layers:
             inputs,
             outputs,
             nodes=self.op.nodes,
-            initializers=self.op.constants.values(),
+            initializers=list(self.op.constants.values()),
             opset_imports={"": OPSET, MICROSOFT: 1},
             name=name,
         )
@@ -57,7 +57,7 @@ class Layers:
             return y if layer.bias is None else op.Add(y, op.weight(f"{name}.bias", layer.bias))
 
     def product(self, x: ir.Value, name: str, grid: Grid, in_one_range: bool = False) -> ir.Value:
-        """In int8 each token has a range of its own. A decoding step has so few that one range is as good, and faster."""
+        """In int8 each token has a range of its own. For a decoding step's few, one range is as good and faster."""
         if not (grid.by_row and in_one_range):
             return (self._by_token if grid.by_row else self._in_blocks).product(x, name, grid)
         op = self.op

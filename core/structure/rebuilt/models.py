@@ -57,7 +57,7 @@ class EncoderDecoder(Rebuilt, WideHeaded):
 
     def states(self, source: torch.Tensor, ids: torch.Tensor, *masks: torch.Tensor) -> torch.Tensor:
         """Of the masks, the second is the source's. The decoder's padding is last, and so unseen by its tokens."""
-        return self.decode(ids, self.encode(source, *masks[1:]))
+        return self.decode(ids, self.encode(source, masks[1] if len(masks) > 1 else None))
 
     def encode(self, source: torch.Tensor, mask: torch.Tensor | None = None, cache: Cache | None = None) -> Context:
         """Gives the decoder's context. A `cache` is filled with the keys and values of the encoder's attentions."""
@@ -120,8 +120,8 @@ class CtcEncoder(Rebuilt):
 
     def _channel_sites(self) -> list[Site]:
         """Between two convolutions. The second reads each channel once for every frame of its window."""
-        sites = []
-        for number, (first, second) in enumerate(pairwise(self.convolutions)):
+        sites, convolutions = [], [module for module in self.convolutions if isinstance(module, FrameConv)]
+        for number, (first, second) in enumerate(pairwise(convolutions)):
             name, width = f"convolutions.{number}", first.linear.out_features
             norm = () if isinstance(first.norm, nn.Identity) else (Span(f"{name}.norm"),)
             mixes_channels = isinstance(first.norm, nn.LayerNorm)
