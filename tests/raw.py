@@ -14,6 +14,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import open_reader
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.tuning import Tuning
+from tests import sequences
 from tests.core import test_answering, test_tagging
 from tests.support import load_model, make_teacher
 from tests.texts import LENGTH, save_embedder, save_reranker, save_text_model, text_teacher
@@ -21,6 +22,7 @@ from tests.texts import LENGTH, save_embedder, save_reranker, save_text_model, t
 IMAGE_TASKS = ["image-classification", "image-multi-label", "image-regression", "image-embedding"]
 TEXT_TASKS = ["text-classification", "text-multi-label", "text-regression", "text-embedding", "reranking"]
 TASKS = [*IMAGE_TASKS, *TEXT_TASKS, "token-classification", "question-answering", "text-generation"]
+TASKS += ["speech-recognition", "text-to-text"]
 TEXTS = ["a witty film", "the plot was very dull and it is weak " * 4, "fine"]
 TEMPLATE = (
     "{{ bos_token }}{% for x in messages %} {{ x.content }}{% endfor %}{% if add_generation_prompt %} it{% endif %}"
@@ -46,6 +48,9 @@ def shipped_for(task, folder):
         return export_onnx(
             Bundle(teacher.model, spec.model_copy(update=changes | {"labels": []} if "embed" in task else changes))
         )
+    if task in ("speech-recognition", "text-to-text"):
+        sequences.save_model(folder, "whisper" if task == "speech-recognition" else "t5")
+        return export_onnx(sequences.load_teacher(folder))
     if task == "text-generation":
         text_teacher(folder, "llama", tie_word_embeddings=False, eos_token_id=2)
         (folder / "chat_template.jinja").write_text(TEMPLATE)
@@ -66,6 +71,8 @@ def case_for(shipped, folder):
     task, labels = shipped.spec.architecture.task, shipped.spec.labels
     if task == "text-generation":
         return _generation_case(shipped)
+    if task in ("speech-recognition", "text-to-text"):
+        return _writing_case(task, folder / "library")
     if task in IMAGE_TASKS:
         requests = [{"image": base64.b64encode(content).decode()} for content in photos()]
         samples = [Sample(f"{number}.image", None) for number in range(3)]
@@ -101,6 +108,29 @@ def case_for(shipped, folder):
             ]
             expected = rows.softmax(1) if "class" in task else rows.sigmoid() if "label" in task else rows
             np.testing.assert_allclose(found, expected[:, -len(found[0]) :], atol=1e-4)
+
+    return requests, check
+
+
+def _writing_case(task, folder):
+    """The library's model is made again, with the same seed."""
+    library = sequences.save_model(folder, "whisper" if task == "speech-recognition" else "t5")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if task == "speech-recognition":
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+        sounds = [sequences.chirps(1.1), sequences.chirps(2, seed=1)]
+        requests = [{"audio": base64.b64encode(sequences.encoded(sound, "flac")).decode()} for sound in sounds]
+        features = extractor(sounds, sampling_rate=sequences.RATE, return_tensors="pt").input_features
+        made = [library.generate(one[None])[0] for one in features]
+        made = [tokens[tokens < tokenizer.eos_token_id] for tokens in made]
+    else:
+        requests = [{"text": text} for text in sequences.sentences(3)]
+        made = [library.generate(**tokenizer(x["text"], return_tensors="pt"))[0] for x in requests]
+    expected = [tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in made]
+
+    def check(answers):
+        assert [x["text"] for x in answers] == expected
+        assert all(expected)
 
     return requests, check
 

@@ -1,12 +1,15 @@
 """Find the recordings of a data set with their transcripts, open them, and name those that are damaged."""
 
+import math
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
 from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.base.mirror import local_path
+from slimgate.core.base.progress import log
 from slimgate.core.data.column_names import find_columns
 from slimgate.core.data.columns import Columns, are_sentences
 from slimgate.core.data.dataset import Sample
@@ -50,6 +53,7 @@ def list_recording_splits(root: Path, columns: Columns) -> list[list[Sample]]:
         samples = _read_table(folder, tables[0], columns)
     else:
         samples = [Sample(name, None) for name in names if name.lower().endswith(_SUFFIXES)]
+        samples = samples[:: math.ceil(len(samples) / columns.config.max_rows) or 1]
     if not samples or (root.is_file() and not tables):
         raise InputError(f"This model takes speech, and {root} is no folder of recordings and no table of their paths.")
     return [samples] if columns.marked else _by_folder(root, samples, columns)
@@ -63,8 +67,11 @@ def _lists_recordings(table: Path, columns: Columns) -> bool:
 
 
 def _by_folder(root: Path, samples: list[Sample], columns: Columns) -> list[list[Sample]]:
-    """The folders at the top may name the splits."""
-    tops = {sample: sample.name.partition("/")[0] if "/" in sample.name else "." for sample in samples}
+    """The first folders in which the paths differ may name the splits."""
+    folders = {sample: Path(sample.name).parent.parts for sample in samples}
+    levels = zip(*folders.values(), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    tops = {sample: parts[shared] if len(parts) > shared else "." for sample, parts in folders.items()}
     groups = group_by_split(root, sorted(set(tops.values())))
     columns.files = columns.files * len(groups) or groups
     return [[sample for sample in samples if tops[sample] in group] for group in groups]
@@ -92,8 +99,12 @@ def _read_table(folder: Path, name: str, columns: Columns) -> list[Sample]:
         )
         if mark := columns.marked.get(f"{table.path.name}, {place}"):
             columns.marked[found.as_posix()] = mark
-    # One empty transcript is a silent recording. A column of them is a secret.
-    return samples if any(any(x.truth) for x in samples) else [x._replace(truth=()) for x in samples]
+    if not (transcribed := [sample for sample in samples if any(sample.truth)]):
+        return [sample._replace(truth=()) for sample in samples]
+    # A blank may be silence or a gap. Scoring a gap as silence would reward a model that writes less.
+    if blanks := len(samples) - len(transcribed):
+        log.warning("%d rows of %s have no transcript, and are left out. For silence, write [silence].", blanks, name)
+    return transcribed
 
 
 def _locate(root: str, name: str) -> Path:
@@ -111,6 +122,12 @@ def open_recording(root: str, name: str, rules: SequenceRules) -> np.ndarray:
         return audio.decode(read_recording_file(root, name), rules.sampling_rate, rules.most_seconds)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {name} of {root}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def recording_seconds(root: str, name: str) -> float:
+    """As its header says. That of a stream may not, and gives 0."""
+    with _locate(root, name).open("rb") as file, audio.open_container(file) as container:
+        return (container.duration or 0) / 1e6
 
 
 def hash_recordings(root: str, samples: list[Sample], max_damaged: float) -> dict[Sample, str]:

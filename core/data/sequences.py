@@ -46,6 +46,7 @@ class WhisperPrompt(Record):
     languages: dict[str, int]  # By their codes.
     language: str | None  # With None, each recording's is detected.
     task_token: int | None
+    transcribe_token: int | None
     translates: bool  # Into English.
     no_timestamps_token: int
     max_initial_timestamp_index: int | None

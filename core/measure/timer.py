@@ -180,7 +180,7 @@ def check_workload(workload: Workload) -> None:
 
 def timed_inputs(spec: ModelSpec, workload: Workload) -> Arrays:
     if isinstance(rules := spec.preprocessing, SequenceRules):
-        return rules.request(rules.usual_size)
+        return rules.request(rules.usual_size if workload.percentile == 50 else rules.timed_sizes[-1])
     return spec.task.timed_inputs(spec.preprocessing.example(workload.batch_size), workload).arrays()
 
 
@@ -216,7 +216,7 @@ def time_against(
 ) -> Comparison:
     """The candidate may have an `other` workload, in another runtime.
 
-    A whole request can take seconds. So only a verdict times all lengths, and the search a few of the middle one.
+    A whole request can take seconds. So only a verdict times all lengths, and the search a few at the percentile.
     """
     yield_gpu_memory()
     other, requests = other or workload, timed_requests(candidate.spec, workload)

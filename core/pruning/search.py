@@ -30,6 +30,7 @@ from slimgate.core.training.losses import logit_losses
 from slimgate.core.training.schedule import weight_groups
 
 _RELATIVE_RATE = 5e-4
+_SMALL_CUT = 0.7  # The share of its latency that a model keeps.
 _FEWEST_STEPS = 25  # In fewer, λ cannot settle.
 _LOSS_MEMORY = 0.8
 _GATE_BETAS = (0.5, 0.99)  # Momentum is delay, and delay makes λ overshoot.
@@ -76,6 +77,10 @@ def lagrangian_train(
     automatic = config.has_automatic_length
     if automatic and student.bundle.spec.form.ranks:
         log.info("The gates keep their first values, since beside factored layers they do not earn their time.")
+        return student, Journal(summary={"steps": 0})
+    is_small_cut = budget > _SMALL_CUT * student.cost(limits.structure.fractions({}))
+    if automatic and is_small_cut and student.bundle.spec.task.writes_text:
+        log.info("The gates keep their first values, since so small a cut does not repay their training.")
         return student, Journal(summary={"steps": 0})
     lasting = config.model_copy(update={"steps": max(steps, _FEWEST_STEPS)}) if automatic else config
     search = Search(student, feed, budget, limits, lasting, probe, probe_every)

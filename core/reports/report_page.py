@@ -16,6 +16,10 @@ _SHOWN_SHARE = 0.98  # A few slow calls would squeeze all others into one bin.
 _MEANINGS = {
     "top-1": "how often the likeliest answer is the right one",
     "perplexity": "how surprised the model is by the text; lower is better",
+    "WER": "words that are wrong, missing or added, in percent; lower is better",
+    "word accuracy": "100 less the WER",
+    "BLEU": "how many runs of words a text shares with its reference",
+    "chrF": "the same for runs of characters",
     "prefill": "reading a whole prompt",
     "decoding, one token": "writing one more token",
     "latency, median": "half of the calls are faster",

@@ -37,6 +37,7 @@ class Result:
     model: nn.Module
     onnx: bytes  # Over 2.1 GB this is the graph alone, and its weights are in `out`.
     report: Report
+    further_graphs: dict[str, bytes]  # By name, such as the encoder of a model whose `onnx` is its decoder.
 
 
 def compress(
@@ -123,4 +124,5 @@ def _run(recipe: Recipe, out: str | Path | None) -> Result:
     assert shipped.onnx is not None
     if folder:
         write_output(folder, shipped, report)
-    return Result(shipped.for_callers(), shipped.onnx.read_bytes(), report)
+    further = {name: file.read_bytes() for name, file in shipped.onnx.beside.items()}
+    return Result(shipped.for_callers(), shipped.onnx.read_bytes(), report, further)

@@ -38,8 +38,7 @@ def _precision(recipe: Recipe) -> str:
 
 def _shortcuts(recipe: Recipe) -> list[FormKind]:
     """The kinds of form that a survey may try, in the files of a model that writes text."""
-    kinds = recipe.form.kinds
-    return [] if recipe.target.speedup == 1 else [x for x in FILE_SHORTCUTS if kinds == "auto" or x in kinds]
+    return [] if recipe.target.speedup == 1 else [x for x in FILE_SHORTCUTS if x in recipe.resolved_form.kinds]
 
 
 def _has_limit_alone(recipe: Recipe) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import io
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -15,13 +15,20 @@ _LOWEST_LEVEL, _DYNAMIC_RANGE = -10, 8  # In powers of ten.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
 
+def open_container(file: IO[bytes]) -> Any:
+    """Tags are often in a legacy encoding, and none is needed."""
+    import av
+
+    return av.open(file, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
+
+
 def decode(content: bytes, rate: int, most_seconds: float) -> np.ndarray:
     """The mean of the channels, at `rate` samples a second. Raises a ValueError that gives the cause."""
     import av
 
     pieces, count = [], 0
     try:
-        with av.open(io.BytesIO(content), "r", options={"format_whitelist": _CONTAINERS}) as container:
+        with open_container(io.BytesIO(content)) as container:
             if not container.streams.audio:
                 raise ValueError("it has no sound")
             resampler = av.AudioResampler("flt", rate=rate, frame_size=rate)

@@ -1,6 +1,7 @@
 """The tasks that answer a recording or a text with a text."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,21 @@ def _answer_of(written: Written) -> Answer:
     return {"text": written.text, "finish_reason": "stop" if written.has_ended else "length"}
 
 
-class Rewriter(Served):
-    fields = ("text",)
+class Writer(Served):
+    """Its verdict has timed whole requests, so a server that checks the promise sets a `timer` around each."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._model = TextToText(self.rules, self.files, self.graphs)
+        self._model: Any = open_sequence_model(self.rules, self.files, self.graphs)
+        self.timer: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def _write(self, source: np.ndarray, **options: Any) -> Written:
+        with self.timer():
+            return self._model.write(source, **options)
+
+
+class Rewriter(Writer):
+    fields = ("text",)
 
     def prepare(self, request: Request) -> tuple[np.ndarray, bool]:
         if not (text := text_of(request, "text")).strip():
@@ -36,16 +46,12 @@ class Rewriter(Served):
         return self._model.read(text)
 
     def answer(self, prepared: list[tuple[np.ndarray, bool]]) -> list[Answer]:
-        return [noting_cut(_answer_of(self._model.write(ids)), is_cut) for ids, is_cut in prepared]
+        return [noting_cut(_answer_of(self._write(ids)), is_cut) for ids, is_cut in prepared]
 
 
-class Transcriber(Served):
+class Transcriber(Writer):
     fields = ("audio", "language", "timestamps")
     prepared_together = 1  # An hour of samples takes 230 MB.
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._model = open_sequence_model(self.rules, self.files, self.graphs)
 
     def prepare(self, request: Request) -> tuple[np.ndarray, dict[str, Any]]:
         options, content = self._options(request), file_content(request, "audio")
@@ -70,7 +76,7 @@ class Transcriber(Served):
     def answer(self, prepared: list[tuple[np.ndarray, dict[str, Any]]]) -> list[Answer]:
         answers = []
         for samples, options in prepared:
-            written = self._model.write(samples, **options)
+            written = self._write(samples, **options)
             answer = _answer_of(written) | {"duration": round(len(samples) / self.rules["sampling_rate"], 3)}
             if written.language:
                 answer["language"] = written.language

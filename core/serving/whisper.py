@@ -69,6 +69,8 @@ class Whisper(SequenceModel):
         features, sounding = audio.log_mel(source, rules), math.ceil(len(source) / rules["hop_length"])
         is_long = len(features) > rules["window_frames"]
         decoding = Decoding.of(self.graphs, self._window(features, sounding))
+        if language and rules["prompt"]["task_token"] is None:  # The library then names the task too.
+            rules = {**rules, "prompt": rules["prompt"] | {"task_token": rules["prompt"]["transcribe_token"]}}
         language = language or rules["prompt"]["language"] or self._detect_language(decoding)
 
         # The shortlist was fitted and scored on the languages of the data, and without timestamps.
@@ -83,6 +85,10 @@ class Whisper(SequenceModel):
         text = self._spell_words(found.tokens).strip() if steps is None else ""
         first = Written(text, constraints.opening + found.tokens, found.steps, found.has_ended, logits_along, language)
         if not (timestamps or is_long):
+            return first
+        if steps is not None:  # Noise has no true timestamps, so a timed request goes on by whole windows.
+            for offset in range(rules["window_frames"], len(features), rules["window_frames"]):
+                self._search_window(features[offset:], constraints)
             return first
         return self._in_segments(first, found, features[:sounding], constraints)
 
@@ -111,12 +117,15 @@ class Whisper(SequenceModel):
             offset, has_ended = offset + read, has_ended and found.has_ended
             if offset >= len(features):
                 break
-            # The library fills the last window with zeros, which are not the features of silence.
-            rest = features[offset : offset + window]
-            decoding = Decoding.of(self.graphs, np.pad(rest, [(0, window - len(rest)), (0, 0)]))
-            found = search(decoding.afresh(whole_head=True), constraints)
+            found = self._search_window(features[offset:], constraints)
         text = "".join(str(segment["text"]) for segment in segments).strip()
         return replace(first, text=text, has_ended=has_ended, segments=segments)
+
+    def _search_window(self, features: np.ndarray, constraints: Constraints) -> Found:
+        """The library fills the last window with zeros, which are not the features of silence."""
+        window = self.rules["window_frames"]
+        filled = np.pad(features[:window], [(0, max(0, window - len(features))), (0, 0)])
+        return search(Decoding.of(self.graphs, filled).afresh(whole_head=True), constraints)
 
     def _split(self, tokens: list[int], frames: int) -> tuple[list[tuple[int, int, list[int]]], int]:
         """A window's segments, each with its first and last frame, and how many of its `frames` they settle."""

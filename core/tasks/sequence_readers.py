@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from cachetools import LRUCache, cached
 
+from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.data.batch import Batch, Reader
 from slimgate.core.data.dataset import Split
-from slimgate.core.data.recordings import open_recording
+from slimgate.core.data.recordings import open_recording, recording_seconds
 from slimgate.core.data.sequences import SequenceRules, SourcesAndTexts, Waveforms
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.serving import audio, whisper
@@ -142,7 +143,8 @@ class _Texts(_LedReader):
             log.warning("%d of %d texts that were measured are cut to the model's %d tokens.", cut, len(texts), limit)
 
     def mean_length(self) -> float:
-        return statistics.fmean(len(self.source(index)) for index in self.spread(_MEASURED_TEXTS))
+        """Of a source and its text together. The text is not yet known, and is taken to be as long."""
+        return 2 * statistics.fmean(len(self.source(index)) for index in self.spread(_MEASURED_TEXTS))
 
     def shuffled(self, rng: np.random.Generator) -> list[int]:
         return self.in_runs(super().shuffled(rng), rng)
@@ -169,7 +171,8 @@ class _Spectrograms(_Recordings, _LedReader):
 
     def _encoder_input(self, index: int) -> torch.Tensor:
         samples = np.zeros(1, np.float32) if index % _SILENCE_EVERY == 1 else self.source(index)
-        return torch.from_numpy(audio.log_mel(samples, self._plain_rules)[: self.rules.window_frames])
+        first_window = samples[: self.rules.window_frames * self.rules.hop_length]
+        return torch.from_numpy(audio.log_mel(first_window, self._plain_rules))
 
     def _constraints(self, index: int, first_logits: np.ndarray) -> Constraints:
         prompt = self._plain_rules["prompt"]
@@ -186,6 +189,14 @@ class _Pieces(_Recordings):
     """A piece of each recording, from its middle or, for training, from anywhere."""
 
     scored_together = 4
+
+    def check(self) -> None:
+        root, most = self.split.root, self.rules.most_seconds
+        if long := [sample.name for sample in self.split.samples if recording_seconds(root, sample.name) > most]:
+            raise InputError(
+                f"This model takes at most {most:g} s, and {len(long)} of the recordings of {root} last longer, "
+                f"such as {long[0]}. Cut them into shorter ones."
+            )
 
     def collate(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         length, pieces = _CTC_SECONDS * self.rules.sampling_rate, []

@@ -1,5 +1,6 @@
 """Speech recognition, by Whisper or by a model that is read with CTC."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -23,11 +24,14 @@ from slimgate.core.tasks.measured import Measure
 from slimgate.core.tasks.writing import WritesText
 
 _CTC_TYPES = ("wav2vec2", "hubert")
-_WITHOUT_SPACES = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}  # In these, each character counts as a word.
+# The scripts that have no spaces: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_FOREIGN_LETTERS = 0.003  # The share of letters beyond ASCII that English text may have.
 _FAINT_NOISE = 1e-3
 
 
 class SpeechRecognition(WritesText):
+    keys = (*WritesText.keys, "data.max_damaged")
     columns, fewest = RecordingColumns, "three recordings that differ"
     usual_reported, usual_held_out = 300, 32
 
@@ -89,7 +93,7 @@ class SpeechRecognition(WritesText):
         with needs_extra("transformers"):
             import jiwer
 
-        normalise, counts = self._normaliser(), []
+        normalise, counts = self._normaliser(references), []
         for text, reference in zip(texts, references, strict=True):
             found = jiwer.process_words(normalise(reference), normalise(text))
             words = found.hits + found.substitutions + found.deletions
@@ -97,21 +101,20 @@ class SpeechRecognition(WritesText):
         errors = Measure.of_counts("WER", counts)
         return [Measure("word accuracy", errors.items, lambda items: 1 - errors.reduce(items)), errors]
 
-    def _normaliser(self) -> Callable[[str], str]:
-        """Whisper's, as published results use it."""
+    def _normaliser(self, references: list[str]) -> Callable[[str], str]:
+        """Whisper's, as published results use it. In a script without spaces, each character counts as a word."""
         with needs_extra("transformers"):
             from whisper_normalizer.basic import BasicTextNormalizer
             from whisper_normalizer.english import EnglishTextNormalizer
 
         rules: Any = self.spec.preprocessing
-        if rules.prompt is None:
-            is_english = "".join(rules.symbols).isascii()
-        else:
-            # A recording or two may be taken for another language, so the commonest one decides.
-            is_english = rules.languages[:1] in ([], ["en"]) or rules.prompt.translates
-        if is_english:
+        letters = [character for character in "".join(references) if character.isalpha()]
+        # A recording or two may be taken for another language, so the commonest one decides.
+        may_be_english = rules.languages[:1] in ([], ["en"]) or rules.prompt.translates
+        if may_be_english and sum(not letter.isascii() for letter in letters) <= _FOREIGN_LETTERS * len(letters):
             return EnglishTextNormalizer()
-        return BasicTextNormalizer(split_letters=not _WITHOUT_SPACES.isdisjoint(rules.languages[:1]))
+        is_unspaced = 2 * len(_UNSPACED.findall("".join(letters))) > len(letters)
+        return BasicTextNormalizer(split_letters=is_unspaced, preserve_marks=True)
 
     def unusual_sources(self, usual: list[np.ndarray]) -> list[np.ndarray]:
         """Silence, faint noise, and speech that fills one window and a half."""
@@ -120,4 +123,4 @@ class SpeechRecognition(WritesText):
             return []
         window = rules.window_frames * rules.hop_length
         noise = _FAINT_NOISE * np.random.default_rng(0).standard_normal(window // 6, np.float32)
-        return [np.zeros(window // 10, np.float32), noise, np.concatenate(usual)[: 3 * window // 2]]
+        return [np.zeros(window // 10, np.float32), noise, np.resize(np.concatenate(usual), 3 * window // 2)]

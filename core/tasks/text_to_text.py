@@ -35,6 +35,7 @@ class TextToText(WritesText):
     keys = (*WritesText.keys, "data.text_column", "model.max_length")
     auto_class, columns, fewest = "AutoModelForSeq2SeqLM", PairColumns, "three texts that differ"
     usual_reported, usual_held_out = 1000, 160
+    cpu_share = 0.2
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         return model_type in _TYPES and saved_as.endswith(("ForConditionalGeneration", "MTModel", "WithLMHeadModel"))
@@ -69,7 +70,8 @@ class TextToText(WritesText):
     def _find_prefix(self, source: TeacherSource, teacher: Bundle, split: Split) -> str:
         """T5 has several jobs, and a prefix tells it which to do. The references show which the data is of."""
         prefixes, samples = list(saved_jobs(source)), split.samples[:: max(1, len(split.samples) // _TRIED_TEXTS)]
-        if written := {x for x in prefixes for sample in samples if sample.texts[0].startswith(x)}:
+        written = {next((x for x in prefixes if sample.texts[0].startswith(x)), "") for sample in samples}
+        if written != {""}:  # The texts bring their own, and only one that all have is that of the whole data.
             return written.pop() if len(written) == 1 else ""
         if not split.has_truth:
             choices = ", ".join(map(repr, prefixes))
@@ -80,7 +82,8 @@ class TextToText(WritesText):
         tried = split.model_copy(update={"samples": samples, "digest": f"{split.digest} for a prefix"})
         scores = {x: self._try_prefix(_with_rules(teacher, _rules(source, x)), tried) for x in ("", *prefixes)}
         best = max(prefixes, key=scores.__getitem__)
-        best = "" if scores[""] > scores[best] + _CLEAR_LEAD else best
+        # A tuned model still lists the jobs of the one that it was made from, so a prefix must earn its place.
+        best = best if scores[best] > scores[""] + _CLEAR_LEAD else ""
         figures = ", ".join(f"{score:.0f} with {prefix!r}" for prefix, score in scores.items())
         log.info("The teacher's chrF is %s. So the prefix is %r; model.generation.prefix names another.", figures, best)
         return best

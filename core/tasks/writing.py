@@ -40,7 +40,14 @@ _REFUSED = {
 
 
 class WritesText(Choice):
-    keys = (*Choice.keys, "model.generation", "data.report_samples", "data.max_rows", "workload.lengths")
+    keys = (
+        *Choice.keys,
+        "model.generation",
+        "workload.lengths",
+        "data.label_column",
+        "data.max_rows",
+        "data.report_samples",
+    )
     writes_text, wrapper = True, staticmethod(rebuild)
     temperature, feature_weight = 1.0, 2.0
     pruning_price, cpu_share = 3.0, 0.35

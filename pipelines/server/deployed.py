@@ -15,6 +15,7 @@ from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.progress import log
 from slimgate.core.run.prediction import ALLOW_CPU, open_model
 from slimgate.core.serving.graphs import MAIN
+from slimgate.core.serving.sequences import Writer
 from slimgate.core.serving.served import Served
 from slimgate.core.serving.tasks import open_served
 from slimgate.pipelines.server.metrics import Metrics, TimedSession
@@ -87,6 +88,8 @@ class Deployed:
         turns = threading.Semaphore(at_once)
         graphs = {graph: TimedSession(session, self.metrics, name, turns) for graph, session in model.graphs.items()}
         served = open_served(folder, graphs, workload.batch_size)
+        if isinstance(served, Writer):
+            served.timer = self.metrics.calls.labels(name, "request").time
         self.current = Version(name, model.task, graphs[MAIN], model.input_types, served, int(time.time()))
         self.metrics.promised.clear()
         if model.promised_ms is not None:

@@ -21,7 +21,7 @@ class Metrics:
         )
         self.calls = Histogram(
             "slimgate_model_seconds",
-            "One call of a graph. The verdict has timed that, or for a text from a source all calls of a request.",
+            "What the verdict has timed: one call of a graph or, in the phase `request`, all that write one text.",
             ["version", "phase"],
             buckets=_BUCKETS,
             registry=registry,

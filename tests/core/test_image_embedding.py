@@ -97,8 +97,8 @@ def test_the_vote_is_that_of_scikit_learn_with_each_image_left_out(tmp_path, ima
         ("DetrForObjectDetection", "examples/detection.py"),
         ("SegformerForSemanticSegmentation", "examples/segmentation.py"),
         ("BertForMultipleChoice", "reranking"),
-        ("T5ForConditionalGeneration", "Its encoder may work as a module"),
-        ("Wav2Vec2ForCTC", "As a module of your own"),
+        ("PegasusForConditionalGeneration", "it knows T5, mT5, BART, Marian and Whisper"),
+        ("Wav2Vec2ForXVector", "As a module of your own"),
     ],
 )
 def test_a_refusal_names_the_nearest_thing_that_works(tmp_path, kind, advice):

@@ -39,6 +39,19 @@ def test_any_format_rate_and_number_of_channels_gives_the_same_sound(form, rate,
     assert np.linalg.norm(samples[:RATE] - expected) < 0.15 * np.linalg.norm(expected)
 
 
+def test_a_tag_in_a_legacy_encoding_does_no_harm():
+    plain, title = encoded(chirps(1)), b"LIST\x12\0\0\0INFOINAM\x06\0\0\0Caf\xe9 \0"
+    tagged = plain.replace(b"data", title + b"data", 1)
+    np.testing.assert_array_equal(audio.decode(tagged, RATE, 9), audio.decode(plain, RATE, 9))
+
+
+def test_a_blank_transcript_is_not_taken_for_silence(tmp_path, messages):
+    table = write_data(tmp_path, "whisper") / "train/metadata.csv"
+    write_table(table, [("file_name", "text"), *((f"{n}.wav", text) for n, text in enumerate(["", *TEXTS]))])
+    assert sorted(sample.truth[0] for sample in everything(index(table))) == sorted(TEXTS)
+    assert "1 rows of metadata.csv have no transcript" in messages.text
+
+
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "private.wav").write_bytes(encoded(chirps(1)))
@@ -79,6 +92,9 @@ def test_each_layout_of_recordings_gives_the_same_splits(tmp_path):
     assert same()
     write_table(one, [("path", "sentence", "split"), *((*row, split) for split in rows for row in rows[split])])
     assert same()
+    write_table(one, [("path", "text"), *((tmp_path / name, text) for x in rows.values() for name, text in x)])
+    assert sorted(x.truth for x in index(one)[2].samples) == sorted(x.truth for x in expected[2].samples)
+    assert len(everything(index(write_table(one, [("path", "text"), *rows["test"]])))) == 12
     one.unlink()
     for split, listed in rows.items():
         lines = (

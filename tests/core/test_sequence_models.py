@@ -90,6 +90,14 @@ def test_whisper_writes_what_generate_does_on_speech_and_on_silence(whisper, set
         assert library.generation_config.lang_to_id[f"<|{answer['language']}|>"] == tokens[1]
 
 
+def test_a_request_that_names_a_language_gets_the_task_that_generate_adds(tmp_path):
+    library = save_model(tmp_path, "whisper", {"forced_decoder_ids": None})
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(tmp_path)
+    features = extractor(chirps(1), sampling_rate=RATE, return_tensors="pt").input_features
+    expected = library.generate(features, language="de", force_unique_generate_call=True)[0].tolist()
+    assert serve(tmp_path)._model.write(chirps(1), language="de").tokens[:6] == expected[:6]
+
+
 def test_a_long_recording_has_the_segments_of_generate(whisper):
     folder, library, features, spell = whisper
     served, counts = serve(folder), []

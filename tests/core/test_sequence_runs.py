@@ -29,7 +29,7 @@ from slimgate.core.serving.graphs import Decoding
 from slimgate.core.serving.sequences import open_sequence_model
 from slimgate.core.structure.form import FileShortcuts
 from tests.families import cut
-from tests.sequences import chirps, load_teacher, save_model, sentences, write_data, write_table
+from tests.sequences import chirps, encoded, load_teacher, save_model, sentences, write_data, write_table
 from tests.support import profile_by_macs, replace_stage
 from tests.tasks import GATED, open_run
 
@@ -125,6 +125,30 @@ def test_a_timed_request_has_the_datas_length_and_all_of_its_steps(t5):
     assert len(calls) == 9
 
 
+def test_a_timed_recording_of_several_windows_takes_its_steps_in_each(whisper):
+    request = {"source": chirps(7), "steps": np.array(4)}
+    runner, calls = OnnxRuntime().runner(export_onnx(whisper.teacher), Workload(), request), []
+    run = runner.session.run
+    runner.session.run = lambda *given: calls.append(1) or run(*given)
+    runner.run()
+    assert len(calls) == 1 + 3 * 4  # The first finds the language.
+
+
+@pytest.mark.parametrize(
+    ("text", "reference", "wer"), [("今天天气很冷", "今天天气很好", 100 / 6), ("कल आओ", "काल आओ", 50)]
+)
+def test_the_references_script_decides_what_a_word_is(whisper, text, reference, wer):
+    assert whisper.teacher.spec.task.measure_texts([text], [reference])[1].points() == pytest.approx(wer)
+
+
+def test_a_recording_that_ctc_would_refuse_stops_the_run_first(tmp_path):
+    save_model(tmp_path / "model", "wav2vec2")
+    (write_data(tmp_path / "data", "wav2vec2") / "test/3.wav").write_bytes(encoded(chirps(121)))
+    settings = {"data.max_damaged": 0.5, "data.label_column": "transcription"}
+    with pytest.raises(InputError, match=r"at most 120 s, and 1 of .* such as test/3\.wav"):
+        compress(tmp_path / "model", tmp_path / "data", speedup=2, settings=settings)
+
+
 def test_the_scores_are_those_of_jiwer_and_sacrebleu(whisper, t5):
     references = ["Mr. Gray paid twenty five dollars for the colour film", *sentences(9)]
     texts = ["MISTER GRAY PAID $25 FOR A COLOR FILM", *(text[:-6] + " the plot" for text in references[1:])]
@@ -176,6 +200,8 @@ def test_the_references_show_which_prefix_the_data_is_for(tmp_path):
         open_run(tmp_path / "model", plain)
     plain.write_text("\n".join(f"dull plot {text}" for text in texts))
     assert open_run(tmp_path / "model", plain)[0].spec.preprocessing.generation.num_beams == 2
+    plain.write_text("\n".join([*(f"dull plot {text}" for text in texts[:20]), *texts[20:]]))
+    assert open_run(tmp_path / "model", plain)[0].spec.preprocessing.prefix == ""
 
 
 @pytest.mark.parametrize(
@@ -196,7 +222,9 @@ def test_a_whole_job_prunes_and_its_bundle_scores_what_the_report_says(kind, tmp
     data, out = write_data(tmp_path / "data", kind), tmp_path / "out"
     settings = {key: x for key, x in GATED.items() if not key.startswith(("probes", "profile", "exporter"))}
     settings |= {"probes.enabled": False, "form.kinds": ["rank"], "finetune.batch_size": 4, "search.batch_size": 2}
-    report = compress(tmp_path / "model", data, speedup=1.6, precision="fp32", out=out, settings=settings).report
+    result = compress(tmp_path / "model", data, speedup=1.6, precision="fp32", out=out, settings=settings)
+    report = result.report
+    assert list(result.further_graphs.values()) == [file.read_bytes() for file in out.glob("model.*.onnx")]
     assert report.student.macs < 0.7 * report.teacher.macs
     assert report.stages["fine-tune"]["kl"] < report.stages["cut"]["kl"]
     assert f"<th>{'chrF' if kind == 't5' else 'WER'}" in (page := (out / "report.html").read_text())

@@ -16,6 +16,7 @@ from tests.pipeline.project import DIRECT, free_port, serving
 from tests.pipeline.registry import submit
 from tests.pipeline.test_serving import clean, workspace  # noqa: F401  Fixtures.
 from tests.raw import TASKS, case_for, photos, shipped_for
+from tests.sequences import chirps, encoded
 
 
 @contextmanager
@@ -77,6 +78,14 @@ def test_bytes_go_through_pyfunc_and_files_through_the_command_line(clean, cli, 
     assert all(f"{label} " in cli("predict", tmp_path / "out", files[0])[1] for label in shipped.spec.labels)
     status, message = cli("predict", tmp_path / "out", tmp_path / "none.jpg")
     assert (status, "Cannot read" in message) == (2, True)
+
+
+def test_the_command_line_prints_nothing_but_the_text_of_a_recording(cli, tmp_path):
+    shipped_for("speech-recognition", tmp_path / "model").save(tmp_path / "out")
+    (clip := tmp_path / "clip.mp3").write_bytes(encoded(chirps(1), "mp3"))
+    (answer,) = json.loads(cli("predict", tmp_path / "out", clip, "--json")[1])
+    assert cli("predict", tmp_path / "out", clip) == (0, answer["text"] + "\n")
+    assert cli("predict", tmp_path / "out", clip, "--with", "timestamps=true")[1].startswith("[0.")
 
 
 def test_the_command_line_scores_passages_for_one_query(cli, tmp_path):

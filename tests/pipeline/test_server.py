@@ -1,5 +1,6 @@
 """`slimgate serve`, asked by the clients that its users have."""
 
+import base64
 import json
 import sys
 import threading
@@ -118,6 +119,33 @@ def test_a_chat_is_what_transformers_generates_whole_and_streamed(tmp_path):
             with pytest.raises(openai.BadRequestError, match=next(iter(options))):
                 ask(**options)
         assert metrics_of(address)["slimgate_model_seconds_count", "out", "prefill"] == 7
+
+
+def test_the_openai_client_gets_whispers_text_and_its_subtitles(tmp_path):
+    with served("speech-recognition", tmp_path) as (address, client):
+        asked, check = case_for(shipped_for("speech-recognition", tmp_path / "again"), tmp_path)
+        files = [("clip.flac", base64.b64decode(x["audio"])) for x in asked]
+
+        def ask(file=files[1], **options):
+            return client.audio.transcriptions.create(model="", file=file, **options)
+
+        check([ask(file).model_dump() for file in files])
+        check([{"text": ask(file, response_format="text", temperature=0).strip()} for file in files])
+        verbose = ask(response_format="verbose_json", language="de")
+        first = verbose.segments[0]
+        assert (verbose.language, verbose.duration) == ("de", 2)
+        cue = f"1\n00:00:{first.start:06.3f} --> 00:00:{first.end:06.3f}\n{first.text.strip()}\n"
+        assert ask(response_format="vtt", language="de").startswith(f"WEBVTT\n\n{cue}")
+        assert ask(response_format="srt", language="de").startswith(cue.replace(".", ","))
+
+        for options, cause in [
+            ({"file": ("notes.mp3", b"no sound")}, "audio cannot be read"),
+            ({"prompt": "a glossary"}, "takes prompt only as"),
+            ({"timestamp_granularities": ["word"]}, "only as 'segment'"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=cause):
+                ask(**options)
+        assert metrics_of(address)["slimgate_model_seconds_count", "out", "request"] == 7
 
 
 def test_nucleus_sampling_draws_as_transformers_does():

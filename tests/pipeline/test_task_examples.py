@@ -13,6 +13,7 @@ from slimgate.pipelines.cli.main import build_parser
 from slimgate.steps.tracking.versions import model_name
 from tests.pipeline.test_serving import clean, crown, workspace  # noqa: F401  Fixtures.
 from tests.raw import TASKS, photos, shipped_for
+from tests.sequences import chirps, encoded
 
 PAGE = (Path(__file__).parents[2] / "docs" / "examples.md").read_text(encoding="utf-8")
 EXAMPLES = {x[0]: x[1:] for x in re.findall(r"^## (\S+).*?^slimgate (.*?)\nslimgate (.*?)\n", PAGE, re.DOTALL | re.M)}
@@ -34,6 +35,7 @@ def test_predict_finds_what_the_run_registers_and_answers_as_its_pyfunc(
 ):
     monkeypatch.chdir(tmp_path)
     Path("photo.jpg").write_bytes(photo := next(photos()))
+    Path("clip.mp3").write_bytes(clip := encoded(chirps(1), "mp3"))
     run, predict = map(shlex.split, EXAMPLES[task])
     name = model_name(options.read_recipe(build_parser().parse_args(run)))
     crown(name, shipped_for(task, tmp_path / "model"))
@@ -43,5 +45,6 @@ def test_predict_finds_what_the_run_registers_and_answers_as_its_pyfunc(
     given = build_parser().parse_args(predict)
     fields = {key: int(x) if x.isdigit() else x for key, x in (field.split("=") for field in given.fields)}
     first = {"reranking": "passage", "question-answering": "question", "text-generation": "prompt"}.get(task, "text")
-    requests = [{"image": photo} if "image" in task else fields | {first: text} for text in given.inputs]
+    files = {"photo.jpg": {"image": photo}, "clip.mp3": {"audio": clip}}
+    requests = [files.get(text, fields | {first: text}) for text in given.inputs]
     assert json.loads(output) == mlflow.pyfunc.load_model(given.bundle).predict(requests)

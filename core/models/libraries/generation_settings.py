@@ -113,6 +113,7 @@ def make_whisper_prompt(settings: Mapping[str, Any], config: Mapping[str, Any]) 
         languages=languages,
         language=language,
         task_token=task_token,
+        transcribe_token=tasks.get("transcribe"),
         translates=task_token == tasks.get("translate", -1),
         no_timestamps_token=settings["no_timestamps_token_id"],
         max_initial_timestamp_index=settings.get("max_initial_timestamp_index"),
