@@ -84,9 +84,13 @@ def beside_ctranslate2(name: str, data: Path) -> Lines:
             start = time.perf_counter()
             texts[tool].append(write(source))
             seconds[tool].append(time.perf_counter() - start)
+    references = [reference for _, reference in samples]
+    first, second = (shipped.stored.spec.task.measure_texts(texts[tool], references)[0] for tool in tools)
+    (low, high), _ = first.gain_over(second)
+    leads = {"slimgate": f"{low:+.2f} to {high:+.2f}", "CTranslate2": ""}
     for tool in tools:
         line = {"model": name, "tool": tool, "samples": len(samples), "mean ms": f"{1000 * np.mean(seconds[tool]):.0f}"}
-        yield _RIVAL, line | shipped.score(texts[tool], [reference for _, reference in samples])
+        yield _RIVAL, line | shipped.score(texts[tool], references) | {"lead in quality, 95% interval": leads[tool]}
 
 
 def _translating(translator: Any, shipped: _Shipped) -> Callable[[str], str]:

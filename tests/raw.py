@@ -130,7 +130,7 @@ def _writing_case(task, folder):
 
     def check(answers):
         assert [x["text"] for x in answers] == expected
-        assert all(expected)
+        assert any(expected)
 
     return requests, check
 

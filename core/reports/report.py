@@ -118,7 +118,7 @@ class Report(Record):
         lines = [f"{x.metric} {x.where}: {x.student:.1f}, and the teacher has {x.teacher:.1f}" for x in self.further]
         if self.kept_on_unlike_text is not None:
             lines.append(f"on unlike text, {max(0.0, self.kept_on_unlike_text):.0%} of the teacher's variation is kept")
-        return [*lines, self.requests] if self.requests else lines
+        return lines
 
     @property
     def held_out_header(self) -> tuple[str, ...]:

@@ -28,6 +28,8 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     print(f"Drop:     {report.drop_in_words} on {report.samples:,} samples")
     for line in report.further_in_words():
         print(f"          {line}")
+    if report.requests:
+        print(f"Scope:    {report.requests}")
     if report.throughput:
         print(f"Batches:  {report.throughput}")
     print_verdict(report.missed)

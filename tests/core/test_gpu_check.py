@@ -39,8 +39,8 @@ def test_the_rehearsal_needs_no_network_zenml_or_mlflow(tmp_path):
     assert [(job["job"], job["metric"]) for job in found["jobs"]] == [("reranking", "MAP")]
 
 
-def test_every_task_is_tried():
-    assert set(TASKS.names()) <= set(gpu_check.JOBS)
+def test_every_task_that_is_served_on_a_card_is_tried():
+    assert {name for name in TASKS.names() if not TASKS[name].writes_text} <= set(gpu_check.JOBS)
 
 
 def test_what_does_not_fit_into_the_time_is_listed_as_skipped():

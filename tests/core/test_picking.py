@@ -23,7 +23,7 @@ def int8_gain(monkeypatch):
     """Latency follows the number of weights, and int8 is faster by the factor in this list."""
     gain = [5.0]
 
-    def time_against(baseline, candidate, *_):
+    def time_against(baseline, candidate, *_, **__):
         teacher_ms, ms = (sum(x.numel() for x in y.model.parameters()) for y in (baseline, candidate))
         ms /= gain[0] if candidate.precision == "int8" else 1
         return Comparison(np.ones((1, 3)), np.full((1, 3), ms / teacher_ms))

@@ -76,7 +76,7 @@ def test_only_the_named_kinds_are_traded(kinds, field, images, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "kinds"),
     [
-        ({}, ["resolution", "tokens", "rank"]),
+        ({}, ["resolution", "tokens", "rank", "window", "shortlist"]),
         ({"pruning.kinds": ["mlp"]}, []),
         ({"pruning.kinds": ["mlp"], "form.kinds": ["rank"]}, ["rank"]),
         ({"sparsity.zeros": 0.5}, []),
@@ -103,7 +103,7 @@ def test_a_student_of_another_form_learns_from_the_teacher(kind, form, images):
 
 
 def test_the_report_and_its_page_set_the_student_beside_each_shortcut(images, monkeypatch):
-    def time_by_macs(baseline, candidate, *_):
+    def time_by_macs(baseline, candidate, *_, **__):
         teacher_ms, ms = (count_macs(count_work(x), x.structure.fractions({})) for x in (baseline, candidate))
         return Comparison(
             np.full((1, 3), teacher_ms), np.full((1, 3), ms / (1.5 if candidate.precision == "int8" else 1))

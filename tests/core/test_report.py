@@ -63,7 +63,7 @@ def test_the_samples_that_differ_most_are_shown_with_both_answers(images):
 
 def test_a_graph_has_one_speed_up_in_a_report(teacher, fixed_profile, monkeypatch):
     timings = iter([Comparison(np.full((1, 3), speedup), np.ones((1, 3))) for speedup in (4.0, 2.79)])
-    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: next(timings))
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_, **__: next(timings))
     evaluation = IMAGE_TASK.score([(torch.eye(3), torch.eye(3), None)], [])
     plan = PrecisionPlan(name="int8", alone=evaluation.as_shortcut("int8 alone", 3.17))
     timing = benchmark(teacher, student := teacher.formed(Form(image_size=24)), plan, Workload(), 3)
@@ -90,7 +90,7 @@ def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
     teacher, fixed_profile, monkeypatch, teacher_ms, busy
 ):
     timed = Comparison(np.full((1, 3), teacher_ms), np.full((1, 3), 1.0))
-    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: timed)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_, **__: timed)
     plan = PrecisionPlan(name="fp32")
     profile = profile_by_macs(teacher, Workload(), plan, None, PruningConfig())
     timing, evaluation = (
@@ -104,7 +104,7 @@ def test_a_miss_says_when_the_machine_was_slower_than_in_the_profile(
 @pytest.mark.parametrize(("waited", "busy"), [(0.05, False), (0.5, True)])
 def test_a_target_that_is_met_says_when_its_timing_shared_a_core(teacher, fixed_profile, monkeypatch, waited, busy):
     timed = Comparison(np.full((1, 3), 3.0), np.full((1, 3), 1.0), waited)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_: timed)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_, **__: timed)
     plan, evaluation = PrecisionPlan(name="fp32"), IMAGE_TASK.score([(torch.eye(3), torch.eye(3), None)], [])
     timing = benchmark(teacher, teacher, plan, Workload(), 3)
     report = build_report(Target(latency_ms=2), teacher, plan, timing, timing, evaluation, {}, None, None)
@@ -173,7 +173,7 @@ def test_training_that_was_undone_is_not_told_as_done(images, fixed_profile):
 
 
 def test_a_withheld_verdict_raises_and_keeps_the_trained_model(images, fixed_profile, tmp_path, monkeypatch):
-    def time_against(baseline, candidate, *_):
+    def time_against(baseline, candidate, *_, **__):
         if (tmp_path / "cut was timed").exists():
             raise Withheld("The timing is withheld.")
         (tmp_path / "cut was timed").touch()

@@ -147,7 +147,7 @@ def test_a_longer_budget_goes_on_from_the_last_step_of_a_shorter_one(teacher, im
     ("target", "kinds", "is_shrunk"), [({"speedup": 1.5}, "auto", True), ({"speedup": 1.5}, [], False), ({}, [], False)]
 )
 def test_a_budget_with_no_room_for_a_search_ships_a_shortcut(target, kinds, is_shrunk, images, monkeypatch, messages):
-    def time_by_pixels(baseline, candidate, *_):
+    def time_by_pixels(baseline, candidate, *_, **__):
         return Comparison(np.ones((1, 3)), np.full((1, 3), ((candidate.spec.form.image_size or 32) / 32) ** 2))
 
     for module in ("measure.latency_profile", "measure.benchmark", "precision.survey"):

@@ -166,7 +166,7 @@ from slimgate.core.measure import benchmark
 from tests.machine import Machine
 usual = benchmark.time_against
 spoilt = lambda: Machine(queued=lambda call: 0.02).compare(6, threads=2)
-benchmark.time_against = lambda *given: spoilt() if given[-1] == 14 else usual(*given)
+benchmark.time_against = lambda *given, **named: spoilt() if given[-1] == 14 else usual(*given, **named)
 """
     program = patched(f"sys.path.append({str(Path(__file__).parents[2])!r}){busy}")
     before = project.mlflow.get_registered_model("colours")

@@ -58,7 +58,7 @@ def model(request, workspace, images, monkeypatch, cli):
 
     model = Model()
     timing = "slimgate.core.reports.contest.time_against"
-    monkeypatch.setattr(timing, lambda *_: Comparison(np.full((1, 3), model.speedup), np.ones((1, 3))))
+    monkeypatch.setattr(timing, lambda *_, **__: Comparison(np.full((1, 3), model.speedup), np.ones((1, 3))))
     workspace.activate()
     workspace.open_experiment("slimgate")
     return model
@@ -123,7 +123,7 @@ def test_a_withheld_contest_moves_nothing_and_is_held_again(model, monkeypatch):
     model.run(reader(2))
     with monkeypatch.context() as busy, pytest.raises(Withheld):
         spoilt = Machine(queued=lambda call: 0.02)
-        busy.setattr("slimgate.core.reports.contest.time_against", lambda *_: spoilt.compare(6, threads=2))
+        busy.setattr("slimgate.core.reports.contest.time_against", lambda *_, **__: spoilt.compare(6, threads=2))
         model.run(reader(3))
     assert model.aliases == {"champion": 1}
     assert model.decide(2).decision == "promoted"
@@ -145,7 +145,9 @@ def test_other_labels_inputs_or_workloads_are_not_comparable(model):
 
 def test_on_a_pytorch_workload_the_modules_are_timed(model, monkeypatch):
     timed = []
-    monkeypatch.setattr("slimgate.core.reports.contest.time_against", lambda *x: timed.append(x) or time_against(*x))
+    monkeypatch.setattr(
+        "slimgate.core.reports.contest.time_against", lambda *x, **named: timed.append(x) or time_against(*x, **named)
+    )
     for width in (16, 8):
         shipped = export_onnx(make_teacher(channels=[width] * 4))
         outcome = model.run(shipped, workload=Workload(runtime="pytorch", image_size=32))
