@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 FILE_SHORTCUTS: tuple[FormKind, ...] = ("window", "tokens", "shortlist")
 _SHORTLISTS = (256, 64)
+_RETIMED = 3
 _KEPT_FRAMES = (0.75, 0.6, 0.5, 0.42, 0.35, 0.29, 0.24)
 _DROP_PER_DOUBLING = 1.0  # In points. It is about what merging frames costs.
 _USABLE_DROP = 1.0  # In points. Beyond it, pruning and training buy speed for less.
@@ -35,7 +36,7 @@ def survey_rebuilt(
 
     1. int8 alone, which also finds the layers that must stay in float.
     2. Each precision of the decoder, with a short window.
-    3. The best of those with a shortlist.
+    3. A shortlist, on the one of those that is best with it.
     4. The best so far with ever more frames merged, until too much is lost.
     """
     rules: Any = teacher.spec.preprocessing
@@ -47,8 +48,7 @@ def survey_rebuilt(
         found.append(bench.measure(teacher, plan.model_copy(update={"shortcuts": shortcuts})))
 
     def best() -> PrecisionPlan:
-        usable = [candidate for candidate in found if _is_usable(candidate)] or found
-        return max(usable, key=_worth).precision if usable else full
+        return max(_usable(found), key=lambda x: _worth(x, x.speedup)).precision if found else full
 
     plans, spared = [plan for plan in rounded_plans(teacher, full) if wanted in ("auto", plan.name)], []
     if window and wanted in ("auto", "fp32"):
@@ -67,7 +67,7 @@ def survey_rebuilt(
         measure(plan)
 
     if rules.generation and "shortlist" in allowed:
-        base = best()
+        base = _best_under_a_shortlist(bench, found) if found else full
         for size in _SHORTLISTS:
             measure(base, shortlist=size)
     if rules.kind == "whisper" and "tokens" in allowed:
@@ -79,9 +79,25 @@ def survey_rebuilt(
     return found
 
 
-def _worth(candidate: Candidate) -> float:
+def _best_under_a_shortlist(bench: "Bench", found: list[Candidate]) -> PrecisionPlan:
+    """Much of what a precision gains may be in the head, which a shortlist replaces. So the fastest are timed again."""
+
+    def worth(candidate: Candidate) -> float:
+        shortcuts = candidate.precision.shortcuts.model_copy(update={"shortlist": _SHORTLISTS[0]})
+        return _worth(candidate, bench.draft_speedup(candidate.precision.model_copy(update={"shortcuts": shortcuts})))
+
+    fastest = sorted(_usable(found), key=lambda candidate: candidate.speedup)[-_RETIMED:]
+    return (max(fastest, key=worth) if len(fastest) > 1 else fastest[0]).precision
+
+
+def _worth(candidate: Candidate, speedup: float) -> float:
     """In doublings of speed."""
-    return math.log2(candidate.speedup) - candidate.scores.expected_drop / _DROP_PER_DOUBLING
+    return math.log2(speedup) - candidate.scores.expected_drop / _DROP_PER_DOUBLING
+
+
+def _usable(found: list[Candidate]) -> list[Candidate]:
+    """Or all, if none is."""
+    return list(filter(_is_usable, found)) or found
 
 
 def _is_usable(candidate: Candidate) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jiwer
 import numpy as np
@@ -17,6 +18,7 @@ from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timer import timed_requests
 from slimgate.core.models.feed import Feed
+from slimgate.core.precision.rebuilt_survey import survey_rebuilt
 from slimgate.core.precision.shipping import ship
 from slimgate.core.reports.contest import hold_contest
 from slimgate.core.reports.verdict import missed_targets
@@ -112,6 +114,24 @@ def test_each_graph_has_its_own_precision(t5, tmp_path):
     assert "MatMulNBits" in kinds["model"] - kinds["encoder"]
     assert 0 < t5.score(shipped).kl < t5.score(t5.ship("w4", "int8")).kl
     assert 0 < t5.score(t5.ship("int8")).kl < t5.score(export_onnx(cut(t5.teacher, np.random.default_rng(0)))).kl
+
+
+def test_the_shortlist_goes_to_the_precision_that_is_fastest_with_it(t5):
+    speeds = {"int8": (1.7, 2.3), "w8": (1.3, 1.5), "w4": (2.0, 1.9)}  # Without a shortlist, and with one.
+    scores = SimpleNamespace(expected_drop=0, likely_drop=0, has_more_endless=False)
+
+    def speedup(plan):
+        return speeds[plan.name][bool(plan.shortcuts.shortlist)]
+
+    def measure(plan):
+        return SimpleNamespace(precision=plan, speedup=speedup(plan), scores=scores)
+
+    bench = SimpleNamespace(
+        draft_speedup=speedup, measure=lambda _, plan: measure(plan), measure_precision=lambda plan: [measure(plan)]
+    )
+    found = survey_rebuilt(t5.teacher, bench, PrecisionPlan(name="fp32"), "auto", ["shortlist"])
+    assert [x.speedup for x in found] == [1.7, 1.3, 2.0, 2.3, 2.3]
+    assert 0 < t5.score(t5.ship("w4", "int8", shortlist=16)).kl < t5.score(t5.ship("w4", "int8", shortlist=2)).kl
 
 
 def test_a_timed_request_has_the_datas_length_and_all_of_its_steps(t5):

@@ -53,7 +53,9 @@ def formats_of_rebuilt(model: nn.Module, plan: PrecisionPlan) -> dict[str, Forma
         names = {name, name.rpartition(".")[0]}
         if precision == "fp32" or names & {*plan.float_layers} or layer.weight.shape[1] < _NARROWEST_ROUNDED:
             continue
-        if precision == "w4" and not names & {*plan.wide_layers}:
+        # A shortlist reads single rows of the head, and unpacking those from 4 bits takes longer than all else.
+        is_wide = names & {*plan.wide_layers} or (name == "head" and plan.shortcuts.shortlist)
+        if precision == "w4" and not is_wide:
             formats[name] = Format(4)
         else:  # The head's blocks are exact enough to serve as the embedding too.
             formats[name] = Format(8, plan.levels if precision == "int8" and name != "head" else None)
