@@ -27,6 +27,7 @@ from slimgate.core.run.recheck import benchmark_stored, evaluate_stored
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import OnnxRuntime, open_graphs
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.rebuilt.parts import formats_of_rebuilt
 from slimgate.core.serving.graphs import Decoding
 from slimgate.core.serving.sequences import open_sequence_model
 from slimgate.core.structure.form import FileShortcuts
@@ -131,7 +132,10 @@ def test_the_shortlist_goes_to_the_precision_that_is_fastest_with_it(t5):
     )
     found = survey_rebuilt(t5.teacher, bench, PrecisionPlan(name="fp32"), "auto", ["shortlist"])
     assert [x.speedup for x in found] == [1.7, 1.3, 2.0, 2.3, 2.3]
-    assert 0 < t5.score(t5.ship("w4", "int8", shortlist=16)).kl < t5.score(t5.ship("w4", "int8", shortlist=2)).kl
+
+    plan = PrecisionPlan(name="w4", shortcuts=FileShortcuts(shortlist=16))
+    bits = {name: form.bits for name, form in formats_of_rebuilt(t5.teacher.model, plan).items()}
+    assert (bits.pop("head"), set(bits.values())) == (8, {4})
 
 
 def test_a_timed_request_has_the_datas_length_and_all_of_its_steps(t5):
