@@ -57,9 +57,8 @@ def refit_layers(
     def fitting(inputs: Inputs) -> int:
         return max(1, feed.effort.space * _ACTIVATION_BYTES // _largest_activation(teacher, inputs))
 
-    if is_language_model(
-        teacher.model
-    ):  # One pass sees all rounds' samples, since it need not keep them for all layers.
+    if is_language_model(teacher.model):
+        # One pass sees all rounds' samples, since it need not keep them for all layers.
         inputs = feed.batch("refit", 0, config.rounds * samples).inputs
         aligned = _aligned(shared_copy(teacher.model), base or student, _CPU)
         return _refit_blockwise(aligned, student, feed, config, inputs[: fitting(inputs)])

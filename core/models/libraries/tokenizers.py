@@ -1,7 +1,8 @@
 """The tokenizer of a model of transformers, as the files that serving reads."""
 
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,14 @@ def load_tokenizer(library: Any, repository: str | Path, model_type: str) -> Any
             fetch(repository, *alternatives)
     # SigLIP names a tokenizer that cannot be saved as one file, though its repositories hold that file.
     kind = library.PreTrainedTokenizerFast if model_type == "siglip_text_model" else library.AutoTokenizer
-    try:
+    with _naming_failures(repository):
         return kind.from_pretrained(repository, trust_remote_code=False)
+
+
+@contextmanager
+def _naming_failures(repository: str | Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The tokenizers library raises the base class itself.
         what = f"Cannot load the tokenizer of {repository}"
         if request := next((cause for cause in causes(error) if isinstance(cause, HTTPError)), None):
@@ -46,7 +53,8 @@ def read_tokenizer(library: Any, repository: str | Path, config: Any) -> dict[st
     `ignores_token_types` is for the architecture: a model whose tokenizer gives it no types was trained on zeros.
     """
     tokenizer = load_tokenizer(library, repository, config.model_type)
-    files = save_tokenizer(tokenizer)
+    with _naming_failures(repository):
+        files = save_tokenizer(tokenizer)
     # Given no files, the library makes up a tokenizer that knows only its special tokens.
     if TOKENIZER not in files or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{repository} holds no tokenizer that can be saved as {TOKENIZER}.")
