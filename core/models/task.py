@@ -53,6 +53,8 @@ class Task(Layout, ABC):
     unlike_share = 0.0  # Of the batches, that are made-up text unlike the training text.
     # In divergence. Where a teacher gives all unlike texts nearly one answer, tiny errors are no collapse.
     least_variation = 0.1
+    # A student that starts so near its teacher is not distilled, where that is slow and changes no score.
+    harmless_divergence = 0.0
     cpu_share = 1.0  # Of the usual samples and steps.
     least_stretch = 1.0  # How many times the usual fine-tuning even a heavy model may get on a CPU.
     most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.

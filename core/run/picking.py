@@ -21,7 +21,7 @@ from slimgate.core.precision.survey import Bench
 from slimgate.core.pruning.planner import UNTIMED, Planner
 from slimgate.core.pruning.student import GatedStudent
 from slimgate.core.reports.pick import Decision, Pick, Replacement
-from slimgate.core.reports.verdict import missed_targets
+from slimgate.core.reports.verdict import missed_latency, missed_targets
 from slimgate.core.run.stages import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
 
@@ -99,9 +99,13 @@ def pick_best(
         shipped, export = export_onnx(teacher, model, data, rival.precision, *how)
         # In fp32 the export scores nothing, and an untrained model has no earlier stage that did.
         export = Journal(summary=rival.scores.holdout_figures() | export.summary)
+        # The timing comes first, since scoring the reporting split can take many times as long.
+        timed = benchmark(teacher, shipped, rival.precision, workload, settings.pairs)
+        if failures := missed_latency(target, shipped, timed):
+            log.info("That misses: %s.", "; ".join(failures))
+            continue
         served = (workload.device, workload.runtime, workload.batch_size)
         scores = evaluate(teacher, shipped, reporting, *served, settings.unlike_text, sets)
-        timed = benchmark(teacher, shipped, rival.precision, workload, settings.pairs)
         if failures := missed_targets(target, shipped, rival.precision, timed, scores):
             log.info("That misses: %s.", "; ".join(failures))
             continue

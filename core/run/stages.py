@@ -190,9 +190,10 @@ def kd_finetune(
     if data.shortcuts_only:
         return pruned, Journal(summary={"steps": 0})
     feed = Feed(data, teacher)
-    if pruned.spec.form and config.has_automatic_length:
+    harmless = max(feed.task.harmless_divergence, NEGLIGIBLE if pruned.spec.form else 0)
+    if harmless and config.has_automatic_length and not pruned.is_whole:
         start = Judge(teacher, feed)(pruned.working_copy(feed.device))
-        if start.kl < NEGLIGIBLE:
+        if start.kl < harmless:
             log.info("The student is only %.4f from the teacher in KL, so it is not trained.", start.kl)
             return pruned, Journal(summary={"steps": 0, **start.holdout_figures()})
     kind = ShardedDistillation if is_sharded(pruned, feed, config) else distill.Distillation
