@@ -76,7 +76,6 @@ TASK_RUNS = {
     "tagger-2x": Run("BERT on wnut17, 2×, fp32", _TAGGER, "wnut17", 2, "fp32"),
     "tagger-4x": Run("BERT on wnut17, 4×, auto", _TAGGER, "wnut17", 4, "auto"),
     "dinov2": Run("DINOv2-small on imagewoof, 1.5×, fp32", "facebook/dinov2-small", "imagewoof", 1.5, "fp32"),
-    "detr": Run("DETR on coco, 2×, auto", "detection:Detector", "coco", 2, "auto"),
 }
 _WINDOWS = {"data.report_windows": 64}
 _AT_ANY_PRICE = {"quantize.kl_per_doubling": 100}
@@ -96,7 +95,13 @@ WRITING_RUNS = {
     "wav2vec2": Run("wav2vec2-base, 2×", "facebook/wav2vec2-base-960h", "librispeech", 2, "auto", _HALF_POINT),
     "t5-small": Run("t5-small, 2.5×", "google-t5/t5-small", "wmt_en_de", 2.5, "auto", _ONE_POINT),
 }
-RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | TASK_RUNS | LANGUAGE_RUNS | WRITING_RUNS
+_DETR, _AT_400, UNET = "facebook/detr-resnet-50", {"workload.image_size": 400}, WORK / "unet-teacher"
+PHOTO_RUNS = {
+    "detr-2x": Run("DETR on coco, 2×", _DETR, "coco", 2, "auto", _AT_400),
+    "detr-3x": Run("DETR on coco, 3×", _DETR, "coco", 3, "auto", _AT_400),
+    "unet": Run("U-Net on camvid, 5×", str(UNET), "camvid", 5, "auto"),
+}
+RUNS = IMAGENET_RUNS | RESNET_RUNS | TRANSFORMER_RUNS | TASK_RUNS | LANGUAGE_RUNS | WRITING_RUNS | PHOTO_RUNS
 # Those that are set beside Torch-Pruning and the shortcuts.
 CONTESTED = ("1k-resnet18-2x", "1k-resnet18-4x", "1k-resnet50-2x", "1k-vit", "resnet18-2x")
 

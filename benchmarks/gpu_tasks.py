@@ -27,6 +27,8 @@ _KINDS = {
     "text-regression": "regressor",
     "text-embedding": "prompted",
     "image-embedding": "dinov2",
+    "object-detection": "detr",
+    "semantic-segmentation": "unet",
     "module": "table",
 }
 _OTHER_TASKS = ("image-classification", "image-multi-label", "image-regression")

@@ -29,12 +29,14 @@ def compare(teacher: bytes, student: bytes, sessions: int = _SESSIONS) -> float:
     return compare_calls(partial(_new_call, teacher), partial(_new_call, student), sessions)
 
 
-def compare_calls(open_slow: Callable[[], Call], open_fast: Callable[[], Call], sessions: int = _SESSIONS) -> float:
+def compare_calls(
+    open_slow: Callable[[], Call], open_fast: Callable[[], Call], sessions: int = _SESSIONS, rounds: int = _ROUNDS
+) -> float:
     """Each model runs in bursts with warm caches, as it does when it is served alone."""
     ratios = []
     for _ in range(sessions):
         slow, fast = open_slow(), open_fast()
-        ratios += [_burst(slow) / _burst(fast) for _ in range(_ROUNDS)]
+        ratios += [_burst(slow) / _burst(fast) for _ in range(rounds)]
     return statistics.median(ratios)
 
 

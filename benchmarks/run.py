@@ -21,6 +21,7 @@ from benchmarks import (
     nncf_rival,
     oversized,
     peer,
+    photos,
     request_limits,
     serving,
     shared_machine,
@@ -33,7 +34,7 @@ from benchmarks import (
     writing,
     zoo,
 )
-from benchmarks.common import CONTESTED, LANGUAGE_RUNS, RUNS, TASK_RUNS, TRANSFORMER_RUNS, WRITING_RUNS
+from benchmarks.common import CONTESTED, LANGUAGE_RUNS, PHOTO_RUNS, RUNS, TASK_RUNS, TRANSFORMER_RUNS, WRITING_RUNS
 from benchmarks.results import record
 
 _RIVALLED = ("embedder-2x", "reranker-2x", "answerer-4x", "tagger-4x")
@@ -42,7 +43,7 @@ ROWS = {
     **{
         name: partial(whole_runs.whole_run, name)
         for name in RUNS
-        if name not in TASK_RUNS | LANGUAGE_RUNS | WRITING_RUNS
+        if name not in TASK_RUNS | LANGUAGE_RUNS | WRITING_RUNS | PHOTO_RUNS
     },
     **{name: partial(language.whole_run, name) for name in LANGUAGE_RUNS},
     **{f"nbits/{bits}": partial(language.run_rival, bits) for bits in (32, 8, 4)},
@@ -51,6 +52,7 @@ ROWS = {
     **{f"rivals/{name}": partial(tasks.run_rivals, name) for name in _RIVALLED},
     **{name: partial(writing.whole_run, name) for name in WRITING_RUNS},
     **{f"ctranslate2/{name}": partial(writing.beside_ctranslate2, name) for name in WRITING_RUNS if name != "wav2vec2"},
+    **{name: partial(photos.whole_run, name) for name in PHOTO_RUNS},
     "long-recordings": partial(writing.transcribe_long, "whisper-tiny"),
     "scifact/embedder-2x": partial(tasks.search_scifact, "embedder-2x"),
     "scifact/vectors": tasks.compare_vectors,

@@ -1,7 +1,6 @@
-"""Embedders, rerankers, taggers, answerers and a detector, each beside what a user would do instead."""
+"""Embedders, rerankers, taggers and answerers, each beside what a user would do instead."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -22,20 +21,11 @@ from slimgate.core.runtimes.export import export_baseline, export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 
 _PAIRS = 60
-_EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def whole_run(name: str, data: Path) -> Lines:
     run, folder = RUNS[name], new_folder(name)
-    keys = run.keys(data)
-    if name == "detr":
-        keys |= {
-            "model.task": "detection:Detection",
-            "data.path": "detection:coco",
-            "data.args.root": str(data / "coco"),
-        }
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_EXAMPLES), os.environ.get("PYTHONPATH")]))
-    _, seconds, _, report = run_slimgate(folder, keys)
+    _, seconds, _, report = run_slimgate(folder, run.keys(data))
     if not report:
         raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     line = {"run": run.title, "metric": report["metric"]}

@@ -213,4 +213,4 @@ class _Champion:
     def _model(self) -> Bundle:
         """It imports no module but the one that this run's teacher is built by."""
         architecture = self._now.teacher.spec.architecture
-        return Bundle.open_trusting(self._folder, architecture.name if architecture.library == "python" else None)
+        return Bundle.open_trusting(self._folder, architecture.name if architecture.needs_trust else None)

@@ -29,7 +29,7 @@ def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:
         raise InputError(f"That run has no stage {stage}. It has: {', '.join(stored) or 'none'}.")
     try:
         architecture = outputs["teacher_source"].load().architecture
-        if architecture.library == "python" and architecture.name != trusted:
+        if architecture.needs_trust and architecture.name != trusted:
             raise InputError(
                 f"That model is built by {architecture.name}. If you trust that, give it as --architecture."
             )

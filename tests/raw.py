@@ -16,13 +16,15 @@ from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.tuning import Tuning
 from tests import sequences
 from tests.core import test_answering, test_tagging
+from tests.photos import CLASSES, save_transformers, scene
 from tests.support import load_model, make_teacher
 from tests.texts import LENGTH, save_embedder, save_reranker, save_text_model, text_teacher
 
 IMAGE_TASKS = ["image-classification", "image-multi-label", "image-regression", "image-embedding"]
 TEXT_TASKS = ["text-classification", "text-multi-label", "text-regression", "text-embedding", "reranking"]
 TASKS = [*IMAGE_TASKS, *TEXT_TASKS, "token-classification", "question-answering", "text-generation"]
-TASKS += ["speech-recognition", "text-to-text"]
+TASKS += ["speech-recognition", "text-to-text", "object-detection", "semantic-segmentation"]
+_ON_PHOTOS = {"object-detection": "detr", "semantic-segmentation": "segformer"}
 TEXTS = ["a witty film", "the plot was very dull and it is weak " * 4, "fine"]
 TEMPLATE = (
     "{{ bos_token }}{% for x in messages %} {{ x.content }}{% endfor %}{% if add_generation_prompt %} it{% endif %}"
@@ -39,7 +41,14 @@ def photos():
         yield file.getvalue()
 
 
+def mask_in(answer):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["mask"]))))
+
+
 def shipped_for(task, folder):
+    if task in _ON_PHOTOS:
+        save_transformers(folder, _ON_PHOTOS[task])
+        return export_onnx(load_model(folder, [])[0])
     if task in IMAGE_TASKS:
         spec = (teacher := make_teacher()).spec
         preprocessing = spec.preprocessing.model_copy(update={"crop_pct": 0.875, "interpolation": "bicubic"})
@@ -73,6 +82,8 @@ def case_for(shipped, folder):
         return _generation_case(shipped)
     if task in ("speech-recognition", "text-to-text"):
         return _writing_case(task, folder / "library")
+    if task in _ON_PHOTOS:
+        return _photo_case(task, folder / "library")
     if task in IMAGE_TASKS:
         requests = [{"image": base64.b64encode(content).decode()} for content in photos()]
         samples = [Sample(f"{number}.image", None) for number in range(3)]
@@ -133,6 +144,30 @@ def _writing_case(task, folder):
         assert any(expected)
 
     return requests, check
+
+
+def _photo_case(task, folder):
+    """The library's model is made again, with the same seed. Its processor rounds the pixels a little otherwise."""
+    library, given = save_transformers(folder, _ON_PHOTOS[task]), [scene(number)[0] for number in range(2)]
+    processor, requests = transformers.AutoImageProcessor.from_pretrained(folder), []
+    for photo in given:
+        photo.save(file := io.BytesIO(), "PNG")
+        requests.append({"image": base64.b64encode(file.getvalue()).decode()})
+
+    @torch.no_grad()
+    def check(answers):
+        for photo, answer in zip(given, answers, strict=True):
+            outputs, sizes = library(**processor(photo, return_tensors="pt")), [photo.size[::-1]]
+            if task == "semantic-segmentation":
+                (mask,) = processor.post_process_semantic_segmentation(outputs, sizes)
+                assert (mask_in(answer) == mask.numpy()).mean() > 0.99
+                continue
+            (found,) = processor.post_process_object_detection(outputs, 0.1, sizes)
+            order = found["scores"].argsort(descending=True)
+            assert [x["label"] for x in answer["objects"]] == [CLASSES[x] for x in found["labels"][order]] != []
+            np.testing.assert_allclose([x["box"] for x in answer["objects"]], found["boxes"][order], atol=0.5)
+
+    return [x | ({"threshold": 0.1} if task == "object-detection" else {}) for x in requests], check
 
 
 def _generation_case(shipped):

@@ -42,6 +42,8 @@ TASKS = Plugins(
         "text-regression": "tasks.regression:TextRegression",
         "image-regression": "tasks.regression:ImageRegression",
         "image-embedding": "tasks.image_embedding:ImageEmbedding",
+        "object-detection": "tasks.detection:ObjectDetection",
+        "semantic-segmentation": "tasks.segmentation:SemanticSegmentation",
         "speech-recognition": "tasks.speech:SpeechRecognition",
         "text-to-text": "tasks.text_to_text:TextToText",
         MODULE: "tasks.any_module:AnyModule",

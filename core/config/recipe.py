@@ -24,7 +24,8 @@ Precision = Literal["fp32", "bf16", "fp16", "int8", "w8", "w4"]
 WEIGHTS_ONLY: tuple[Precision, ...] = ("w8", "w4")  # For language models.
 Exporter = Literal["auto", "torchscript"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
-FormKind = Literal["resolution", "tokens", "rank", "window", "shortlist"]
+FormKind = Literal["resolution", "tokens", "rank", "window", "shortlist", "decoder"]
+Resize = Literal["short-side", "letterbox", "stretch"]
 FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
 
 
@@ -43,6 +44,7 @@ class ModelConfig(Section):
     pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None
     normalize: bool = False
     generation: dict[str, JsonValue] = {}
+    resize: Resize | None = None
 
     @model_validator(mode="after")
     def _pooling_makes_an_embedder(self) -> Self:
@@ -73,6 +75,7 @@ class DataConfig(Section):
     args: dict[str, JsonValue] = {}
     only_similar_text: bool = False
     report_samples: PositiveInt | Auto | None = "auto"
+    ignore_value: NonNegativeInt | Auto | None = "auto"
 
 
 class ReportingSet(Section):

@@ -45,6 +45,7 @@ class Columns:
     files: list[list[str]] = field(default_factory=list)  # Of each split.
     marked: dict[str, str] = field(default_factory=dict)  # By a sample's name, the split that its row names.
     ignored: set[str] = field(default_factory=set)  # The entries of `data.ignore` that were met.
+    classes: dict[int, str] = field(default_factory=dict)  # Of boxes and masks, the name of each number.
     _label: str | None = None
     _texts: list[str] = field(default_factory=list)
     _takes_pairs: bool = True

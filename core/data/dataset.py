@@ -18,7 +18,7 @@ class Sample(NamedTuple):
     scores: tuple[float, ...] = ()  # A pair's similarity, or the relevance of each passage or of each of `relevant`.
     role: str = ""  # In retrieval.
     relevant: tuple[str, ...] = ()  # The names of a query's documents.
-    truth: tuple[str, ...] = ()  # Each word's tag, the right answers, or its several labels.
+    truth: tuple[str, ...] = ()  # Each word's tag, the right answers, its labels, its boxes or its mask.
 
     @property
     def is_judged(self) -> bool:
@@ -33,6 +33,8 @@ class Split(Record):
     args: dict[str, JsonValue] = Field(default={}, exclude_if=lambda args: not args)  # Of a root that is code.
     files: list[str] = []  # That it was read from, inside the root.
     columns: dict[str, str] = {}  # The role of each.
+    # Of boxes and masks, the name of each class by its number in the files.
+    classes: dict[int, str] = Field(default={}, exclude_if=lambda classes: not classes)
     fingerprints: list[str] = []  # For each sample, those of its parts with spaces between them.
     # Covers the samples and their bytes, but not where the root lies or how many workers read it.
     digest: str

@@ -34,7 +34,7 @@ def list_image_splits(root: Path, columns: Columns) -> list[list[Sample]]:
             raise InputError(f"{root} is no folder of images, no table of their paths, and no tar or Parquet file.")
         columns.files = [[root.name]]
         return [read_listing(root.parent, root, columns)]
-    found = _walk(root)
+    found = walk(root)
     if columns.config.ignore:
         found = {kind: [name for name in names if not columns.ignores(name)] for kind, names in found.items()}
     if listings := _listings(root, found["images"], found["others"]):
@@ -91,7 +91,7 @@ def _folder_of(root: Path) -> Path:
     return root.parent if root.suffix and root.is_file() else root
 
 
-def _walk(root: Path) -> dict[str, list[str]]:
+def walk(root: Path) -> dict[str, list[str]]:
     """Names relative to the root. Plain strings, as a Path for each of 100,000 files would take seconds."""
 
     def refuse(error: OSError) -> None:

@@ -34,6 +34,7 @@ class Layout(ABC):
     built_in: ClassVar[dict[str, Callable[[], list[Sample]]]] = {}  # Data that has a name in place of a path.
     fewest = "three of a class that differ"  # The least data that can be split.
     columns = Columns
+    may_have_nothing = False  # Whether a labelled sample may have an empty truth, as a photo with no object does.
     read_with: Columns | None = None  # Of the last files that were listed.
 
     @abstractmethod
@@ -94,11 +95,13 @@ class _Source:
     def split(self, samples: list[Sample], most_scored: int | None = None) -> Split:
         # A text's name is only its place in a file.
         lines = (f"{self.contents[x]} {x.label!r} {'' if x.texts else x.name!r}{_judgements(x)}" for x in samples)
+        classes = self.layout.read_with.classes if self.layout.read_with else {}
         return Split(
             root=self.root,
             samples=samples,
             most_scored=most_scored,
-            digest=hash_parts(["\n".join(lines), str(most_scored)]),
+            digest=hash_parts(["\n".join(lines), str(most_scored), *map(str, classes.items())]),
+            classes=classes,
             files=self.files.get(samples[0], []),
             columns=self.layout.read_with.roles if self.layout.read_with else {},
             fingerprints=[" ".join(self.fingerprints(x)) for x in samples],
@@ -137,7 +140,7 @@ def _read_splits(
     columns = layout.read_with or Columns(config, labels)
     if idle := sorted(set(config.ignore) - columns.ignored):
         raise InputError(f"data.ignore lists {idle[0]}, and {root} has no such column, file or folder.")
-    listed, splits = len(splits), _without_fillers(merge_spellings(splits, labels))
+    listed, splits = len(splits), _without_fillers(merge_spellings(splits, labels), layout)
     if first_used and listed > len(splits) == 1:
         raise InputError(f"Only the train split of {root} has labels. To score that, give its own path.")
     compared, used = list(chain(*splits[:first_used])), list(chain(*splits[first_used:]))
@@ -165,7 +168,7 @@ def _by_marks(root: Path, splits: list[list[Sample]], columns: Columns) -> list[
     return [[sample for sample, mark in zip(splits[0], marks, strict=True) if mark in group] for group in groups]
 
 
-def _without_fillers(splits: list[list[Sample]]) -> list[list[Sample]]:
+def _without_fillers(splits: list[list[Sample]], layout: Layout) -> list[list[Sample]]:
     """Competitions keep their test labels secret, and put nothing or a filler such as -1 in their place."""
     trained, last = ({sample.label for sample in split} for split in (splits[0], splits[-1]))
     if trained == last == {"-1"}:
@@ -173,7 +176,8 @@ def _without_fillers(splits: list[list[Sample]]) -> list[list[Sample]]:
     has_fillers = (
         len(last) == 1 and len(trained) > 1 and None not in trained and (last == {"-1"} or not last <= trained)
     )
-    if has_fillers or (all(x.scores or x.truth for x in splits[0]) and not any(x.is_judged for x in splits[-1])):
+    is_labelled = (any if layout.may_have_nothing else all)(x.scores or x.truth for x in splits[0])
+    if has_fillers or (is_labelled and not any(x.is_judged for x in splits[-1])):
         first = splits.pop()[0].name
         instead = "the validation split" if len(splits) > 1 else "a part of the train split"
         log.warning("The split that begins with %s has no labels, so the report is on %s.", first, instead)

@@ -27,6 +27,7 @@ class _Found(NamedTuple):
     teacher: str
     student: str
     first_tokens: list[int]
+    pictures: list[str]
 
 
 class Divergences:
@@ -50,7 +51,8 @@ class Divergences:
                 row = batch.truth[place] if batch.truth else None
                 wanted, given = (shortened(self._task.in_words(rows, row)) for rows in (theirs, ours))
                 tokens = batch.inputs.tensors[IDS][place].tolist() if isinstance(self._reader, WindowReader) else []
-                heapq.heappush(self._largest, _Found(divergence, indices[place], wanted, given, tokens))
+                pictures = [x for rows in (theirs, ours) if (x := self._task.as_picture(rows, row))]
+                heapq.heappush(self._largest, _Found(divergence, indices[place], wanted, given, tokens, pictures))
                 if len(self._largest) > SHOWN:
                     heapq.heappop(self._largest)
 
@@ -82,7 +84,7 @@ class Divergences:
         elif isinstance(preprocessing, Tokenization):
             # A tagger's texts are the words of one sentence.
             details["text"] = shortened((" " if len(sample.texts) > 2 else " | ").join(sample.texts))
-        return both.model_copy(update=details)
+        return both.model_copy(update=details | {"pictures": found.pictures})
 
 
 def _rows_of_each(inputs: Inputs, rows: int) -> list[int]:

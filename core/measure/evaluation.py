@@ -173,7 +173,9 @@ class Judge:
         def compare(inputs: Inputs, wanted: torch.Tensor) -> torch.Tensor:
             rows = infer(model, inputs, self._feed).compute()
             # Only a head, whose outputs have labels, can take up a factor.
-            for scale in totals if inputs.mask is None and self._labels else [1.0]:
+            for scale in (
+                totals if inputs.mask is None and self._labels and not self._teacher.structure.scaling else [1.0]
+            ):
                 totals[scale] += float(task.divergence(scale * rows, wanted, 1.0)) * len(rows)
             counts.append(len(rows))
             return rows

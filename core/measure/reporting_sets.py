@@ -14,7 +14,7 @@ from slimgate.core.data.sources import index_for_scoring
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import open_reader
 
-_SHARED_KEYS = {"max_damaged", "max_rows", "report_samples", "report_windows", "workers"}
+_SHARED_KEYS = {"ignore_value", "max_damaged", "max_rows", "report_samples", "report_windows", "workers"}
 
 
 class NamedSplit(NamedTuple):

@@ -232,5 +232,7 @@ def _disagreements(actual: _Outputs, expected: _Outputs, divergences: list[float
             texts = {"teacher": teacher.text, "student": student.text, "text": "".join(sample.texts)}
             texts = {key: shortened(text) for key, text in (texts | {"label": "".join(sample.truth)}).items()}
             rank = student.is_endless and not teacher.is_endless, divergence
-            found.append((rank, Disagreement(sample=sample.name, divergence=divergence, **texts)))
+            found.append(
+                (rank, Disagreement.model_validate({"sample": sample.name, "divergence": divergence, **texts}))
+            )
     return [disagreement for _, disagreement in sorted(found, key=lambda pair: pair[0], reverse=True)[:SHOWN]]

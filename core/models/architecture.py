@@ -12,20 +12,32 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.record import Record
 from slimgate.core.models.graphs import module as graphs
-from slimgate.core.models.libraries import hugging_face, own_module, timm_zoo, torchvision_zoo
+from slimgate.core.models.libraries import (
+    hugging_face,
+    own_module,
+    smp,
+    timm_zoo,
+    torchvision_zoo,
+    ultralytics_checkpoints,
+)
 from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, USUAL_TASK
 from slimgate.core.structure.adapter import Adapter
+from slimgate.core.structure.dense.models import DenseHead, DenseModel
 from slimgate.core.structure.describe import describe
 from slimgate.core.structure.graph.recorder import Shape, Slot, as_slots
 from slimgate.core.structure.plain import make_plain, wake
+from slimgate.core.structure.scaling import Scaling
 from slimgate.core.structure.sites import Structure
+from slimgate.core.structure.sub_pixel import SubPixelConv
 
-Library = Literal["timm", "torchvision", "transformers", "python", "onnx"]
+Library = Literal["timm", "torchvision", "transformers", "python", "onnx", "smp", "ultralytics"]
 
 _BUILDERS: dict[Library, Callable[[str, dict[str, Any]], nn.Module]] = {
     "timm": timm_zoo.build,
     "torchvision": torchvision_zoo.build,
     "python": own_module.build,
+    "smp": smp.build,
+    "ultralytics": ultralytics_checkpoints.build,
 }
 
 
@@ -41,6 +53,11 @@ class Architecture(Record):
     # The inputs on which it is rewritten into plain layers. Without them, its weights are named as its code has them.
     plain_on: tuple[Slot, ...] = Field(default=(), exclude_if=lambda slots: not slots)
     compact: bool = Field(default=False, exclude_if=lambda compact: not compact)  # Whether its matrices are in bf16.
+    # Whether its transposed convolutions are rewritten into plain ones too.
+    sub_pixel: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
+    # How a detector or a segmenter writes its outputs, and how such a model or a module takes smaller images.
+    dense: DenseHead | None = Field(default=None, exclude_if=lambda dense: dense is None)
+    scaling: Scaling | None = Field(default=None, exclude_if=lambda scaling: scaling is None)
 
     @property
     def has_one_logit(self) -> bool:
@@ -50,6 +67,11 @@ class Architecture(Record):
     def is_graph(self) -> bool:
         """Whether the teacher is only an ONNX file. Its graph is among the weights."""
         return self.library == "onnx"
+
+    @property
+    def needs_trust(self) -> bool:
+        """Whether building it runs code that its description names. Ultralytics evaluates parts of its own."""
+        return self.library in ("python", "ultralytics")
 
     def build(self, seed: int = 0) -> nn.Module:
         model = self.finished(self.as_written(seed))
@@ -82,7 +104,11 @@ class Architecture(Record):
             except (AssertionError, TypeError, ValueError) as error:
                 raise InputError(f"{self.name} cannot be built with {self.args}: {error}") from error
         torchvision_zoo.drop_version_checks(model)
-        model = (model if self.keywords is None else Adapter(model, self.keywords)).eval()
+        if self.dense:
+            model = DenseModel(
+                model.get_submodule("model" if self.library == "transformers" else ""), self.dense, self.scaling
+            )
+        model = (model if self.keywords is None else Adapter(model, self.keywords, self.scaling)).eval()
         if self.plain_on:
             wake(model, self.plain_on, seed)
         for parameter in model.parameters():
@@ -91,7 +117,7 @@ class Architecture(Record):
 
     def finished(self, written: nn.Module) -> nn.Module:
         if self.plain_on:
-            make_plain(written, self.plain_on, self._gives_logits)
+            make_plain(written, self.plain_on, self._gives_logits, self.sub_pixel)
         return written
 
     def made_plain(self, written: nn.Module, shape: Shape, seed: int) -> "Architecture":
@@ -99,8 +125,9 @@ class Architecture(Record):
         if self.is_graph:
             return self
         slots = as_slots(shape)
-        changed = wake(written, slots, seed) | make_plain(written, slots, self._gives_logits)
-        return self.model_copy(update={"plain_on": slots}) if changed else self
+        changed = wake(written, slots, seed) | make_plain(written, slots, self._gives_logits, sub_pixel=True)
+        sub_pixel = any(isinstance(layer, SubPixelConv) for layer in written.modules())
+        return self.model_copy(update={"plain_on": slots, "sub_pixel": sub_pixel}) if changed else self
 
     @property
     def _gives_logits(self) -> bool:

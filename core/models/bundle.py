@@ -21,6 +21,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.data.photo_rules import PhotoRules
 from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.data.signature import ChannelScales, Signature
 from slimgate.core.data.tokens import Tokenization
@@ -80,7 +81,7 @@ class Origin(Record):
 
 class ModelSpec(Record):
     architecture: Architecture
-    preprocessing: Preprocessing | Tokenization | Signature | SequenceRules
+    preprocessing: Preprocessing | Tokenization | Signature | SequenceRules | PhotoRules
     labels: list[str]  # The names of its outputs, if they have any.
     plan: Plan = {}
     sparse: list[str] = []  # Layers whose zeros must stay.
@@ -115,6 +116,8 @@ class ModelSpec(Record):
         """The workload with its input size spelled out."""
         if isinstance(self.preprocessing, SequenceRules):
             return workload.model_copy(update={"lengths": "data"})
+        if isinstance(self.preprocessing, PhotoRules):
+            return workload.model_copy(update={"image_size": self.preprocessing.image_size})
         key = self.preprocessing.size_key
         return workload.model_copy(update={key: self.preprocessing.shape[-1]} if key else {})
 
@@ -253,7 +256,7 @@ class Bundle:
 
     def _small_input(self) -> SmallInput | None:
         form = self.spec.form
-        if not (self.onnx and form.image_size):
+        if not (self.onnx and form.image_size) or self.spec.architecture.scaling:
             return None
         tensor = next(node.output[0] for node in self.onnx.graph().graph.node if node.op_type == "Resize")
         return SmallInput(
@@ -309,7 +312,7 @@ class Bundle:
                 f"{folder} was made of a module that has no import path. Its model.onnx needs no code. "
                 "For the PyTorch model, give `load` an unpruned instance as the architecture."
             )
-        if architecture != stored.name and (architecture or stored.library == "python"):
+        if architecture != stored.name and (architecture or stored.needs_trust):
             raise InputError(
                 f"{folder} is built by {stored.name}. If you trust that, pass architecture={stored.name!r}, "
                 f"or --set model.architecture={stored.name} on the command line."

@@ -19,10 +19,11 @@ from torch import nn
 from slimgate.core.config.loops import LoopConfig
 from slimgate.core.config.recipe import Workload
 from slimgate.core.config.section import Auto, Count
+from slimgate.core.data.photo_rules import PhotoRules
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.graphs.module import macs_by_operator
 from slimgate.core.models.memory_needs import TRAINING_BYTES
-from slimgate.core.structure.layers import as_rows, is_grouped, on_outputs, weighted_layers
+from slimgate.core.structure.layers import Weighted, as_rows, is_grouped, on_outputs, weighted_layers
 from slimgate.core.structure.sites import Site, Span
 
 # The amount of work at full width, by the sites whose kept fractions scale it.
@@ -30,6 +31,7 @@ Amounts = dict[tuple[str, ...], float]
 _Value = TypeVar("_Value", int, float)
 
 USUAL_LENGTH = 128  # A text of so many tokens counts as one image.
+_USUAL_SIDE = 224
 _REQUEST_LENGTH = 3 * USUAL_LENGTH
 _USUAL_BATCH, _LARGEST_BATCH = 16, 32
 # Up to these, a sample or a timed call gets the usual amounts.
@@ -86,7 +88,7 @@ def _macs_of_other_layers(bundle: Bundle) -> int:
         macs.append((inputs[0] if layer.transposed else output).numel() * layer.weight[0].numel())
 
     layers = [
-        x for x in bundle.model.modules() if isinstance(x, nn.modules.conv._ConvNd) and not isinstance(x, nn.Conv2d)
+        x for x in bundle.model.modules() if isinstance(x, nn.modules.conv._ConvNd) and not isinstance(x, Weighted)
     ]
     with torch.no_grad(), ExitStack() as hooks:
         for layer in layers:
@@ -109,7 +111,7 @@ def _calls(bundle: Bundle) -> list[tuple[str, torch.Size]]:
     return calls
 
 
-def _work_of(layer: nn.Conv2d | nn.Linear, positions: int) -> dict[str, int]:
+def _work_of(layer: Weighted, positions: int) -> dict[str, int]:
     weight, grouped = layer.weight, is_grouped(layer)
     work = {"grouped_macs" if grouped else "macs": positions * weight.numel(), "weights": weight.numel()}
     read = {} if grouped else {"read": positions * weight[0].numel()}
@@ -151,7 +153,10 @@ class Effort:
         """`length` is None for images."""
         if device == "cuda":
             return GpuEffort.of(teacher, length or USUAL_LENGTH, factor)
-        macs = _macs(teacher) * (length / teacher.spec.preprocessing.shape[0] if length else 1)
+        rules = teacher.spec.preprocessing
+        macs = _macs(teacher) * (length / rules.shape[0] if length else 1)
+        if isinstance(rules, PhotoRules):  # A large photo counts as several images, though its parts are alike.
+            length = USUAL_LENGTH * max(1.0, math.sqrt(rules.height * rules.width) / _USUAL_SIDE)
         task, affordable = teacher.spec.task, _TRAINED_MACS / macs
         stretch = max(task.least_stretch, min(task.most_stretch, affordable))
         return cls(task.cpu_share * min(1.0, affordable), length or USUAL_LENGTH, factor, stretch)

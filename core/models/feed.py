@@ -73,7 +73,7 @@ class Feed:
         reader = self.task.teacher_reader(
             self.data.holdout, self._teacher, self._spec, self.device, Augmentation(), False
         )
-        chosen = reader.spread(most)
+        chosen = reader.spread(min(most, self.task.most_held_out() or most))
         turns = max(1, len(chosen) // max(most // self.effort.plenty, _LEAST_HELD_OUT))
         return reader, [reader.grouped(part) for part in reader.dealt(chosen, turns)]
 

@@ -18,7 +18,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Quality
 from slimgate.core.structure.compact import shared_copy
-from slimgate.core.structure.layers import replace_module, wide_head
+from slimgate.core.structure.layers import Convolution, replace_module, wide_head
 
 _LOGITS_AT_ONCE = 6 * 2**20
 
@@ -159,7 +159,7 @@ def folded_copy(bundle: Bundle, device: torch.device) -> nn.Module:
     layers = dict(model.named_modules())
     for conv_name, norm_name in bundle.structure.folds:
         conv, norm = layers.get(conv_name), layers.get(norm_name)
-        if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+        if isinstance(conv, Convolution) and isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d):
             replace_module(model, conv_name, fuse_conv_bn_eval(conv, norm))
             rest = nn.Sequential(norm.drop, norm.act) if isinstance(norm, BatchNormAct2d) else nn.Identity()
             replace_module(model, norm_name, rest)

@@ -83,6 +83,8 @@ class Disagreement(Record):
     label: str = ""
     text: str = ""  # Its start.
     thumbnail: str = ""  # A JPEG in base64.
+    # The same of the photo with the teacher's objects or mask on it, and with the student's.
+    pictures: list[str] = Field(default=[], exclude_if=lambda pictures: not pictures)
 
 
 class Evaluation(Record):

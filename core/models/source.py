@@ -21,7 +21,7 @@ from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.architecture import Architecture, Library
 from slimgate.core.models.graphs import reading
 from slimgate.core.models.graphs.listing import list_exported
-from slimgate.core.models.libraries import hugging_face, lora, timm_zoo
+from slimgate.core.models.libraries import hugging_face, lora, smp, timm_zoo, ultralytics_checkpoints
 from slimgate.core.models.libraries.by_name import bare_name, list_named
 from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, Listing, fetch, fetch_weights, read_json, weight_files
 from slimgate.core.models.libraries.sentence_transformers import is_embedder, named_pooling
@@ -143,6 +143,8 @@ def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
             "Give the Hub id or the saved folder of the model that it was made of."
         )
     if path.is_file():
+        if not config.architecture and ultralytics_checkpoints.is_checkpoint(path):
+            return "ultralytics", ultralytics_checkpoints.list_checkpoint(path)
         if not config.architecture:
             raise InputError(f"Name the architecture of {path}, as in --set model.architecture=resnet18.")
         library, listing = list_named(config.architecture, pretrained=False)
@@ -160,6 +162,8 @@ def _look_up(config: ModelConfig) -> tuple[Library, Listing]:
 def _saved(repository: str | Path, model: ModelConfig) -> tuple[Library, Listing]:
     pretrained, base, adapter = model.pretrained, repository, None
     if config := _own_config(repository):
+        if smp.CLASS_KEY in config:
+            return "smp", smp.list_saved(config, fetch_weights(repository) if pretrained else None)
         if "architecture" in config:
             return "timm", timm_zoo.list_saved(config, fetch_weights(repository) if pretrained else None)
     else:
@@ -204,6 +208,6 @@ def _own_config(repository: str | Path) -> dict[str, Any] | None:
         with suppress(InputError):
             fetch(repository, lora.CONFIG)
             return None
-    if "architecture" not in config and "model_type" not in config:
-        raise InputError(f"{path} is neither timm's configuration nor that of transformers.")
+    if config.keys().isdisjoint(("architecture", "model_type", smp.CLASS_KEY)):
+        raise InputError(f"{path} is neither timm's configuration nor that of transformers or of smp.")
     return config

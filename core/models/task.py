@@ -45,6 +45,7 @@ class Task(Layout, ABC):
     writes_text = False
     phases: tuple[str, ...] = ()  # Values of `workload.phase` that the report shows side by side.
     temperature, feature_weight = 2.0, 200.0  # What `auto` stands for in distillation.
+    has_exact_outputs = False  # Whether int8 must leave the last steps in float, as the outputs differ in their units.
     fills_index = False  # Whether its outputs are stored, and compared with those of later versions.
     pruning_price = 1.0  # How many times the usual damage it takes to double the speed by pruning.
     has_usual_divergence = True  # Whether a divergence stands for about the same loss of quality in all its models.
@@ -53,8 +54,9 @@ class Task(Layout, ABC):
     unlike_share = 0.0  # Of the batches, that are made-up text unlike the training text.
     # In divergence. Where a teacher gives all unlike texts nearly one answer, tiny errors are no collapse.
     least_variation = 0.1
-    # A student that starts so near its teacher is not distilled, where that is slow and changes no score.
-    harmless_divergence = 0.0
+    # A student that starts so near its teacher is not distilled on a CPU, whose few steps would gain nothing.
+    untrained_divergence = 0.0
+    refit_repeats = 1  # How many times each of `refit.rounds` runs on the cut that ships.
     cpu_share = 1.0  # Of the usual samples and steps.
     least_stretch = 1.0  # How many times the usual fine-tuning even a heavy model may get on a CPU.
     most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.
@@ -169,6 +171,18 @@ class Task(Layout, ABC):
     def in_words(self, rows: Rows, row: Row | None) -> str:
         """The answer that the rows of one input stand for. It is empty where that has no short form."""
         return ""
+
+    def as_picture(self, rows: Rows, row: Row | None) -> str:
+        """That answer drawn on its photo, as a JPEG in base64. It is empty for a task that draws none."""
+        return ""
+
+    def in_order_of(self, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """For comparing two outputs that may list the same things in another order."""
+        return actual
+
+    def most_held_out(self) -> int | None:
+        """For a task whose outputs are too large to keep for all held-out samples."""
+        return None
 
     def quality(self, batches: Iterable[tuple[Rows, Any]], labels: list[str]) -> Quality:
         return self.score(((rows, rows, truth) for rows, truth in batches), labels).student

@@ -14,7 +14,7 @@ from slimgate.core.models.architecture import Architecture, select_outputs
 from slimgate.core.models.checkpoints import State, read_checkpoint
 from slimgate.core.models.graphs.module import graph_in
 from slimgate.core.models.graphs.reading import read_graph
-from slimgate.core.models.libraries import hugging_face, torchvision_zoo
+from slimgate.core.models.libraries import hugging_face, torchvision_zoo, ultralytics_checkpoints
 from slimgate.core.models.source import TeacherSource
 
 
@@ -68,6 +68,8 @@ def _read(model: nn.Module, source: TeacherSource, path: Path) -> State:
             )
         except (AttributeError, EOFError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
             raise InputError(f"transformers cannot load {path}: {first_line(error)}") from error
+    if architecture.library == "ultralytics":
+        return ultralytics_checkpoints.read_weights(path)
     state, names = read_checkpoint(path), set(model.state_dict())
     if any(".lora_A" in key for key in state) and not any(".lora_A" in name for name in names):
         raise InputError(f"{path} holds an unmerged LoRA adapter. Merge it, or give the folder that PEFT has saved.")

@@ -15,7 +15,15 @@ from slimgate.core.models.inference import folded_copy
 from slimgate.core.precision.rounding import round_by_token, round_weight
 from slimgate.core.runtimes.grids import Format, Grid, in_parts
 from slimgate.core.runtimes.quantize import weight_levels
-from slimgate.core.structure.layers import Rebuilt, is_language_model, on_inputs, on_outputs, weighted_layers, wide_head
+from slimgate.core.structure.layers import (
+    Rebuilt,
+    Weighted,
+    is_language_model,
+    on_inputs,
+    on_outputs,
+    weighted_layers,
+    wide_head,
+)
 
 _BATCH = 4
 _LARGEST_ERROR = 1e6  # Stands for an overflow.
@@ -66,19 +74,19 @@ def measure_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> di
     return {name: total / (2 * rows) for name, total in damage.items()}
 
 
-def _rounded_layer(layer: nn.Conv2d | nn.Linear, precision: Precision) -> _Rounded:
+def _rounded_layer(layer: Weighted, precision: Precision) -> _Rounded:
     layer, in_half = copy.deepcopy(layer), precision == "fp16"
     layer.weight = nn.Parameter(layer.weight.half().float() if in_half else round_weight(layer.weight, weight_levels()))
 
     def run(x: torch.Tensor) -> torch.Tensor:
         x = x.half().float() if in_half else _round_activation(x)
         # Hooks see the channels of a feature map first, and a linear layer takes them last.
-        return layer(x.movedim(1, -1)).movedim(-1, 1) if x.ndim == 4 and isinstance(layer, nn.Linear) else layer(x)
+        return layer(x.movedim(1, -1)).movedim(-1, 1) if x.ndim >= 4 and isinstance(layer, nn.Linear) else layer(x)
 
     return run
 
 
-def _packed_layer(layer: nn.Conv2d | nn.Linear, precision: Precision) -> _Rounded:
+def _packed_layer(layer: Weighted, precision: Precision) -> _Rounded:
     form = Format(4) if precision == "w4" else Format(8, weight_levels())
     return partial(_product, [form.nearest(part.float()) for part in in_parts(layer.weight)], layer.bias)
 

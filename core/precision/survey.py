@@ -55,14 +55,12 @@ def survey_precisions(
     if not lower and wanted not in ("auto", "fp32"):
         raise InputError(f"This model has no {wanted} on this workload. Use another precision, or auto.")
 
-    bench, candidates, postponed = Bench(teacher, data, workload, config, full), [], []
-    if is_rebuilt := isinstance(teacher.model, Rebuilt):
+    bench, postponed = Bench(teacher, data, workload, config, full), []
+    if isinstance(teacher.model, Rebuilt):
         candidates = survey_rebuilt(teacher, bench, full, wanted, shortcuts or [])
-    for plan in () if is_rebuilt else lower:
-        if wanted == "auto" and plan.packs and plan.name != "w8":
-            postponed.append(plan)
-        else:
-            candidates += bench.measure_precision(plan)
+    else:
+        postponed = [plan for plan in lower if wanted == "auto" and plan.packs and plan.name != "w8"]
+        candidates = [found for plan in lower if plan not in postponed for found in bench.measure_precision(plan)]
     if lower and wanted != "auto" and not any(is_gain(candidate.speedup) for candidate in candidates):
         speedup = candidates[-1].speedup if candidates else bench.draft_speedup(lower[0])
         why = "overflows in this model" if is_gain(speedup) else f"runs at {speedup:.2f}×, which is no gain"
@@ -227,16 +225,17 @@ class Bench:
 
     def price_of_smaller_images(self) -> float:
         """What a doubling of speed costs a teacher that cannot be pruned. Without images, nothing can buy one."""
-        images = self._teacher.spec.preprocessing
-        if not isinstance(images, Preprocessing):
+        images, scaling = self._teacher.spec.preprocessing, self._teacher.structure.scaling
+        side = images.image_size if isinstance(images, Preprocessing) else scaling and scaling.side
+        if not side:
             return math.inf
-        size = round(_TRIED_SIDE * images.image_size)
+        size = round(_TRIED_SIDE * side)
         try:
             damage, _ = self.judge.distance(self._teacher.formed(Form(image_size=size)).working_copy(self.feed.device))
         except Exception as error:  # The model's own code may raise anything.
             log.info("The model does not run at %d px (%s).", size, first_line(error)[:120])
             return math.inf
-        return max(damage, _FREE_OF_COST) / math.log2((images.image_size / size) ** 2)
+        return max(damage, _FREE_OF_COST) / math.log2((side / size) ** 2)
 
     def draft_speedup(self, plan: PrecisionPlan) -> float:
         return self.time_draft(plan).speedup

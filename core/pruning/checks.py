@@ -109,7 +109,8 @@ def surgery_error(teacher: Bundle, plan: Plan) -> float:
     inputs = teacher.example(2, ragged=True)
     with gated(teacher.model, teacher.structure, hard_gates(teacher.structure, plan)):
         expected = inputs.real(teacher.model(*inputs))
-    return _relative_error(inputs.real(teacher.pruned(plan).model(*inputs)), expected)
+    actual = inputs.real(teacher.pruned(plan).model(*inputs))
+    return _relative_error(teacher.spec.task.in_order_of(actual, expected), expected)
 
 
 @torch.no_grad()

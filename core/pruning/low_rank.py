@@ -23,6 +23,8 @@ def factorable_layers(teacher: Bundle, multiple: int) -> list[str]:
         teacher.model(*teacher.example(2))
     known = {*structure.by_layer("consumers"), *structure.by_layer("producers")}
     known -= {*teacher.spec.architecture.heads, *tied_layers(teacher.model)}
+    if decoder := structure.query_decoder:
+        known = {name for name in known if not decoder.is_detached(name)}
     shapes = {name: as_matrix(layer).shape for name, layer in layers.items() if name in known and can_factor(layer)}
     return [
         name

@@ -43,7 +43,6 @@ _FEW_PAIRS = 12
 _FEWEST_PATCHES = 16
 # For the same KL, a smaller image loses from half to all of the accuracy that a cut does.
 _VIEW_WEIGHT = 0.7
-_OWN_VIEW = View(Form(), 0.0)
 
 
 @dataclass(frozen=True)
@@ -126,9 +125,13 @@ class Planner:
         3. The mixes with ranks and widths whose estimated damage is least. Only these need the importance.
         """
         aim = Landing(self._profile.budget(target), self._probes).aim
+        if "decoder" in self._kinds:
+            self._views.trim_decoder(
+                lambda form: _whole(self._cost_of(self._teacher.formed(form))), aim, bool(self._sizes)
+            )
         shrunk = self.shrink_image(target)
         tried = [shrunk] if shrunk else []
-        views = [_OWN_VIEW, *(self._views[size] for size in self._sizes_too_slow(aim))]
+        views = [self._views.own, *(self._views[size] for size in self._sizes_too_slow(aim))]
 
         if self._token_offers:
             merged = min(self._mixes(views, aim, [NOTHING], [NOTHING]), key=_damage, default=None)
@@ -188,7 +191,7 @@ class Planner:
 
     def _largest_inside(self, inside: int, outside: int | None, aim: float) -> View:
         """Between two rungs. Sizes that the strides do not divide are often worse, so the rung competes too."""
-        low, high, step = inside, outside or self._teacher.spec.preprocessing.shape[-1], self._views.finest_step
+        low, high, step = inside, outside or self._views.side, self._views.finest_step
         while (middle := (low + high) // (2 * step) * step) > low and self._views.takes(middle):
             low, high = (middle, high) if self._share(middle) <= aim else (low, middle)
         return min(self._views[inside], self._views[low], key=_damage)
@@ -205,8 +208,8 @@ class Planner:
 
     def _share(self, size: int | None) -> float:
         if size not in self._shares:
-            base = self._teacher.formed(Form(image_size=size))
-            timed = self._probes.enabled and size
+            base = self._teacher.formed(self._views.form_at(size))
+            timed = self._probes.enabled and base.spec.form
             self._shares[size] = (
                 1 / self._prober(base)({}, _FEW_PAIRS).speedup if timed else _whole(self._cost_of(base))
             )
@@ -312,6 +315,9 @@ class Planner:
         # The importance is shared with other targets, whose precisions may keep other layers in float.
         profile, spared = self._profile, self._profile.precision.float_layers
         components = {name: damage for name, damage in self._importance.components.items() if name not in spared}
+        if decoder := self._teacher.structure.query_decoder:
+            depth = self._views.own.form.decoder_layers
+            components = {name: damage for name, damage in components.items() if not decoder.is_idle(name, depth)}
         return [NOTHING, *trades.rank_offers(self._teacher, components, profile.cost, profile.pruning.multiple)]
 
     @cached_property

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from timm.layers import Conv2dSame, pad_same
@@ -24,6 +25,8 @@ from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import autocast, folded_copy, predict
 from slimgate.core.structure.compact import shared_copy
 from slimgate.core.structure.layers import (
+    Convolution,
+    Weighted,
     as_rows,
     is_language_model,
     on_inputs,
@@ -157,6 +160,8 @@ class _Fitter:
         self._generator = torch.Generator(feed.device).manual_seed(feed.seed)
         structure = student.structure
         consumers = structure.by_layer("consumers")
+        if decoder := structure.query_decoder:  # A cut picks other queries, whose rows no longer match the teacher's.
+            consumers = {name: spans for name, spans in consumers.items() if not decoder.has_picked_rows(name)}
         self._layers = {name: layer for name, layer in weighted_layers(self.model).items() if name in consumers}
         self._regressions = {name: _Regression(_matrix(layer)) for name, layer in self._layers.items()}
         branches = [site.branch for site in structure.sites if site.branch]
@@ -220,7 +225,7 @@ class _Fitter:
             {name: torch.cat(streams.pop(name)) for name in list(streams)},
         )
 
-    def _inverse_gain(self, branch: Branch, layer: nn.Conv2d | nn.Linear) -> torch.Tensor | float:
+    def _inverse_gain(self, branch: Branch, layer: Weighted) -> torch.Tensor | float:
         """Undoes the per-channel scale after the branch's last layer, except where that is nearly zero."""
         if branch.exit == branch.last and not branch.scale:
             return 1.0
@@ -232,7 +237,7 @@ class _Fitter:
         return gain / (gain.square() + _LEAST_GAIN**2 * gain.square().mean() + 1e-12)
 
 
-def _matrix(layer: nn.Conv2d | nn.Linear) -> torch.Tensor:
+def _matrix(layer: Weighted) -> torch.Tensor:
     columns = [layer.weight.flatten(1)] + ([] if layer.bias is None else [layer.bias[:, None]])
     return torch.cat(columns, 1).detach()
 
@@ -252,7 +257,8 @@ def refit_if_better(
     feed = Feed(data, teacher)
     judge, candidates = Judge(teacher, feed), {"cut": cut}
     if config.rounds and has_narrower_layers(cut):
-        candidates["refit"] = refit_layers(teacher, cut, feed, config, base)
+        repeated = config.model_copy(update={"rounds": config.rounds * feed.task.refit_repeats})
+        candidates["refit"] = refit_layers(teacher, cut, feed, repeated, base)
     scores = {
         name: judge.distance(
             folded_copy(candidate, feed.device) if is_language_model(cut.model) else candidate.working_copy(feed.device)
@@ -289,15 +295,17 @@ class RowSampler:
         chosen = self._chosen(rows.shape[1])[part]
         return rows[torch.arange(len(rows), device=rows.device)[:, None], chosen].flatten(0, 1)
 
-    def input_rows(self, layer: nn.Conv2d | nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    def input_rows(self, layer: Weighted, x: torch.Tensor) -> torch.Tensor:
         """What the layer multiplies with its weights at those positions, and a 1 for its bias."""
         if isinstance(layer, nn.Linear):
             rows = self.rows(x)
         else:
             windows = _windows(layer, x)
-            chosen = self._chosen(windows.shape[2] * windows.shape[3])
+            sides = windows.shape[2 : 2 + len(layer.kernel_size)]
+            places = torch.unravel_index(self._chosen(sides.numel()), sides)
             image = torch.arange(self._samples, device=x.device)[:, None]
-            rows = windows[image, :, chosen // windows.shape[3], chosen % windows.shape[3]].flatten(0, 1).flatten(1)
+            index: Any = (image, slice(None), *places)
+            rows = windows[index].flatten(0, 1).flatten(1)
         return rows if layer.bias is None else functional.pad(rows, (0, 1), value=1.0)
 
     def _chosen(self, positions: int) -> torch.Tensor:
@@ -307,8 +315,8 @@ class RowSampler:
         return self._positions[positions]
 
 
-def _windows(layer: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
-    """A view of the input as (image, channel, row, column, kernel row, kernel column)."""
+def _windows(layer: Convolution, x: torch.Tensor) -> torch.Tensor:
+    """A view of the input as (image, channel, row, column, kernel row, kernel column), and alike for a volume."""
     windows, padding = x, layer._reversed_padding_repeated_twice
     if isinstance(layer, Conv2dSame):
         windows = pad_same(x, list(layer.kernel_size), list(layer.stride), list(layer.dilation))

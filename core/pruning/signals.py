@@ -42,7 +42,7 @@ def signals(
         return outputs[name].clone()  # The next operation may work in place.
 
     def projection(logits: torch.Tensor, _: slice) -> dict[str, torch.Tensor]:
-        return {label: (logits * feed.task.direction(logits, 1.0, generator)).sum(1).mean()}
+        return {label: (logits * feed.task.direction(logits, 1.0, generator)).flatten(1).sum(1).mean()}
 
     for batch in track(feed.whole_inputs(label, samples), label):
         with (

@@ -1,9 +1,12 @@
-"""The teacher on smaller images: what each size saves, and what it loses."""
+"""The teacher on smaller images, and with a smaller decoder: what each size saves, and what it loses."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
+
+from slimgate.core.base.errors import first_line
 from slimgate.core.base.progress import log
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.measure.evaluation import Judge
@@ -13,6 +16,9 @@ from slimgate.core.structure.form import Form
 
 _RUNGS = 14  # In the teacher's size, which makes steps of 16 px at 224.
 _SMALLEST_SHARE, _SMALLEST_SIDE = 0.4, 16
+_PRICED_SIDE = 0.85  # Of the teacher's. The damage at this size is what a smaller decoder has to beat,
+_USUAL_PRICE = 0.15  # or else this, in divergence for each factor of e in speed.
+_QUERY_SHARES = (2 / 3, 1 / 3, 1 / 6)
 _CLOSER = 0.875  # A closer crop keeps objects nearer to the size that the teacher knows.
 
 
@@ -28,25 +34,60 @@ class Views:
     def __init__(self, teacher: Bundle, feed: Feed, judge: Judge) -> None:
         self._teacher, self._feed, self._judge = teacher, feed, judge
         images, patches = teacher.spec.preprocessing, teacher.structure.patches
-        self._side = images.image_size if isinstance(images, Preprocessing) else 1  # Which has no smaller size.
+        self.side = images.image_size if isinstance(images, Preprocessing) else 1  # Which has no smaller size.
         self.finest_step = patches.size if patches else 2
-        self._step = patches.size if patches else 2 ** max(1, round(math.log2(self._side / _RUNGS)))
-        self._judged: dict[int, View] = {}
+        self._step = patches.size if patches else 2 ** max(1, round(math.log2(self.side / _RUNGS)))
         self._crops = [1.0, _CLOSER]  # As shares of the side.
+        if scaling := teacher.structure.scaling:  # A crop would lose the objects at the edge.
+            self.side, self.finest_step, self._step, self._crops = scaling.side, scaling.step, scaling.step, [1.0]
+        self._judged: dict[int, View] = {}
+        self.own = View(Form(), 0.0)  # At the teacher's size.
+
+    def form_at(self, size: int | None) -> Form:
+        return self.own.form.model_copy(update={"image_size": size})
+
+    def trim_decoder(self, share_of: Callable[[Form], float], aim: float, may_shrink: bool) -> None:
+        """Drop a detector's last decoder layers and queries, as long as that saves time more cheaply than images do.
+
+        `share_of` gives the latency of a form, as `aim` is given. All later views have the trimmed decoder.
+        """
+        if not (decoder := self._teacher.structure.query_decoder):
+            return
+
+        def price(view: View) -> float:
+            saving = math.log(share_of(self.own.form) / share_of(view.form))
+            return (view.damage - self.own.damage) / saving if saving > 0 else math.inf
+
+        ladder = self.ladder() if may_shrink else ()
+        smaller = next((size for size in ladder if size <= _PRICED_SIDE * self.side), None)
+        highest = price(self._judge_view(self.form_at(smaller))) if smaller else _USUAL_PRICE
+        fewer_queries = [round(share * decoder.queries) for share in _QUERY_SHARES if share * decoder.queries >= 1]
+        for key, counts in (("queries", fewer_queries), ("decoder_layers", range(decoder.depth - 1, 0, -1))):
+            for count in counts:
+                form = self.own.form.model_copy(update={key: count})
+                if share_of(self.own.form) <= aim or not self._runs(form):
+                    break
+                if price(view := self._judge_view(form)) > highest:
+                    break
+                self.own = view
 
     def ladder(self) -> Iterator[int]:
         """Falling sizes. It ends before the first that the model cannot take."""
-        smallest = max(_SMALLEST_SIDE, int(_SMALLEST_SHARE * self._side))
-        for size in range((self._side - 1) // self._step * self._step, smallest - 1, -self._step):
+        smallest = max(_SMALLEST_SIDE, int(_SMALLEST_SHARE * self.side))
+        for size in range((self.side - 1) // self._step * self._step, smallest - 1, -self._step):
             if size not in self._judged and not self.takes(size):
                 return
             yield size
 
     def takes(self, size: int) -> bool:
+        return self._runs(self.form_at(size))
+
+    @torch.no_grad()
+    def _runs(self, form: Form) -> bool:
         try:
-            self._teacher.formed(Form(image_size=size)).model(*self._teacher.example(1))
+            self._teacher.formed(form).model(*self._teacher.example(1))
         except Exception as error:  # The model's own code may raise anything.
-            log.info("The model does not run at %d px (%s).", size, str(error).partition("\n")[0][:120])
+            log.info("The model does not run with %s (%s).", form, first_line(error)[:120])
             return False
         return True
 
@@ -65,8 +106,8 @@ class Views:
         return [share for share in self._crops if share == 1 or self._form(size, share).crop] or [1.0]
 
     def _form(self, size: int, share: float) -> Form:
-        crop = max(size, 2 * round(share * self._side / 2))
-        return Form(crop=crop if share < 1 and crop < self._side else None, image_size=size)
+        crop = max(size, 2 * round(share * self.side / 2))
+        return self.form_at(size).model_copy(update={"crop": crop if share < 1 and crop < self.side else None})
 
     def _judge_view(self, form: Form) -> View:
         damage, _ = self._judge.distance(self._teacher.formed(form).working_copy(self._feed.device))

@@ -17,7 +17,7 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.reference import generation, graphs, images, modules, sequences, texts, within_texts
+from slimgate.core.reference import generation, graphs, images, modules, photos, sequences, texts, within_texts
 from slimgate.core.reference.comparison import Comparison, Subject
 from slimgate.core.reference.differences import Difference
 
@@ -28,6 +28,8 @@ _COMPARISONS: dict[str, type[Comparison]] = {
     "image-multi-label": images.Images,
     "image-regression": images.Images,
     "image-embedding": images.Images,
+    "object-detection": photos.Photos,
+    "semantic-segmentation": photos.Photos,
     "text-classification": texts.LabelledTexts,
     "text-multi-label": texts.LabelledTexts,
     "text-regression": texts.LabelledTexts,

@@ -35,6 +35,17 @@ _LOOKED_AT = 32  # Images, among which the smallest and the largest are found.
 _SAVED_BY_TIMM = {"num_classes", "num_features", "pretrained_cfg"}  # A config.json that was written by hand lacks some.
 
 
+def photo_requests(split: Split) -> Iterator[tuple[str, Request]]:
+    sizes = {}
+    for sample in split.samples[:: len(split.samples) // _LOOKED_AT + 1]:
+        size = Image.open(io.BytesIO(read_image_file(split.root, sample.name))).size
+        # A library would resize all of a long strip, which can take gigabytes.
+        if max(size) <= pixels.LONGEST_STRIP * min(size):
+            sizes[sample.name] = size[0] * size[1]
+    for name in by_size(list(sizes), sizes.__getitem__):
+        yield name, {"image": read_image_file(split.root, name)}
+
+
 class Images(Comparison):
     """The pixels are compared first. Then the library's model takes slimgate's, whose rounding it would amplify."""
 
@@ -49,14 +60,7 @@ class Images(Comparison):
         self._pipeline: Any = None
 
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
-        sizes = {}
-        for sample in split.samples[:: len(split.samples) // _LOOKED_AT + 1]:
-            size = Image.open(io.BytesIO(read_image_file(split.root, sample.name))).size
-            # A library would resize all of a long strip, which can take gigabytes.
-            if max(size) <= pixels.LONGEST_STRIP * min(size):
-                sizes[sample.name] = size[0] * size[1]
-        for name in by_size(list(sizes), sizes.__getitem__):
-            yield name, {"image": read_image_file(split.root, name)}
+        return photo_requests(split)
 
     def load_library(self) -> str:
         library = self.source.architecture.library

@@ -9,6 +9,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import PromotionConfig, Target, Workload
 from slimgate.core.config.section import Count
 from slimgate.core.data.dataset import Split
+from slimgate.core.data.photo_rules import PhotoRules
 from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.timer import time_against
 from slimgate.core.measure.written_texts import compare_texts
@@ -81,9 +82,15 @@ def why_incomparable(champion: ModelSpec, served_on: Workload, challenger: Model
         )
     if served_on != workload:
         return f"is for another workload ({served_on})"
-    if dict(champion.preprocessing) | _LENGTHS != dict(challenger.preprocessing) | _LENGTHS:
+    if _for_callers(champion) != _for_callers(challenger):
         return "has other preprocessing or another tokenizer"
     return None
+
+
+def _for_callers(spec: ModelSpec) -> dict[str, object]:
+    """The preprocessing, without what only says which requests were typical of its data."""
+    has_typical_frame = isinstance(spec.preprocessing, PhotoRules) and spec.preprocessing.size_varies
+    return dict(spec.preprocessing) | _LENGTHS | ({"height": None, "width": None} if has_typical_frame else {})
 
 
 def hold_contest(

@@ -1,5 +1,6 @@
 """A report in sentences: what was done, and what to do next."""
 
+from slimgate.core.data.photo_rules import PhotoRules
 from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.reports.report import Report
@@ -23,6 +24,10 @@ def what_was_done(report: Report) -> str:
     form, means = report.form, []
     if form.image_size:
         means.append(f"shrank the images to {form.image_size} px")
+    if form.decoder_layers:
+        means.append(f"stopped the decoder after layer {form.decoder_layers}")
+    if form.queries:
+        means.append(f"kept {form.queries} of its queries")
     if form.tokens:
         means.append("merged similar tokens")
     if form.ranks:
@@ -47,8 +52,10 @@ def what_was_done(report: Report) -> str:
 
 
 def describe_requests(shipped: Bundle) -> str | None:
-    """What the figures of a model that writes text are for."""
+    """What the figures are for, where requests differ in size."""
     rules = shipped.spec.preprocessing
+    if isinstance(rules, PhotoRules) and rules.size_varies:
+        return f"a typical photo was timed, at {rules.width} by {rules.height} px; other shapes take time by their area"
     if not isinstance(rules, SequenceRules):
         return None
     parts = [f"whole requests were timed, of {rules.lengths_in_words()}"]

@@ -58,6 +58,7 @@ _SCORING_KEYS = (
         f"data.{name}"
         for name in ("path", "max_damaged", "text_column", "pair_column", "label_column", "report_windows", "workers")
     ),
+    "data.ignore_value",
     *(
         "data.args",
         "data.report_samples",
@@ -141,7 +142,7 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     recipe = _recipe(folder, {"workload"}, settings, _SCORING_KEYS)
     stored: Stored | Bundle = Stored.open(folder)
     runtime, spec, trusted = recipe.workload.runtime, stored.spec, recipe.model.architecture
-    if find_runtime(runtime).runs_module and spec.architecture.library == "python" and not trusted:
+    if find_runtime(runtime).runs_module and spec.architecture.needs_trust and not trusted:
         log.warning("The ONNX file is scored. For %s, allow the module's import with model.architecture.", runtime)
         runtime = "onnxruntime"
     elif find_runtime(runtime).runs_module:

@@ -190,10 +190,11 @@ def kd_finetune(
     if data.shortcuts_only:
         return pruned, Journal(summary={"steps": 0})
     feed = Feed(data, teacher)
-    harmless = max(feed.task.harmless_divergence, NEGLIGIBLE if pruned.spec.form else 0)
-    if harmless and config.has_automatic_length and not pruned.is_whole:
+    near_enough = feed.task.untrained_divergence if feed.device.type == "cpu" else 0.0
+    near_enough = max(near_enough, NEGLIGIBLE if pruned.spec.form else 0.0)
+    if near_enough and config.has_automatic_length and not pruned.is_whole:
         start = Judge(teacher, feed)(pruned.working_copy(feed.device))
-        if start.kl < harmless:
+        if start.kl < near_enough:
             log.info("The student is only %.4f from the teacher in KL, so it is not trained.", start.kl)
             return pruned, Journal(summary={"steps": 0, **start.holdout_figures()})
     kind = ShardedDistillation if is_sharded(pruned, feed, config) else distill.Distillation

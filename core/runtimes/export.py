@@ -129,9 +129,8 @@ def check_parity(exported: Bundle, inputs: Inputs) -> None:
     with torch.no_grad():
         expected = inputs.real(exported.model(*inputs))
     logits = exported.spec.task.replay(runs, inputs)
-    errors = (inputs.real(torch.from_numpy(logits)).reshape(expected.shape) - expected).abs().amax(
-        1
-    ) / expected.abs().max().clamp_min(1)
+    actual = exported.spec.task.in_order_of(inputs.real(torch.from_numpy(logits)).reshape(expected.shape), expected)
+    errors = (actual - expected).abs().amax(1) / expected.abs().max().clamp_min(1)
     # Where two tokens tie, rounding decides which of them merges, and one sample may differ.
     error = errors.median() if exported.spec.form.tokens else errors.max()
     if not error <= _TOLERANCE:

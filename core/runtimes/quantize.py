@@ -32,7 +32,7 @@ from slimgate.core.runtimes.scopes import scope_of, scopes
 from slimgate.core.runtimes.tables import round_tables
 from slimgate.core.runtimes.tuning import USUAL, Tuning
 from slimgate.core.structure.form import FileShortcuts
-from slimgate.core.structure.layers import tied_layers, weighted_layers
+from slimgate.core.structure.layers import Weighted, tied_layers, weighted_layers
 
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
 # Its explicit quantization takes signed values around zero, biases in float, and a pair of nodes on each weight.
@@ -105,7 +105,7 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
     return _converted(exported, plan, calibration)
 
 
-def layers_to_round(bundle: Bundle, plan: PrecisionPlan) -> dict[str, nn.Conv2d | nn.Linear]:
+def layers_to_round(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Weighted]:
     """Those whose weights can be prepared for int8 one by one."""
     work, whole = work_by_layer(bundle), bundle.structure.int8 == "static"
     names = work.keys() - {*plan.float_layers, *tied_layers(bundle.model)}
@@ -159,7 +159,8 @@ def _converted(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inpu
         if plan.name == "fp16":
             content = OnnxFile.of(to_half(model, excluded))
         else:
-            whole, has_any_units = exported.structure.int8 == "static", bool(exported.spec.spread)
+            whole = exported.structure.int8 == "static"
+            has_any_units = bool(exported.spec.spread) or exported.spec.task.has_exact_outputs
             content = _quantize(model, plan, excluded, calibration, whole, has_any_units)
     return replace(exported, onnx=content, precision=plan.name)
 

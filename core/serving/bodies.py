@@ -11,7 +11,8 @@ import numpy as np
 from slimgate.core.serving.requests import BadRequest, Request
 
 JSON, CSV = "application/json", "text/csv"
-IN_JSON = ("max_new_tokens", "messages", "timestamps", "words")  # Where all fields are text, these are spelled in JSON.
+# Where all fields are text, these are spelled in JSON.
+IN_JSON = ("max_new_tokens", "messages", "threshold", "timestamps", "words")
 _KEYS = ("inputs", "instances", "dataframe_records", "dataframe_split")
 _LARGEST_CELL = 2**31 - 1  # A cell may hold an image in base64.
 

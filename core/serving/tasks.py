@@ -8,6 +8,7 @@ from pathlib import Path
 from slimgate.core.serving import whole_samples as whole
 from slimgate.core.serving.generation import Generator
 from slimgate.core.serving.graphs import Graphs
+from slimgate.core.serving.photos import Detector, Segmenter
 from slimgate.core.serving.sequences import Rewriter, Transcriber
 from slimgate.core.serving.served import Served
 from slimgate.core.serving.within_texts import Answerer, Tagger
@@ -17,6 +18,8 @@ _SERVED: dict[str, Callable[..., Served]] = {
     "image-multi-label": partial(whole.Images, whole.several_labels),
     "image-regression": partial(whole.Images, whole.numbers),
     "image-embedding": partial(whole.Images, whole.vector),
+    "object-detection": Detector,
+    "semantic-segmentation": Segmenter,
     "text-classification": partial(whole.Texts, whole.one_class),
     "text-multi-label": partial(whole.Texts, whole.several_labels),
     "text-regression": partial(whole.Texts, whole.numbers),

@@ -77,12 +77,15 @@ class Images(OneRow):
             raise BadRequest(f"image cannot be read, as {error}") from error
 
     def check_tensors(self, tensors: Mapping[str, np.ndarray]) -> None:
-        channels = zip(self.rules["mean"], self.rules["std"], strict=True)
-        largest = max(max(abs(mean), abs(1 - mean)) / std for mean, std in channels)
-        if (found := np.abs(tensors["images"]).max(initial=0)) > _FAR_OUTSIDE * largest:
-            raise BadRequest(
-                f"images reaches {found:.0f}, and normalised pixels stay within {largest:.1f}. Send files as image."
-            )
+        check_normalised(tensors["images"], self.rules)
+
+
+def check_normalised(images: np.ndarray, rules: Mapping[str, Any]) -> None:
+    largest = max(max(abs(mean), abs(1 - mean)) / std for mean, std in zip(rules["mean"], rules["std"], strict=True))
+    if (found := np.abs(images).max(initial=0)) > _FAR_OUTSIDE * largest:
+        raise BadRequest(
+            f"images reaches {found:.0f}, and normalised pixels stay within {largest:.1f}. Send files as image."
+        )
 
 
 class Texts(OneRow):

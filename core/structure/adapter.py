@@ -7,15 +7,16 @@ import torch
 from torch import nn
 
 from slimgate.core.structure.layers import SignalConv, replace_module
+from slimgate.core.structure.scaling import Scaling
 
 
 class Adapter(nn.Module):
     apart: list[tuple[int, ...]] | None = None  # The shape of each output, for the file, which does not join them.
 
-    def __init__(self, model: nn.Module, keywords: list[str]) -> None:
+    def __init__(self, model: nn.Module, keywords: list[str], scaling: Scaling | None = None) -> None:
         """Without `keywords`, the inputs are passed by position."""
         super().__init__()
-        self.model, self.keywords = model.float(), keywords
+        self.model, self.keywords, self.scaling = model.float(), keywords, scaling
         self.adapt_convolutions()
 
     def adapt_convolutions(self) -> None:

@@ -10,6 +10,8 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import FAMILIES, load_plugin
 from slimgate.core.structure.adapter import Adapter
+from slimgate.core.structure.dense.models import DenseModel
+from slimgate.core.structure.dense.query_decoder import QueryDecoder
 from slimgate.core.structure.families.bert import describe_bert, describe_deberta, describe_distilbert, describe_mpnet
 from slimgate.core.structure.families.decoders import LIKE_LLAMA, gpt2_sublayers, llama_sublayers, stock_heads
 from slimgate.core.structure.families.encoders import describe_modernbert, describe_tower
@@ -60,6 +62,15 @@ def describe(model: nn.Module, shape: Shape) -> Structure:
     """The sites of an unpruned model that takes inputs of this shape."""
     if isinstance(model, EncoderDecoder | CtcEncoder):
         return model.describe(shape)
+    if isinstance(model, Adapter):
+        return replace(describe_traced(model, shape), scaling=model.scaling)
+    if isinstance(model, DenseModel):
+        structure, decoder = describe_traced(model, shape), QueryDecoder.find(model)
+        if decoder:
+            detached = (site.name for site in structure.sites if decoder.is_detached(site.name))
+            structure = structure.leaving(dict.fromkeys(detached, "it picks or moves the queries, with no gradient"))
+        taps = tuple(tap for tap in structure.taps if not (decoder and decoder.is_unsteady(tap)))
+        return replace(structure, taps=taps, scaling=model.scaling, query_decoder=decoder)
     family = find_family(model)
     structure = (family(model) if family else None) or describe_traced(model, shape)
     return (

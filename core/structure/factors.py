@@ -6,9 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from slimgate.core.structure.layers import as_rows
-
-Layer = nn.Conv2d | nn.Linear
+from slimgate.core.structure.layers import Weighted, as_rows
 
 
 class Basis(NamedTuple):
@@ -25,13 +23,13 @@ def can_factor(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear
 
 
-def as_matrix(layer: Layer) -> torch.Tensor:
+def as_matrix(layer: Weighted) -> torch.Tensor:
     """As (output channel × kernel column, input channel × kernel row)."""
     weight = layer.weight.detach()
     return weight if weight.ndim == 2 else weight.permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
 
 
-def factor(layer: Layer, rank: int, basis: Basis | None) -> nn.Sequential:
+def factor(layer: nn.Conv2d | nn.Linear, rank: int, basis: Basis | None) -> nn.Sequential:
     """Without a basis the weights are zero, and wait to be loaded."""
     matrix = as_matrix(layer)
     first = basis.analyse[:rank].to(matrix) if basis else matrix.new_zeros(rank, matrix.shape[1])

@@ -12,8 +12,10 @@ from torch import nn
 from torch.nn import functional
 
 from slimgate.core.base.record import Record
+from slimgate.core.structure.dense.models import DenseModel
 from slimgate.core.structure.factors import Basis, factor
 from slimgate.core.structure.layers import replace_module
+from slimgate.core.structure.scaling import Rescaling
 from slimgate.core.structure.sites import Branch, Patches, Site, Span, Structure
 from slimgate.core.structure.tokens import MergingBlock
 
@@ -25,13 +27,18 @@ class Form(Record):
     image_size: PositiveInt | None = None  # are resized to so many.
     tokens: dict[str, NonNegativeInt] = {}  # The patch tokens that leave each block, from the first that merges.
     ranks: dict[str, PositiveInt] = {}  # Of the factored layers, before the plan cuts their sites.
+    # Of a detector's decoder.
+    decoder_layers: PositiveInt | None = Field(default=None, exclude_if=lambda layers: layers is None)
+    queries: PositiveInt | None = Field(default=None, exclude_if=lambda queries: queries is None)
 
     def __bool__(self) -> bool:
-        return bool(self.image_size or self.tokens or self.ranks)
+        return bool(self.image_size or self.tokens or self.ranks or self.decoder_layers or self.queries)
 
     def __str__(self) -> str:
         parts = {
             f"{self.image_size} px": self.image_size,
+            f"a decoder of depth {self.decoder_layers}": self.decoder_layers,
+            f"{self.queries} queries": self.queries,
             "merged tokens": self.tokens,
             f"{len(self.ranks)} factored layer{'s' * (len(self.ranks) > 1)}": self.ranks,
         }
@@ -39,8 +46,10 @@ class Form(Record):
 
     @property
     def view(self) -> "Form":
-        """Its resolution alone."""
-        return Form(crop=self.crop, image_size=self.image_size)
+        """Its resolution and its decoder, which change none of the teacher's layers."""
+        return Form(
+            crop=self.crop, image_size=self.image_size, decoder_layers=self.decoder_layers, queries=self.queries
+        )
 
 
 class FileShortcuts(Record):
@@ -70,7 +79,13 @@ def rank_site(layer: str) -> str:
 def apply_form(model: nn.Module, structure: Structure, form: Form, bases: Mapping[str, Basis]) -> nn.Module:
     """A copy of the unpruned `model` in that form. It takes the same input."""
     formed, patches = copy.deepcopy(model), structure.patches
-    if form.image_size:
+    if structure.query_decoder:
+        structure.query_decoder.trim(formed, form.decoder_layers, form.queries)
+    if form.image_size and isinstance(formed, DenseModel):
+        formed.size = form.image_size
+    elif form.image_size and structure.scaling:
+        Rescaling(structure.scaling, form.image_size).attach(formed.get_submodule("model"))
+    elif form.image_size:
         formed.register_forward_pre_hook(_Shrink(form.crop, form.image_size), with_kwargs=True)
         if patches:
             _resample_positions(formed, patches, form.image_size)
@@ -112,10 +127,29 @@ def _resample_positions(model: nn.Module, patches: Patches, size: int) -> None:
     setattr(model.get_submodule(owner), attribute, (size, size))
 
 
+def _with_decoder_depth(structure: Structure, depth: int) -> Structure:
+    """Without all that lies in the layers which no longer run."""
+    decoder = structure.query_decoder
+    assert decoder is not None
+
+    def running(spans: tuple[Span, ...]) -> tuple[Span, ...]:
+        return tuple(span for span in spans if not decoder.is_idle(span.layer, depth))
+
+    sites = [
+        replace(site, producers=running(site.producers), consumers=running(site.consumers), norms=running(site.norms))
+        for site in structure.sites
+        if not decoder.is_idle(site.name, depth)
+    ]
+    resizes = tuple(resize for resize in structure.resizes if not decoder.is_idle(resize.module, depth))
+    return replace(structure, sites=tuple(site for site in sites if site.consumers or site.branch), resizes=resizes)
+
+
 def formed_structure(structure: Structure, form: Form) -> Structure:
     """A factored layer reads with its first half and writes with its second. Between them lies a new site."""
     if not form:
         return structure
+    if form.decoder_layers:
+        structure = _with_decoder_depth(structure, form.decoder_layers)
 
     def half(layer: Any, which: int) -> Any:
         return f"{layer}.{which}" if layer in form.ranks else layer

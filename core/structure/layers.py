@@ -14,6 +14,8 @@ from torchvision.models import convnext
 
 # Hooks get the module's name and a tensor. A returned tensor replaces it.
 Hook = Callable[[str, torch.Tensor], torch.Tensor | None]
+Convolution = nn.Conv2d | nn.Conv3d
+Weighted = Convolution | nn.Linear
 
 
 class SignalConv(nn.Conv2d):
@@ -40,8 +42,8 @@ def _convolution(kind: Any, like: Any, geometry: tuple[Any, ...], weight: torch.
     return layer.train(like.training)
 
 
-def weighted_layers(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
+def weighted_layers(model: nn.Module) -> dict[str, Weighted]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Weighted)}
 
 
 def tied_layers(model: nn.Module) -> set[str]:
@@ -63,7 +65,7 @@ def has_batchnorm(model: nn.Module) -> bool:
 
 
 def is_grouped(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Conv2d) and layer.groups > 1
+    return isinstance(layer, Convolution) and layer.groups > 1
 
 
 def crashes_channels_last(layer: nn.Module) -> bool:
@@ -83,8 +85,8 @@ def takes_channels_last(layer: nn.Module) -> bool:
 
 
 def channel_axis(activation: torch.Tensor) -> int:
-    """Hooks see feature maps as (batch, channel, row, column). Tokens and vectors have channels last."""
-    return 1 if activation.ndim == 4 else -1
+    """Hooks see feature maps and volumes with their channels first. Tokens and vectors have channels last."""
+    return 1 if activation.ndim >= 4 else -1
 
 
 def as_rows(activation: torch.Tensor) -> torch.Tensor:
@@ -94,7 +96,7 @@ def as_rows(activation: torch.Tensor) -> torch.Tensor:
 
 
 def channel_range(activation: torch.Tensor, channels: slice) -> torch.Tensor:
-    return activation[:, channels] if activation.ndim == 4 else activation[..., channels]
+    return activation[:, channels] if activation.ndim >= 4 else activation[..., channels]
 
 
 class Wrapper(nn.Module):
@@ -157,7 +159,7 @@ def call_channels_first(hook: Hook, name: str, layer: nn.Module, x: torch.Tensor
     if isinstance(layer, SignalConv) and x.ndim == 3:
         changed = hook(name, x.unsqueeze(2))
         return None if changed is None else changed.squeeze(2)
-    if x.ndim != 4 or not takes_channels_last(layer):
+    if x.ndim < 4 or not takes_channels_last(layer):
         return hook(name, x)
     changed = hook(name, x.movedim(-1, 1))
     return None if changed is None else changed.movedim(1, -1)

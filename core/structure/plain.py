@@ -19,6 +19,7 @@ from slimgate.core.structure.attention import PlainAttention, TurnedDecoderLayer
 from slimgate.core.structure.graph.recorder import Graph, Node, Slot, trace
 from slimgate.core.structure.layers import replace_module
 from slimgate.core.structure.resizing import KeptBatch, run_within
+from slimgate.core.structure.sub_pixel import SubPixelConv
 
 _TURNED: dict[type, type] = {
     nn.TransformerEncoderLayer: TurnedEncoderLayer,
@@ -42,8 +43,8 @@ def wake(model: nn.Module, inputs: tuple[Slot, ...], seed: int) -> bool:
 
 
 @torch.no_grad()
-def make_plain(model: nn.Module, inputs: tuple[Slot, ...], picks_logits: bool) -> bool:
-    """Says whether anything has changed."""
+def make_plain(model: nn.Module, inputs: tuple[Slot, ...], picks_logits: bool, sub_pixel: bool) -> bool:
+    """Says whether anything has changed. With `sub_pixel`, transposed convolutions are rewritten too."""
     changed = [_settle_weights(layer) for layer in list(model.modules())]
     for name, layer in list(model.named_modules()):
         if type(layer) is nn.MultiheadAttention and layer.bias_k is None and not layer.add_zero_attn:
@@ -52,7 +53,10 @@ def make_plain(model: nn.Module, inputs: tuple[Slot, ...], picks_logits: bool) -
     _leave_fused_paths(model)
     graph = trace(model.eval(), inputs)
     for name, call in {call.module: call for call in graph.calls[:-1]}.items():
-        if call.input and call.output and (plain := _plain_layer(model.get_submodule(name), call.input, call.output)):
+        if not (call.input and call.output):
+            continue
+        layer = model.get_submodule(name)
+        if plain := (sub_pixel and SubPixelConv.of(layer)) or _plain_layer(layer, call.input, call.output):
             replace_module(model, name, plain.eval())
             changed.append(True)
     if any(node.op == "squeeze" and not (node.args[1:] or node.kwargs) for node in graph.nodes):

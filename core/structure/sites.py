@@ -8,7 +8,9 @@ from typing import Literal
 import torch
 
 from slimgate.core.config.recipe import SiteKind
+from slimgate.core.structure.dense.query_decoder import QueryDecoder
 from slimgate.core.structure.resizing import Resize
+from slimgate.core.structure.scaling import Scaling
 from slimgate.core.structure.tokens import BlockParts
 
 # The kept units of each site, ascending. A site that is not listed keeps all of its units.
@@ -111,6 +113,8 @@ class Structure:
     stock_heads: tuple[int, ...] = ()  # Of a language model: the sizes of an attention that its own library can build.
     fuses: bool = True  # Whether its attention is the plain one, which the runtime has as one operator.
     stepwise: tuple[str, ...] = ()  # The layers that run anew for each token that a request writes.
+    scaling: Scaling | None = None  # Of a model whose outputs must be mapped back from a smaller image.
+    query_decoder: QueryDecoder | None = None
 
     def __getitem__(self, name: str) -> Site:
         return next(site for site in self.sites if site.name == name)

@@ -10,7 +10,7 @@ from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
 from slimgate.core.structure.compact import is_compact, shared_copy
-from slimgate.core.structure.layers import replace_module
+from slimgate.core.structure.layers import Convolution, replace_module
 from slimgate.core.structure.resizing import resize_calls
 from slimgate.core.structure.sites import Branch, Plan, Structure, without
 
@@ -64,7 +64,7 @@ def _remove_outputs(layer: nn.Module, removed: torch.Tensor) -> None:
         return
     if isinstance(layer, nn.Linear):
         layer.out_features -= len(removed)
-    elif isinstance(layer, nn.Conv2d):
+    elif isinstance(layer, Convolution):
         if layer.groups > 1:  # A group that goes takes its inputs with it.
             layer.groups = _groups_left(layer.groups, layer.out_channels, removed)
             layer.in_channels = layer.groups * layer.weight.shape[1]
@@ -72,7 +72,7 @@ def _remove_outputs(layer: nn.Module, removed: torch.Tensor) -> None:
     elif isinstance(layer, nn.GroupNorm):
         layer.num_groups = _groups_left(layer.num_groups, layer.num_channels, removed)
         layer.num_channels -= len(removed)
-    elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.InstanceNorm1d | nn.InstanceNorm2d):
+    elif isinstance(layer, nn.modules.batchnorm._NormBase):
         layer.num_features -= len(removed)
     elif isinstance(layer, nn.PReLU):
         layer.num_parameters -= len(removed)
@@ -90,7 +90,7 @@ def _groups_left(groups: int, channels: int, removed: torch.Tensor) -> int:
 def _remove_inputs(layer: nn.Module, removed: torch.Tensor) -> None:
     if isinstance(layer, nn.Linear):
         layer.in_features -= len(removed)
-    elif isinstance(layer, nn.Conv2d) and layer.groups == 1:
+    elif isinstance(layer, Convolution) and layer.groups == 1:
         layer.in_channels -= len(removed)
     else:
         raise TypeError(f"No rule slices the inputs of {layer}.")

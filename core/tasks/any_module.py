@@ -35,6 +35,7 @@ from slimgate.core.structure.plain import is_lazy
 from slimgate.core.tasks import channels, own
 from slimgate.core.tasks.choice import kl_by_row
 from slimgate.core.tasks.measured import EXPLAINED, Measure, Measured, measure_spread, signs
+from slimgate.core.tasks.own_scaling import find_scaling
 
 _TRIED = 16  # Samples, which show the outputs' shapes and spread.
 _SURVEYED = 64  # Samples, which show the scale of each channel,
@@ -54,6 +55,14 @@ class _Kept(NamedTuple):
     likeness: float | np.ndarray
 
 
+def _own_task(path: str | None) -> own.Task:
+    found = resolve(path) if path else own.Task
+    task = found() if isinstance(found, type) and issubclass(found, own.Task) else found
+    if not isinstance(task, own.Task):
+        raise InputError(f"model.task is {path}, which is no subclass of slimgate.core.Task.")
+    return task
+
+
 class AnyModule(Measured):
     keys = ("data.args", "finetune.label_loss")
     fewest, counted = "ten", "samples"
@@ -63,12 +72,7 @@ class AnyModule(Measured):
     @cached_property
     def _own(self) -> own.Task:
         """Imported only to train or to score, so that a bundle opens without it."""
-        path = self.own_task
-        found = resolve(path) if path else own.Task
-        task = found() if isinstance(found, type) and issubclass(found, own.Task) else found
-        if not isinstance(task, own.Task):
-            raise InputError(f"model.task is {path}, which is no subclass of slimgate.core.Task.")
-        return task
+        return _own_task(self.own_task)
 
     @property
     def _signature(self) -> Signature:
@@ -124,6 +128,8 @@ class AnyModule(Measured):
         )
         spread = list(map(measure_spread, outputs.values()))
         adapter = Adapter(model, names if by_name else []).eval()
+        adapter.scaling = find_scaling(adapter, signature, _own_task(architecture.own_task).maps_back)
+        architecture = architecture.model_copy(update={"scaling": adapter.scaling})
         with _blaming(_CHANGES):
             architecture = architecture.made_plain(adapter, signature.shape, data.seed)
         if was_lazy and not architecture.plain_on:

@@ -77,15 +77,24 @@ class Measured(Task):
         """The points of a model that knows nothing, where a teacher must be clear of them."""
         return None
 
+    def least_points(self, kept: list[Any], truth: list[Row]) -> float | None:
+        """Below these points, the teacher cannot be meant for this data."""
+        chance = self.chance(truth)
+        if chance is None or len(self.measures(kept, truth)[0].items) < _ENOUGH_TO_TELL:
+            return None
+        return chance + LEAST_SKILL * (100 - chance)
+
+    def steady_drop(self, kept: list[Any], teacher: list[Any], points: float, agreement: float) -> float | None:
+        """An estimate of the drop from the teacher's `points`, for a metric that few samples cannot show."""
+        return None
+
     def check_teacher(self, teacher: Bundle, feed: Feed, trained_here: bool) -> None:
         passed = ((logits.compute(), truth) for logits, truth in held_out_logits(teacher, feed))
         (kept,), truth = self._gather(passed)
         for measure in self.measures(kept, truth)[:1]:
-            points, chance = measure.points(), self.chance(truth)
+            points, least = measure.points(), self.least_points(kept, truth)
             log.info("The teacher's %s on held-out data is %.1f.", measure.name, points)
-            if chance is None or len(measure.items) < _ENOUGH_TO_TELL:
-                return
-            if points < chance + LEAST_SKILL * (100 - chance):
+            if least is not None and points < least:
                 cause = "Check the labels, and that their names or numbers mean the same to the model."
                 cause = "Raise train_teacher.steps, or check the labels." if trained_here else cause
                 raise InputError(
@@ -112,13 +121,15 @@ class Measured(Task):
         ours = self.measures(student, truth) or [likeness]
         theirs = self.measures(teacher, truth) or [self.likeness(teacher, teacher, truth)]
         can_tell = len(ours[0].items) > 1 and theirs[0].points() != 0
+        agreement, points = likeness.points() / 100, theirs[0].points()
+        steady = None if ours[0] is likeness else self.steady_drop(student, teacher, points, agreement)
         return Evaluation(
             samples=len(ours[0].items),
             teacher=_quality(theirs + self.beside_teacher(teacher, teacher, truth)),
             student=_quality(ours + self.beside_teacher(student, teacher, truth)),
-            agreement=likeness.points() / 100,
+            agreement=agreement,
             kl=np.average(divergences, weights=sizes),
-            expected_drop=theirs[0].points() - ours[0].points(),
+            expected_drop=points - ours[0].points() if steady is None else steady,
             drop_interval=theirs[0].gain_over(ours[0])[0],
             blind_spot=None if can_tell else f"there are too few {self.counted}",
         )

@@ -10,6 +10,9 @@ class Task:
     """Define what you need. `outputs` are a batch, nested as the module gives them, in lists and dicts."""
 
     metric = "score"  # The name of what `score` gives.
+    # Lets a module on images trade resolution. For all outputs, or for each by its name: "grid" if its last two axes
+    # cover the image, "pixels" if its last axis has x and y in turn, and "same" if it does not depend on the size.
+    maps_back: str | dict[str, str] | None = None
 
     def score(self, predictions: Any, targets: Any) -> float:
         """Of a whole split at once, in points from 0 to 100. Higher is better."""

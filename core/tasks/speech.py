@@ -38,7 +38,21 @@ class SpeechRecognition(WritesText):
     @property
     def has_usual_divergence(self) -> bool:  # type: ignore[override]
         """With CTC, a symbol that moves to the next frame diverges a lot, and changes no word."""
-        return self.spec.architecture.name not in _CTC_TYPES
+        return not self._is_ctc
+
+    @property
+    def refit_repeats(self) -> int:  # type: ignore[override]
+        """A cut of the convolutions changes every later layer's input, and the refit takes many rounds to settle."""
+        return 4 if self._is_ctc else 1
+
+    @property
+    def untrained_divergence(self) -> float:  # type: ignore[override]
+        """From so near a start, a few dozen steps only lead a CTC model away, even at a quarter of the rate."""
+        return 0.2 if self._is_ctc else 0.0
+
+    @property
+    def _is_ctc(self) -> bool:
+        return self.spec.architecture.name in _CTC_TYPES
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         if model_type == "whisper":

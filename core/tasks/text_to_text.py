@@ -36,7 +36,7 @@ class TextToText(WritesText):
     auto_class, columns, fewest = "AutoModelForSeq2SeqLM", PairColumns, "three texts that differ"
     usual_reported, usual_held_out = 1000, 160
     cpu_share = 0.2
-    harmless_divergence = 0.015  # The shortlist alone diverges about so far, and moves BLEU by under 0.1.
+    untrained_divergence = 0.015  # The shortlist alone diverges about so far, and moves BLEU by under 0.1.
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         return model_type in _TYPES and saved_as.endswith(("ForConditionalGeneration", "MTModel", "WithLMHeadModel"))

@@ -8,7 +8,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.config.options import SparsityConfig
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.structure.compact import widened_copy
-from slimgate.core.structure.layers import is_grouped, tied_layers, weighted_layers, wide_head
+from slimgate.core.structure.layers import Weighted, is_grouped, tied_layers, weighted_layers, wide_head
 from slimgate.core.structure.surgery import apply_plan
 from slimgate.core.toolbox.tensor_files import read_tensors
 
@@ -45,7 +45,7 @@ def with_scores(teacher: Bundle, location: str) -> nn.Module:
     return model
 
 
-def _eligible(bundle: Bundle, model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
+def _eligible(bundle: Bundle, model: nn.Module) -> dict[str, Weighted]:
     """Not the first layer, the heads or grouped convolutions, which have few weights and need them all."""
     spared, head = {*bundle.spec.architecture.heads, *tied_layers(model)}, wide_head(model)
     return {

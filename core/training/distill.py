@@ -86,7 +86,9 @@ class Distillation(Objective):
             name for name in teacher.spec.architecture.heads if view and name in weighted_layers(self.model)
         ]
         if view:
-            self._rate, self.mixes_images = min(self._rate, _SMALL_IMAGE_RATE), feed.data.augment.min_crop < 1
+            self._rate = min(self._rate, _SMALL_IMAGE_RATE)
+            # Mixing would move what a mask or a box points to.
+            self.mixes_images = feed.data.augment.min_crop < 1 and not teacher.structure.scaling
         self._unread = student.structure.removed(student.spec.plan, "consumers")
         began = time.perf_counter()
         self.start = self.best = self._figures_now()

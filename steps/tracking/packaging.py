@@ -42,8 +42,8 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         str(folder),
         mlflow_model=identity,
         signature=ModelSignature(_schema(model.graph.input), _schema(model.graph.output)),
-        input_example=shipped.example(1).arrays()
-        if isinstance(spec.preprocessing, Signature)
+        input_example=shipped.example(1, ragged=True).arrays()
+        if isinstance(spec.preprocessing, Signature) or getattr(spec.preprocessing, "size_varies", False)
         else {tensor.name: _example(tensor) for tensor in model.graph.input},
         # Listed here because MLflow would start a process to guess them.
         pip_requirements=_requirements(workload, spec),

@@ -149,7 +149,7 @@ class _Candidate:
     def _open(self, folder: Path, workload: Workload) -> Bundle | Stored:
         if not find_runtime(workload.runtime).runs_module:
             return Stored.open(folder)
-        own_module = Stored.open(folder).spec.architecture.library == "python"
+        own_module = Stored.open(folder).spec.architecture.needs_trust
         return Bundle.open_trusting(folder, self.teacher.spec.architecture.name if own_module else None)
 
     def _earlier_contest(self, rival: ModelVersion) -> Contest | None:

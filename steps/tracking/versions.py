@@ -27,6 +27,7 @@ from slimgate.core.pruning.known import FINDINGS, Findings
 from slimgate.core.reports.output import read_report
 from slimgate.core.reports.report import Report
 from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.serving.boxes import CORNERS
 from slimgate.steps.faults import explain_outage, without_credentials
 from slimgate.steps.tracking import scores, tags
 from slimgate.steps.tracking.lock import create_model, registry_lock
@@ -129,6 +130,9 @@ def _predict(model: Any, ours: bool) -> None:
     output = model.predict(model.input_example)
     if ours:
         labels, logits = model.metadata.metadata["labels"], next(iter(output.values()))
+        rules = model.metadata.metadata["preprocessing"]
+        if "resize" in rules:  # A detector's scores follow a box, and a segmenter has its classes first.
+            logits = logits[..., CORNERS:] if rules["objects"] else logits.swapaxes(1, -1)
         if not np.isfinite(logits).all() or (labels and max(2, logits.shape[-1]) != max(2, len(labels))):
             raise ValueError("it does not give one finite logit for each label")
 

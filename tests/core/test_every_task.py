@@ -21,6 +21,7 @@ from slimgate.core.reports.contest import hold_contest
 from slimgate.core.run import stages
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
+from tests import photos
 from tests.core import test_answering, test_image_embedding, test_tagging, test_value_tasks
 from tests.families import cut
 from tests.second_device import SECOND, Generator, SecondDevice
@@ -29,7 +30,7 @@ from tests.tasks import open_run, write_jsonl
 from tests.texts import LENGTH, save_embedder, save_text_model, write_pairs
 
 pytestmark = pytest.mark.slow
-KINDS = ["tagger", "answerer", "multi-label", "regressor", "prompted", "dinov2", "table", "signal"]
+KINDS = ["tagger", "answerer", "multi-label", "regressor", "prompted", "dinov2", "table", "signal", "detr", "unet"]
 
 
 def write_subject(kind, folder):
@@ -52,6 +53,8 @@ def write_subject(kind, folder):
     if kind == "dinov2":
         test_image_embedding.save_backbone(model, kind)
         return model, write_images(folder / "data"), {"data.workers": 2}
+    if kind in ("detr", "unet"):
+        return photos.subject(kind, folder)
     if kind == "table":
         return "tests.own_modules:table", "tests.own_modules:rows", {"model.task": "tests.own_modules:Pricing"}
     return "tests.own_modules:Signal", "tests.core.test_any_module:signals", {"model.pretrained": False}

@@ -94,8 +94,7 @@ def test_the_vote_is_that_of_scikit_learn_with_each_image_left_out(tmp_path, ima
 @pytest.mark.parametrize(
     ("kind", "advice"),
     [
-        ("DetrForObjectDetection", "examples/detection.py"),
-        ("SegformerForSemanticSegmentation", "examples/segmentation.py"),
+        ("Mask2FormerForUniversalSegmentation", "the semantic ones"),
         ("BertForMultipleChoice", "reranking"),
         ("PegasusForConditionalGeneration", "it knows T5, mT5, BART, Marian and Whisper"),
         ("Wav2Vec2ForXVector", "As a module of your own"),

@@ -41,6 +41,7 @@ def test_predict_finds_what_the_run_registers_and_answers_as_its_pyfunc(
     crown(name, shipped_for(task, tmp_path / "model"))
     status, output = cli(*predict, "--json", "--workspace", workspace.root)
     assert status == 0, output
+    assert Path("drawn/photo.drawn.png").exists() == ("--draw" in predict)
 
     given = build_parser().parse_args(predict)
     fields = {key: int(x) if x.isdigit() else x for key, x in (field.split("=") for field in given.fields)}

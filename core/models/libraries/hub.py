@@ -20,6 +20,7 @@ from slimgate.core.base.errors import Fault, InputError
 
 USUAL_TASK = "image-classification"  # Of the libraries whose models do not say.
 IMAGE_EMBEDDING = "image-embedding"
+DETECTION, SEGMENTATION = "object-detection", "semantic-segmentation"
 _INDEX = ".index.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", f"model.safetensors{_INDEX}", f"pytorch_model.bin{_INDEX}")
 _MISTAKES = FileMetadataError, HFValidationError, OfflineModeIsEnabled  # The first: HF_ENDPOINT is no Hub.

@@ -23,8 +23,7 @@ _NOT_ARCHITECTURE = frozenset(
 )
 AS_A_MODULE = "As a module of your own, on a dataset of tensors, it may work: see docs/modules.md."
 _NEAREST = {
-    "Detection": f"{AS_A_MODULE} examples/detection.py does so for DETR.",
-    "Segmentation": f"{AS_A_MODULE} examples/segmentation.py is one such.",
+    "Segmentation": "Of segmenters it knows the semantic ones, which give a logit for each class and pixel.",
     "MultipleChoice": "The nearest task is reranking, which scores a question with each of its choices.",
     "ConditionalGeneration": "Of encoder-decoders it knows T5, mT5, BART, Marian and Whisper.",
 }

@@ -4,7 +4,8 @@ Serving has no transformers, so it repeats the processor's steps from a few numb
 their settings say, so those numbers are read from what the processor makes of plain test images.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +27,22 @@ def load_image_processor(library: Any, folder: Path, **options: Any) -> Any:
 
 def read_image_processor(library: Any, repository: str | Path) -> dict[str, Any]:
     """The settings of a `Listing`'s preprocessing."""
+    with reading_processor(library, repository) as processor:
+        return _geometry(processor) | colours(processor)
+
+
+@contextmanager
+def reading_processor(library: Any, repository: str | Path) -> Iterator[Any]:
     path = fetch(repository, *FILES)
     with suppress(InputError):
         fetch(repository, FILES[1])  # Where a repository has both files, the library prefers this one.
     try:
-        processor = load_image_processor(library, path.parent)
-        return _geometry(processor) | _colours(processor)
+        yield load_image_processor(library, path.parent)
     except (AttributeError, OSError, TypeError, ValueError) as error:
         raise InputError(f"slimgate cannot follow the preprocessing in {path}: {error}") from error
 
 
-def _processed(processor: Any, size: tuple[int, int], colour: str = "black", **options: Any) -> np.ndarray:
+def processed(processor: Any, size: tuple[int, int], colour: str = "black", **options: Any) -> np.ndarray:
     """Of an image in one colour, as (channel, row, column)."""
     mean = getattr(processor, "image_mean", None)
     mode = "L" if isinstance(mean, list | tuple) and len(mean) == 1 else "RGB"
@@ -45,7 +51,7 @@ def _processed(processor: Any, size: tuple[int, int], colour: str = "black", **o
 
 
 def _geometry(processor: Any) -> dict[str, Any]:
-    shapes = {_processed(processor, size).shape for size in (_WIDE, _TALL)}
+    shapes = {processed(processor, size).shape for size in (_WIDE, _TALL)}
     channels, size, width = shapes.pop()
     if shapes or size != width:
         raise ValueError("its images are not squares of one size")
@@ -53,7 +59,7 @@ def _geometry(processor: Any) -> dict[str, Any]:
     if type(processor).__name__.startswith("ConvNext") and size < _UNCROPPED_FROM:
         side, squashes = int(size / processor.crop_pct), False  # It crops as a part of its resizing.
     else:
-        wide, tall = (_processed(processor, probe, do_center_crop=False).shape[1:] for probe in (_WIDE, _TALL))
+        wide, tall = (processed(processor, probe, do_center_crop=False).shape[1:] for probe in (_WIDE, _TALL))
         side, squashes = wide[0], wide[0] == wide[1]
         if tall[1] != side:
             raise ValueError("it does not resize its images to one side")
@@ -67,11 +73,11 @@ def _geometry(processor: Any) -> dict[str, Any]:
     }
 
 
-def _colours(processor: Any) -> dict[str, Any]:
+def colours(processor: Any) -> dict[str, Any]:
     """Whatever it scales, shifts and divides by comes to one mean and one deviation for each channel."""
 
     def middle(colour: str) -> np.ndarray:
-        pixels = _processed(processor, _WIDE, colour)
+        pixels = processed(processor, _WIDE, colour)
         return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
 
     black, white, red = middle("black"), middle("white"), middle("red")

@@ -4,14 +4,14 @@ from typing import Any
 
 from slimgate.core.structure.graph.recorder import Node
 
-COPIES = frozenset({"clone", "contiguous", "dropout", "dropout1d", "dropout2d", "float", "to"})
+COPIES = frozenset({"clone", "contiguous", "dropout", "dropout1d", "dropout2d", "dropout3d", "float", "to"})
 ZERO_AT_ZERO = frozenset(
     {"celu", "elu", "gelu", "hardswish", "hardtanh", "leaky_relu", "mish", "neg", "relu", "relu6", "silu", "tanh"}
 )
 ACTIVATIONS = ZERO_AT_ZERO | {"abs", "exp", "hardsigmoid", "selu", "sigmoid", "softplus", "sqrt", "square"}
 _FUNCTIONS = frozenset({"alpha_dropout", "clamp", "clamp_min", "cos", "erf", "log", "log1p", "rsqrt", "sin", "type"})
-_SPATIAL = frozenset({"adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "interpolate", "max_pool2d"})
-_TEMPORAL = frozenset({"adaptive_avg_pool1d", "adaptive_max_pool1d", "avg_pool1d", "max_pool1d"})
+# Each with the rank of a batch that it works on.
+_POOLS = {f"{way}{kind}_pool{n}d": n + 2 for way in ("", "adaptive_") for kind in ("avg", "max") for n in (1, 2, 3)}
 _REDUCTIONS = frozenset({"amax", "amin", "max", "mean", "min", "std", "sum", "var"})
 # These work along one axis or a few, which is this argument, with this default.
 _ALONG: dict[str, tuple[int, str, int | None]] = {
@@ -31,10 +31,8 @@ def follow_axis(node: Node, axis: int) -> int | None:
     rank = len(node.args[0].shape)
     if node.op in COPIES | ACTIVATIONS | _FUNCTIONS:
         return axis
-    if node.op in _SPATIAL:
-        return axis if (rank, axis) == (4, 1) else None
-    if node.op in _TEMPORAL:
-        return axis if (rank, axis) == (3, 1) else None
+    if node.op in _POOLS or node.op == "interpolate":
+        return axis if (rank, axis) == (_POOLS.get(node.op, rank), 1) else None
     if node.op == "pad":
         return None if any(node.argument(1, "pad")[2 * (rank - 1 - axis) :][:2]) else axis
     if node.op in _PICKS - {"getitem"}:

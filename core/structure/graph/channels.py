@@ -11,7 +11,7 @@ from slimgate.core.structure.graph.axes import follow_axis, spelled_sizes
 from slimgate.core.structure.graph.groups import Flow, Group, Part
 from slimgate.core.structure.graph.recorder import BATCH, Graph, Node
 from slimgate.core.structure.graph.reshapes import Reshapes
-from slimgate.core.structure.layers import is_grouped, takes_channels_last, tied_layers
+from slimgate.core.structure.layers import Convolution, Weighted, is_grouped, takes_channels_last, tied_layers
 
 _ARITHMETIC = frozenset(
     {"add", "addcmul", "div", "expand_as", "masked_fill", "maximum", "minimum", "mul", "pow", "rsub", "sub", "where"}
@@ -20,9 +20,9 @@ _ATTENTION = "scaled_dot_product_attention"
 _CONCATENATIONS = frozenset({"cat", "concat", "concatenate"})
 # Known by the function that they call, since libraries subclass them to add an activation.
 _BY_CHANNEL = {
-    "batch_norm": (nn.BatchNorm1d, nn.BatchNorm2d),
+    "batch_norm": (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
     "group_norm": (nn.GroupNorm,),
-    "instance_norm": (nn.InstanceNorm1d, nn.InstanceNorm2d),
+    "instance_norm": (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
     "prelu": (nn.PReLU,),
 }
 _PLAIN_GROUP_NORMS = nn.GroupNorm, timm.layers.GroupNorm, timm.layers.GroupNorm1
@@ -66,6 +66,8 @@ class Channels:
         flow = self.flows.get(node.args[0]) if node.args and isinstance(node.args[0], Node) else None
         if flow is None or node.op == "type_as":
             return flow
+        if node.op in ("Interleave", "pixel_shuffle"):  # Neighbouring channels become the pixels of one.
+            return flow.scaled(Fraction(node.shape[1], flow.length)) if flow.axis == 1 else None
         if node.op in _BY_CHANNEL:
             return self._follow_by_channel(node, flow)
         if node.op in ("reshape_as", "view_as"):
@@ -104,11 +106,11 @@ class Channels:
             flow.pin(obstacle or f"{node.name} works along another axis")
             flow = None
 
-        if isinstance(layer, nn.Conv2d | nn.Linear) and not is_grouped(layer):
+        if isinstance(layer, Weighted) and not is_grouped(layer):
             if flow:
                 flow.enrol("consumers", node.name)
             return self._write(node, axis, obstacle)
-        if isinstance(layer, nn.Conv2d):
+        if isinstance(layer, Convolution):
             return None if obstacle else self._follow_groups(node, layer, flow)
         if flow is None or normalised > 1:
             return None
@@ -122,7 +124,7 @@ class Channels:
         self._written.append(written)
         return written
 
-    def _follow_groups(self, node: Node, layer: nn.Conv2d, flow: Flow | None) -> Flow | None:
+    def _follow_groups(self, node: Node, layer: Convolution, flow: Flow | None) -> Flow | None:
         """Each group of a grouped convolution reads only its own channels, so it stays or goes as one."""
         if layer.groups < min(_FEW_GROUPS, layer.in_channels) and layer.in_channels != layer.out_channels:
             if flow:

@@ -63,7 +63,8 @@ def find_heads(model: nn.Module, shape: tuple[int, ...]) -> list[str]:
     if logits is None or len(logits.shape) != 2:
         raise InputError(
             "The model must return one tensor of logits, of the shape (batch, classes). "
-            "With other outputs, give it a dataset of tensors, as docs/modules.md shows."
+            "For a detector or a segmenter, set model.task. With other outputs, give it a dataset of tensors, "
+            "as docs/modules.md shows."
         )
     if logits not in channels.flows:
         raise InputError(f"The logits must come from a linear layer or a convolution, not {channels.why_lost(logits)}.")
@@ -109,7 +110,7 @@ def _find_folds(model: nn.Module, graph: Graph) -> tuple[tuple[str, str], ...]:
         if conv.op == "Conv2d" and [user.op for user in conv.users] == ["batch_norm"]:
             name = conv.users[0].scope[-1]
             norm = model.get_submodule(name)
-            plain = type(norm) in (nn.BatchNorm2d, BatchNormAct2d) and norm.track_running_stats
+            plain = type(norm) in (nn.BatchNorm2d, nn.BatchNorm3d, BatchNormAct2d) and norm.track_running_stats
             if plain and not {conv.name, name} & graph.repeated:
                 folds.append((conv.name, name))
     return tuple(folds)
@@ -224,5 +225,5 @@ def is_seen_right(module: nn.Module, node: Node, axis: int) -> bool:
     """Whether a hook on `module` finds the channels of `node` where they are."""
     rank = len(node.shape)
     return axis == (
-        1 if isinstance(module, SignalConv) or (rank == 4 and not takes_channels_last(module)) else rank - 1
+        1 if isinstance(module, SignalConv) or (rank >= 4 and not takes_channels_last(module)) else rank - 1
     )

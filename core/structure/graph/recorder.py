@@ -15,6 +15,7 @@ from torchvision.models import convnext
 from slimgate.core.structure.adapter import leaves
 from slimgate.core.structure.layers import SignalConv
 from slimgate.core.structure.resizing import RESIZABLE, Place, Places, op_name
+from slimgate.core.structure.sub_pixel import Interleave
 
 BATCH = 3
 _TOKENS = 12  # Of a traced text.
@@ -23,6 +24,8 @@ _TOKENS = 12  # Of a traced text.
 _LEAVES: dict[type[nn.Module], str] = {
     nn.Conv2d: "Conv2d",
     SignalConv: "Conv2d",
+    nn.Conv3d: "Conv2d",  # The same rules hold for any number of axes.
+    Interleave: "Interleave",
     timm.layers.Conv2dSame: "Conv2d",
     nn.Linear: "Linear",
     timm.layers.Linear: "Linear",

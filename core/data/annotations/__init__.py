@@ -1,0 +1,1 @@
+"""Photos with their boxes or masks, as people keep them on disk."""

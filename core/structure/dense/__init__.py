@@ -1,0 +1,1 @@
+"""Detectors and segmenters of any library, behind one call: photos in, and one tensor out."""
