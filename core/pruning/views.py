@@ -58,9 +58,10 @@ class Views:
             saving = math.log(share_of(self.own.form) / share_of(view.form))
             return (view.damage - self.own.damage) / saving if saving > 0 else math.inf
 
+        usual = _USUAL_PRICE * self._feed.task.pruning_price
         ladder = self.ladder() if may_shrink else ()
         smaller = next((size for size in ladder if size <= _PRICED_SIDE * self.side), None)
-        highest = price(self._judge_view(self.form_at(smaller))) if smaller else _USUAL_PRICE
+        highest = price(self._judge_view(self.form_at(smaller))) if smaller else usual
         fewer_queries = [round(share * decoder.queries) for share in _QUERY_SHARES if share * decoder.queries >= 1]
         for key, counts in (("queries", fewer_queries), ("decoder_layers", range(decoder.depth - 1, 0, -1))):
             for count in counts:

@@ -107,4 +107,8 @@ def _remove(module: nn.Module, attributes: list[str], dim: int, removed: torch.T
 
 def _drop_branch(model: nn.Module, branch: Branch) -> None:
     for name in branch.modules:
-        replace_module(model, name, (Zero(branch.paired) if name in branch.zeroed else nn.Identity()).eval())
+        stand_in = Zero(branch.paired) if name in branch.zeroed else nn.Identity()
+        # The model's code may read notes that it has put on a block, as Ultralytics' does to find the block's inputs.
+        notes = {key: x for key, x in vars(model.get_submodule(name)).items() if type(x) is int and key[0] != "_"}
+        vars(stand_in).update(notes)
+        replace_module(model, name, stand_in.eval())

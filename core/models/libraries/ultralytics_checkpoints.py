@@ -29,6 +29,7 @@ class _Unread:
 def library() -> Any:
     os.environ.setdefault("YOLO_OFFLINE", "true")  # Or it contacts the internet as soon as it is imported.
     try:
+        importlib.import_module(_MODELS.rstrip("."))  # The package itself leaves its layers unloaded.
         return importlib.import_module(NAME)
     except ModuleNotFoundError as error:
         raise InputError(
