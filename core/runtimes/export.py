@@ -54,6 +54,8 @@ def export_onnx(bundle: Bundle, tuning: Tuning = USUAL, exporter: Exporter = DRA
         # torch.export takes every dynamic size for 2 or more.
         check_parity(exported, bundle.example(1, ragged=True))
         check_parity(exported, bundle.example(3, ragged=True))
+        if getattr(bundle.spec.preprocessing, "size_varies", False):  # It may have followed a branch for one size.
+            check_parity(exported, bundle.example(1))
         return exported
     except Exception as error:  # The model's own code may raise anything.
         log.warning("torch.export cannot follow this model, so TorchScript writes its file: %s", first_line(error))

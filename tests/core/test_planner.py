@@ -76,7 +76,7 @@ def test_only_the_named_kinds_are_traded(kinds, field, images, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "kinds"),
     [
-        ({}, ["resolution", "tokens", "rank", "window", "shortlist"]),
+        ({}, ["resolution", "tokens", "rank", "window", "shortlist", "decoder"]),
         ({"pruning.kinds": ["mlp"]}, []),
         ({"pruning.kinds": ["mlp"], "form.kinds": ["rank"]}, ["rank"]),
         ({"sparsity.zeros": 0.5}, []),
