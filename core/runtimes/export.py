@@ -32,6 +32,7 @@ from slimgate.core.runtimes.tuning import USUAL, Tuning
 from slimgate.core.serving.graphs import MAIN
 from slimgate.core.structure.form import FileShortcuts
 from slimgate.core.structure.layers import Rebuilt
+from slimgate.core.structure.sub_pixel import with_transposed_layers
 
 DRAFT: Exporter = "torchscript"  # A run times dozens of files, and torch.export takes twenty times as long for each.
 _TOLERANCE = 1e-3
@@ -121,6 +122,8 @@ def export_baseline(
 @cached(LRUCache(2), key=lambda teacher, *settings: (teacher.digest, *settings))
 def _baseline_file(teacher: Bundle, runtime: str, tuning: Tuning, exporter: Exporter) -> OnnxFile | None:
     plan = PrecisionPlan(name="fp32", tuning=tuning)
+    if teacher.spec.architecture.sub_pixel:
+        teacher = replace(teacher, model=with_transposed_layers(teacher.model))
     return find_runtime(runtime).export(export_onnx(teacher, tuning, exporter), plan, []).onnx
 
 

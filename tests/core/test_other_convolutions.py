@@ -16,7 +16,7 @@ from slimgate.core.models.feed import Feed
 from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_layers
-from slimgate.core.runtimes.export import check_parity, export_onnx
+from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.form import Form
 from slimgate.core.structure.sub_pixel import SubPixelConv
@@ -31,6 +31,7 @@ def test_a_sub_pixel_convolution_computes_what_the_transposed_one_does(axes):
     for geometry, groups in itertools.product(geometries, (1, 2)):
         layer, x = getattr(nn, f"ConvTranspose{axes}d")(4, 6, *geometry, groups), torch.randn(2, 4, *(5, 4, 3)[:axes])
         torch.testing.assert_close(SubPixelConv.of(layer)(x), layer(x), atol=1e-5, rtol=1e-5)
+        torch.testing.assert_close(SubPixelConv.of(layer).restored().state_dict(), layer.state_dict())
 
 
 class Hourglass(nn.Module):
@@ -56,6 +57,7 @@ def test_an_hourglass_is_pruned_refitted_and_rounded_in_every_layer(axes, tmp_pa
     settings = {"model.args": {"axes": axes}, "data.args": {"axes": axes}}
     teacher, _, data, reporting = open_run(f"{__name__}:Hourglass", f"{__name__}:volumes", **settings)
     feed = Feed(data, teacher)
+    assert "ConvTranspose" in {node.op_type for node in export_baseline(teacher).onnx.graph().graph.node}
     assert set(score_units(teacher, feed, ImportanceConfig(samples=8))) == {
         "model.fine.0",
         "model.coarse.1",
