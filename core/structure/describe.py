@@ -80,8 +80,6 @@ def describe(model: nn.Module, shape: Shape) -> Structure:
 
 def find_family(model: nn.Module) -> Family | None:
     """None leaves it to the graph, which does not serve for a language model and its cache."""
-    if isinstance(model, Adapter):
-        return None
     names = [f"{type(model).__module__}.{type(model).__qualname__}"]
     if isinstance(model, Wrapper):
         names = [f"transformers.{type(x).__qualname__}" for x in (model.model, model.model.base_model)]

@@ -67,7 +67,7 @@ class ObjectDetection(OnPhotos):
     def completed(self, rules: PhotoRules, head: DenseHead, output: torch.Tensor, source: TeacherSource) -> PhotoRules:
         if rules.objects or not (layout := head.boxes):
             return rules
-        if layout.boxes == ("pred_boxes",):  # These are queries, and transformers' pipeline sets the threshold.
+        if layout.has_queries:  # transformers' pipeline sets the threshold.
             is_softmax, queries = layout.activation == "softmax", output.shape[1]
             most = queries if is_softmax or source.architecture.name.startswith(_USING_ALL_QUERIES) else MOST_OBJECTS
             return rules.model_copy(
@@ -84,7 +84,7 @@ class ObjectDetection(OnPhotos):
 
     def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
         axes, layout = super().axes(inputs), self.spec.architecture.dense.boxes  # type: ignore[union-attr]
-        has_queries = layout is not None and layout.boxes == ("pred_boxes",)
+        has_queries = layout is not None and layout.has_queries
         return axes | ({self.output: {0: "batch", 1: "cells"}} if 2 in axes[IMAGES] and not has_queries else {})
 
     @property

@@ -41,7 +41,7 @@ _PLAIN_RESIZE: dict[str, Any] = {
     "interpolation": "bilinear",
     "channel_order": "rgb",
 }
-_FOR_RANDOM_WEIGHTS = {"mean": [0.5] * 3, "std": [0.5] * 3}  # Which have learnt no other scale.
+FOR_RANDOM_WEIGHTS = {"mean": [0.5] * 3, "std": [0.5] * 3}  # Which have learnt no other scale.
 
 
 class ImageClassifier(Wrapper):
@@ -112,7 +112,7 @@ def check_patches(size: int, patch: int) -> None:
 
 
 def _preprocessing(source: TeacherSource, model: Any, image_size: int | None) -> Preprocessing:
-    usual = _PLAIN_RESIZE if source.is_trained else _PLAIN_RESIZE | _FOR_RANDOM_WEIGHTS
+    usual = _PLAIN_RESIZE if source.is_trained else _PLAIN_RESIZE | FOR_RANDOM_WEIGHTS
     settings: Any = usual | getattr(model, "pretrained_cfg", {}) | source.preprocessing
     own_size = getattr(getattr(model, "patch_embed", None), "img_size", None) or settings.get("input_size")
     size = image_size or (own_size[-1] if isinstance(own_size, list | tuple) else own_size)

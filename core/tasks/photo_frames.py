@@ -7,8 +7,8 @@ from typing import Any
 from slimgate.core.base.errors import InputError
 from slimgate.core.data.photo_rules import PhotoRules
 from slimgate.core.models.source import TeacherSource
+from slimgate.core.tasks.images import FOR_RANDOM_WEIGHTS
 
-_FOR_RANDOM_WEIGHTS = {"mean": [0.5] * 3, "std": [0.5] * 3}  # Which have learnt no other scale.
 _LONGEST = 4  # In short sides, where the library sets no limit. A strip would otherwise take gigabytes.
 _OF_GEOMETRY = ("height", "width", "longest_side", "rounding", "multiple", "padding")
 
@@ -22,7 +22,7 @@ def choose_rules(
     find_multiple: Callable[[int, int], int | None],
 ) -> tuple[PhotoRules, int | None]:
     """`photo` is the size of a typical one. Also gives the multiple of the sides on which the model runs, if any."""
-    settings = ({} if source.is_trained else _FOR_RANDOM_WEIGHTS) | settings
+    settings = ({} if source.is_trained else FOR_RANDOM_WEIGHTS) | settings
     if source.origin.resize and source.origin.resize != settings.get("resize"):
         settings = {key: x for key, x in settings.items() if key not in _OF_GEOMETRY} | {"resize": source.origin.resize}
     if "resize" not in settings and source.architecture.library == "transformers":

@@ -31,6 +31,11 @@ class BoxLayout(Record):
     activation: Literal["none", "sigmoid", "softmax"] = "none"  # Under a softmax, the last class is no object.
     objectness: bool = False  # Whether the first score is a factor of all the others.
 
+    @property
+    def has_queries(self) -> bool:
+        """Whether the candidates are those of DETR and its kin, and not the cells of a dense head."""
+        return self.boxes == ("pred_boxes",)
+
 
 class MaskLayout(Record):
     logits: Keys
