@@ -23,6 +23,7 @@ from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
+from slimgate.core.models.inference import autocast
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.reports.output import read_report
 from slimgate.core.runtimes.export import export_baseline
@@ -132,7 +133,8 @@ def train_unet(camvid: Path) -> None:
         chosen = torch.randint(len(paths), (_BATCH,)).tolist()
         pairs = [augment(tv_tensors.Image(decode_image(paths[x])), masks[x]) for x in chosen]
         photos, wanted = (torch.stack(side) for side in zip(*pairs, strict=True))
-        logits = model(photos.contiguous(memory_format=torch.channels_last))
+        with autocast("auto", torch.device("cpu")):
+            logits = model(photos.contiguous(memory_format=torch.channels_last)).float()
         optimizer.zero_grad()
         functional.cross_entropy(logits, wanted.long(), shares.rsqrt(), ignore_index=255).backward()
         optimizer.step()
