@@ -16,7 +16,7 @@ _OUTPUTS = {stage.journal: stage.artifacts[0] for stage in STAGES if stage.journ
 
 
 def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:
-    """With an ONNX file, which before the export is in fp32. A run that failed later has its earlier stages too."""
+    """With a file, which before the export is in ONNX and fp32. A run that failed later has its earlier stages too."""
     key = find_run(reference).data.tags.get(tags.RUN_KEY)
     runs = Client().list_pipeline_runs(name=key).items if key else []
     if not runs:
@@ -37,4 +37,4 @@ def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:
         bundle = what_ships(stored[stage].load(), pick)
     except Fault as error:
         raise Fault(f"The model after {stage} is gone or damaged: `slimgate gc` frees those of old runs.") from error
-    return bundle if bundle.onnx else for_users(export_onnx(bundle))
+    return bundle if bundle.file else for_users(export_onnx(bundle))

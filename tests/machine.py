@@ -57,7 +57,11 @@ class Machine:
 
         return Runner()
 
-    def compare(self, pairs, **workload):
+    def compare(self, pairs, seconds=0.0, **workload):
         return compare(
-            lambda: [self.runner("teacher", 0.02), self.runner("student", 0.01)], Workload(**workload), pairs, self
+            lambda: [self.runner("teacher", 0.02), self.runner("student", 0.01)],
+            Workload(**workload),
+            pairs,
+            self,
+            least_seconds=seconds,
         )

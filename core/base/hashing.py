@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     import torch
 
 _NUMERIC_LIBRARIES = (
+    "gguf",
+    "llama-cpp-python",
     "numpy",
     "onnx",
     "onnxruntime",

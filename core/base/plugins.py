@@ -8,6 +8,7 @@ from typing import Any
 from slimgate.core.base.errors import InputError
 
 FAMILIES = "slimgate.families"
+LLAMA_CPP = "llama.cpp"  # The one runtime that reads a GGUF file.
 MODULE = "module"  # The task of any model whose samples the user's own code gives.
 
 
@@ -54,6 +55,7 @@ RUNTIMES = Plugins(
     {
         "onnxruntime": "runtimes.onnx_runtime:OnnxRuntime",
         "openvino": "runtimes.open_vino:OpenVino",
+        LLAMA_CPP: "runtimes.llama_cpp:LlamaCpp",
         "pytorch": "runtimes.pytorch:PyTorch",
     },
 )

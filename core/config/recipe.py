@@ -1,5 +1,6 @@
 """Every setting of a run, typed and validated. docs/recipe.md explains each key."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from slimgate.core.base.plugins import RUNTIMES
+from slimgate.core.base.plugins import LLAMA_CPP, RUNTIMES
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig, TeacherTrainingConfig
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
 from slimgate.core.config.section import Auto, Count, Duration, Pairs, PartialShare, Section, Share
@@ -26,6 +27,7 @@ Exporter = Literal["auto", "torchscript"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
 FormKind = Literal["resolution", "tokens", "rank", "window", "shortlist", "decoder"]
 Resize = Literal["short-side", "letterbox", "stretch"]
+_GGUF_BLOCK = 32
 FILE_KEYS = ("plain.scores", "sparsity.scores", "masked.token_ids")
 
 
@@ -159,6 +161,8 @@ class Workload(Section):
             raise ValueError(f"the runtime {self.runtime} does not run on {self.device}")
         if self.logits == "last" and RUNTIMES[self.runtime].runs_module:
             raise ValueError(f"logits shapes the ONNX file, which the runtime {self.runtime} does not run")
+        if self.operators == "standard" and self.runtime == LLAMA_CPP:
+            raise ValueError(f"operators shapes the ONNX file, which the runtime {self.runtime} does not run")
         return self
 
     def __str__(self) -> str:
@@ -195,6 +199,7 @@ class Workload(Section):
 class QuantizeConfig(Section):
     samples: Count = "auto"
     kl_per_doubling: PositiveFloat = 0.1
+    steps: NonNegativeInt | Auto = "auto"
 
 
 class ProfileConfig(Section):
@@ -286,9 +291,18 @@ class Recipe(Section):
         return FormConfig(kinds=[] if stays else list(get_args(FormKind)))
 
     @property
+    def resolved_pruning(self) -> PruningConfig:
+        """llama.cpp takes only layers that are all alike, with their heads whole and their widths in whole blocks."""
+        if self.workload.runtime != LLAMA_CPP:
+            return self.pruning
+        multiple = math.lcm(self.pruning.multiple, _GGUF_BLOCK)
+        return self.pruning.model_copy(update={"kinds": ["mlp"], "multiple": multiple, "uniform": True})
+
+    @property
     def _needs_teacher_form(self) -> str | None:
         causes = {
             "pruning.uniform": self.pruning.uniform,
+            f"workload.runtime {LLAMA_CPP}": self.workload.runtime == LLAMA_CPP,
             "importance.method magnitude": self.importance.method == "magnitude",
             "sparsity.zeros": self.sparsity.enabled,
             "masked.mode": self.masked.enabled,
@@ -353,6 +367,18 @@ class Recipe(Section):
             self.target.limits_latency or self.plain.enabled
         ):
             raise ValueError("the trials behind max_drop alone know neither sparsity nor masking; add a latency target")
+        return self
+
+    @model_validator(mode="after")
+    def _llama_cpp_can_run_it(self) -> Self:
+        idle = {
+            "pruning.kinds": "kinds" in self.pruning.changed() and self.pruning.kinds != ["mlp"],
+            "pruning.max_dropped_blocks": "max_dropped_blocks" in self.pruning.changed(),
+            "sparsity.zeros": self.sparsity.enabled,
+            "exporter": self.exporter != "auto",
+        }
+        if self.workload.runtime == LLAMA_CPP and (key := next((key for key in idle if idle[key]), None)):
+            raise ValueError(f"{key} has no effect with {LLAMA_CPP}, for which only the MLPs' widths are pruned")
         return self
 
     @model_validator(mode="after")

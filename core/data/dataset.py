@@ -59,6 +59,8 @@ class TrainingData(Record):
     effort: float = 1.0
     mixed_precision: str = "auto"  # Of the passes outside the training loops, which each have their own.
     unlike_text: bool = False  # Whether a text model also sees made-up text that is unlike the training text.
+    # Whether an instruct model also sees chats that the teacher writes itself.
+    teacher_chats: bool = Field(default=False, exclude_if=lambda is_set: not is_set)
     clock: Clock | None = None
     # Where training goes on from a champion's weights, the fingerprints of the samples that shaped those, in hex.
     seen_before: str = Field(default="", exclude_if=lambda seen: not seen)

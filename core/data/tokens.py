@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -27,6 +27,7 @@ from slimgate.core.serving.texts import Encoder
 TOKENIZER = "tokenizer.json"
 _MEASURED_TEXTS = 2000
 _PIECE = re.compile(r".{1,65000}\S{0,500}", re.DOTALL)  # So much running text is tokenised at once.
+_MIXED_IN_SHARE = 0.3
 _SCORED_TOKENS = 512  # Each has a logit for the whole vocabulary.
 
 
@@ -61,6 +62,10 @@ class Tokenization(Record):
     max_length: int | None = Field(default=None, exclude_if=lambda length: length is None)
     refused_beyond: int | None = Field(default=None, exclude_if=lambda length: length is None)
     truncation_side: Literal["left", "right"] = Field(default="right", exclude_if=lambda side: side == "right")
+
+    @property
+    def has_chat_template(self) -> bool:
+        return "chat_template.jinja" in self.files
 
     @property
     def limit(self) -> int:
@@ -205,6 +210,9 @@ class TextReader(Reader):
 class WindowReader(Reader):
     """Joins the texts of a split, and cuts them into windows that are each read with no earlier context."""
 
+    # Gives the tokens of further texts, which take the place of a share of the training windows.
+    mixed_in: Callable[[], list[list[int]]] | None = None
+
     def __init__(self, split: Split, device: torch.device, tokenization: Tokenization) -> None:
         super().__init__(split, [], device)
         self.scored_together = max(1, _SCORED_TOKENS // tokenization.sequence_length)
@@ -223,6 +231,10 @@ class WindowReader(Reader):
             last = max(0, len(self._tokens) - self._stride)
             starts = [min(last, x + int(rng.integers(self._stride))) for x, rng in zip(starts, draws, strict=True)]
         windows = [self._opening + self._tokens[start : start + self._stride].tolist() for start in starts]
+        if draws and self.mixed_in and (others := self.mixed_in()):
+            for place, rng in enumerate(draws):
+                if rng.random() < _MIXED_IN_SHARE:
+                    windows[place] = others[rng.integers(len(others))]
         inputs = self._tokenization.pad(windows).to(self.device)
         known = inputs.tensors[IDS].masked_fill(inputs.tensors[MASK] == 0, NO_TARGET)
         return Batch(inputs, functional.pad(known[:, 1:], (0, 1), value=NO_TARGET))

@@ -65,20 +65,19 @@ class Benchmark(Record):
 def benchmark(
     teacher: Bundle, student: Bundle, precision: PrecisionPlan, workload: Workload, pairs: Count
 ) -> Benchmark:
-    """Times the student's own ONNX file or, briefly, a quick export if it has none yet."""
+    """Times the student's own file or, briefly, a quick export if it has none yet."""
     pairs = Effort.of_timing(teacher, workload).verdict_pairs(pairs)
-    is_teacher = student.is_whole and not student.onnx and precision.is_exact
-    shipped = student if student.onnx or is_teacher else export_for_timing(student, precision, workload.runtime)
+    is_teacher = student.is_whole and not student.file and precision.is_exact
+    shipped = student if student.file or is_teacher else export_for_timing(student, precision, workload.runtime)
     # By the student's exporter, so that a speed-up is never that of the exporter.
     baseline = export_baseline(
         teacher, workload.runtime, precision.baseline, exporter_of(shipped.onnx) if shipped.onnx else DRAFT
     )
     shipped, few = baseline if is_teacher else shipped, max(3, pairs // 4)
-    assert shipped.onnx is not None
-    if workload.tensorrt and any(node.domain for node in shipped.onnx.graph().graph.node):
+    if workload.tensorrt and shipped.onnx and any(node.domain for node in shipped.onnx.graph().graph.node):
         log.warning("This file was not made for TensorRT, which leaves its fused operators to the CUDA provider.")
     comparison = time_against(
-        baseline, shipped, workload, pairs if student.onnx else few, is_verdict=bool(student.onnx)
+        baseline, shipped, workload, pairs if student.file else few, is_verdict=bool(student.file)
     )
     others = {x: workload.model_copy(update={"phase": x}) for x in teacher.spec.task.phases}
     phases = {x: comparison if y == workload else time_against(baseline, shipped, y, few) for x, y in others.items()}
@@ -104,8 +103,8 @@ def benchmark(
         low, median, high, p95 = np.quantile(milliseconds, [0.25, 0.5, 0.75, 0.95]).tolist()
         with tempfile.TemporaryDirectory() as folder:
             exported.save(Path(folder))
-            assert exported.onnx is not None
-            size = Path(folder, WEIGHTS).stat().st_size if runtime.runs_module else exported.onnx.size
+            assert exported.file is not None
+            size = Path(folder, WEIGHTS).stat().st_size if runtime.runs_module else exported.file.size
             if id(exported) not in peaks:  # Each takes a new process, and an unpruned student is the baseline itself.
                 peaks[id(exported)] = peak_memory(Path(folder), workload, example)
         medians: dict[str, Any] = {

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from slimgate.core.base.hardware import yield_gpu_memory
+from slimgate.core.base.hardware import pick_device, yield_gpu_memory
 from slimgate.core.base.progress import track
 from slimgate.core.base.threads import FollowingSession
 from slimgate.core.data.batch import IMAGES, Inputs, Reader
@@ -18,17 +18,20 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.data.hard_views import zoom_out
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sequences import SequenceRules
+from slimgate.core.measure.chat_answers import score_chats
 from slimgate.core.measure.disagreements import Divergences
+from slimgate.core.measure.recall import Recall
 from slimgate.core.measure.reporting_sets import ReportingSets, labelled_for
 from slimgate.core.measure.varied_text import kept_on_varied_text
 from slimgate.core.measure.written_texts import held_out_part, score_texts
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import Logits, evaluating, folded_copy, held_out_logits, infer
+from slimgate.core.models.inference import Logits, evaluating, folded_copy, held_out_logits, infer, predict
 from slimgate.core.models.scores import Evaluation, FurtherScore
 from slimgate.core.models.task import Predictor
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.structure.layers import is_language_model
 
 _CPU_BATCH = 4  # More leaves the cache, which is slower, and grows the memory that a session keeps.
 _UNLIKE_BATCHES = 6
@@ -54,9 +57,12 @@ def evaluate(
     def score(split: Split, spec: ModelSpec = teacher.spec) -> Evaluation:
         if both is None:
             return score_texts(teacher, shipped, split)
-        with both.answering(split, spec) as (answers, divergences):
+        with both.answering(split, spec) as (answers, divergences, recall):
             found = spec.task.score(answers, spec.labels)
-        return found.model_copy(update={"kl_error": divergences.standard_error, "disagreements": divergences.largest()})
+        changes: dict[str, Any] = {"kl_error": divergences.standard_error, "disagreements": divergences.largest()}
+        for role in ("teacher", "student") if recall else ():
+            changes[role] = getattr(found, role).model_copy(update={"recall": recall and recall.share(role)})
+        return found.model_copy(update=changes)
 
     evaluation = score(reporting)
     for title, split in teacher.spec.task.other_splits().items():
@@ -64,9 +70,15 @@ def evaluate(
     further = list(evaluation.further)
     for name, split, max_drop in sets.sets if sets else ():
         further += _further_scores(name, score(*labelled_for(teacher.spec, split)), max_drop)
+    evaluation = evaluation.model_copy(update={"further": further})
+    if not (both and unlike_text):
+        return evaluation
+    if is_language_model(teacher.model):
+        chats = score_chats(teacher, shipped, both.actual, both.expected, pick_device(device))
+        return evaluation.model_copy(update={"chats": chats})
     reader = open_reader(reporting, teacher.spec, torch.device("cpu"))
-    kept = kept_on_varied_text(both.actual, both.expected, reader, teacher.spec) if both and unlike_text else None
-    return evaluation.model_copy(update={"further": further, "kept_on_unlike_text": kept})
+    kept = kept_on_varied_text(both.actual, both.expected, reader, teacher.spec)
+    return evaluation.model_copy(update={"kept_on_unlike_text": kept})
 
 
 def measure_divergences(
@@ -76,35 +88,48 @@ def measure_divergences(
     if teacher.spec.task.writes_text:
         scores = score_texts(teacher, shipped, split)
         return scores.kl, scores.kl_error
-    with _BothFiles(teacher, shipped, device, runtime, batch_size).answering(split, teacher.spec) as (answers, found):
-        for _ in answers:
+    both = _BothFiles(teacher, shipped, device, runtime, batch_size)
+    with both.answering(split, teacher.spec) as (answers, found, _):
+        for _answer in answers:
             pass
     return found.mean, found.standard_error
 
 
 class _BothFiles:
     def __init__(self, teacher: Bundle, shipped: Bundle, device: str, runtime: str, batch_size: int) -> None:
-        self.expected = open_predictor(export_baseline(teacher, runtime), runtime, device, batch_size)
+        self._is_language_model = is_language_model(teacher.model)
+        if self._is_language_model:  # Its file in fp32 was checked against it, and would double the memory.
+            self.expected = _in_pytorch(teacher, pick_device(device))
+        else:
+            self.expected = open_predictor(export_baseline(teacher, runtime), runtime, device, batch_size)
         self.actual = open_predictor(shipped, runtime, device, batch_size)
         self._shipped, self._device, self._batch_size = shipped, device, batch_size
 
     @contextmanager
-    def answering(self, split: Split, spec: ModelSpec) -> Iterator[tuple[_Answers, Divergences]]:
-        """The divergences fill up as the answers are read."""
+    def answering(self, split: Split, spec: ModelSpec) -> Iterator[tuple[_Answers, Divergences, Recall | None]]:
+        """The divergences and the recall fill up as the answers are read."""
         reader = open_reader(split, spec, torch.device("cpu"))
         if self._device == "cpu":
             reader.scored_together = min(reader.scored_together, _CPU_BATCH)
         read_as_served(reader, self._batch_size, self._shipped)
         batches, divergences = reader.batches(split.most_scored, self._device), Divergences(spec, reader)
+        recall = Recall(batches) if self._is_language_model else None
 
         def answers() -> _Answers:
             for indices, batch in zip(batches.groups, track(batches, "scoring"), strict=True):
                 ours, theirs = self.actual(batch.inputs), self.expected(batch.inputs)
                 divergences.add(indices, batch, ours, theirs)
+                if recall:
+                    recall.add(batch, ours, theirs)
                 yield ours, theirs, batch.targets
 
         with batches:
-            yield answers(), divergences
+            yield answers(), divergences, recall
+
+
+def _in_pytorch(teacher: Bundle, device: torch.device) -> Predictor:
+    model = folded_copy(teacher, device)
+    return torch.no_grad()(lambda inputs: predict(model, inputs.to(device)).compute().cpu())
 
 
 def _further_scores(name: str, found: Evaluation, max_drop: float | None) -> list[FurtherScore]:
@@ -131,13 +156,13 @@ def read_as_served(reader: Reader, batch_size: int, *models: Bundle | Stored) ->
 
 def open_predictor(exported: Bundle | Stored, runtime: str, device: str, batch_size: int = 1) -> Predictor:
     """A file whose answers depend on the batch gets each sample alone if that is how it is served."""
-    assert exported.onnx is not None
+    assert exported.file is not None
     yield_gpu_memory()
     open_with = partial(find_runtime(runtime).predictor, exported, device)
-    predict = FollowingSession(open_with) if device == "cpu" else open_with(torch.get_num_threads())
+    call = FollowingSession(open_with) if device == "cpu" else open_with(torch.get_num_threads())
 
     def run(inputs: Inputs) -> torch.Tensor:
-        return inputs.predicting(torch.from_numpy(predict(inputs.arrays())))
+        return inputs.predicting(torch.from_numpy(call(inputs.arrays())))
 
     if batch_size == 1 and depends_on_batch(exported):
         return lambda inputs: torch.cat([run(sample) for sample in inputs.each()])

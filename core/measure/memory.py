@@ -15,6 +15,7 @@ import psutil
 
 from slimgate.core.base.process_memory import OUT_OF_MEMORY, peak_bytes, reset_peak
 from slimgate.core.config.recipe import Workload
+from slimgate.core.models.model_file import GgufFile
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.runtime import find_runtime
 
@@ -42,6 +43,7 @@ def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -
     # It stands in for a bundle, whose class would import PyTorch.
     model: Any = SimpleNamespace(
         onnx=OnnxFile.of_bundle(folder, manifest),
+        gguf=GgufFile(folder),
         precision=manifest["precision"],
         spec=SimpleNamespace(portable_preprocessing=lambda: manifest["preprocessing"]),
     )

@@ -8,8 +8,9 @@ from itertools import chain, cycle
 
 import numpy as np
 
-from slimgate.core.base.errors import InputError, Withheld, needs_extra
+from slimgate.core.base.errors import InputError, Withheld
 from slimgate.core.base.hardware import identify_hardware, pick_device, yield_gpu_memory
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.base.threads import fixed_threads
 from slimgate.core.config.recipe import Workload
 from slimgate.core.data.sequences import SequenceRules
@@ -17,7 +18,8 @@ from slimgate.core.measure.host import Host
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.models.task import Arrays
 from slimgate.core.runtimes.export import export_onnx
-from slimgate.core.runtimes.quantize import PrecisionPlan
+from slimgate.core.runtimes.gguf.writing import write_gguf
+from slimgate.core.runtimes.quantize import PrecisionPlan, nearest_grids
 from slimgate.core.runtimes.rebuilt.graphs import write_graphs
 from slimgate.core.runtimes.rebuilt.parts import draft_parts
 from slimgate.core.runtimes.runtime import Runner, find_runtime
@@ -35,6 +37,8 @@ _TOLERANCE, _ROUGH_TOLERANCE = 0.05, 0.15
 _WAKING_SECONDS = 2e-4  # A sleeping thread waits up to so long for a core, even for an idle one.
 _TICKS_SECONDS = 0.03
 _PATIENCE_SECONDS, _FEWEST_REPEATS = 60, 3
+_CACHED_BYTES = 64 * 2**20
+_VERDICT_SECONDS, _PROBE_SECONDS = 60.0, 10.0
 _LONGEST_REST = 6  # In lengths of a pair.
 
 
@@ -46,6 +50,7 @@ class Comparison:
     candidate: np.ndarray
     disturbed: float = 0.0  # The share of pairs that waited for a core, in the worst session.
     percentile: int = 50  # Of the latency that counts.
+    is_spread: bool = False  # Whether its sessions were spread over time, to meet the machine in several states.
 
     @property
     def baseline_ms(self) -> float:
@@ -62,13 +67,19 @@ class Comparison:
         return np.divide(*(np.percentile(x, self.percentile, axis=(-2, -1)) for x in (baseline, candidate)))
 
     def speedup_interval(self) -> tuple[float, float]:
-        """A 95% bootstrap interval. Sessions are resampled too, because each has its own memory layout."""
+        """A 95% bootstrap interval. Sessions are resampled too, because each has its own memory layout.
+
+        That of a spread timing also covers the speed-ups of single sessions, as a later timing may meet any of them.
+        """
         rng, shape = np.random.default_rng(0), self.baseline.shape
         drawn = (
             rng.integers(shape[0], size=(_RESAMPLES, shape[0], 1)),
             rng.integers(shape[1], size=(_RESAMPLES, *shape)),
         )
         low, high = np.quantile(self._ratio(self.baseline[drawn], self.candidate[drawn]), [0.025, 0.975])
+        if self.is_spread:
+            by_session = self._ratio(self.baseline[:, None], self.candidate[:, None])
+            low, high = min(low, np.quantile(by_session, 0.05)), max(high, np.quantile(by_session, 0.95))
         return float(low), float(high)
 
     def is_steady(self, tolerance: float) -> bool:
@@ -77,17 +88,23 @@ class Comparison:
 
 
 def compare(
-    open_pair: Callable[[], list[Runner]], workload: Workload, pairs: int, host: Host, is_slow: bool = False
+    open_pair: Callable[[], list[Runner]],
+    workload: Workload,
+    pairs: int,
+    host: Host,
+    is_slow: bool = False,
+    least_seconds: float = 0.0,
 ) -> Comparison:
     """`open_pair` loads both afresh, and gives their runners in turn for each shape. If `is_slow`, one call warms up.
 
-    Raises `Withheld` if the machine stays too busy."""
+    Sessions are added until `least_seconds` have passed. Raises `Withheld` if the machine stays too busy.
+    """
     wanted, size = math.ceil(pairs / _PAIRS_PER_SESSION), 0
     # Who asks for under one session, as the profile does for each of its many plans, wants a rough figure.
     tolerance = _TOLERANCE if pairs >= _PAIRS_PER_SESSION else _ROUGH_TOLERANCE
     sessions: list[list[list[float]]] = []
     repeats: list[float] = []  # Their seconds.
-    disturbed, failures = 0.0, 0
+    disturbed, failures, began = 0.0, 0, host.now()
     with ExitStack() as precedence:
         while len(repeats) < _FEWEST_REPEATS or sum(repeats) < _PATIENCE_SECONDS:
             start, session = host.now(), _Session(open_pair(), workload, host, is_slow)
@@ -100,12 +117,13 @@ def compare(
                 precedence.enter_context(host.precedence())
             disturbed, failures = max(disturbed, share), failures + (not timed)
             sessions += [timed] if timed else []
-            if len(sessions) >= wanted:
+            is_complete = len(sessions) >= wanted and host.now() - began >= least_seconds
+            if is_complete:
                 milliseconds = 1000 * np.array(sessions)
                 comparison = Comparison(milliseconds[..., 0], milliseconds[..., 1], disturbed, workload.percentile)
                 if comparison.is_steady(tolerance):
-                    return comparison
-            if not timed or len(sessions) >= wanted:
+                    return replace(comparison, is_spread=least_seconds > 0)
+            if not timed or is_complete:
                 repeats.append(host.now() - start)
     raise Withheld(
         f"The timing is withheld: other work on this machine, or a CPU quota, disturbed it for {sum(repeats):.0f} s."
@@ -165,15 +183,9 @@ class _Session:
         return on_device or wall, on_core
 
 
-def check_installed(workload: Workload) -> None:
-    if not find_runtime(workload.runtime).is_installed():
-        with needs_extra(workload.runtime):
-            raise ModuleNotFoundError(name=workload.runtime)
-
-
 def check_workload(workload: Workload) -> None:
     pick_device(workload.device)
-    check_installed(workload)
+    find_runtime(workload.runtime).check_installed()
     if workload.threads > (cores := identify_hardware().cores):
         raise InputError(f"workload.threads is {workload.threads}, but this machine has {cores} cores to time on.")
 
@@ -230,7 +242,17 @@ def time_against(
         return list(chain.from_iterable(zip(first, second, strict=True)))
 
     with fixed_threads():
-        return compare(open_pair, workload, pairs, Host(), is_slow)
+        return compare(open_pair, workload, pairs, Host(), is_slow, _spread(baseline, workload, pairs, is_verdict))
+
+
+def _spread(baseline: Bundle | Stored, workload: Workload, pairs: int, is_verdict: bool) -> float:
+    """In seconds. Decoding reads every weight for one token, so it shares the memory's speed with all neighbours."""
+    outgrows_cache = baseline.file is not None and baseline.file.size > _CACHED_BYTES
+    if (workload.phase, workload.device) != ("decode", "cpu") or not outgrows_cache:
+        return 0.0
+    if is_verdict:
+        return _VERDICT_SECONDS
+    return _PROBE_SECONDS if pairs >= _PAIRS_PER_SESSION else 0.0
 
 
 def _count_brief_pairs(spec: ModelSpec) -> int:
@@ -241,6 +263,9 @@ def _count_brief_pairs(spec: ModelSpec) -> int:
 def export_for_timing(bundle: Bundle, plan: PrecisionPlan, runtime: str = "onnxruntime") -> Bundle:
     if isinstance(bundle.model, Rebuilt):
         return write_graphs(bundle, plan, draft_parts(bundle.model, plan))
+    if runtime == LLAMA_CPP:
+        plan = plan.model_copy(update={"runtime": runtime})
+        return write_gguf(bundle, plan.name, nearest_grids(bundle, plan) if plan.packs else {})
     # Calibration ranges do not change the latency, so one random input will do.
     draft = find_runtime(runtime).export(export_onnx(drafted(bundle, plan), plan.tuning), plan, [bundle.example(1)])
     return replace(draft, model=bundle.model)

@@ -170,7 +170,7 @@ def _kept(written: Written, source_length: int, teacher: _Output | None) -> _Out
     likely = teacher.likely if teacher else np.argpartition(-logits, count - 1)[:, :count].copy()
     return _Output(
         text=written.text,
-        is_endless=not written.has_ended or _loops(written.text),
+        is_endless=not written.has_ended or loops(written.text),
         size=RequestSize(source_length, written.steps),
         language=written.language,
         tokens=written.tokens,
@@ -180,7 +180,7 @@ def _kept(written: Written, source_length: int, teacher: _Output | None) -> _Out
     )
 
 
-def _loops(text: str) -> bool:
+def loops(text: str) -> bool:
     """Any long text compresses well, so it is tested in pieces of about one of Whisper's windows."""
     content = bytes(ord(character) % 256 for character in text)  # In UTF-8, other scripts would compress better.
     pieces = (content[start : start + 500] for start in range(0, len(content), 500))

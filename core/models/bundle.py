@@ -28,8 +28,10 @@ from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.generation_files import GENAI_CONFIG, STOCK_FILES
 from slimgate.core.models.manifest_file import FORMAT_VERSION, MANIFEST, check_hashes, read_manifest_json
+from slimgate.core.models.model_file import GgufFile, ModelFile
 from slimgate.core.models.onnx_file import GRAPH_FILES, ONNX, OnnxFile
 from slimgate.core.models.task import Task, task_of
+from slimgate.core.serving.graphs import GGUF
 from slimgate.core.serving.served import TOKENIZER_FILES
 from slimgate.core.structure.compact import narrow, widened_copy
 from slimgate.core.structure.factors import Basis
@@ -40,7 +42,7 @@ from slimgate.core.structure.surgery import apply_plan
 
 WEIGHTS = "weights.safetensors"
 SEEN = "seen_samples.bin"  # The fingerprints of the samples that were trained on or held out.
-OPTIONAL_FILES = (*GRAPH_FILES, *TOKENIZER_FILES, GENAI_CONFIG, SEEN)
+OPTIONAL_FILES = (*GRAPH_FILES, GGUF, *TOKENIZER_FILES, GENAI_CONFIG, SEEN)
 _WORTH_SHARING = 256 * 2**20
 _HELD: WeakValueDictionary[tuple[str, str], nn.Module] = WeakValueDictionary()
 
@@ -149,6 +151,11 @@ class Stored:
     onnx: OnnxFile | None
     precision: Precision
     seen: bytes = b""  # Empty in the bundles of older releases.
+    gguf: GgufFile | None = None
+
+    @property
+    def file(self) -> ModelFile | None:
+        return self.gguf or self.onnx
 
     @classmethod
     def open(cls, folder: Path) -> "Stored":
@@ -162,7 +169,7 @@ class Stored:
         spec = ModelSpec.model_validate(fields | {"preprocessing": preprocessing})
         seen = (folder / SEEN).read_bytes() if SEEN in listed else b""
         file = OnnxFile.of_bundle(folder, dict(manifest)) if ONNX in manifest.files else None
-        return cls(spec, file, manifest.precision, seen)
+        return cls(spec, file, manifest.precision, seen, GgufFile(folder) if GGUF in manifest.files else None)
 
 
 @dataclass(frozen=True)
@@ -174,6 +181,12 @@ class Bundle:
     onnx: OnnxFile | None = None
     precision: Precision = "fp32"
     seen: bytes = b""  # Of one that ships, the fingerprints of the samples that shaped it.
+    gguf: GgufFile | None = None  # For llama.cpp, in place of `onnx`.
+
+    @property
+    def file(self) -> ModelFile | None:
+        """The one that a runtime loads, if the model has been exported."""
+        return self.gguf or self.onnx
 
     @property
     def structure(self) -> Structure:
@@ -187,7 +200,7 @@ class Bundle:
     def digest_with(self, spec: str | bytes) -> str:
         unseen = [self.precision] if self.precision == "bf16" else []  # That file is the one of fp32.
         return hash_parts(
-            [spec, hash_tensors(self.model.state_dict()), *(self.onnx.contents() if self.onnx else [b""]), *unseen]
+            [spec, hash_tensors(self.model.state_dict()), *(self.file.contents() if self.file else [b""]), *unseen]
         )
 
     @property
@@ -237,7 +250,7 @@ class Bundle:
             save_file({x: state[x].clone(memory_format=torch.contiguous_format) for x in state}, folder / WEIGHTS)
         for name, text in self.spec.preprocessing.files.items():
             (folder / name).write_bytes(text.encode())
-        exported = self.onnx.save(folder) + self.spec.task.save_for_others(folder, self) if self.onnx else []
+        exported = self.file.save(folder) + self.spec.task.save_for_others(folder, self) if self.file else []
         if self.seen:
             (folder / SEEN).write_bytes(self.seen)
             exported.append(SEEN)
@@ -286,7 +299,7 @@ class Bundle:
             load_model(model, folder / WEIGHTS) if compact else model.load_state_dict(load_file(folder / WEIGHTS))
         except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
-        return cls(model.eval(), spec, stored.onnx, stored.precision, stored.seen)
+        return cls(model.eval(), spec, stored.onnx, stored.precision, stored.seen, stored.gguf)
 
     @classmethod
     def open_sharing(cls, folder: Path) -> "Bundle":
@@ -301,7 +314,7 @@ class Bundle:
             _HELD[key] = (bundle := cls.open(folder)).model
             return bundle
         stored = Stored.open(folder)
-        return cls(model, stored.spec, stored.onnx, stored.precision, stored.seen)
+        return cls(model, stored.spec, stored.onnx, stored.precision, stored.seen, stored.gguf)
 
     @classmethod
     def open_trusting(cls, folder: Path, architecture: str | None) -> "Bundle":

@@ -17,9 +17,10 @@ from slimgate.core.data.batch import IMAGES, Batch, Batches, Inputs, Order, Read
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.hard_views import mixup, zoom_out
 from slimgate.core.data.sources import MOST_HELD_OUT
-from slimgate.core.data.tokens import TextReader, Tokenization
+from slimgate.core.data.tokens import TextReader, Tokenization, WindowReader
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.effort import Effort
+from slimgate.core.models.teacher_chats import training_chats
 from slimgate.core.models.unlike_text import UnlikeText
 
 _LEAST_HELD_OUT = 96
@@ -44,7 +45,7 @@ class Feed:
     def __init__(
         self, data: TrainingData, teacher: Bundle, *, reread: bool = True, labelled_only: bool = False
     ) -> None:
-        """Unless they must be `labelled_only`, some of a text model's batches are made-up text."""
+        """Unless they must be `labelled_only`, a text model also gets made-up text, or the teacher's chats."""
         self.data, self.seed, self.device = data, data.seed, pick_device(data.device)
         spec = _for_training(teacher.spec)
         self._train = train = spec.task.teacher_reader(data.train, teacher, spec, self.device, data.augment, reread)
@@ -55,6 +56,8 @@ class Feed:
         self._epoch = functools.lru_cache(maxsize=2)(lambda *seed: train.shuffled(np.random.default_rng(seed)))
         self.unlike_share = self.task.unlike_share if data.unlike_text and not labelled_only else 0.0
         self._teacher = teacher
+        if data.teacher_chats and not labelled_only and isinstance(train, WindowReader):
+            train.mixed_in = functools.cache(functools.partial(training_chats, teacher, self.device, self.seed))
 
     @functools.cached_property
     def holdout(self) -> Batches:

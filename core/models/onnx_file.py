@@ -1,9 +1,6 @@
-"""A model's ONNX file, which travels by its path. It needs no PyTorch."""
+"""A model's ONNX file, with those of its further graphs. It needs no PyTorch."""
 
 import math
-import shutil
-import tempfile
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from slimgate.core.models.model_file import ModelFile
 from slimgate.core.serving.graphs import ENCODER, MAIN, file_of, further_graphs
 
 ONNX, ONNX_DATA = "model.onnx", "model.onnx.data"
@@ -21,18 +19,12 @@ LARGEST_FILE = 2.1e9  # Protocol buffers end at 2 GiB, so larger weights lie bes
 _SMALL_TENSOR = 1024  # Shape inference must read those, so they stay in the graph.
 
 
-class OnnxFile:
-    """Lies in a temporary folder that lasts as long as this object. Nothing changes it once it is written.
-
-    The file of a bundle's main graph also holds those of the others, which are saved and counted with it.
-    """
+class OnnxFile(ModelFile):
+    """The file of a bundle's main graph also holds those of the others, which are saved and counted with it."""
 
     def __init__(self, copy_from: Path | None = None, name: str = MAIN) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="slimgate-"), file_of(name))
+        super().__init__(file_of(name), copy_from)
         self.beside: dict[str, OnnxFile] = {}
-        weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
-        if copy_from:
-            self._copy(copy_from, self.path.parent)
 
     @classmethod
     def of_bundle(cls, folder: Path, manifest: Mapping[str, Any]) -> "OnnxFile":
@@ -81,29 +73,15 @@ class OnnxFile:
     def is_split(self) -> bool:
         return len(list(self.path.parent.iterdir())) > 1
 
-    @property
-    def size(self) -> int:
-        return sum(path.stat().st_size for path in self._paths())
-
     def graph(self) -> onnx.ModelProto:
         """Without the weights that lie beside it."""
         return onnx.load(self.path, load_external_data=False)
-
-    def read_bytes(self) -> bytes:
-        return self.path.read_bytes()
-
-    def contents(self) -> list[memoryview]:
-        return [np.memmap(path, mode="r").data for path in self._paths()]
 
     def save(self, folder: Path) -> list[str]:
         return [name for file in self.by_graph.values() for name in file._copy(file.path.parent, folder)]
 
     def _paths(self) -> list[Path]:
         return [path for file in self.by_graph.values() for path in sorted(file.path.parent.iterdir())]
-
-    def _copy(self, source: Path, target: Path) -> list[str]:
-        names = self.path.name, f"{self.path.name}.data"
-        return [shutil.copyfile(source / name, target / name).name for name in names if (source / name).exists()]
 
 
 def join_outputs(outputs: list[np.ndarray]) -> np.ndarray:

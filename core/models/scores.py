@@ -25,6 +25,8 @@ class Quality(Record):
     per_class: dict[str, float] | None = None
     cross_entropy: float | None = None
     perplexity: float | None = None
+    # Of a language model, the share of rare tokens from earlier in the text that it guesses when they return.
+    recall: float | None = Field(default=None, exclude_if=lambda recall: recall is None)
     # Of a model that writes text, the outputs that loop or never end.
     endless: int | None = Field(default=None, exclude_if=lambda endless: endless is None)
 
@@ -64,6 +66,21 @@ class FurtherScore(Record):
         return f"{self.metric} {self.where} dropped by {self.drop:.2f} points"
 
 
+class ChatScores(Record):
+    """Of an instruct model, on built-in questions."""
+
+    answers: int
+    kl: float  # Along the teacher's answers.
+    teacher_loops: int  # The answers that repeat themselves.
+    student_loops: int
+
+    def __str__(self) -> str:
+        return (
+            f"on {self.answers} chat answers the KL is {self.kl:.3f}; "
+            f"{self.student_loops} of the student's loop, and {self.teacher_loops} of the teacher's"
+        )
+
+
 class ClassLoss(Record):
     """A class on which the student is worse than its teacher by more than chance explains."""
 
@@ -100,7 +117,8 @@ class Evaluation(Record):
     further: list[FurtherScore] = []
     kept_on_unlike_text: float | None = None  # The share of the teacher's variation there that the student follows.
     class_losses: list[ClassLoss] | None = None  # None for a task that has no classes, or without labels.
-    # Only the verdict has these two.
+    # Only the verdict has these three.
+    chats: ChatScores | None = Field(default=None, exclude_if=lambda chats: chats is None)
     kl_error: float | None = None  # The standard error of `kl`.
     disagreements: list[Disagreement] = []
 

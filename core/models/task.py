@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.base.plugins import TASKS
+from slimgate.core.base.plugins import LLAMA_CPP, TASKS
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Augmentation, DataConfig, Recipe, Workload
 from slimgate.core.config.settings import flatten
 from slimgate.core.data.batch import Batch, Inputs, Reader, Row
@@ -120,6 +120,10 @@ class Task(Layout, ABC):
         """If not, the teacher is the judge."""
         return self.labels_itself or split.has_truth
 
+    def lacks_chats(self, source: "TeacherSource", train: Split) -> bool:
+        """Whether the model is made for chats, and the data has none."""
+        return False
+
     def other_splits(self) -> dict[str, Split]:
         """Built-in data that the report also scores, by its title."""
         return {}
@@ -198,7 +202,7 @@ class Task(Layout, ABC):
         raise NotImplementedError
 
     def save_for_others(self, folder: Path, bundle: "Bundle") -> list[str]:
-        """Files with which other libraries run a bundle that has its ONNX file. Gives their names."""
+        """Files with which other libraries run a bundle that has been exported. Gives their names."""
         return []
 
     def for_callers(self, model: Any) -> nn.Module:
@@ -240,6 +244,8 @@ def check_task(recipe: Recipe, name: str) -> None:
     """Refuse a setting that would do nothing for this kind of model."""
     TASKS[name].check_recipe(recipe)
     keys = {other: TASKS[other].keys for other in TASKS.names()}
+    if recipe.workload.runtime == LLAMA_CPP and not TASKS[name].phases:
+        raise InputError(f"The runtime {LLAMA_CPP} is for language models, and this model does {name}.")
     if recipe.precision in WEIGHTS_ONLY and not (TASKS[name].phases or TASKS[name].writes_text):
         raise InputError(f"The precision {recipe.precision} is for language models, and this model does {name}.")
     for key in flatten(recipe.model_dump(exclude_defaults=True)):

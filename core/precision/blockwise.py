@@ -31,7 +31,7 @@ def round_blockwise(bundle: Bundle, plan: PrecisionPlan, inputs: Inputs) -> dict
         grids |= rounder.grids
     head = wide_head(bundle.model)
     if head and (name := next((x for x in formats if bundle.model.get_submodule(x) is head), None)):
-        is_tied = head.weight is bundle.model.embedding.weight  # type: ignore[union-attr]
+        is_tied = head.weight is bundle.model.embedding.weight and formats[name].bits == 8  # type: ignore[union-attr]
         wanted, given = (inputs.real(walk.finish(stream)) for stream in (exact, rough))
         read = LayerInputs.of(
             given if is_tied else wanted, given, formats[name], _TIED_DAMPING if is_tied else _DAMPING
@@ -94,7 +94,7 @@ class LayerInputs:
         grid, (lowest, highest) = form.nearest(weight, self.importance), form.codes
         steps, zeros = (grid.widened(x).expand_as(weight).T.float().contiguous() for x in (grid.steps, grid.zeros))
         least, most = (lowest - zeros) * kept.T, (highest - zeros) * kept.T
-        rounded = self.gptq(weight.T, lambda x, n: (x / steps[n]).round_().clamp_(least[n], most[n]).mul_(steps[n]))
+        rounded = self.gptq(weight.T, lambda x, n: form.snap(x / steps[n]).clamp_(least[n], most[n]).mul_(steps[n]))
         return replace(grid, codes=(rounded / steps + zeros).round().T.to(torch.uint8).contiguous())
 
 

@@ -12,6 +12,7 @@ from slimgate.core.runtimes.quantize import PrecisionPlan
 
 _DRIFT = 1.2  # Milliseconds drift with a machine's load, and ratios hardly do.
 _CLEAR_MARGIN = 1.15  # A brief timing that is so far past the target needs no second one.
+_DECODING_MARGIN = 1.3  # That is bound by memory, and moves further with the other work on a machine.
 _CLOSE_PAIRS, _CLOSE_MARGIN = 120, 1.007
 
 
@@ -82,7 +83,7 @@ def _needed_speedup(bench: Bench, target: Target) -> float:
 
 
 def _surely_reaches(bench: Bench, candidate: Candidate, needed: float) -> bool:
-    if needed <= 1 or candidate.speedup >= _CLEAR_MARGIN * needed:
+    if needed <= 1 or candidate.speedup >= (_DECODING_MARGIN if bench.decodes else _CLEAR_MARGIN) * needed:
         return True
     if candidate.speedup < needed:
         return False

@@ -13,7 +13,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import folded_copy
 from slimgate.core.precision.rounding import round_by_token, round_weight
-from slimgate.core.runtimes.grids import Format, Grid, in_parts
+from slimgate.core.runtimes.grids import Format, in_parts
 from slimgate.core.runtimes.quantize import weight_levels
 from slimgate.core.structure.layers import (
     Rebuilt,
@@ -36,16 +36,21 @@ def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[
     return sorted(damage, key=damage.__getitem__, reverse=True)
 
 
-def measure_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> dict[str, float]:
-    """In KL, for the nearest values.
+def measure_sensitivity(
+    teacher: Bundle, precision: Precision, feed: Feed, form: Format | None = None
+) -> dict[str, float]:
+    """In KL, for the nearest values. Packed weights are in the given `form`, or else in the precision's usual one.
 
     Each layer's rounding error is added with a factor of zero, so one backward pass gives the effects of all.
     """
     model, generator = folded_copy(teacher, feed.device), torch.Generator(feed.device).manual_seed(feed.seed)
     generates = wide_head(model) is not None
     is_packed = (is_language_model(model) or isinstance(model, Rebuilt)) and precision != "fp16"
-    make = _packed_layer if is_packed else _rounded_layer
-    rounded = {name: make(layer, precision) for name, layer in weighted_layers(model).items()}
+    form = form or (Format(4) if precision == "w4" else Format(8, weight_levels()))
+    rounded = {
+        name: partial(_packed_product, layer, form) if is_packed else _rounded_layer(layer, precision)
+        for name, layer in weighted_layers(model).items()
+    }
     seen: dict[str, torch.Tensor] = {}
     factors: list[tuple[str, torch.Tensor]] = []
 
@@ -86,14 +91,11 @@ def _rounded_layer(layer: Weighted, precision: Precision) -> _Rounded:
     return run
 
 
-def _packed_layer(layer: Weighted, precision: Precision) -> _Rounded:
-    form = Format(4) if precision == "w4" else Format(8, weight_levels())
-    return partial(_product, [form.nearest(part.float()) for part in in_parts(layer.weight)], layer.bias)
-
-
-def _product(parts: list[Grid], bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
-    x = x if parts[0].bits == 4 else round_by_token(x)
-    return torch.cat([functional.linear(x, part.weight()) for part in parts], -1) + (0 if bias is None else bias)
+def _packed_product(layer: Weighted, form: Format, x: torch.Tensor) -> torch.Tensor:
+    """The weights are rounded anew for each call, since a large model's codes would take gigabytes."""
+    x = round_by_token(x) if form.row_levels else x
+    parts = [functional.linear(x, form.nearest(part.float()).weight()) for part in in_parts(layer.weight)]
+    return torch.cat(parts, -1) + (0 if layer.bias is None else layer.bias)
 
 
 def _round_activation(x: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Export a model in the precision that was chosen, with its weights rounded on real inputs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -8,6 +8,7 @@ from cachetools import LRUCache, cached
 from torch import nn
 
 from slimgate.core.base.hashing import hash_tensors
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.config.recipe import Exporter, QuantizeConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.measure.innovations import measure_inputs
@@ -18,31 +19,63 @@ from slimgate.core.precision.graph_rounding import round_graph
 from slimgate.core.precision.rebuilt import fit_parts
 from slimgate.core.precision.rounding import mean_error, round_weight, round_with_gptq
 from slimgate.core.runtimes.export import DRAFT, check_parity, export_onnx, for_users
+from slimgate.core.runtimes.gguf.writing import write_gguf
 from slimgate.core.runtimes.grids import Grid
-from slimgate.core.runtimes.quantize import PrecisionPlan, layers_to_round, packed
+from slimgate.core.runtimes.quantize import PrecisionPlan, layers_to_round, nearest_grids, packed
 from slimgate.core.runtimes.rebuilt.graphs import write_graphs
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.smooth_quant import channel_scales, layers_to_smooth, with_smoothed_inputs
 from slimgate.core.structure.layers import Rebuilt, is_grouped, weighted_layers
 
+# Improves a language model's grids. It may change the weights that are not rounded, too.
+Refinement = Callable[[Bundle, dict[str, Grid], Feed, QuantizeConfig], tuple[Bundle, dict[str, Grid]]]
 
-def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig, exporter: Exporter = DRAFT) -> Bundle:
-    """The bundle with the ONNX file that is to be served."""
+
+def ship(
+    bundle: Bundle,
+    plan: PrecisionPlan,
+    feed: Feed,
+    config: QuantizeConfig,
+    exporter: Exporter = DRAFT,
+    refine: Refinement | None = None,
+) -> Bundle:
+    """The bundle with the file that is to be served."""
     if isinstance(bundle.model, Rebuilt):
         if not bundle.is_whole:  # The teacher's graphs were checked when it was loaded.
             check_parity(export_onnx(bundle), bundle.example(2, ragged=True))
         return write_graphs(bundle, plan, fit_parts(bundle, plan, feed, config))
+    if plan.packs or plan.runtime == LLAMA_CPP:
+        return _ship_language_model(bundle, plan, feed, config, exporter, refine)
     source, calibration = bundle, []
-    if plan.name == "int8" and not plan.packs:
+    if plan.name == "int8":
         calibration = calibration_inputs(feed, config)
         is_graph = bundle.spec.architecture.is_graph
         source = round_graph(bundle, plan, calibration) if is_graph else round_weights(bundle, plan, calibration, feed)
     exported = export_onnx(source, plan.tuning, exporter)
     check_parity(exported, feed.batch("parity", 0, 3).inputs)
-    # In w8 the nearest values are as good.
-    if plan.packs and plan.name != "w8":
-        return packed(exported, plan, _grids(bundle, plan, feed, config))
     return for_users(replace(find_runtime(plan.runtime).export(exported, plan, calibration), model=bundle.model))
+
+
+def _ship_language_model(
+    bundle: Bundle,
+    plan: PrecisionPlan,
+    feed: Feed,
+    config: QuantizeConfig,
+    exporter: Exporter,
+    refine: Refinement | None,
+) -> Bundle:
+    source, grids, inputs = bundle, {}, feed.batch("parity", 0, 3).inputs
+    if plan.packs:  # In w8, the nearest values are as good as any.
+        grids = nearest_grids(bundle, plan) if plan.name == "w8" else _grids(bundle, plan, feed, config)
+    if refine and plan.name == "w4":
+        source, grids = refine(bundle, grids, feed, config)
+
+    if plan.runtime == LLAMA_CPP:
+        if not bundle.is_whole:  # The teacher's file was checked when it was loaded.
+            check_parity(write_gguf(bundle, "fp32", {}), inputs)
+        return replace(write_gguf(source, plan.name, grids), model=bundle.model)
+    check_parity(exported := export_onnx(source, plan.tuning, exporter), inputs)
+    return replace(packed(exported, plan, grids), model=bundle.model)
 
 
 # A model that needs no pruning is rounded when its precision is chosen, and again when it ships.

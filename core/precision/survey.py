@@ -12,14 +12,14 @@ from slimgate.core.config.recipe import WEIGHTS_ONLY, FormKind, Precision, Quant
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.measure.evaluation import Judge, open_predictor
-from slimgate.core.measure.frontier import LEAST_GAIN, Candidate, Frontier, is_gain
+from slimgate.core.measure.frontier import Candidate, Frontier, is_gain
 from slimgate.core.measure.timer import Comparison, export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.onnx_file import OnnxFile
-from slimgate.core.precision.bits import choose_bits
+from slimgate.core.precision.formats import choose_formats
 from slimgate.core.precision.graph_sensitivity import rank_graph_layers
 from slimgate.core.precision.rebuilt_survey import rounded_plans, survey_rebuilt
 from slimgate.core.precision.sensitivity import measure_sensitivity, rank_sensitivity
@@ -33,6 +33,8 @@ from slimgate.core.structure.form import Form
 from slimgate.core.structure.layers import Rebuilt, is_language_model, weighted_layers
 
 _TIMED_PAIRS = 30
+_FORMAT_PAIRS = 100  # Two formats may differ by only a few percent.
+_FORMAT_MARGIN = 1.08  # Decoding's speed-up moves by so much with the other work on a machine.
 _TRIED_SIDE = 6 / 7  # Of an image, which makes 192 px of 224.
 _TABLE_SAMPLES, _FREE_OF_COST = 16, 5e-4  # The second is a divergence, a tenth of one that is negligible.
 _SMALL_DAMAGE = 0.2  # In doublings of speed. So little is not worth a search for sensitive layers.
@@ -102,6 +104,7 @@ class Bench:
         self._teacher, self._data, self._workload, self._config, self._full = teacher, data, workload, config, full
         # What a doubling of speed is taken to cost by pruning, in divergence.
         self.price = config.kl_per_doubling * teacher.spec.task.pruning_price
+        self.decodes = workload.phase == "decode"
 
     @cached_property
     def feed(self) -> Feed:
@@ -203,8 +206,15 @@ class Bench:
     def _variants(self, plan: PrecisionPlan, needed: float) -> Iterator[PrecisionPlan]:
         if plan.name == "w4":
             sizes = {name: layer.weight.numel() for name, layer in weighted_layers(self._teacher.model).items()}
-            damage = measure_sensitivity(self._teacher, plan.name, self.feed)
-            plan = choose_bits(plan, damage, sizes, self.draft_speedup, LEAST_GAIN * needed, self.price)
+            formats = plan.block_formats
+
+            def damage_in(name: str) -> dict[str, float]:
+                return measure_sensitivity(self._teacher, "w4", self.feed, formats[name])
+
+            def speedup_of(draft: PrecisionPlan) -> float:
+                return self.time_draft(draft, _FORMAT_PAIRS).speedup
+
+            plan = choose_formats(plan, damage_in, sizes, speedup_of, _FORMAT_MARGIN * needed, self.price)
         yield plan
         yield from self._spared(plan)
 

@@ -1,9 +1,12 @@
 """A model that is described or exported wrongly must be refused before the work, not shipped broken."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
-from slimgate.core.base.errors import InputError, first_line
+from slimgate.core.base.errors import Fault, InputError, first_line
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.config.recipe import PruningConfig
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.graphs.layers import CONVOLUTIONS
@@ -12,6 +15,7 @@ from slimgate.core.models.inference import predict
 from slimgate.core.models.memory_needs import check_size
 from slimgate.core.pruning.gates import gated, hard_gates
 from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
+from slimgate.core.runtimes.gguf.families import longest_text
 from slimgate.core.structure.form import Form
 from slimgate.core.structure.layers import is_language_model, wide_head
 from slimgate.core.structure.limits import Limits
@@ -21,12 +25,15 @@ _TOLERANCE = 1e-4
 _CHECKED = PruningConfig(multiple=4)
 
 
-def check_supported(teacher: Bundle) -> Bundle:
+def check_supported(teacher: Bundle, runtime: str = "onnxruntime") -> Bundle:
     """The teacher without the sites whose cut its code cannot bear."""
     check_size(teacher.model)
     if wide_head(teacher.model):
         _check_head(teacher)
     teacher = _with_int8_mode(teacher) if teacher.spec.architecture.is_graph else _sliceable(teacher)
+    if runtime == LLAMA_CPP:
+        _check_gguf(teacher)
+        return teacher
     try:
         check_parity(baseline := export_baseline(teacher), teacher.example(3, ragged=True))
         if not is_language_model(teacher.model):  # The file must take a batch of one, and a text of another length.
@@ -34,6 +41,18 @@ def check_supported(teacher: Bundle) -> Bundle:
     except Exception as error:  # ONNX Runtime's errors have no other common base.
         raise InputError(f"This model cannot be exported to ONNX: {_first_line(error)}") from error
     return teacher
+
+
+def _check_gguf(teacher: Bundle) -> None:
+    model: Any = teacher.model.model
+    baseline, longest = export_baseline(teacher, LLAMA_CPP), longest_text(model.config)
+    if longest < (length := teacher.spec.preprocessing.shape[-1]):
+        raise InputError(f"llama.cpp runs this model on up to {longest} tokens, and the sequence length is {length}.")
+    try:
+        # A wrong rotary embedding or window shows only in a long text.
+        check_parity(baseline, teacher.example(1))
+    except Fault as error:
+        raise InputError(f"llama.cpp does not compute what this model does. {error}") from error
 
 
 def _sliceable(teacher: Bundle) -> Bundle:

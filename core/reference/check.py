@@ -45,7 +45,13 @@ _COMPARISONS: dict[str, type[Comparison]] = {
 
 
 def compare_with_library(
-    source: TeacherSource, teacher: Bundle, split: Split, *, untaught: bool = False, resized: bool = False
+    source: TeacherSource,
+    teacher: Bundle,
+    split: Split,
+    *,
+    untaught: bool = False,
+    resized: bool = False,
+    runtime: str = "onnxruntime",
 ) -> int:
     """Gives the number of samples that were compared. `Subject` says what `untaught` and `resized` mean."""
     task = source.architecture.task
@@ -54,7 +60,7 @@ def compare_with_library(
     # Random weights stand for no saved model, and the task of another package has no served path.
     if not source.is_trained or task not in _COMPARISONS:
         return 0
-    count = _run(_COMPARISONS[task](Subject(source, teacher, untaught, resized)), split)
+    count = _run(_COMPARISONS[task](Subject(source, teacher, untaught, resized, runtime)), split)
     if count_weights(teacher.model) > _WORTH_FREEING:
         # The library's model has cycles, and would hold its memory into the next stage.
         gc.collect()

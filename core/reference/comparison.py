@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.reference.differences import USUAL_TOLERANCE
 from slimgate.core.reference.served_path import Trace, serve
+from slimgate.core.runtimes.export import GGUF_TOLERANCE
 from slimgate.core.serving.requests import Request
 
 Item = TypeVar("Item")
@@ -26,9 +28,12 @@ class Subject:
     teacher: Bundle
     untaught: bool  # Whether it will be trained first, so that its head may be new.
     resized: bool  # Whether the recipe names the size of its input.
+    runtime: str  # In which its file is run.
 
     @property
     def tolerance(self) -> float:
+        if self.runtime == LLAMA_CPP:
+            return _MERGED_IN_BF16_TOLERANCE if self.source.adapter else GGUF_TOLERANCE
         is_rounded = self.source.adapter and self.source.architecture.compact
         return _MERGED_IN_BF16_TOLERANCE if is_rounded else USUAL_TOLERANCE
 
@@ -46,7 +51,7 @@ class Comparison(ABC):
         """A few raw samples as a client would send them, each after its name in the data."""
 
     def trace(self, split: Split) -> dict[str, Trace]:
-        return serve(self.teacher, dict(self.requests(split)))
+        return serve(self.teacher, dict(self.requests(split)), self.subject.runtime)
 
     @abstractmethod
     def load_library(self) -> str:

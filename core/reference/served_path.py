@@ -1,4 +1,4 @@
-"""slimgate's side of the comparison: raw requests through `core/serving`, on the unpruned teacher's ONNX file."""
+"""slimgate's side of the comparison: raw requests through `core/serving`, on the unpruned teacher's file."""
 
 import tempfile
 from dataclasses import dataclass
@@ -10,11 +10,12 @@ import torch
 
 from slimgate.core.models.bundle import Bundle, Manifest
 from slimgate.core.models.manifest_file import FORMAT_VERSION, MANIFEST
+from slimgate.core.runtimes import llama_cpp
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.onnx_runtime import open_graphs
-from slimgate.core.serving.graphs import PAST, PRESENT, Graphs
+from slimgate.core.serving.graphs import MAIN, PAST, PRESENT, Graphs
 from slimgate.core.serving.requests import BadRequest, Request
-from slimgate.core.serving.served import Answer, Arrays
+from slimgate.core.serving.served import Answer, Arrays, Served
 from slimgate.core.serving.tasks import open_served
 
 
@@ -55,21 +56,32 @@ class _RecordingSession:
         return outputs
 
 
-def open_baseline(teacher: Bundle) -> Graphs:
+def open_sessions(exported: Bundle) -> Graphs:
+    """Of its files, on the CPU."""
+    if exported.gguf:
+        return {MAIN: llama_cpp.open_session(exported.gguf, torch.get_num_threads())}
+    assert exported.onnx is not None
+    return open_graphs(exported.onnx, torch.get_num_threads())
+
+
+def open_baseline(teacher: Bundle, runtime: str = "onnxruntime") -> Graphs:
     """The sessions of the teacher's files, which the checks before this one have left in the cache."""
-    file = export_baseline(teacher).onnx
-    assert file is not None
-    return open_graphs(file, torch.get_num_threads())
+    return open_sessions(export_baseline(teacher, runtime))
 
 
-def serve(teacher: Bundle, requests: dict[str, Request]) -> dict[str, Trace]:
-    """Answers each request alone. One that a server would refuse, such as an empty text, has no trace."""
-    calls: list[Call] = []
-    graphs = {name: _RecordingSession(session, calls) for name, session in open_baseline(teacher).items()}
+def as_served(bundle: Bundle, graphs: Graphs) -> Served:
     with tempfile.TemporaryDirectory() as folder:
-        _write_without_weights(teacher, Path(folder))
+        _write_without_weights(bundle, Path(folder))
         served = open_served(Path(folder), graphs, batch_size=1)
     assert served is not None
+    return served
+
+
+def serve(teacher: Bundle, requests: dict[str, Request], runtime: str = "onnxruntime") -> dict[str, Trace]:
+    """Answers each request alone. One that a server would refuse, such as an empty text, has no trace."""
+    calls: list[Call] = []
+    sessions = open_baseline(teacher, runtime)
+    served = as_served(teacher, {name: _RecordingSession(session, calls) for name, session in sessions.items()})
     traces = {}
     for name, request in requests.items():
         calls.clear()

@@ -13,7 +13,7 @@ from slimgate.core.measure.benchmark import Performance
 from slimgate.core.measure.frontier import name_candidate
 from slimgate.core.measure.throughput import Throughput
 from slimgate.core.models.bundle import Origin, State, Transformation
-from slimgate.core.models.scores import ClassLoss, Disagreement, FurtherScore, Quality
+from slimgate.core.models.scores import ChatScores, ClassLoss, Disagreement, FurtherScore, Quality
 from slimgate.core.reports.contest import Promotion, drop_limit
 from slimgate.core.reports.start import Start
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -26,6 +26,7 @@ _LEAST_KEPT = 0.5  # On unlike text. With less, the student is nearer to a const
 _FIGURES = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
     ("perplexity", "perplexity", 1, "{:.2f}"),
+    ("recall of rare words", "recall", 100, "{:.1f}%"),
     ("outputs that loop or never end", "endless", 1, "{}"),
     ("prefill", "prefill_ms", 1, "{:.3g} ms"),
     ("decoding, one token", "decode_ms", 1, "{:.3g} ms"),
@@ -63,6 +64,8 @@ class Report(Record):
     precision_speedup: float | None
     float_layers: list[str]
     wide_layers: list[str] = []  # Those that keep 8 bits in w4.
+    # For llama.cpp, the format of each of the other layers, unless that is IQ4_NL.
+    formats: dict[str, str] = Field(default={}, exclude_if=lambda formats: not formats)
     metric: str | None = None  # Of `teacher.score`, `student.score` and `drop`. Reports of the first release have none.
     teacher: ModelReport
     student: ModelReport
@@ -72,6 +75,7 @@ class Report(Record):
     drop_interval: tuple[float, float] | None = None
     further: list[FurtherScore] = []
     kept_on_unlike_text: float | None = None
+    chats: ChatScores | None = Field(default=None, exclude_if=lambda chats: chats is None)
     blind_spot: str | None = None
     quality_warning: str | None = None
     batch_warning: str | None = None
@@ -118,6 +122,8 @@ class Report(Record):
         lines = [f"{x.metric} {x.where}: {x.student:.1f}, and the teacher has {x.teacher:.1f}" for x in self.further]
         if self.kept_on_unlike_text is not None:
             lines.append(f"on unlike text, {max(0.0, self.kept_on_unlike_text):.0%} of the teacher's variation is kept")
+        if self.chats:
+            lines.append(str(self.chats))
         return lines
 
     @property

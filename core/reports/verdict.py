@@ -80,6 +80,7 @@ def build_report(
         requests=describe_requests(shipped),
         float_layers=precision.float_layers,
         wide_layers=precision.wide_layers,
+        formats=precision.formats,
         batch_warning=_BATCHED.format(benchmark.workload.batch_size) if depends_on_batch(shipped) else None,
         stages=held_out_by_stage(lineage),
         history=list_transformations(lineage, cut_timing, benchmark),
@@ -112,7 +113,7 @@ def _figures(benchmark: Benchmark, evaluation: Evaluation) -> dict[str, Any]:
 
 def _scores(teacher: Performance, student: Performance, evaluation: Evaluation) -> dict[str, Any]:
     scored = ("agreement", "kl", "drop", "drop_interval", "further", "kept_on_unlike_text", "blind_spot", "samples")
-    return {key: getattr(evaluation, key) for key in (*scored, "class_losses", "disagreements")} | {
+    return {key: getattr(evaluation, key) for key in (*scored, "chats", "class_losses", "disagreements")} | {
         "metric": evaluation.student.metric,
         "teacher": ModelReport(**dict(teacher) | dict(evaluation.teacher)),
         "student": ModelReport(**dict(student) | dict(evaluation.student)),

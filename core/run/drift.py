@@ -1,6 +1,7 @@
 """Score a stored model on data that it has not seen, and tell whether it still does as it did."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from slimgate.core.config.recipe import Recipe
@@ -52,7 +53,7 @@ def rescore(
         # The lengths that are timed may be those of the data.
         spec = model.spec.model_copy(update={"preprocessing": teacher.spec.preprocessing})
         plan = plan_like(model, tuned_full(teacher, workload), workload)
-        timed = Bundle(model.model, spec, model.onnx, model.precision)
+        timed = replace(model, spec=spec)
         timing = benchmark(teacher, timed, plan, workload, recipe.benchmark.pairs)
     new = judged_again(report, model, evaluation, timing)
     if before is None:

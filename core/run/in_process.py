@@ -38,6 +38,7 @@ class Result:
     onnx: bytes  # Over 2.1 GB this is the graph alone, and its weights are in `out`.
     report: Report
     further_graphs: dict[str, bytes]  # By name, such as the encoder of a model whose `onnx` is its decoder.
+    gguf: bytes = b""  # For llama.cpp. Then `onnx` is empty.
 
 
 def compress(
@@ -121,8 +122,10 @@ def _run(recipe: Recipe, out: str | Path | None) -> Result:
     report = report.model_copy(update={"steps": dict.fromkeys(seconds, "ran"), "step_seconds": seconds})
     report = with_next_step(with_origin(report, recipe, made.source, made.data, made.reporting))
     shipped = what_ships(made.shipped, made.pick)
-    assert shipped.onnx is not None
     if folder:
         write_output(folder, shipped, report)
+    if shipped.gguf:
+        return Result(shipped.for_callers(), b"", report, {}, shipped.gguf.read_bytes())
+    assert shipped.onnx is not None
     further = {name: file.read_bytes() for name, file in shipped.onnx.beside.items()}
     return Result(shipped.for_callers(), shipped.onnx.read_bytes(), report, further)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from slimgate.core.base.errors import InputError, first_line
-from slimgate.core.base.plugins import RUNTIMES, TASKS
+from slimgate.core.base.plugins import LLAMA_CPP, RUNTIMES, TASKS
 from slimgate.core.base.progress import log, quiet
 from slimgate.core.base.record import Record
 from slimgate.core.base.threads import following_free_cores
@@ -21,9 +21,10 @@ from slimgate.core.precision.survey import draft_plans
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.run import stages
 from slimgate.core.run.reading import describe_reading
-from slimgate.core.runtimes.export import export_baseline
+from slimgate.core.runtimes.export import checked_in, export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
+from slimgate.core.structure.layers import is_language_model
 from slimgate.core.structure.limits import Limits
 
 _SECTIONS = ("model", "workload", "pruning", "profile", "data")
@@ -67,11 +68,11 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
         raise InputError(f"{unused[0]} has no bearing on an inspection without --data.")
     teacher, reading = _teacher_for_data(recipe) if has_data else (_teacher_alone(recipe), [])
     profile = profile_latency(
-        teacher, recipe.workload, PrecisionPlan.full(recipe.workload, teacher), recipe.profile, recipe.pruning
+        teacher, recipe.workload, PrecisionPlan.full(recipe.workload, teacher), recipe.profile, recipe.resolved_pruning
     )
 
     structure, cost = teacher.structure, profile.cost
-    whole, sizes = structure.fractions({}), Limits(structure, recipe.pruning).sizes
+    whole, sizes = structure.fractions({}), Limits(structure, recipe.resolved_pruning).sizes
     sites = [
         SiteSummary(
             name=site.name,
@@ -105,7 +106,8 @@ def _teacher_for_data(recipe: Recipe) -> tuple[Bundle, list[str]]:
     with quiet(logging.INFO):  # The result holds the lines that a run logs.
         source, data, reporting = stages.fingerprint(recipe)
     size, keep_all_classes = recipe.workload.input_size, recipe.model.keep_all_classes
-    teacher, _ = stages.load_teacher(source, data, reporting, size, keep_all_classes, "auto", recipe.workload.lengths)
+    lengths, runtime = recipe.workload.lengths, checked_in(recipe.workload)
+    teacher, _ = stages.load_teacher(source, data, reporting, size, keep_all_classes, "auto", lengths, runtime)
     return teacher, describe_reading(source.architecture.task, data, reporting)
 
 
@@ -118,6 +120,8 @@ def _alternatives(teacher: Bundle, own: Workload) -> Iterator[Alternative]:
         except ValueError:  # It lacks this device, or one of these options.
             continue
         if teacher.spec.task.writes_text and name != own.runtime:
+            continue
+        if name == LLAMA_CPP and not is_language_model(teacher.model):
             continue
         for plan in draft_plans(teacher, workload):
             if (name, plan.name) != (own.runtime, "fp32"):

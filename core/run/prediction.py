@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from slimgate.core.base.errors import InputError, needs_extra
+from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.models.manifest_file import check_hashes, read_manifest_json
+from slimgate.core.models.model_file import GgufFile
 from slimgate.core.models.onnx_file import GRAPH_FILES, ONNX, OnnxFile
-from slimgate.core.runtimes import onnx_runtime, open_vino
-from slimgate.core.serving.graphs import Graphs
+from slimgate.core.runtimes import llama_cpp, onnx_runtime, open_vino
+from slimgate.core.serving.graphs import GGUF, MAIN, Graphs
 from slimgate.core.serving.served import TOKENIZER_FILES, Served
 from slimgate.core.serving.tasks import open_served
 
@@ -34,10 +35,18 @@ class OpenModel:
 def open_model(folder: Path, on_any_hardware: bool) -> OpenModel:
     """Unless it may run `on_any_hardware`, a model for a GPU or for bf16 is refused on a machine that lacks those."""
     manifest = read_manifest_json(folder)
-    if ONNX not in manifest["files"]:
-        raise InputError(f"{folder} has no ONNX file.")
-    check_hashes(folder, manifest["files"], (*GRAPH_FILES, *TOKENIZER_FILES))
-    file, (workload, promised_ms) = OnnxFile.of_bundle(folder, manifest), _as_it_was_timed(folder)
+    if not {ONNX, GGUF} & manifest["files"].keys():
+        raise InputError(f"{folder} has neither an ONNX nor a GGUF file.")
+    check_hashes(folder, manifest["files"], (*GRAPH_FILES, GGUF, *TOKENIZER_FILES))
+    task = manifest["architecture"].get("task", "image-classification")
+    workload, promised_ms = _as_it_was_timed(folder)
+    if GGUF in manifest["files"]:
+        llama_cpp.LlamaCpp().check_installed()
+        session = llama_cpp.open_session(GgufFile(folder), workload.threads)
+        tokens = dict.fromkeys(("input_ids", "attention_mask"), np.dtype(np.int64))
+        return OpenModel({MAIN: session}, tokens, task, workload, promised_ms)
+
+    file = OnnxFile.of_bundle(folder, manifest)
     open_session = _in_openvino if workload.runtime == "openvino" else _in_onnx_runtime
     types = {
         x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in file.graph().graph.input
@@ -47,7 +56,7 @@ def open_model(folder: Path, on_any_hardware: bool) -> OpenModel:
             name: open_session(x, manifest["precision"], workload, on_any_hardware) for name, x in file.by_graph.items()
         },
         input_types=types,
-        task=manifest["architecture"].get("task", "image-classification"),
+        task=task,
         workload=workload,
         promised_ms=promised_ms,
     )
@@ -77,9 +86,7 @@ def _as_it_was_timed(folder: Path) -> tuple[Workload, float | None]:
 
 def _in_openvino(file: OnnxFile, precision: Precision, workload: Workload, on_any_hardware: bool) -> Any:
     runtime = open_vino.OpenVino()
-    if not runtime.is_installed():
-        with needs_extra("openvino"):
-            raise ModuleNotFoundError(name="openvino")
+    runtime.check_installed()
     if on_any_hardware and not runtime.has_hardware_for(precision):
         log.warning("This CPU has no instructions for %s, so the model runs in fp32.", precision)
         precision = "fp32"

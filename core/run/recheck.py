@@ -8,7 +8,7 @@ import torch
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.imports import is_lent
-from slimgate.core.base.plugins import MODULE
+from slimgate.core.base.plugins import LLAMA_CPP, MODULE
 from slimgate.core.base.progress import log, track
 from slimgate.core.base.threads import following_free_cores
 from slimgate.core.config.options import ThroughputConfig
@@ -33,6 +33,7 @@ from slimgate.core.reports.verdict import missed_latency
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.tuning import Tuning
+from slimgate.core.serving.graphs import GGUF
 from slimgate.core.structure.form import Form
 
 _TIMING_KEYS = (
@@ -100,6 +101,7 @@ def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     check_workload(recipe.workload)
     shipped = Bundle.open_trusting(folder, recipe.model.architecture)
     check_task(recipe, shipped.spec.architecture.task)
+    _check_runtime_reads(shipped, recipe.workload.runtime)
     teacher = _own_graph(shipped) if shipped.spec.architecture.is_graph else unpruned(shipped.spec)
     timing = benchmark(
         teacher,
@@ -112,6 +114,13 @@ def benchmark_stored(folder: Path, settings: Mapping[str, Any]) -> Timing:
     target = recipe.target.latency if recipe.target.limits_latency else None
     throughput = sweep_batch_sizes(shipped, recipe.workload, recipe.throughput) if recipe.throughput.enabled else None
     return Timing(**dict(timing), target=target, target_met=not missed, missed=missed, throughput=throughput)
+
+
+def _check_runtime_reads(stored: Bundle | Stored, runtime: str) -> None:
+    if bool(stored.gguf) != (runtime == LLAMA_CPP):
+        kind = "GGUF" if stored.gguf else "ONNX"
+        raise InputError(f"This bundle's file is in {kind}, and is not one for workload.runtime={runtime}.")
+    find_runtime(runtime).check_installed()
 
 
 def plan_like(shipped: Bundle, plan: PrecisionPlan, workload: Workload) -> PrecisionPlan:
@@ -148,6 +157,7 @@ def evaluate_stored(folder: Path, settings: Mapping[str, Any]) -> Scores:
     elif find_runtime(runtime).runs_module:
         stored = Bundle.open_trusting(folder, trusted)
     check_task(recipe, spec.architecture.task)
+    _check_runtime_reads(stored, runtime)
     spec = _with_own_task(spec, recipe.model.task)
     split = without_seen(index_for_scoring(recipe.data, spec.task, spec.labels), stored.seen)
     if not stored.seen:
@@ -183,4 +193,6 @@ def _recipe(folder: Path, inherited: set[str], settings: Mapping[str, Any], allo
     if unused := [key for key in settings if ".".join(key.split(".")[:2]) not in allowed]:
         raise InputError(f"{unused[0]} has no effect on a stored model. These keys have: {', '.join(allowed)}.")
     made_for = report.model_dump(include=inherited) if (report := earlier_report(folder)) else {}
+    if (folder / GGUF).exists():
+        made_for.setdefault("workload", {"runtime": LLAMA_CPP})
     return make_recipe(_REQUIRED_BUT_UNREAD | made_for, settings)

@@ -44,6 +44,7 @@ from slimgate.core.structure.layers import has_batchnorm
 from slimgate.core.toolbox.checks import check_files
 from slimgate.core.toolbox.patch_recovery import recover
 from slimgate.core.training import distill, supervised
+from slimgate.core.training.scales import distil_scales
 from slimgate.core.training.sharded import ShardedDistillation, is_sharded
 
 _REASONS_SHOWN = 5
@@ -79,6 +80,7 @@ def fingerprint(recipe: Recipe) -> tuple[TeacherSource, TrainingData, Split]:
     settings = recipe.model_dump(include={"augment", "seed", "device", "effort"})
     settings["clock"] = clock
     settings["unlike_text"] = bool(task.unlike_share) and not (recipe.data.only_similar_text or is_graph)
+    settings["teacher_chats"] = not recipe.data.only_similar_text and task.lacks_chats(source, train)
     settings["shortcuts_only"] = is_graph
     exact = any(loop.mixed_precision == "off" for loop in (recipe.train_teacher, recipe.search, recipe.finetune))
     data = TrainingData(train=train, holdout=holdout, mixed_precision="off" if exact else "auto", **settings)
@@ -120,9 +122,10 @@ def load_teacher(
     keep_all_classes: bool,
     train: bool | str,
     lengths: str = "fixed",
+    runtime: str = "onnxruntime",
 ) -> tuple[Bundle, bool]:
     teacher, untaught = task_of(source.architecture).teacher_for(source, data, input_size, keep_all_classes, train)
-    teacher = check_supported(teacher.spec.task.fitted(teacher, data, reporting))
+    teacher = check_supported(teacher.spec.task.fitted(teacher, data, reporting), runtime)
     for name, reason in list(teacher.structure.left_whole.items())[:_REASONS_SHOWN]:
         log.info("Left whole: %s (%s).", name, reason)
     if (more := len(teacher.structure.left_whole) - _REASONS_SHOWN) > 0:
@@ -131,7 +134,9 @@ def load_teacher(
         log.info("The data has no labels, so the student is judged by its agreement with the teacher.")
     for split in (data.train, data.holdout, reporting):
         open_reader(split, teacher.spec, torch.device("cpu")).check()
-    compare_with_library(source, teacher, data.train, untaught=untaught, resized=input_size is not None)
+    compare_with_library(
+        source, teacher, data.train, untaught=untaught, resized=input_size is not None, runtime=runtime
+    )
     if teacher.spec.task.writes_text:
         return with_timed_sizes(teacher, data), untaught
     return _with_lengths(teacher, data) if lengths == "data" else teacher, untaught
@@ -212,7 +217,7 @@ def export_onnx(
     stock: bool = False,
 ) -> tuple[Bundle, Journal]:
     feed = Feed(data, teacher)
-    shipped = ship(model, precision, feed, config, exporter)
+    shipped = ship(model, precision, feed, config, exporter, distil_scales)
     spec = shipped.spec.model_copy(update={"stock": stock, "device": device})
     shipped = replace(shipped, spec=spec, seen=seen_in([data.train, data.holdout], bytes.fromhex(data.seen_before)))
     # In fp32, the parity check has shown that the file gives what the model does.

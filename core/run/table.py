@@ -19,6 +19,7 @@ from slimgate.core.run import cut_stages, frontier_stages, option_stages, stages
 from slimgate.core.run.picking import PickSettings, pick_best
 from slimgate.core.run.stage import Stage
 from slimgate.core.run.time_budget import plan_effort
+from slimgate.core.runtimes.export import checked_in
 from slimgate.core.toolbox.checks import OPTIONS_WITH_FILES, check_options
 
 
@@ -60,7 +61,7 @@ PREPARATIONS = ("load_teacher", "check_options", "read_reporting_sets", "train_t
 STAGES = [
     Stage(stages.load_teacher, "Loading the teacher",
           lambda r, made: (made.source, made.data, made.reporting, r.workload.input_size, r.model.keep_all_classes,
-                           r.train_teacher.enabled, r.workload.lengths),
+                           r.train_teacher.enabled, r.workload.lengths, checked_in(r.workload)),
           {"teacher": "loaded_teacher", "untaught": "needs_training"}, nodes="any"),
     Stage(check_options, "Checking the options and their files",
           lambda r, made: (made.teacher, made.data, r),
@@ -87,7 +88,7 @@ STAGES = [
           when=lambda r: r.time_budget, nodes="trials", cached=False),
 
     Stage(cut_stages.profile_latency, "Profiling latency",
-          lambda r, made: (made.teacher, r.workload, made.precision, r.profile, r.pruning, made.known),
+          lambda r, made: (made.teacher, r.workload, made.precision, r.profile, r.resolved_pruning, made.known),
           {"profile": "profile"}, when=_has_gates, nodes="serving", is_idle=lambda given: given["precision"].is_enough),
     Stage(frontier_stages.explore_cuts, "Cutting at several speeds",
           lambda r, made: (made.teacher, made.data, made.frontier, made.profile, r.importance, r.refit, r.quantize,
@@ -109,7 +110,7 @@ STAGES = [
           lambda r, made: (made.teacher, made.gated, made.data, made.profile, made.target, r.probes, r.refit),
           {"student": "pruned_student"}, journal=CUT, when=_has_gates, nodes="probing", is_idle=_has_no_gate),
     Stage(option_stages.prune_plain, "Cutting to a ratio",
-          lambda r, made: (made.teacher, made.data, r.plain, r.pruning, r.refit),
+          lambda r, made: (made.teacher, made.data, r.plain, r.resolved_pruning, r.refit),
           {"student": "pruned_student"}, journal=CUT, when=lambda r: r.plain.enabled, files_of="plain"),
     Stage(stages.benchmark_pruned, "Benchmarking the cut",
           lambda r, made: (made.teacher, made.student, r.workload, r.benchmark.pairs),
@@ -131,7 +132,7 @@ STAGES = [
           lambda r, made: (made.teacher, made.student, made.data, r.finetune, r.qat, made.precision, r.quantize),
           {"student": "qat_student"}, journal="qat", when=lambda r: r.qat.enabled, gpus=lambda r: r.finetune.gpus),
 
-    Stage(stages.export_onnx, "Exporting to ONNX in {precision.name}",
+    Stage(stages.export_onnx, "Exporting in {precision.name}",
           lambda r, made: (made.teacher, made.student, made.data, made.precision, r.quantize, r.workload.device,
                            r.exporter, r.pruning.uniform),
           {"shipped": "shipped_student"}, journal=EXPORT, nodes="serving"),

@@ -21,6 +21,7 @@ from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import folded_copy, infer
 from slimgate.core.pruning.importance import count_samples
 from slimgate.core.runtimes.export import export_baseline, export_onnx
+from slimgate.core.runtimes.gguf.writing import write_gguf
 from slimgate.core.runtimes.quantize import PrecisionPlan
 
 # They are few, and none is above the usual, so that a longer budget most often finds a shorter one's work in the cache.
@@ -118,7 +119,7 @@ def measure_speed(teacher: Bundle, feed: Feed, reporting: Split, workload: Workl
     model, inputs = folded_copy(teacher, feed.device), feed.batch("speed", 0, feed.effort.batch_size).inputs
     baseline = export_baseline(teacher, workload.runtime)
     forward = _seconds(lambda: infer(model, inputs, feed).rows.cpu()) / inputs.samples
-    export = _seconds(lambda: export_onnx(teacher), calls=1)
+    export = _seconds(lambda: write_gguf(teacher, "fp32", {}) if baseline.gguf else export_onnx(teacher), calls=1)
     call = float(time_against(baseline, baseline, workload, 4).baseline.mean()) / 1000
     if feed.task.writes_text:  # Each sample is a request, and all cores score side by side.
         samples = min(len(reporting.samples), reporting.most_scored or len(reporting.samples))

@@ -1,26 +1,30 @@
-"""Export to ONNX with a dynamic batch and length, and check the result against PyTorch."""
+"""Export a model with a dynamic batch and length, and check the result against PyTorch."""
 
 import copy
 import functools
 import math
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
 from cachetools import LRUCache, cached
 
 from slimgate.core.base.errors import Fault, InputError, first_line
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.base.progress import log
-from slimgate.core.config.recipe import Exporter
+from slimgate.core.config.recipe import Exporter, Workload
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.attention import fuse_vision_attention, spell_out_attention
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.graphs.module import GraphModel, graph_in
+from slimgate.core.models.model_file import GgufFile
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.decoder.graph import is_written, write_decoder
 from slimgate.core.runtimes.decoder.last_logits import keep_last_logits, with_all_logits
 from slimgate.core.runtimes.exporters import CAPTURED, capture, has_tracer, trace
+from slimgate.core.runtimes.gguf.writing import write_gguf
 from slimgate.core.runtimes.onnx_runtime import open_session, run_session
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.rebuilt.graphs import write_graphs
@@ -36,6 +40,7 @@ from slimgate.core.structure.sub_pixel import with_transposed_layers
 
 DRAFT: Exporter = "torchscript"  # A run times dozens of files, and torch.export takes twenty times as long for each.
 _TOLERANCE = 1e-3
+GGUF_TOLERANCE = 3e-2  # llama.cpp attends in fp16, and rounds the inputs of a matrix in bf16 to that.
 _LARGEST_WRITTEN = 2**27  # Writing or reading a file in one piece takes five times its size in memory.
 
 
@@ -112,6 +117,8 @@ def export_baseline(
     teacher: Bundle, runtime: str = "onnxruntime", tuning: Tuning = USUAL, exporter: Exporter = DRAFT
 ) -> Bundle:
     """In fp32, as the runtime would ship it. Most stages need the teacher's file, and in one process they share it."""
+    if runtime == LLAMA_CPP:
+        return Bundle(teacher.model, teacher.spec, gguf=_baseline_gguf(teacher))
     file = _baseline_file(teacher, runtime, tuning, exporter)
     graphs = dict.fromkeys(file.by_graph, "fp32") if file and file.beside else {}
     return Bundle(
@@ -127,16 +134,34 @@ def _baseline_file(teacher: Bundle, runtime: str, tuning: Tuning, exporter: Expo
     return find_runtime(runtime).export(export_onnx(teacher, tuning, exporter), plan, []).onnx
 
 
+@cached(LRUCache(1), key=lambda teacher: teacher.digest)
+def _baseline_gguf(teacher: Bundle) -> GgufFile | None:
+    return write_gguf(teacher, "fp32", {}).gguf
+
+
+def checked_in(workload: Workload) -> str:
+    """The runtime in which a teacher's file is checked. ONNX Runtime stands in for all that need an ONNX file."""
+    return LLAMA_CPP if workload.runtime == LLAMA_CPP else "onnxruntime"
+
+
 def check_parity(exported: Bundle, inputs: Inputs) -> None:
-    assert exported.onnx is not None
-    inputs, files = inputs.to("cpu"), exported.onnx.by_graph | {MAIN: with_all_logits(exported.onnx)}
-    runs = {name: functools.partial(run_session, open_session(file, "cpu", 1)) for name, file in files.items()}
+    inputs = inputs.to("cpu")
     with torch.no_grad():
         expected = inputs.real(exported.model(*inputs))
-    logits = exported.spec.task.replay(runs, inputs)
+    logits = _outputs_of_file(exported, inputs)
     actual = exported.spec.task.in_order_of(inputs.real(torch.from_numpy(logits)).reshape(expected.shape), expected)
     errors = (actual - expected).abs().amax(1) / expected.abs().max().clamp_min(1)
     # Where two tokens tie, rounding decides which of them merges, and one sample may differ.
     error = errors.median() if exported.spec.form.tokens else errors.max()
-    if not error <= _TOLERANCE:
-        raise Fault(f"The ONNX file differs from PyTorch by {error:.2g} of the largest logit.")
+    kind, tolerance = ("GGUF", GGUF_TOLERANCE) if exported.gguf else ("ONNX", _TOLERANCE)
+    if not error <= tolerance:
+        raise Fault(f"The {kind} file differs from PyTorch by {error:.2g} of the largest logit.")
+
+
+def _outputs_of_file(exported: Bundle, inputs: Inputs) -> np.ndarray:
+    if exported.gguf:
+        return find_runtime(LLAMA_CPP).predictor(exported, "cpu", 1)(inputs.arrays())
+    assert exported.onnx is not None
+    files = exported.onnx.by_graph | {MAIN: with_all_logits(exported.onnx)}
+    runs = {name: functools.partial(run_session, open_session(file, "cpu", 1)) for name, file in files.items()}
+    return exported.spec.task.replay(runs, inputs)

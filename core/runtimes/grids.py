@@ -1,12 +1,13 @@
 """A matrix as whole numbers, with a step and a zero for each block of a row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
 
 BLOCK = 32  # The runtime rounds its activations by the same blocks, so an outlier spoils no more than so many.
-_SHRINKS = (0.95, 0.9, 0.85, 0.8, 0.72)
+_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72)
 _WEIGHTS_AT_ONCE = 2**23
 
 
@@ -20,6 +21,7 @@ class Grid:
     bits: int
     smoothing: torch.Tensor | None = None
     by_row: bool = False  # Whether it is for an integer product, which takes one step for a whole row.
+    gguf_type: str | None = None  # Of one in a format of llama.cpp.
 
     def widened(self, by_block: torch.Tensor) -> torch.Tensor:
         return by_block if by_block.shape[1] == 1 else by_block.repeat_interleave(BLOCK, 1)[:, : self.codes.shape[1]]
@@ -46,41 +48,44 @@ class Format:
     def codes(self) -> tuple[int, int]:
         return (128 - self.row_levels, 128 + self.row_levels) if self.row_levels else (0, 2**self.bits - 1)
 
+    def snap(self, in_steps: torch.Tensor) -> torch.Tensor:
+        """To the nearest level, whatever the range. The given tensor is used up."""
+        return in_steps.round_()
+
     def nearest(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Grid:
         """With the `importance` of each input, a block's largest weights may be clipped for the sake of its others."""
-        blocks = weight[:, None] if self.row_levels else _in_blocks(weight)
+        blocks = weight[:, None] if self.row_levels else in_blocks(weight)
         if self.bits == 8:  # Zeros of their own would cost more time than they are worth.
             steps = blocks.abs().amax(2, keepdim=True).clamp_min(1e-12) / (self.row_levels or 127)
             zeros = torch.full_like(steps, 128)
         else:
-            steps, zeros = self._best_range(blocks, importance)
-        codes = self._codes(blocks, steps, zeros).flatten(1)[:, : weight.shape[1]]
+            low, high = blocks.amin(2, keepdim=True).clamp_max(0), blocks.amax(2, keepdim=True).clamp_min(0)
+            steps = (high - low).clamp_min(1e-12) / self.codes[1]
+            zeros = (-low / steps).round()
+            if importance is not None:
+                steps = self.best_steps(blocks, [shrink * steps for shrink in _SHRINKS], zeros, importance)
+        codes = self.codes_of(blocks, steps, zeros).flatten(1)[:, : weight.shape[1]]
         return Grid(
             codes.to(torch.uint8), steps[..., 0], zeros[..., 0].to(torch.uint8), self.bits, by_row=bool(self.row_levels)
         )
 
-    def _codes(self, blocks: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
-        return (blocks / steps).round_().add_(zeros).clamp_(*self.codes)
+    def codes_of(self, blocks: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor | int) -> torch.Tensor:
+        return self.snap(blocks / steps).add_(zeros).clamp_(*self.codes)
 
-    def _best_range(self, blocks: torch.Tensor, importance: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        low, high = blocks.amin(2, keepdim=True).clamp_max(0), blocks.amax(2, keepdim=True).clamp_min(0)
-        best = whole = (high - low).clamp_min(1e-12) / self.codes[1]
-        zeros = (-low / whole).round()
-        if importance is None:
-            return best, zeros
+    def best_steps(
+        self, blocks: torch.Tensor, tried: Sequence[torch.Tensor], zeros: torch.Tensor | int, importance: torch.Tensor
+    ) -> torch.Tensor:
+        """For each block, the one that leaves the least weighted error."""
 
         def error(steps: torch.Tensor) -> torch.Tensor:
-            wrong = self._codes(blocks, steps, zeros).sub_(zeros).mul_(steps).sub_(blocks)
-            return wrong.square_().mul_(_in_blocks(importance[None])).sum(2, keepdim=True)
+            wrong = self.codes_of(blocks, steps, zeros).sub_(zeros).mul_(steps).sub_(blocks)
+            return wrong.square_().mul_(in_blocks(importance[None])).sum(2, keepdim=True)
 
-        least = error(whole)
-        for shrink in _SHRINKS:
-            is_better = (found := error(shrink * whole)) < least
-            best, least = torch.where(is_better, shrink * whole, best), torch.minimum(found, least)
-        return best, zeros
+        best = torch.cat([error(steps) for steps in tried], 2).argmin(2, keepdim=True)
+        return torch.cat(list(tried), 2).gather(2, best)
 
 
-def _in_blocks(weight: torch.Tensor) -> torch.Tensor:
+def in_blocks(weight: torch.Tensor) -> torch.Tensor:
     return functional.pad(weight, (0, -weight.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
 
 

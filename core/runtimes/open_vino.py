@@ -18,6 +18,8 @@ from slimgate.core.serving.open_vino import Session, has_bf16
 
 
 class OpenVino(Runtime):
+    extra = "openvino"
+
     def precisions(self, device: str) -> tuple[Precision, ...]:
         return ("fp32", "bf16", "int8") if device == "cpu" else ()
 

@@ -1,7 +1,7 @@
 """Convert an fp32 ONNX file to the precision that ships."""
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import nn
 from slimgate.core.base.hardware import cpu_features
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.journal import Shortcut
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.base.progress import quiet
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
@@ -25,6 +26,7 @@ from slimgate.core.models.graphs.layers import CONVOLUTIONS, PRODUCTS
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes import float_parts
 from slimgate.core.runtimes.decoder.graph import can_cache
+from slimgate.core.runtimes.gguf.formats import FORMATS
 from slimgate.core.runtimes.grids import Format, Grid, nearest
 from slimgate.core.runtimes.half import to_half
 from slimgate.core.runtimes.packed import pack_weights
@@ -34,6 +36,8 @@ from slimgate.core.runtimes.tuning import USUAL, Tuning
 from slimgate.core.structure.form import FileShortcuts
 from slimgate.core.structure.layers import Weighted, tied_layers, weighted_layers
 
+_ONNX_FORMATS = {"8 bits": Format(8), "4 bits": Format(4)}
+_USUAL_NARROW = ("4 bits", "IQ4_NL")
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
 # Its explicit quantization takes signed values around zero, biases in float, and a pair of nodes on each weight.
 _FOR_TENSORRT = {"ActivationSymmetric": True, "AddQDQPairToWeight": True, "QuantizeBias": False}
@@ -50,6 +54,8 @@ class PrecisionPlan(Record):
     runtime: str = "onnxruntime"  # The one that converts the file, and that it was measured in.
     float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
     wide_layers: list[str] = []  # Those that keep 8 bits in w4.
+    # For llama.cpp, the format of each of the other layers, unless that is IQ4_NL.
+    formats: dict[str, str] = Field(default={}, exclude_if=lambda formats: not formats)
     half: bool = False  # Whether all but the packed weights is in fp16, as on CUDA.
     by_token: bool = False  # Whether int8 gives each token a scale of its own, as for a language model.
     for_tensorrt: bool = False
@@ -80,6 +86,27 @@ class PrecisionPlan(Record):
     @property
     def packs(self) -> bool:
         return self.name in WEIGHTS_ONLY or self.by_token
+
+    @property
+    def block_formats(self) -> Mapping[str, Format]:
+        """Those that a layer can have in w4, by their names and from the widest."""
+        return FORMATS if self.runtime == LLAMA_CPP else _ONNX_FORMATS
+
+    def with_formats(self, by_layer: Mapping[str, str]) -> "PrecisionPlan":
+        wide = sorted(layer for layer, name in by_layer.items() if self.block_formats[name].bits == 8)
+        others = {layer: by_layer[layer] for layer in sorted(by_layer.keys() - {*wide})}
+        unusual = {layer: name for layer, name in others.items() if name not in _USUAL_NARROW}
+        return self.model_copy(update={"wide_layers": wide, "formats": unusual})
+
+    def format_of(self, layer: str) -> Format:
+        """Of a plan that packs its weights."""
+        formats = self.block_formats
+        if self.by_token:
+            return Format(8, self.levels)
+        # The halves of a factored layer are numbered within it.
+        if self.name != "w4" or {layer, layer.rpartition(".")[0]} & {*self.wide_layers}:
+            return next(iter(formats.values()))
+        return formats[self.formats.get(layer) or next(name for name in _USUAL_NARROW if name in formats)]
 
     @property
     def digest(self) -> str:
@@ -118,11 +145,7 @@ def layers_to_round(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Weighted]:
 
 
 def formats_of(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Format]:
-    wide = Format(8, plan.levels if plan.by_token else None)
-    layers = (name for name in weighted_layers(bundle.model) if name not in plan.float_layers)
-    # The halves of a factored layer are numbered within it.
-    is_wide = {name: plan.name != "w4" or {name, name.rpartition(".")[0]} & {*plan.wide_layers} for name in layers}
-    return {name: wide if is_wide[name] else Format(4) for name in is_wide}
+    return {name: plan.format_of(name) for name in weighted_layers(bundle.model) if name not in plan.float_layers}
 
 
 def nearest_grids(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Grid]:
@@ -132,13 +155,14 @@ def nearest_grids(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Grid]:
 
 
 def vocabulary_grids(bundle: Bundle, plan: PrecisionPlan, grids: dict[str, Grid]) -> dict[str, Grid]:
-    """The embedding's. A tied one is the head's, and another keeps 8 bits, as a lookup costs no time."""
+    """The embedding keeps 8 bits, as a lookup costs no time. It shares the grid of a tied head that has as many."""
     model: Any = bundle.model
     names = {module: name for name, module in model.named_modules()}
-    if model.embedding.weight is not model.head.weight:
-        form = Format(8, 127 if plan.by_token else None)
-        return {names[model.embedding]: nearest(model.embedding.weight, form)}
-    return {names[model.embedding]: grids[head]} if (head := names[model.head]) in grids else {}
+    embedding, head = names[model.embedding], grids.get(names[model.head])
+    if model.embedding.weight is model.head.weight and (head is None or head.bits == 8):
+        return {embedding: head} if head else {}
+    form = Format(8, 127) if plan.by_token else next(iter(plan.block_formats.values()))
+    return {embedding: nearest(model.embedding.weight, form)}
 
 
 def packed(exported: Bundle, plan: PrecisionPlan, grids: dict[str, Grid]) -> Bundle:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from slimgate.core.base.errors import needs_extra
 from slimgate.core.base.plugins import RUNTIMES
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, Workload
@@ -32,9 +33,10 @@ class Execution(Record):
 
 
 class Runtime(ABC):
-    """A `model` has an `onnx` file and its `precision`. It is a whole `Bundle` if the runtime `runs_module`."""
+    """A `model` has its file and its `precision`. It is a whole `Bundle` if the runtime `runs_module`."""
 
     runs_module = False
+    extra = ""  # The one of slimgate's extras that installs it.
 
     @abstractmethod
     def precisions(self, device: str) -> tuple[Precision, ...]:
@@ -42,6 +44,11 @@ class Runtime(ABC):
 
     def is_installed(self) -> bool:
         return True
+
+    def check_installed(self) -> None:
+        if not self.is_installed():
+            with needs_extra(self.extra):
+                raise ModuleNotFoundError(name=self.extra)
 
     def has_hardware_for(self, precision: Precision) -> bool:
         """On this machine, which need not be the one that reads the recipe."""

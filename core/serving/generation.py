@@ -39,6 +39,7 @@ class Generator(Served):
         super().__init__(*args)
         self._template, config = ChatTemplate(self.files), self.manifest["architecture"]["args"]
         self._longest = config.get("max_position_embeddings") or config.get("n_positions") or self.encoder.length
+        self._longest = min(self._longest, getattr(self.session, "longest_text", self._longest))
         self._ends = np.ravel(config.get("eos_token_id")).tolist()
         self._short_context = _short_context(config)
 
@@ -89,13 +90,15 @@ class Generator(Served):
     def _tokens(self, prompt: Prompt, sampling: Sampling) -> Iterator[int]:
         """Without the token that ends the text."""
         ends = {*self._ends, self.encoder.uncut.token_to_id(self._template.tokens.get("eos_token", ""))}
-        tokens, cache, cached = list(prompt.ids), self._empty_cache(), 0
+        tokens, length = list(prompt.ids), len(prompt.ids) + prompt.most_new_tokens
+        # llama.cpp takes LongRoPE's long frequencies as soon as a cache has room for more than the original context.
+        cache, cached = self._empty_cache(min(length, self._short_context) if self._short_context > 0 else length), 0
         rng = np.random.default_rng(sampling.seed)
-        while len(tokens) < len(prompt.ids) + prompt.most_new_tokens:
+        while len(tokens) < length:
             if cached <= self._short_context < len(tokens):
                 # The text has outgrown the original context, so all of its positions turn by other angles now.
                 # The file chooses those by the last position of a call, so the first call must reach beyond it.
-                cache, cached, stop = self._empty_cache(), 0, self._short_context + 1
+                cache, cached, stop = self._empty_cache(length), 0, self._short_context + 1
             else:
                 stop = min(len(tokens), cached + _TOKENS_AT_ONCE)
             logits, *cache = self._read(tokens[cached:stop], stop, cache)
@@ -107,10 +110,13 @@ class Generator(Served):
             tokens.append(token)
             yield token
 
-    def _empty_cache(self) -> list[np.ndarray]:
+    def _empty_cache(self, length: int) -> list[Any]:
+        """llama.cpp's needs the room for `length` tokens from the start. That of an ONNX file grows."""
+        if open_cache := getattr(self.session, "open_cache", None):
+            return [open_cache(length)]
         return [np.zeros((1, past.shape[1], 0, past.shape[3]), np.float32) for past in self.session.get_inputs()[2:]]
 
-    def _read(self, new: list[int], total: int, cache: list[np.ndarray]) -> list[np.ndarray]:
+    def _read(self, new: list[int], total: int, cache: list[Any]) -> list[Any]:
         """The logits after these tokens, and the longer cache. `total` counts the cached tokens too."""
         arrays = [np.array([new], np.int64), np.ones((1, total), np.int64), *cache]
         names = [tensor.name for tensor in self.session.get_inputs()]

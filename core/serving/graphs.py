@@ -1,4 +1,4 @@
-"""The names of a bundle's ONNX graphs, and the calls that an encoder-decoder makes to its two."""
+"""The names of a bundle's graphs, and the calls that an encoder-decoder makes to its two."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 MAIN, ENCODER = "model", "encoder"  # Every bundle has the first. In an encoder-decoder, that is the decoder.
+GGUF = "model.gguf"  # A bundle for llama.cpp has this file, and none in ONNX.
 PAST, PRESENT = "past_key_values", "present"  # How the names of a cache's inputs and outputs begin.
 CROSS = "cross"  # And those of the tensors that an encoder hands to its decoder.
 WHOLE_HEAD = "whole_head"  # An input of a decoder that has a shortlist. If it is true, every logit is exact.

@@ -62,6 +62,7 @@ class Limits:
         for name, sizes in self.sizes.items():
             wanted = rng.normal(level, _RANDOM_SPREAD) * sizes[-1]
             counts[name] = min(sizes, key=lambda size: abs(size - wanted))
+        counts = {name: counts[self.alike[name][0]] for name in counts}
         dropped = [str(name) for name in rng.permutation(self.blocks) if rng.random() < _RANDOM_DROP_RATE * (1 - level)]
         counts |= self._dropping(dropped)
         return {

@@ -14,6 +14,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Augmentation, DataConfig, Workload
 from slimgate.core.data.batch import IDS, MASK, Batch, Inputs, Reader
+from slimgate.core.data.chats import CHAT
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.text_files import list_text_splits
@@ -69,6 +70,8 @@ class TextGeneration(Choice):
         *Choice.keys,
         *LANGUAGE_MODEL_KEYS,
         "data.report_windows",
+        "data.only_similar_text",
+        "quantize.steps",
         "workload.phase",
         "workload.logits",
         "target.max_perplexity_rise",
@@ -112,6 +115,10 @@ class TextGeneration(Choice):
     def check_teacher(self, teacher: Bundle, feed: Feed, trained_here: bool) -> None:
         log.info("The teacher's perplexity on held-out text is %.1f.", held_out_quality(teacher, feed).perplexity)
 
+    def lacks_chats(self, source: TeacherSource, train: Split) -> bool:
+        has_template = Tokenization.model_validate(source.preprocessing).has_chat_template
+        return has_template and source.is_trained and all(sample.role != CHAT for sample in train.samples)
+
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_text_splits(path, columns, classifying=False)
 
@@ -132,12 +139,14 @@ class TextGeneration(Choice):
         return "perplexity", *perplexity_gain(np.array([nats_saved(x) for y in batches for x in y.split(len(y))]))
 
     def save_for_others(self, folder: Path, bundle: Bundle) -> list[str]:
-        assert bundle.onnx is not None and isinstance(bundle.spec.preprocessing, Tokenization)
         model: Any = bundle.model.model
-        names = save_genai_config(
-            folder, bundle.onnx.graph().graph, model.config, bundle.spec.preprocessing, bundle.spec.device
+        names, spec = save_stock(folder, model) if bundle.spec.stock else [], bundle.spec
+        if not bundle.onnx:
+            return names
+        assert isinstance(spec.preprocessing, Tokenization)
+        return (
+            save_genai_config(folder, bundle.onnx.graph().graph, model.config, spec.preprocessing, spec.device) + names
         )
-        return names + (save_stock(folder, model) if bundle.spec.stock else [])
 
     def traced(self, model: Any, inputs: Inputs, has_heads: bool) -> tuple[nn.Module, Inputs]:
         return _with_cache(model, Inputs(inputs.tensors | {IDS: inputs.tensors[IDS][:, 2:]}))

@@ -40,7 +40,7 @@ def check_options(teacher: Bundle, data: TrainingData, recipe: Recipe) -> tuple[
     for key, location in recipe.files.items():
         parts[key.partition(".")[0]].append(hash_file(fresh_path(location)))
     if recipe.plain.scores:
-        plan_by_ratio(teacher, plain_limits(teacher, recipe.pruning), recipe.plain)
+        plan_by_ratio(teacher, plain_limits(teacher, recipe.resolved_pruning), recipe.plain)
     if recipe.sparsity.scores:
         with_scores(teacher, recipe.sparsity.scores)
     if (masked := recipe.masked).enabled:

@@ -35,5 +35,7 @@ def execute(arguments: argparse.Namespace) -> None:
         with importing():
             from slimgate.steps.stage_models import stage_model
 
-        write_output(out, stage_model(arguments.run, arguments.stage, arguments.architecture), None)
-    print(f"Wrote {out / 'model.onnx'}, with the rest of the bundle.")
+        bundle = stage_model(arguments.run, arguments.stage, arguments.architecture)
+        write_output(out, bundle, None)
+    assert bundle.file is not None
+    print(f"Wrote {out / bundle.file.path.name}, with the rest of the bundle.")

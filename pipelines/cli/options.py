@@ -164,7 +164,7 @@ def add_bundle_options(parser: argparse.ArgumentParser) -> None:
 def check_folder(bundle: str) -> Path:
     folder = Path(bundle).expanduser()
     if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give the one that holds model.onnx and manifest.json.")
+        raise InputError(f"{folder} is not a folder. Give the one that holds manifest.json.")
     return folder
 
 

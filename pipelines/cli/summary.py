@@ -41,7 +41,8 @@ def print_summary(report: Report, out: Path, workspace: str) -> None:
     if not (report.start and report.start.route == "kept"):
         cached = sum(outcome == "cached" for outcome in report.steps.values())
         print(f"Steps:    {len(report.steps) - cached} ran, {cached} cached")
-    print(f"Files:    {out / 'model.onnx'}, with the rest of the bundle, report.html and report.json")
+    name = "model.gguf" if report.workload.runtime == "llama.cpp" else "model.onnx"
+    print(f"Files:    {out / name}, with the rest of the bundle, report.html and report.json")
     if report.promotion:
         print(f"Registry: {report.registered_model}, {report.promotion.decision}: {report.promotion.reason}")
     print(f"MLflow:   {where_to_look(workspace)}")

@@ -13,7 +13,7 @@ from slimgate.pipelines.cluster.kube import open_api
 
 def follow(api: client.ApiClient, model: str, namespace: str, deployment: str) -> None:
     number = MlflowClient().get_model_version_by_alias(model, "champion").version
-    providers = Model.load(f"models:/{model}/{number}").flavors["onnx"]["providers"]
+    providers = Model.load(f"models:/{model}/{number}").flavors.get("onnx", {}).get("providers", [])
     needs_gpu = "CUDAExecutionProvider" in providers and os.environ.get("SLIMGATE_ALLOW_CPU") != "1"
     container = {
         "name": "main",

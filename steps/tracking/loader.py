@@ -17,7 +17,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 from mlflow.pyfunc import PyFuncModel
 
-from slimgate.core.serving import bodies, open_vino
+from slimgate.core.serving import bodies, llama_cpp, open_vino
 from slimgate.core.serving.graphs import MAIN, file_of, further_graphs
 from slimgate.core.serving.requests import BadRequest
 from slimgate.core.serving.tasks import open_served
@@ -33,22 +33,24 @@ class Version:
     def __init__(self, path: str) -> None:
         folder = Path(path).parent
         described = Model.load(folder)
-        flavor, self._model_id = described.flavors["onnx"], described.model_id
-        self._tensors = _for_tensors(path, flavor)
-        self._names = {tensor.name for tensor in self.get_raw_model().get_inputs()}
-        self._served = open_served(
-            folder, {MAIN: self.get_raw_model(), **_further_graphs(folder, flavor)}, flavor["batch_size"]
-        )
+        self._model_id = described.model_id
+        if flavor := described.flavors.get("gguf"):
+            self._tensors, further = _Tensors(llama_cpp.Session(path, flavor["threads"])), {}
+        else:
+            flavor = described.flavors["onnx"]
+            self._tensors, further = _for_tensors(path, flavor), _further_graphs(folder, flavor)
+        self._names = set(described.get_input_schema().input_names())
+        self._served = open_served(folder, {MAIN: self.get_raw_model(), **further}, flavor["batch_size"])
 
     def get_raw_model(self) -> Any:
         return self._tensors.get_raw_model()
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         """MLflow has fitted `data` to the signature."""
-        if self._served and isinstance(data, Mapping):
-            with _as_bad_request():
+        with _as_bad_request():
+            if self._served and isinstance(data, Mapping):
                 self._served.check_tensors(data)
-        return self._tensors.predict(data)
+            return self._tensors.predict(data)
 
     def answer_if_raw(self, data: Any, params: dict[str, Any] | None) -> list[dict[str, Any]] | None:
         if self._served is None or bodies.are_tensors(data, self._names):
@@ -132,7 +134,7 @@ class _Tensors:
         return self._session
 
     def predict(self, data: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self._outputs, self._session.run(None, data), strict=True))
+        return dict(zip(self._outputs, self._session.run(None, data), strict=False))  # llama.cpp keeps its cache.
 
 
 def _for_tensors(path: str, flavor: dict[str, Any]) -> Any:

@@ -13,14 +13,16 @@ import yaml
 from mlflow.models import Model, ModelSignature
 from mlflow.types import Schema, TensorSpec
 
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.config.recipe import PromotionConfig, Recipe, Workload
 from slimgate.core.config.settings import validate
-from slimgate.core.data.batch import MASK
+from slimgate.core.data.batch import IDS, MASK
 from slimgate.core.data.signature import Signature
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
 from slimgate.core.reports.output import save_report
 from slimgate.core.reports.report import Report
 from slimgate.core.runtimes.onnx_runtime import GPU_SESSION, provider_names
+from slimgate.core.serving.graphs import GGUF
 from slimgate.steps.tracking.version_code import write_code
 
 _RECIPE = "recipe.yaml"
@@ -34,6 +36,38 @@ _TENSORRT = "tensorrt-cu13-libs>=10,<11"  # The provider links libnvinfer.so.10.
 
 
 def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, identity: Model) -> None:
+    describe = _describe_gguf if shipped.gguf else _describe_onnx
+    describe(folder, shipped, report, identity)
+    identity.flavors["python_function"] |= {"loader_module": write_code(folder / "code"), "code": "code"}
+    identity.save(folder / "MLmodel")
+    # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
+    shipped.save(folder, report.history, report.origin)
+    # A version goes to servers, so it holds none of the user's samples. The run's own report has them.
+    save_report(folder, report.model_copy(update={"disagreements": []}))
+    (folder / _RECIPE).write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
+
+
+def _describe_gguf(folder: Path, shipped: Bundle, report: Report, identity: Model) -> None:
+    """MLflow has no flavor for llama.cpp."""
+    spec, workload = shipped.spec, report.workload
+    tokens = [TensorSpec(np.dtype(np.int64), (-1, -1), name) for name in (IDS, MASK)]
+    logits = TensorSpec(np.dtype(np.float32), (-1, -1, -1), "logits")
+    mlflow.pyfunc.save_model(
+        str(folder),
+        loader_module="loader",
+        mlflow_model=identity,
+        signature=ModelSignature(Schema(list(tokens)), Schema([logits])),
+        input_example={IDS: np.zeros((1, 2), np.int64), MASK: np.ones((1, 2), np.int64)},
+        pip_requirements=_requirements(workload, spec),
+        metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},
+    )
+    identity.flavors["python_function"]["data"] = GGUF
+    identity.add_flavor(
+        "gguf", data=GGUF, runtime=workload.runtime, threads=workload.threads, batch_size=workload.batch_size
+    )
+
+
+def _describe_onnx(folder: Path, shipped: Bundle, report: Report, identity: Model) -> None:
     assert shipped.onnx is not None
     model, spec, workload = shipped.onnx.graph(), shipped.spec, report.workload
     cuda = workload.device == "cuda"
@@ -53,17 +87,10 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
         save_as_external_data=False,
         metadata={"labels": spec.labels, "preprocessing": spec.portable_preprocessing()},
     )
-    identity.flavors["python_function"] |= {"loader_module": write_code(folder / "code"), "code": "code"}
     identity.flavors["onnx"] |= {"runtime": workload.runtime, "batch_size": workload.batch_size}
     if cuda:
         # Beside the providers and not among them, where every release of slimgate reads plain names.
         identity.flavors["onnx"]["provider_options"] = _served_options(report)
-    identity.save(folder / "MLmodel")
-    # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
-    shipped.save(folder, report.history, report.origin)
-    # A version goes to servers, so it holds none of the user's samples. The run's own report has them.
-    save_report(folder, report.model_copy(update={"disagreements": []}))
-    (folder / _RECIPE).write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
 
 
 def read_policy(folder: Path) -> PromotionConfig:
@@ -85,6 +112,8 @@ def _requirements(workload: Workload, spec: ModelSpec) -> list[str]:
         others.append("av")
     if workload.runtime == "openvino":
         others.append("openvino")
+    if workload.runtime == LLAMA_CPP:
+        others.append("llama-cpp-python")
     pinned = [f"onnx=={metadata.version('onnx')}", f"{runtime}=={onnxruntime.__version__}"]
     pinned += [f"{name}=={metadata.version(name)}" for name in others]
     return [*pinned, _TENSORRT] if workload.tensorrt else pinned

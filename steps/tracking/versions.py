@@ -19,6 +19,7 @@ from pydantic_core import to_json
 
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.hashing import hash_parts
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Recipe
@@ -109,15 +110,16 @@ def proven(version: ModelVersion, on_its_provider: bool = True) -> Iterator[Path
     with downloaded(version) as folder:
         ours = tags.BUNDLE in version.tags
         with _blaming(version):
-            runtime = Model.load(folder).flavors.get("onnx", {}).get("runtime")
-        if runtime == "openvino" and not find_runtime(runtime).is_installed():
-            raise Fault(f"{uri_of(version)} is for OpenVINO, so it needs slimgate's `openvino` extra here.")
+            flavors = Model.load(folder).flavors
+        name = flavors.get("gguf", flavors.get("onnx", {})).get("runtime")
+        if name in ("openvino", LLAMA_CPP) and not (runtime := find_runtime(name)).is_installed():
+            raise Fault(f"{uri_of(version)} is for {name}, so it needs slimgate's `{runtime.extra}` extra here.")
         with _blaming(version):
             model = mlflow.pyfunc.load_model(str(folder))
             _predict(model, ours)
         # That is a lack of this machine, and no fault of the version.
-        if ours and on_its_provider:
-            declared = model.metadata.flavors["onnx"]["providers"][0]
+        if ours and on_its_provider and "onnx" in flavors:
+            declared = flavors["onnx"]["providers"][0]
             if declared != model.get_raw_model().get_providers()[0]:
                 raise Fault(f"{uri_of(version)} is for {declared}, so only a machine that has it can vouch for it.")
         del model

@@ -13,8 +13,8 @@ from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import Judge, depends_on_batch
 from slimgate.core.measure.timer import Comparison
 from slimgate.core.precision import selection, survey
-from slimgate.core.precision.bits import choose_bits
 from slimgate.core.precision.blockwise import round_blockwise
+from slimgate.core.precision.formats import choose_formats
 from slimgate.core.precision.rounding import round_by_token
 from slimgate.core.precision.sensitivity import measure_sensitivity
 from slimgate.core.precision.shipping import ship
@@ -130,7 +130,28 @@ def test_layers_get_4_bits_until_the_target_is_met_or_pruning_is_cheaper(needed,
     def speedup_of(plan):
         return 1 / (0.25 + 0.0625 * len(plan.wide_layers))
 
-    assert choose_bits(PLANS["w4"], damage, sizes, speedup_of, needed, price).wide_layers == list(wide)
+    assert choose_formats(PLANS["w4"], lambda _: damage, sizes, speedup_of, needed, price).wide_layers == list(wide)
+
+
+@pytest.mark.parametrize(
+    ("middle", "needed", "chosen"),
+    [
+        (0.12, 2.6, ["Q5_0", "Q8_0"]),
+        (0.12, 3.2, ["IQ4_NL", "Q8_0"]),
+        (0.12, 3.7, ["IQ4_NL", "Q5_0"]),
+        (0.3, 3.7, ["IQ4_NL"] * 2),
+    ],
+)
+def test_llama_cpp_gets_only_the_formats_that_measure_faster(middle, needed, chosen):
+    seconds = {"Q8_0": 0.25, "Q5_0": middle, "IQ4_NL": 0.05, "Q4_0": 0.049}
+    damage = {"Q5_0": {"a": 0.001, "b": 0.02}, "IQ4_NL": {"a": 0.004, "b": 0.08}}
+
+    def speedup_of(plan):
+        return 1 / sum(seconds[plan.format_of(layer).name] for layer in "ab")
+
+    plan = PrecisionPlan(name="w4", runtime="llama.cpp")
+    plan = choose_formats(plan, damage.__getitem__, {"a": 1, "b": 1}, speedup_of, needed, 1)
+    assert [plan.format_of(layer).name for layer in "ab"] == chosen
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,15 @@ def test_the_interval_holds_the_true_ratio_and_widens_with_noise():
     assert wide_low < low < 2 < high < wide_high
 
 
+def test_a_spread_timing_lasts_and_its_interval_covers_a_neighbour_that_comes_late():
+    def slowdown(call):
+        return 1.25 if call % 2 == 0 and call > 500 else 1
+
+    brief, spread = Machine(slowdown).compare(60), (machine := Machine(slowdown)).compare(60, seconds=45)
+    assert brief.speedup_interval() == pytest.approx((2, 2))
+    assert 45 <= machine.wall < 55 and spread.speedup_interval() == pytest.approx((2, 2.5))
+
+
 def test_one_thread_is_timed_rightly_although_every_pair_waits():
     comparison = Machine(stopped=teacher_only(0.02)).compare(60)
     assert (comparison.speedup, np.median(comparison.baseline), comparison.disturbed) == pytest.approx((2, 20, 1))

@@ -10,8 +10,13 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from slimgate.core.config.recipe import Workload
+from slimgate.core.models.teacher_chats import write_chats
+from slimgate.core.runtimes.export import export_baseline
+from slimgate.steps.tracking.versions import is_intact
+from tests.chat_models import chat_teacher
 from tests.pipeline.project import DIRECT, free_port, serving
 from tests.pipeline.registry import submit
 from tests.pipeline.test_serving import clean, workspace  # noqa: F401  Fixtures.
@@ -63,6 +68,21 @@ def test_a_classifier_takes_photos_beside_every_form_of_tensors(runtime, clean, 
         ):
             status, message = post({"inputs": request})
             assert (status, cause in message) == (400, True)
+
+
+@pytest.mark.slow
+def test_a_gguf_version_is_proven_and_chats_as_its_teacher_does(clean, tmp_path):  # noqa: F811
+    pytest.importorskip("llama_cpp")
+    shipped = export_baseline(chat_teacher(tmp_path / "model"), "llama.cpp")
+    submit("chats", shipped, workload=Workload(runtime="llama.cpp"))
+    assert is_intact(mlflow.MlflowClient().get_model_version("chats", "1"))
+    (chat,) = write_chats(shipped, ["the film was"], torch.device("cpu"), 16)
+    request = {"messages": [{"role": "user", "content": chat.prompt}], "max_new_tokens": len(chat.answer)}
+    with server("chats", clean) as post:
+        (answer,) = post({"inputs": [request]})
+        assert answer["text"] == shipped.spec.preprocessing.bare_tokenizer().decode(chat.answer)
+        tokens = {"input_ids": [chat.opening], "attention_mask": [[1] * len(chat.opening)]}
+        assert np.argmax(post({"inputs": tokens})["logits"][0][-1]) == chat.answer[0]
 
 
 def test_bytes_go_through_pyfunc_and_files_through_the_command_line(clean, cli, workspace, tmp_path):  # noqa: F811

@@ -1,0 +1,1 @@
+"""A language model as one GGUF file, which llama.cpp runs."""
