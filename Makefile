@@ -4,11 +4,12 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 SERVERS := .venv/cluster
+LLAMA := .venv/llama
 
 # Or each of the tests' many processes would compile slimgate again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cluster quickstart test test-slow test-cluster test-image lint stress benchmark benchmark-list benchmark-quick benchmark-gpu gpu-pack gpu-check
+.PHONY: install install-cluster install-llama quickstart test test-slow test-cluster test-image lint stress benchmark benchmark-list benchmark-quick benchmark-gpu gpu-pack gpu-check
 
 install: $(INSTALLED)
 
@@ -42,6 +43,19 @@ $(SERVERS)/installed:
 	@command -v $(CONDA) >/dev/null || { echo "This needs micromamba, or CONDA=mamba or CONDA=conda."; exit 1; }
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(SERVERS) --override-channels --channel conda-forge \
 		kubernetes-server=1.34 etcd=3.4 seaweedfs=4.18 kustomize=5
+	touch $@
+
+install-llama: $(LLAMA)/installed
+
+# The extra `llama-cpp` compiles for a quarter of an hour. This build is ready, and does for tests, but has no AVX.
+# It comes last on the path, so one that pip has installed is taken before it.
+$(LLAMA)/installed: | $(INSTALLED)
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(LLAMA) --override-channels --channel conda-forge \
+		python=3.11 llama-cpp-python=0.3.16 'llama.cpp=*=cpu*'
+	mkdir $(LLAMA)/path
+	cp -r $(LLAMA)/lib/python3.11/site-packages/llama_cpp* $(LLAMA)/lib/python3.11/site-packages/diskcache* $(LLAMA)/path
+	ln -s ../../lib $(LLAMA)/path/llama_cpp/lib
+	echo $(CURDIR)/$(LLAMA)/path > $$($(BIN)/python -c "import site; print(site.getsitepackages()[0])")/llama.pth
 	touch $@
 
 test-cluster: install install-cluster

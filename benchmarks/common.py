@@ -14,6 +14,7 @@ from slimgate.core.measure.latency_profile import LatencyProfile, profile_latenc
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.run import stages
+from slimgate.core.runtimes.export import checked_in
 from slimgate.core.runtimes.quantize import PrecisionPlan
 
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
@@ -113,7 +114,13 @@ class Setting:
         self.recipe = make_recipe({}, RUNS[run].keys(data) | (settings or {}))
         source, self.data, self.reporting = stages.fingerprint(self.recipe)
         self.teacher, _ = stages.load_teacher(
-            source, self.data, self.reporting, self.recipe.workload.input_size, False, "auto"
+            source,
+            self.data,
+            self.reporting,
+            self.recipe.workload.input_size,
+            False,
+            "auto",
+            runtime=checked_in(self.recipe.workload),
         )
         self.feed = Feed(self.data, self.teacher)
 

@@ -1,21 +1,20 @@
-"""A language model beside ONNX Runtime's own quantizer, and one of a billion weights through every stage."""
+"""A language model beside ONNX Runtime's own quantizer, and one of billions of weights through every stage."""
 
 import json
-import os
 import shutil
+import subprocess
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-import mlflow
 import numpy as np
 import torch
 import transformers
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from benchmarks.common import RUNS, SMOLLM, Setting
-from benchmarks.generation import generate_greedily
 from benchmarks.page import Cells, Lines, percent
-from benchmarks.whole_runs import new_folder, run_slimgate
+from benchmarks.whole_runs import SLIMGATE, new_folder, run_slimgate
 from slimgate.core.measure.evaluation import evaluate, open_predictor
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
@@ -26,6 +25,9 @@ from slimgate.core.runtimes.quantize import PrecisionPlan
 TITLE, _PAIRS = "A language model in few bits", 60
 _BILLION = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 14, "num_attention_heads": 16}
 _BILLION |= {"num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
+_FOUR_BILLION = _BILLION | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+_FOUR_BILLION |= {"num_attention_heads": 32}
+LARGE_MODELS = {"one": _BILLION, "four": _FOUR_BILLION}
 
 
 def whole_run(name: str, data: Path) -> Lines:
@@ -38,7 +40,8 @@ def whole_run(name: str, data: Path) -> Lines:
     line |= {"KL": f"{report['kl']:.3f}", "file": f"{student['size_bytes'] / 1e6:.0f} MB"}
     line |= {phase: f"{teacher[f'{phase}_ms'] / student[f'{phase}_ms']:.2f}×" for phase in ("decode", "prefill")}
     line |= {"time": f"{seconds / 60:.1f} min", "memory": f"{peak_bytes / 1e9:.1f} GB"}
-    yield TITLE, line | _last_words(Bundle.open(folder / "out"), data)
+    line["recall"] = f"{percent(student['recall'])} of {percent(teacher['recall'])}"
+    yield TITLE, line | guess_last_words(Bundle.open(folder / "out"), data)
 
 
 def run_rival(bits: int, data: Path) -> Lines:
@@ -60,12 +63,13 @@ def run_rival(bits: int, data: Path) -> Lines:
     for phase in ("decode", "prefill"):
         timing = time_against(baseline, shipped, workload.model_copy(update={"phase": phase}), _PAIRS)
         line[phase] = f"{timing.speedup:.2f}×"
-    yield TITLE, line | _last_words(shipped, data)
+    yield TITLE, line | guess_last_words(shipped, data)
 
 
-def _last_words(shipped: Bundle, data: Path) -> Cells:
+def guess_last_words(shipped: Bundle, data: Path) -> Cells:
     """A word is guessed if each of its tokens is the likeliest."""
-    tokenization, predict, hits = shipped.spec.preprocessing, open_predictor(shipped, "onnxruntime", "cpu"), []
+    predict = open_predictor(shipped, "llama.cpp" if shipped.gguf else "onnxruntime", "cpu")
+    tokenization, hits = shipped.spec.preprocessing, []
     tokenizer = tokenization.open_tokenizer(truncate=False)
     for line in (data / "lambada/test.jsonl").read_text(encoding="utf-8").splitlines():
         context, _, word = json.loads(line)["text"].rpartition(" ")
@@ -75,23 +79,27 @@ def _last_words(shipped: Bundle, data: Path) -> Cells:
     return {"lambada": percent(np.mean(hits))}
 
 
-def run_billion(data: Path) -> Lines:
+def run_billions(size: str, data: Path) -> Lines:
     """Weights set the memory, so texts are few and short."""
-    folder, shape = new_folder("billion"), transformers.Qwen3Config(**_BILLION)
-    model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
-    model.save_pretrained(folder / "model", max_shard_size="500MB")
-    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder / "model")
-    line = {"weights": f"{model.num_parameters() / 1e9:.2f} billion"}
-    del model
+    folder, shape = new_folder("billions"), transformers.Qwen3Config(**LARGE_MODELS[size])
+    with ProcessPoolExecutor(1) as apart:  # Or this process would keep memory that the run needs.
+        weights = apart.submit(_save_random_model, shape, folder / "model").result()
     (folder / "text.txt").write_text((data / "wikitext2/train.txt").read_text(encoding="utf-8")[:12_000], "utf-8")
-    keys = {"model.id": "model", "data.path": "text.txt", "target.speedup": 1.3, "tracking.model_name": "billion"}
-    keys |= {"workload.phase": "decode", "workload.sequence_length": 16, "data.report_windows": 8}
-    keys |= {"profile.plans": 4, "benchmark.pairs": 6, "precision": "w8"}
-    status, _, peak_bytes, report = run_slimgate(folder, keys)
-    os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder / '.slimgate/mlflow.db'}"
-    version = Path(mlflow.artifacts.download_artifacts("models:/billion/1", dst_path=str(folder / "version")))
-    tokens = generate_greedily(version / "model.onnx", np.array([[5, 6, 7]]), np.ones((1, 3), np.int64), 8)
-    line |= {"exit status": status, "precision": report["precision"], "KL": f"{report['kl']:.4f}"}
-    line |= {"memory": f"{peak_bytes / 1e9:.1f} GB", "tokens from its version": tokens.shape[1] - 3}
+    keys = {"model.id": "model", "data.path": "text.txt", "target.speedup": 1.2, "tracking.model_name": "billions"}
+    keys |= {"workload.runtime": "llama.cpp", "workload.phase": "decode", "workload.sequence_length": 16}
+    keys |= {"data.report_windows": 8, "data.only_similar_text": True, "benchmark.pairs": 6, "precision": "w8"}
+    status, seconds, peak_bytes, report = run_slimgate(folder, keys)
+
+    command = [SLIMGATE, "predict", "models:/billions/1", "The bridge", "--with", "max_new_tokens=8", "--json"]
+    (answer,) = json.loads(subprocess.check_output(command, cwd=folder))
+    line = {"weights": f"{weights / 1e9:.2f} billion", "exit status": status, "precision": report["precision"]}
+    line |= {"KL": f"{report['kl']:.4f}", "speed-up": f"{report['speedup']:.2f}×", "time": f"{seconds / 60:.1f} min"}
     shutil.rmtree(folder)
-    yield "A language model of a billion weights", line
+    yield "Large language models", line | {"memory": f"{peak_bytes / 1e9:.1f} GB", "served": answer["finish_reason"]}
+
+
+def _save_random_model(shape: transformers.Qwen3Config, folder: Path) -> int:
+    model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="500MB")
+    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
+    return model.num_parameters()

@@ -33,7 +33,9 @@ FAMILIES = {
     "mistral": _SIZES | {"sliding_window": 64, "tie_word_embeddings": False},
     "qwen2": _SIZES | {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}},
     "qwen3": _SIZES | {"head_dim": 32},
-    "gemma3_text": _SIZES | DECODERS["gemma3_text"] | {"query_pre_attn_scalar": 40},
+    "gemma3_text": _SIZES
+    | DECODERS["gemma3_text"]
+    | {"query_pre_attn_scalar": 40, "num_hidden_layers": 6, "sliding_window_pattern": 6},
     "phi3": _SIZES
     | {"rope_parameters": _PHI_ROPE | {"partial_rotary_factor": 0.75}}
     | {"original_max_position_embeddings": 256, "max_position_embeddings": 1024},

@@ -17,7 +17,8 @@ class Recall:
     def __init__(self, batches: Batches) -> None:
         counts = torch.cat([batches.reader.collate(group).targets for group in batches.groups]).bincount()
         order = counts.argsort(descending=True, stable=True)
-        self._common = set(order[counts[order].cumsum(0) <= _COMMON_SHARE * counts.sum()].tolist())
+        commoner = counts[order].cumsum(0) - counts[order]
+        self._common = set(order[commoner < _COMMON_SHARE * counts.sum()].tolist())
         self._hits: dict[str, list[bool]] = {"student": [], "teacher": []}
 
     def add(self, batch: Batch, student: torch.Tensor, teacher: torch.Tensor) -> None:

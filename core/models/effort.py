@@ -22,7 +22,7 @@ from slimgate.core.config.section import Auto, Count
 from slimgate.core.data.photo_rules import PhotoRules
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.graphs.module import macs_by_operator
-from slimgate.core.models.memory_needs import TRAINING_BYTES
+from slimgate.core.models.memory_needs import TRAINING_BYTES, count_weights
 from slimgate.core.structure.layers import Weighted, as_rows, is_grouped, on_outputs, weighted_layers
 from slimgate.core.structure.sites import Site, Span
 
@@ -36,12 +36,18 @@ _REQUEST_LENGTH = 3 * USUAL_LENGTH
 _USUAL_BATCH, _LARGEST_BATCH = 16, 32
 # Up to these, a sample or a timed call gets the usual amounts.
 _TRAINED_MACS, _TIMED_MACS = 1.5e9, 4e9
+_AFFORDABLE_WEIGHTS = 150e6  # Of a language model on a CPU.
 
 _CARD_BYTES = 12e9  # Of a 16 GB card. The rest is for CUDA itself, workspaces and fragments.
 # For each value that a layer writes, in fp32. A pass for statistics also holds the gradients of them all.
 _TRAINING_BYTES, _PASS_BYTES = 12, 24
 _LARGEST_GPU_BATCH = 128
 _EPOCHS, _ENOUGH_SAMPLES, _MOST_STEPS = 10, 500_000, 50_000
+
+
+def affordable_share(language_model: Bundle, device: torch.device) -> float:
+    """Of the usual amount of text for rounding it, and of the chats that it writes."""
+    return 1.0 if device.type == "cuda" else min(1.0, _AFFORDABLE_WEIGHTS / count_weights(language_model.model))
 
 
 def count_work(teacher: Bundle) -> dict[str, Amounts]:

@@ -11,8 +11,8 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import affordable_share
 from slimgate.core.models.libraries import hugging_face
-from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.serving.chat import ChatTemplate
 from slimgate.core.serving.requests import BadRequest
 from slimgate.core.structure.compact import shared_copy
@@ -22,7 +22,6 @@ _REPORTED_EVERY = 5  # Of the prompts. Those are never trained on.
 REPORTED_PROMPTS = _PROMPTS[::_REPORTED_EVERY]
 _TRAINED_PROMPTS = [prompt for prompt in _PROMPTS if prompt not in REPORTED_PROMPTS]
 _FEWEST_CHATS = 8
-_AFFORDABLE_WEIGHTS = 150e6  # On a CPU, a larger model writes fewer.
 _AT_ONCE = 80
 _TEMPERATURE = 0.8
 _LEAST_ANSWER = 4  # In tokens.
@@ -35,8 +34,7 @@ class Chat(NamedTuple):
 
 
 def affordable(count: int, teacher: Bundle, device: torch.device) -> int:
-    share = 1.0 if device.type == "cuda" else _AFFORDABLE_WEIGHTS / count_weights(teacher.model)
-    return min(count, max(_FEWEST_CHATS, round(share * count)))
+    return min(count, max(_FEWEST_CHATS, round(affordable_share(teacher, device) * count)))
 
 
 # Most stages read these, and in one process they share them.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from slimgate.core.base.progress import log
 from slimgate.core.measure.frontier import is_gain
+from slimgate.core.runtimes.grids import BLOCK
 from slimgate.core.runtimes.quantize import PrecisionPlan
 
 _LEFT_BY_GPTQ = 0.4  # Of the damage that the nearest values do.
@@ -36,7 +37,9 @@ def choose_formats(
     3. That ends when the `needed` speed-up is measured, or when pruning would save the time for less.
     """
     latencies: dict[str, float] = {}
-    for name in plan.block_formats:
+    for name, form in plan.block_formats.items():
+        if form.block > BLOCK and (needed == math.inf or min(latencies.values()) <= 1 / needed):
+            continue  # Larger blocks are only for a target that the usual ones miss.
         latency = 1 / speedup_of(plan.with_formats(dict.fromkeys(sizes, name)))
         if not latencies or is_gain(min(latencies.values()) / latency):
             latencies[name] = latency

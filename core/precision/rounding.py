@@ -54,8 +54,6 @@ class GPTQ:
         factor = torch.linalg.cholesky(moment[backwards][:, backwards]).flip(0, 1)
         spread = torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=True)
         self._spread = (spread / spread.diag()[:, None]).float()
-        # What a squared error in each channel still costs, once the later channels have made up for it.
-        self.cost = factor.diag().square()[order.argsort()].float()
 
     def __call__(self, rows: torch.Tensor, nearest: Callable[[torch.Tensor, int], torch.Tensor]) -> torch.Tensor:
         """There is a row for each input channel. `nearest` rounds one, and is told which."""

@@ -13,6 +13,7 @@ from slimgate.core.config.recipe import Exporter, QuantizeConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.measure.innovations import measure_inputs
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import affordable_share
 from slimgate.core.models.feed import Feed
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.graph_rounding import round_graph
@@ -84,8 +85,14 @@ def _ship_language_model(
     key=lambda x, plan, feed, config: (hash_tensors(x.model.state_dict()), plan.digest, feed.data.digest, config),
 )
 def _grids(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> dict[str, Grid]:
-    samples = feed.effort.count(config.samples, usual=128, least=32)
+    samples = count_rounding_samples(bundle, plan, feed, config)
     return round_blockwise(bundle, plan, feed.batch("calibration", 0, samples).inputs)
+
+
+def count_rounding_samples(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> int:
+    """In 4 bits, four times the text leaves two thirds of the divergence. With few tokens, GPTQ fits their noise."""
+    least = max(32, round(128 * affordable_share(bundle, feed.device))) if plan.name == "w4" else 32
+    return feed.effort.count(config.samples, usual=128, least=least)
 
 
 def calibration_inputs(feed: Feed, config: QuantizeConfig) -> list[Inputs]:

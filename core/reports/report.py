@@ -64,7 +64,7 @@ class Report(Record):
     precision_speedup: float | None
     float_layers: list[str]
     wide_layers: list[str] = []  # Those that keep 8 bits in w4.
-    # For llama.cpp, the format of each of the other layers, unless that is IQ4_NL.
+    # The format of each of the other layers, unless that is the runtime's usual one in 4 bits.
     formats: dict[str, str] = Field(default={}, exclude_if=lambda formats: not formats)
     metric: str | None = None  # Of `teacher.score`, `student.score` and `drop`. Reports of the first release have none.
     teacher: ModelReport

@@ -1,8 +1,11 @@
 """A few lines that say how the data was read, so that a misreading shows before any training."""
 
+import re
+
 from slimgate.core.data.dataset import Sample, Split, TrainingData
 
 _FILES_SHOWN, _PARTS_SHOWN, _CHARACTERS_SHOWN = 3, 8, 120
+_LONG_DECIMALS = re.compile(r"(\b0\.\d\d)\d+(?=[,)])")  # Of the corners of a box.
 
 
 def describe_reading(task: str, data: TrainingData, reporting: Split) -> list[str]:
@@ -20,7 +23,8 @@ def describe_reading(task: str, data: TrainingData, reporting: Split) -> list[st
 
 def _show(sample: Sample) -> str:
     texts = " ".join(map(_shortened, sample.texts[:_PARTS_SHOWN])) + " ..." * (len(sample.texts) > _PARTS_SHOWN)
-    truth = [*filter(None, (sample.label, *sample.truth)), *(f"{score:g}" for score in sample.scores)]
+    labels = (_LONG_DECIMALS.sub(r"\1", label) for label in (sample.label, *sample.truth) if label)
+    truth = [*labels, *(f"{score:g}" for score in sample.scores)]
     answer = " ".join(truth[:_PARTS_SHOWN]) + " ..." * (len(truth) > _PARTS_SHOWN) or "no label"
     return f"{sample.name}: {texts} -> {answer}" if texts else f"{sample.name} -> {answer}"
 

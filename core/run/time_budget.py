@@ -11,7 +11,7 @@ from slimgate.core.base.clock import Clock
 from slimgate.core.base.errors import InputError, Withheld
 from slimgate.core.base.progress import log
 from slimgate.core.base.threads import follow_now, free_share
-from slimgate.core.config.recipe import ImportanceConfig, Target, Workload
+from slimgate.core.config.recipe import ImportanceConfig, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.measure.timer import time_against
@@ -19,6 +19,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.inference import folded_copy, infer
+from slimgate.core.precision.shipping import count_rounding_samples
 from slimgate.core.pruning.importance import count_samples
 from slimgate.core.runtimes.export import export_baseline, export_onnx
 from slimgate.core.runtimes.gguf.writing import write_gguf
@@ -74,7 +75,7 @@ def plan_effort(
 
     closing = _AROUND + _LAST_EXPORTS * speed.export + verdict
     if precision.packs:  # Its weights are rounded block by block once more, when the student ships.
-        closing += _ROUNDING_PASSES * feed.effort.count("auto", usual=128, least=32) * speed.forward
+        closing += _ROUNDING_PASSES * count_rounding_samples(teacher, precision, feed, QuantizeConfig()) * speed.forward
     data = data.model_copy(update={"clock": clock.model_copy(update={"reserved": closing})})
     if precision.is_enough and allows_shortcuts:
         return data, precision

@@ -22,9 +22,12 @@ class Grid:
     smoothing: torch.Tensor | None = None
     by_row: bool = False  # Whether it is for an integer product, which takes one step for a whole row.
     gguf_type: str | None = None  # Of one in a format of llama.cpp.
+    block: int = BLOCK
 
     def widened(self, by_block: torch.Tensor) -> torch.Tensor:
-        return by_block if by_block.shape[1] == 1 else by_block.repeat_interleave(BLOCK, 1)[:, : self.codes.shape[1]]
+        return (
+            by_block if by_block.shape[1] == 1 else by_block.repeat_interleave(self.block, 1)[:, : self.codes.shape[1]]
+        )
 
     def weight(self) -> torch.Tensor:
         weight = (self.codes.float() - self.widened(self.zeros)) * self.widened(self.steps)
@@ -43,6 +46,7 @@ class Grid:
 class Format:
     bits: int
     row_levels: int | None = None  # With it a row is one block, as integer products need, of so many levels each way.
+    block: int = BLOCK
 
     @property
     def codes(self) -> tuple[int, int]:
@@ -54,7 +58,7 @@ class Format:
 
     def nearest(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Grid:
         """With the `importance` of each input, a block's largest weights may be clipped for the sake of its others."""
-        blocks = weight[:, None] if self.row_levels else in_blocks(weight)
+        blocks = weight[:, None] if self.row_levels else in_blocks(weight, self.block)
         if self.bits == 8:  # Zeros of their own would cost more time than they are worth.
             steps = blocks.abs().amax(2, keepdim=True).clamp_min(1e-12) / (self.row_levels or 127)
             zeros = torch.full_like(steps, 128)
@@ -66,7 +70,12 @@ class Format:
                 steps = self.best_steps(blocks, [shrink * steps for shrink in _SHRINKS], zeros, importance)
         codes = self.codes_of(blocks, steps, zeros).flatten(1)[:, : weight.shape[1]]
         return Grid(
-            codes.to(torch.uint8), steps[..., 0], zeros[..., 0].to(torch.uint8), self.bits, by_row=bool(self.row_levels)
+            codes.to(torch.uint8),
+            steps[..., 0],
+            zeros[..., 0].to(torch.uint8),
+            self.bits,
+            by_row=bool(self.row_levels),
+            block=self.block,
         )
 
     def codes_of(self, blocks: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor | int) -> torch.Tensor:
@@ -79,14 +88,14 @@ class Format:
 
         def error(steps: torch.Tensor) -> torch.Tensor:
             wrong = self.codes_of(blocks, steps, zeros).sub_(zeros).mul_(steps).sub_(blocks)
-            return wrong.square_().mul_(in_blocks(importance[None])).sum(2, keepdim=True)
+            return wrong.square_().mul_(in_blocks(importance[None], self.block)).sum(2, keepdim=True)
 
         best = torch.cat([error(steps) for steps in tried], 2).argmin(2, keepdim=True)
         return torch.cat(list(tried), 2).gather(2, best)
 
 
-def in_blocks(weight: torch.Tensor) -> torch.Tensor:
-    return functional.pad(weight, (0, -weight.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+def in_blocks(weight: torch.Tensor, size: int) -> torch.Tensor:
+    return functional.pad(weight, (0, -weight.shape[1] % size)).unflatten(1, (-1, size))
 
 
 def nearest(weight: torch.Tensor, form: Format) -> Grid:

@@ -13,7 +13,7 @@ from slimgate.core.base.errors import Fault
 from slimgate.core.base.progress import quiet
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.onnx_file import OnnxFile
-from slimgate.core.runtimes.grids import BLOCK, Grid
+from slimgate.core.runtimes.grids import Grid
 from slimgate.core.runtimes.scopes import scope_of, scopes
 from slimgate.core.runtimes.tuning import Tuning
 from slimgate.core.runtimes.writer import FLOAT, INT32, MICROSOFT, Writer
@@ -61,7 +61,7 @@ class Packer:
             return self._integer_product(x, name, grid)
         outputs, inputs = grid.codes.shape
         zeros = [op.constant(f"{name}.zeros", _paired(grid.zeros.numpy()))] if grid.bits == 4 else []
-        sizes = {"K": inputs, "N": outputs, "bits": grid.bits, "block_size": BLOCK, "accuracy_level": _IN_INT8}
+        sizes = {"K": inputs, "N": outputs, "bits": grid.bits, "block_size": grid.block, "accuracy_level": _IN_INT8}
         return op.MatMulNBits(x, self._codes(name, grid), self._steps(name, grid), *zeros, domain=MICROSOFT, **sizes)
 
     def lookup(self, ids: Any, name: str, grid: Grid) -> ir.Value:
@@ -80,7 +80,7 @@ class Packer:
             table = op.constant(f"{name}.unpaired_zeros", grid.zeros.numpy()[..., None])
             zeros = op.Cast(op.Gather(table, ids), to=FLOAT)
         rows = op.Reshape(op.Mul(op.Sub(codes, zeros), op.Unsqueeze(steps, [3])), [0, 0, -1])
-        return op.Slice(rows, [0], [width], [2]) if (width := grid.codes.shape[1]) % BLOCK else rows
+        return op.Slice(rows, [0], [width], [2]) if (width := grid.codes.shape[1]) % grid.block else rows
 
     def _integer_product(self, x: ir.Value, name: str, grid: Grid) -> ir.Value:
         """Each token has a scale of its own, so neither a huge one nor the rest of the batch changes another."""
@@ -98,7 +98,7 @@ class Packer:
     def _codes(self, name: str, grid: Grid) -> ir.Value:
         if self._by_token:
             return self.op.constant(f"{name}.codes", (grid.codes ^ 128).view(torch.int8).numpy())
-        codes, lacking = grid.codes.numpy(), -grid.codes.shape[1] % BLOCK
+        codes, lacking = grid.codes.numpy(), -grid.codes.shape[1] % grid.block
         codes = np.pad(codes, [(0, 0), (0, lacking)]) if lacking else codes
         codes = _paired(codes) if grid.bits == 4 else codes
         return self.op.constant(f"{name}.codes", codes.reshape(*grid.steps.shape, -1))

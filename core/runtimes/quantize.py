@@ -36,7 +36,7 @@ from slimgate.core.runtimes.tuning import USUAL, Tuning
 from slimgate.core.structure.form import FileShortcuts
 from slimgate.core.structure.layers import Weighted, tied_layers, weighted_layers
 
-_ONNX_FORMATS = {"8 bits": Format(8), "4 bits": Format(4)}
+_ONNX_FORMATS = {"8 bits": Format(8), "4 bits": Format(4), "4 bits in blocks of 64": Format(4, block=64)}
 _USUAL_NARROW = ("4 bits", "IQ4_NL")
 _WEIGHTED_OPERATIONS = ("Conv", "Gemm", "MatMul")
 # Its explicit quantization takes signed values around zero, biases in float, and a pair of nodes on each weight.
@@ -54,7 +54,7 @@ class PrecisionPlan(Record):
     runtime: str = "onnxruntime"  # The one that converts the file, and that it was measured in.
     float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
     wide_layers: list[str] = []  # Those that keep 8 bits in w4.
-    # For llama.cpp, the format of each of the other layers, unless that is IQ4_NL.
+    # The format of each of the other layers, unless that is the runtime's usual one in 4 bits.
     formats: dict[str, str] = Field(default={}, exclude_if=lambda formats: not formats)
     half: bool = False  # Whether all but the packed weights is in fp16, as on CUDA.
     by_token: bool = False  # Whether int8 gives each token a scale of its own, as for a language model.

@@ -17,25 +17,26 @@ from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.effort import affordable_share
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import folded_copy, predict
-from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.runtimes.grids import Grid, in_blocks
 from slimgate.core.structure.compact import shared_copy
 from slimgate.core.structure.layers import replace_module
 from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.losses import logit_losses
 
-_STEP_RATE, _NORM_RATE = 4e-3, 1e-3  # The first is relative to each step, and the second to each norm's size.
+_STEP_RATE, _NORM_RATE = 8e-4, 3e-4  # The first is relative to each step, and the second to each norm's size.
 _TOKENS_IN_A_BATCH = 512
-_USUAL_STEPS, _FEWEST_STEPS = 128, 32  # Fewer would not pay for their memory.
-_AFFORDABLE_WEIGHTS = 150e6  # On a CPU, a larger model gets fewer steps.
+_USUAL_STEPS, _FEWEST_STEPS = 64, 32  # Fewer would not pay for their memory.
 
 
 def count_steps(model: Bundle, feed: Feed, config: QuantizeConfig) -> int:
     if config.steps != "auto":
         return config.steps
-    share = 1.0 if feed.device.type == "cuda" else min(1.0, _AFFORDABLE_WEIGHTS / count_weights(model.model))
+    if feed.data.clock:  # The fine-tune makes better use of a time budget.
+        return 0
+    share = affordable_share(model, feed.device)
     steps = math.ceil(feed.effort.factor * feed.effort.plenty * share * _USUAL_STEPS)
     return steps if steps >= _FEWEST_STEPS else 0
 
@@ -68,7 +69,7 @@ class _RoundedLinear(nn.Module):
     def __init__(self, grid: Grid, bias: torch.Tensor | None) -> None:
         super().__init__()
         self.out_features, self._inputs = grid.codes.shape
-        levels = in_blocks(grid.codes.short() - grid.widened(grid.zeros)).to(torch.int8)
+        levels = in_blocks(grid.codes.short() - grid.widened(grid.zeros), grid.block).to(torch.int8)
         self.levels, self.steps = nn.Buffer(levels), nn.Buffer(grid.steps[..., None])
         self.change = nn.Parameter(torch.zeros_like(self.steps), requires_grad=grid.bits < 8)
         self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)

@@ -39,7 +39,7 @@ from tests.chat_models import (
 from tests.support import make_feed
 from tests.texts import text_teacher, write_prose
 
-llama_cpp = pytest.importorskip("llama_cpp", reason="`make install-cluster` installs it")
+llama_cpp = pytest.importorskip("llama_cpp", reason="`make install-llama` installs it")
 RUNTIME = "llama.cpp"
 
 
@@ -150,6 +150,7 @@ def test_tensors_that_do_not_fit_are_a_bad_request(tmp_path):
             session.run(None, {"input_ids": np.array(ids), "attention_mask": np.ones_like(ids)})
 
 
+@pytest.mark.slow
 def test_a_run_prunes_rounds_and_ships_the_file_that_stock_llama_cpp_chats_with(tmp_path, monkeypatch):
     def by_bytes(baseline, candidate, *_, **__):
         return Comparison(*(np.full((1, 4), blocks_size(x.gguf.path)) for x in (baseline, candidate)))

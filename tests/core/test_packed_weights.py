@@ -37,6 +37,7 @@ PLANS = {
     "w8": PrecisionPlan(name="w8"),
     "w4": PrecisionPlan(name="w4"),
     "mixed": PrecisionPlan(name="w4", wide_layers=[HEAD]),
+    "blocks of 64": PrecisionPlan(name="w4", formats={HEAD: "4 bits in blocks of 64"}),
     "int8": PrecisionPlan(name="int8", by_token=True),
     "standard int8": PrecisionPlan(name="int8", by_token=True, tuning=Tuning(operators="standard")),
 }

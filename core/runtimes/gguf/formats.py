@@ -34,7 +34,7 @@ class GgufFormat(Format):
 
     def nearest(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Grid:
         """These formats have no zero of their own. But a step may be negative, which turns the longer end around."""
-        blocks = in_blocks(weight)
+        blocks = in_blocks(weight, BLOCK)
         peaks = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))
         steps = _storable(peaks / self.lowest)
         if importance is not None and self.bits < 8:
