@@ -20,6 +20,7 @@ from benchmarks.common import RUNS, UNET, Setting
 from benchmarks.independent import Call, compare_calls
 from benchmarks.page import Lines
 from benchmarks.whole_runs import new_folder, run_slimgate
+from slimgate.core.base.progress import quiet
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import Feed, open_reader
@@ -93,7 +94,7 @@ def _quantized(exact: OnnxFile, feed: Feed) -> OnnxFile:
 
     graph, rounded = exact.graph().graph, OnnxFile()
     last_convolution = max(place for place, node in enumerate(graph.node) if node.op_type == "Conv")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, quiet():
         quantization.quant_pre_process(exact.path, prepared := Path(folder, "prepared.onnx"), skip_symbolic_shape=True)
         quantization.quantize_static(
             prepared,

@@ -10,7 +10,7 @@ from slimgate.core.models.scores import ChatScores
 from slimgate.core.models.task import Predictor
 from slimgate.core.models.teacher_chats import REPORTED_PROMPTS, Chat, affordable, write_chats
 from slimgate.core.reference.served_path import as_served, open_sessions
-from slimgate.core.runtimes.gguf.families import longest_text
+from slimgate.core.serving.generation import Generator
 
 _LONGEST_CHAT = 192  # In tokens, with the question.
 
@@ -23,7 +23,9 @@ def score_chats(
     if not (isinstance(tokenization, Tokenization) and tokenization.has_chat_template):
         return None
     prompts = REPORTED_PROMPTS[: affordable(len(REPORTED_PROMPTS), teacher, device)]
-    length = min(_LONGEST_CHAT, longest_text(teacher.model.get_submodule("model").config))
+    served = as_served(shipped, open_sessions(shipped, device.type))
+    assert isinstance(served, Generator)
+    length = min(_LONGEST_CHAT, served.longest)
     if not (chats := write_chats(teacher, prompts, device, length)):
         return None
 
@@ -36,7 +38,7 @@ def score_chats(
     # The teacher's answers were written in one batch, whose longest question has set their length.
     most = length - max(len(chat.opening) for chat in chats)
     requests = [{"messages": [{"role": "user", "content": chat.prompt}], "max_new_tokens": most} for chat in chats]
-    served, tokenizer = as_served(shipped, open_sessions(shipped)), tokenization.bare_tokenizer()
+    tokenizer = tokenization.bare_tokenizer()
     return ChatScores(
         answers=len(chats),
         kl=total / tokens,

@@ -11,6 +11,7 @@ import numpy as np
 from slimgate.core.base.errors import InputError, Withheld
 from slimgate.core.base.hardware import identify_hardware, pick_device, yield_gpu_memory
 from slimgate.core.base.plugins import LLAMA_CPP
+from slimgate.core.base.process_memory import page_out
 from slimgate.core.base.threads import fixed_threads
 from slimgate.core.config.recipe import Workload
 from slimgate.core.data.sequences import SequenceRules
@@ -231,6 +232,10 @@ def time_against(
     A whole request can take seconds. So only a verdict times all lengths, and the search a few at the percentile.
     """
     yield_gpu_memory()
+    for bundle in (baseline, candidate):
+        if isinstance(bundle, Bundle) and bundle.spec.architecture.compact:
+            for weight in bundle.model.parameters():  # They are idle now, and the two sessions need their room.
+                page_out(weight.data_ptr(), weight.nbytes)
     other, requests = other or workload, timed_requests(candidate.spec, workload)
     if (is_slow := candidate.spec.task.writes_text) and not is_verdict:
         requests, pairs = [timed_inputs(candidate.spec, workload)], _count_brief_pairs(candidate.spec)
@@ -242,11 +247,13 @@ def time_against(
         return list(chain.from_iterable(zip(first, second, strict=True)))
 
     with fixed_threads():
-        return compare(open_pair, workload, pairs, Host(), is_slow, _spread(baseline, workload, pairs, is_verdict))
+        return compare(
+            open_pair, workload, pairs, Host(), is_slow, spread_seconds(baseline, workload, pairs, is_verdict)
+        )
 
 
-def _spread(baseline: Bundle | Stored, workload: Workload, pairs: int, is_verdict: bool) -> float:
-    """In seconds. Decoding reads every weight for one token, so it shares the memory's speed with all neighbours."""
+def spread_seconds(baseline: Bundle | Stored, workload: Workload, pairs: int, is_verdict: bool) -> float:
+    """Decoding reads every weight for one token, so it shares the memory's speed with all neighbours."""
     outgrows_cache = baseline.file is not None and baseline.file.size > _CACHED_BYTES
     if (workload.phase, workload.device) != ("decode", "cpu") or not outgrows_cache:
         return 0.0

@@ -277,7 +277,8 @@ class Bundle:
         )
 
     @classmethod
-    def open(cls, folder: Path) -> "Bundle":
+    def open(cls, folder: Path, mapped: bool = False) -> "Bundle":
+        """If `mapped`, a large model's weights stay in their file, which must then never change."""
         stored = Stored.open(folder)
         spec = stored.spec
         try:
@@ -296,7 +297,10 @@ class Bundle:
             compact = spec.architecture.compact  # A cut of such a model shares its weights.
             model = spec.architecture.blank() if compact else spec.architecture.blueprint()
             model = apply_plan(apply_form(model, structure, spec.form, {}) if spec.form else model, formed, spec.plan)
-            load_model(model, folder / WEIGHTS) if compact else model.load_state_dict(load_file(folder / WEIGHTS))
+            if compact:
+                _map_weights(model, folder / WEIGHTS) if mapped else load_model(model, folder / WEIGHTS)
+            else:
+                model.load_state_dict(load_file(folder / WEIGHTS))
         except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
             raise InputError(f"The plan in {folder / MANIFEST} does not fit the weights beside it.") from error
         return cls(model.eval(), spec, stored.onnx, stored.precision, stored.seen, stored.gguf)
@@ -311,7 +315,7 @@ class Bundle:
         release_freed()
         key = manifest.architecture.model_dump_json(), manifest.files[WEIGHTS]
         if (model := _HELD.get(key)) is None:
-            _HELD[key] = (bundle := cls.open(folder)).model
+            _HELD[key] = (bundle := cls.open(folder, mapped=True)).model
             return bundle
         stored = Stored.open(folder)
         return cls(model, stored.spec, stored.onnx, stored.precision, stored.seen, stored.gguf)
@@ -346,6 +350,18 @@ def load(folder: str | Path, *, architecture: str | nn.Module | None = None) -> 
         raise InputError(f"{folder} is built by {name}, and not from an instance.")
     with lend(architecture, name):
         return Bundle.open(folder).for_callers()
+
+
+def _map_weights(model: nn.Module, path: Path) -> None:
+    """The system can then drop their pages when it needs the room. Tied weights are stored under one of their names."""
+    own, left = model.state_dict(keep_vars=True), set(model.parameters())
+    for name, stored in load_file(path).items():
+        if name not in own or own[name].shape != stored.shape:
+            raise ValueError(f"{name} does not fit")
+        own[name].data = stored
+        left.discard(own[name])
+    if left:
+        raise ValueError("weights are missing")
 
 
 def _read_manifest(folder: Path) -> Manifest:

@@ -58,6 +58,8 @@ class Feed:
         self._teacher = teacher
         if data.teacher_chats and not labelled_only and isinstance(train, WindowReader):
             train.mixed_in = functools.cache(functools.partial(training_chats, teacher, self.device, self.seed))
+            if self.device.type == "cuda":  # Now, before a stage fills the card.
+                train.mixed_in()
 
     @functools.cached_property
     def holdout(self) -> Batches:

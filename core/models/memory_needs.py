@@ -5,6 +5,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hardware import usable_memory
+from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.base.progress import log
 from slimgate.core.models.graphs.module import graph_in
 from slimgate.core.structure.compact import is_compact
@@ -22,18 +23,18 @@ def count_weights(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def check_size(model: nn.Module) -> None:
+def check_size(model: nn.Module, runtime: str = "onnxruntime") -> None:
     size, memory = 4 * count_weights(model), usable_memory()
-    if size > LARGE and (needed := _untrained(model) if is_language_model(model) else _COPIES * size) > memory:
+    needed = _untrained(model, runtime) if is_language_model(model) else _COPIES * size
+    if size > LARGE and needed > memory:
         raise InputError(
             f"This model takes {size / 1e9:.1f} GB in fp32. A run needs about {needed / 1e9:.0f} GB, "
             f"and this machine has {memory / 1e9:.0f}."
         )
 
 
-def announce_memory(model: nn.Module) -> None:
-    """Of a language model."""
-    rounding, training = _untrained(model), TRAINING_BYTES * count_weights(model)
+def announce_memory(language_model: nn.Module, runtime: str) -> None:
+    rounding, training = _untrained(language_model, runtime), TRAINING_BYTES * count_weights(language_model)
     log.info("This run needs about %.0f GB, or %.0f if it must prune.", rounding / 1e9, (rounding + training) / 1e9)
 
 
@@ -50,5 +51,7 @@ def check_training_memory(model: nn.Module, device: torch.device) -> None:
         raise InputError(f"{why} Ask for no more than its precision gives alone.")
 
 
-def _untrained(model: nn.Module) -> float:
+def _untrained(model: nn.Module, runtime: str = "onnxruntime") -> float:
+    if runtime == LLAMA_CPP and is_compact(model):  # Its baseline is in bf16 too.
+        return _PROCESS_BYTES + 2 * 2 * count_weights(model)
     return _PROCESS_BYTES + (_SESSION_BYTES + 2 * (2 if is_compact(model) else 4)) * count_weights(model)

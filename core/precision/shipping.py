@@ -65,9 +65,11 @@ def _ship_language_model(
     exporter: Exporter,
     refine: Refinement | None,
 ) -> Bundle:
-    source, grids, inputs = bundle, {}, feed.batch("parity", 0, 3).inputs
+    source, grids, inputs = bundle, {}, bundle.example(3, ragged=True)
     if plan.packs:  # In w8, the nearest values are as good as any.
         grids = nearest_grids(bundle, plan) if plan.name == "w8" else _grids(bundle, plan, feed, config)
+    if refine:  # This is the model that ships, so no later stage asks for its grids.
+        _grids.cache_clear()
     if refine and plan.name == "w4":
         source, grids = refine(bundle, grids, feed, config)
 

@@ -12,7 +12,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.graphs.layers import CONVOLUTIONS
 from slimgate.core.models.graphs.module import macs_by_operator
 from slimgate.core.models.inference import predict
-from slimgate.core.models.memory_needs import check_size
+from slimgate.core.models.memory_needs import announce_memory, check_size
 from slimgate.core.pruning.gates import gated, hard_gates
 from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx
 from slimgate.core.runtimes.gguf.families import longest_text
@@ -27,7 +27,9 @@ _CHECKED = PruningConfig(multiple=4)
 
 def check_supported(teacher: Bundle, runtime: str = "onnxruntime") -> Bundle:
     """The teacher without the sites whose cut its code cannot bear."""
-    check_size(teacher.model)
+    check_size(teacher.model, runtime)
+    if is_language_model(teacher.model):
+        announce_memory(teacher.model, runtime)
     if wide_head(teacher.model):
         _check_head(teacher)
     teacher = _with_int8_mode(teacher) if teacher.spec.architecture.is_graph else _sliceable(teacher)

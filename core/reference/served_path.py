@@ -12,7 +12,7 @@ from slimgate.core.models.bundle import Bundle, Manifest
 from slimgate.core.models.manifest_file import FORMAT_VERSION, MANIFEST
 from slimgate.core.runtimes import llama_cpp
 from slimgate.core.runtimes.export import export_baseline
-from slimgate.core.runtimes.onnx_runtime import open_graphs
+from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.serving.graphs import MAIN, PAST, PRESENT, Graphs
 from slimgate.core.serving.requests import BadRequest, Request
 from slimgate.core.serving.served import Answer, Arrays, Served
@@ -56,12 +56,12 @@ class _RecordingSession:
         return outputs
 
 
-def open_sessions(exported: Bundle) -> Graphs:
-    """Of its files, on the CPU."""
+def open_sessions(exported: Bundle, device: str = "cpu") -> Graphs:
+    """An ONNX file runs in ONNX Runtime, whatever it was timed in."""
     if exported.gguf:
         return {MAIN: llama_cpp.open_session(exported.gguf, torch.get_num_threads())}
     assert exported.onnx is not None
-    return open_graphs(exported.onnx, torch.get_num_threads())
+    return {name: open_session(x, device, torch.get_num_threads()) for name, x in exported.onnx.by_graph.items()}
 
 
 def open_baseline(teacher: Bundle, runtime: str = "onnxruntime") -> Graphs:

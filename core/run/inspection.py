@@ -98,7 +98,7 @@ def _teacher_alone(recipe: Recipe) -> Bundle:
     source = locate_teacher(recipe.model)
     check_task(recipe, source.architecture.task)
     teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], recipe.workload.input_size, True, False, 0)
-    return check_supported(teacher)
+    return check_supported(teacher, checked_in(recipe.workload))
 
 
 def _teacher_for_data(recipe: Recipe) -> tuple[Bundle, list[str]]:

@@ -14,7 +14,7 @@ from slimgate.core.base.threads import follow_now, free_share
 from slimgate.core.config.recipe import ImportanceConfig, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.measure.evaluation import open_predictor
-from slimgate.core.measure.timer import time_against
+from slimgate.core.measure.timer import spread_seconds, time_against
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import Effort
 from slimgate.core.models.feed import Feed, open_reader
@@ -46,6 +46,7 @@ class Speed:
     call: float  # Of the workload.
     scoring: float  # For the whole reporting split.
     reading: float = 0.0  # For one sample, with all workers. Only a GPU waits for that long enough to matter.
+    spread: float = 0.0  # The least that the verdict's timing takes.
 
 
 def plan_effort(
@@ -71,6 +72,7 @@ def plan_effort(
     share = target.latency_ms / 1000 / speed.call if target.latency_ms else 1 / (target.speedup or _UNKNOWN_SPEEDUP)
     both_models = 1 + min(1.0, share)
     verdict = both_models * (speed.scoring + timing.verdict_pairs("auto") * speed.call)
+    verdict += speed.spread
     _check_verdict_fits(clock, verdict)
 
     closing = _AROUND + _LAST_EXPORTS * speed.export + verdict
@@ -81,7 +83,7 @@ def plan_effort(
         return data, precision
 
     exports = timing.count("auto", _PLANS, 14) * speed.export
-    timings = timing.count("auto", _PAIRS, 240) * both_models * speed.call
+    timings = timing.count("auto", _PAIRS, 240) * both_models * speed.call + 2 * speed.spread
     free = clock.left - exports - timings - closing
 
     def search_seconds(effort: float) -> float:
@@ -137,6 +139,7 @@ def measure_speed(teacher: Bundle, feed: Feed, reporting: Split, workload: Workl
         call,
         scoring=(_seconds(lambda: predictor(scored)) + reading / max(1, batches.workers)) * len(batches),
         reading=reading / len(middle) / max(1, feed.workers) if feed.device.type == "cuda" else 0.0,
+        spread=spread_seconds(baseline, workload, pairs=0, is_verdict=True),
     )
 
 

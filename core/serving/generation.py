@@ -38,8 +38,8 @@ class Generator(Served):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._template, config = ChatTemplate(self.files), self.manifest["architecture"]["args"]
-        self._longest = config.get("max_position_embeddings") or config.get("n_positions") or self.encoder.length
-        self._longest = min(self._longest, getattr(self.session, "longest_text", self._longest))
+        self.longest = config.get("max_position_embeddings") or config.get("n_positions") or self.encoder.length
+        self.longest = min(self.longest, getattr(self.session, "longest_text", self.longest))
         self._ends = np.ravel(config.get("eos_token_id")).tolist()
         self._short_context = _short_context(config)
 
@@ -51,13 +51,13 @@ class Generator(Served):
             raise BadRequest("give either prompt or messages")
         given = request if messages is None else {"prompt": self._template.render(messages, prompting=True)}
         text = text_of(given, "prompt")
-        if len(text) > MOST_CHARACTERS * self._longest:
-            raise BadRequest(f"the prompt has {len(text):,} characters, and the model takes {self._longest - 1} tokens")
+        if len(text) > MOST_CHARACTERS * self.longest:
+            raise BadRequest(f"the prompt has {len(text):,} characters, and the model takes {self.longest - 1} tokens")
         # A template brings the special tokens itself.
         ids = self.encoder.uncut.encode(text, add_special_tokens=messages is None).ids
-        if not 0 < len(ids) < self._longest:
-            raise BadRequest(f"the prompt has {len(ids)} tokens, and the model takes from 1 to {self._longest - 1}")
-        return Prompt(ids, min(count, self._longest - len(ids)))
+        if not 0 < len(ids) < self.longest:
+            raise BadRequest(f"the prompt has {len(ids)} tokens, and the model takes from 1 to {self.longest - 1}")
+        return Prompt(ids, min(count, self.longest - len(ids)))
 
     def answer(self, prepared: list[Prompt]) -> list[Answer]:
         answers = []
@@ -91,16 +91,18 @@ class Generator(Served):
         """Without the token that ends the text."""
         ends = {*self._ends, self.encoder.uncut.token_to_id(self._template.tokens.get("eos_token", ""))}
         tokens, length = list(prompt.ids), len(prompt.ids) + prompt.most_new_tokens
-        # llama.cpp takes LongRoPE's long frequencies as soon as a cache has room for more than the original context.
-        cache, cached = self._empty_cache(min(length, self._short_context) if self._short_context > 0 else length), 0
+        cache: list[Any] = []
+        cached = room = 0
         rng = np.random.default_rng(sampling.seed)
         while len(tokens) < length:
-            if cached <= self._short_context < len(tokens):
-                # The text has outgrown the original context, so all of its positions turn by other angles now.
-                # The file chooses those by the last position of a call, so the first call must reach beyond it.
-                cache, cached, stop = self._empty_cache(length), 0, self._short_context + 1
-            else:
-                stop = min(len(tokens), cached + _TOKENS_AT_ONCE)
+            if len(tokens) > room:
+                room = self._room_for(len(tokens), length)
+                cache, cached = self._empty_cache(room), 0
+            stop = min(len(tokens), cached + _TOKENS_AT_ONCE)
+            if not cached and len(tokens) > self._short_context > 0:
+                # The file chooses LongRoPE's frequencies by the last position of a call, so the first call must reach
+                # beyond the original context.
+                stop = self._short_context + 1
             logits, *cache = self._read(tokens[cached:stop], stop, cache)
             cached = stop
             if cached < len(tokens):
@@ -109,6 +111,13 @@ class Generator(Served):
                 return
             tokens.append(token)
             yield token
+
+    def _room_for(self, tokens: int, length: int) -> int:
+        """How far a text of so many `tokens` may grow towards its full `length`, until it is read anew."""
+        if hasattr(self.session, "open_cache"):  # llama.cpp takes all of a cache's memory at once.
+            length = min(length, 2 * tokens + _TOKENS_AT_ONCE)
+        # Once a text outgrows LongRoPE's original context, all of its positions turn by other angles.
+        return min(length, self._short_context) if tokens <= self._short_context else length
 
     def _empty_cache(self, length: int) -> list[Any]:
         """llama.cpp's needs the room for `length` tokens from the start. That of an ONNX file grows."""

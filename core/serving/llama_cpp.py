@@ -100,7 +100,7 @@ class Cache:
         if not self._context:
             raise MemoryError(f"llama.cpp has no room for {texts} texts of {length} tokens.")
         self._batch = library().llama_batch_init(settings.n_batch, 0, 1)
-        weakref.finalize(self, _free, self._context, self._batch).atexit = False
+        weakref.finalize(self, _free, self._context, self._batch, session).atexit = False
 
     def keep(self, length: int) -> None:
         """Forgets the tokens of each text beyond so many."""
@@ -126,6 +126,7 @@ class Cache:
         self.length += new
 
 
-def _free(context: Any, batch: Any) -> None:
+def _free(context: Any, batch: Any, _: Session) -> None:
+    """It holds the session, whose model must outlive the context."""
     library().llama_batch_free(batch)
     library().llama_free(context)

@@ -9,7 +9,7 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_parts
-from slimgate.core.base.plugins import TASKS
+from slimgate.core.base.plugins import LLAMA_CPP, TASKS
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.batch import Inputs, Reader
 from slimgate.core.data.columns import Columns
@@ -173,7 +173,7 @@ def with_tokenizer(listing: Listing, repository: str | Path, stays_in_bf16: bool
     if stays_in_bf16 and 4 * count_weights(outline) > LARGE and listing.name in LIKE_LLAMA:
         make_compact(outline)
         listing = replace(listing, compact=True)
-    check_size(outline)
+    check_size(outline, LLAMA_CPP)  # That needs the least. The run's own runtime is checked after loading.
     return listing
 
 

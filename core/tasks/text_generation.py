@@ -28,7 +28,6 @@ from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing, fetch, read_json
 from slimgate.core.models.libraries.sentence_transformers import is_embedder
-from slimgate.core.models.memory_needs import announce_memory
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.models.task import Predictor, Runs
 from slimgate.core.serving.graphs import MAIN, PAST, PRESENT
@@ -108,7 +107,6 @@ class TextGeneration(Choice):
     ) -> tuple[Bundle, bool]:
         model, architecture, tokenization = build_text_teacher(source, size, seed, heads=0)
         architecture = _as_tied(architecture, model)
-        announce_memory(model)
         spec = ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])
         return Bundle(model.eval(), spec), train is True or (train == "auto" and source.weights is None)
 

@@ -20,6 +20,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.effort import affordable_share
 from slimgate.core.models.feed import Feed
 from slimgate.core.models.inference import folded_copy, predict
+from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.runtimes.grids import Grid, in_blocks
 from slimgate.core.structure.compact import shared_copy
 from slimgate.core.structure.layers import replace_module
@@ -29,12 +30,15 @@ from slimgate.core.training.losses import logit_losses
 _STEP_RATE, _NORM_RATE = 8e-4, 3e-4  # The first is relative to each step, and the second to each norm's size.
 _TOKENS_IN_A_BATCH = 512
 _USUAL_STEPS, _FEWEST_STEPS = 64, 32  # Fewer would not pay for their memory.
+_MOST_WEIGHTS = 1e9  # Training takes 8 bytes for each, which a card of 16 GB must hold.
 
 
 def count_steps(model: Bundle, feed: Feed, config: QuantizeConfig) -> int:
     if config.steps != "auto":
         return config.steps
     if feed.data.clock:  # The fine-tune makes better use of a time budget.
+        return 0
+    if count_weights(model.model) > _MOST_WEIGHTS:
         return 0
     share = affordable_share(model, feed.device)
     steps = math.ceil(feed.effort.factor * feed.effort.plenty * share * _USUAL_STEPS)

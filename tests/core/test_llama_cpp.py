@@ -83,6 +83,14 @@ def test_longrope_changes_its_frequencies_where_transformers_does(tmp_path):
     assert len(written) == 6
 
 
+def test_a_text_that_outgrows_its_cache_goes_on_as_before(tmp_path, monkeypatch):
+    teacher = chat_teacher(tmp_path)
+    served = as_served(teacher, open_sessions(export_baseline(teacher, RUNTIME)))
+    whole = served.predict([{"prompt": "the film", "max_new_tokens": 20}])
+    monkeypatch.setattr("slimgate.core.serving.generation._TOKENS_AT_ONCE", 2)
+    assert served.predict([{"prompt": "the film", "max_new_tokens": 20}]) == whole
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_file_computes_what_its_grids_stand_for(name, tmp_path):
     teacher = chat_teacher(tmp_path / "model")

@@ -156,7 +156,7 @@ def test_a_wrong_answer_is_stopped(case, monkeypatch):
 def test_a_wrong_input_is_stopped(case, monkeypatch):
     # Preprocessing is no part of the file, so this needs no export of its own.
     baseline = export_baseline(case.teacher)
-    monkeypatch.setattr("slimgate.core.reference.served_path.export_baseline", lambda _: baseline)
+    monkeypatch.setattr("slimgate.core.reference.served_path.export_baseline", lambda *_: baseline)
     if case.source.architecture.task in IMAGE_TASKS:
         wrong, place = case.with_preprocessing(crop_rounding="nearest"), "pixels"
     else:

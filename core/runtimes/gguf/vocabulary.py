@@ -96,7 +96,8 @@ def _candidates(definition: dict[str, Any], size: int) -> Iterator[Vocabulary]:
         if number < size:
             tokens[number], types[number] = token, int(TokenType.BYTE if is_byte else TokenType.NORMAL)
     for added in (added for added in definition["added_tokens"] if added["id"] < size):
-        tokens[added["id"]] = added["content"]
+        # llama.cpp prints such a token as it is, so Gemma's runs of spaces must be spelt as spaces.
+        tokens[added["id"]] = added["content"].replace("▁", " ") if set(added["content"]) == {"▁"} else added["content"]
         types[added["id"]] = int(TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
 
     if not model["byte_fallback"]:
