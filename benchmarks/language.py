@@ -88,12 +88,12 @@ def run_billions(size: str, data: Path) -> Lines:
     keys = {"model.id": "model", "data.path": "text.txt", "target.speedup": 1.2, "tracking.model_name": "billions"}
     keys |= {"workload.runtime": "llama.cpp", "workload.phase": "decode", "workload.sequence_length": 16}
     keys |= {"data.report_windows": 8, "data.only_similar_text": True, "benchmark.pairs": 6, "precision": "w8"}
-    status, seconds, peak_bytes, report = run_slimgate(folder, keys)
+    status, _, peak_bytes, report = run_slimgate(folder, keys)
 
     command = [SLIMGATE, "predict", "models:/billions/1", "The bridge", "--with", "max_new_tokens=8", "--json"]
     (answer,) = json.loads(subprocess.check_output(command, cwd=folder))
     line = {"weights": f"{weights / 1e9:.2f} billion", "exit status": status, "precision": report["precision"]}
-    line |= {"KL": f"{report['kl']:.4f}", "speed-up": f"{report['speedup']:.2f}×", "time": f"{seconds / 60:.1f} min"}
+    line["KL"] = f"{report['kl']:.4f}"
     shutil.rmtree(folder)
     yield "Large language models", line | {"memory": f"{peak_bytes / 1e9:.1f} GB", "served": answer["finish_reason"]}
 

@@ -79,7 +79,8 @@ def lagrangian_train(
         log.info("The gates keep their first values, since beside factored layers they do not earn their time.")
         return student, Journal(summary={"steps": 0})
     is_small_cut = budget > _SMALL_CUT * student.cost(limits.structure.fractions({}))
-    if automatic and is_small_cut and student.bundle.spec.task.writes_text:
+    trains_slowly = student.bundle.spec.task.writes_text or student.bundle.structure.query_decoder
+    if automatic and is_small_cut and trains_slowly:
         log.info("The gates keep their first values, since so small a cut does not repay their training.")
         return student, Journal(summary={"steps": 0})
     lasting = config.model_copy(update={"steps": max(steps, _FEWEST_STEPS)}) if automatic else config
@@ -89,7 +90,9 @@ def lagrangian_train(
         log.info("The gates settled at step %d.", journal.summary["steps"])
     trained = replace(student, cost=search.cost, logits=search.gates.snapshot())
     if automatic:
-        before, after = (ranks.from_first(partial(search.judge, x.logits)) for x in (student, trained))
+        # The weights have trained too, which may itself do harm. So the first gates are judged on the first weights.
+        before = ranks.from_first(lambda: search.judge(student.logits, student.bundle.working_copy(feed.device)))
+        after = ranks.from_first(partial(search.judge, trained.logits, search.model))
         log.info("Held-out KL is %.3f with the trained gates, and %.3f with the first.", after, before)
         journal.summary.update(kl_before=before, kl_after=after)
         if before < after:
@@ -196,13 +199,13 @@ class Search(Objective):
         self._check_settled()
         return figures | {"lambda": self.dual.value, "predicted_latency": latency, "target_latency": self._target}
 
-    def judge(self, logits: GateLogits) -> float:
+    def judge(self, logits: GateLogits, model: nn.Module) -> float:
         """The held-out KL of the plan for the budget, from the same model uncut."""
         structure, device = self._limits.structure, self._feed.device
         plan = hard_gates(structure, solve(logits, self.cost, self._budget, self._limits))
         gates = {name: plan[name].to(device) for name in logits}
-        with gated(self.model, structure, gates, self._innovations):
-            return Judge(self._student, self._feed)(self.model).kl
+        with gated(model, structure, gates, self._innovations):
+            return Judge(self._student, self._feed)(model).kl
 
     def _expected_latency(self) -> torch.Tensor:
         return self.cost(expected_fractions(self.gates(), self._limits))

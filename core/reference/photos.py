@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,8 @@ class Photos(Comparison):
             )
             return "transformers' processor and model"
         if architecture.library == "smp":
-            self._model = smp.library().from_pretrained(str(weights.parent), encoder_weights=None).eval()
+            with redirect_stdout(io.StringIO()):  # It prints where it reads from.
+                self._model = smp.library().from_pretrained(str(weights.parent), encoder_weights=None).eval()
             return "segmentation_models_pytorch's model"
         self._model = architecture.as_written(seed=0).float()
         if self.source.weights:

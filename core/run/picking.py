@@ -78,6 +78,7 @@ def pick_best(
     target, workload, precision = settings.target, settings.workload, profile.precision
     bench = Bench(teacher, data, workload, settings.quantize, frontier.full)
     frontier = frontier.with_candidates([bench.measure(teacher.formed(form), precision) for form in gated.rivals])
+    frontier = _with_latest_timing(frontier, precision, timing)
     needed = _needed_speedup(target, timing)
     if needed and not student.is_whole:  # A postponed precision that lost to pruning on paper now meets the result.
         for plan in (plan for plan in frontier.postponed if plan.name != precision.name):
@@ -116,6 +117,17 @@ def pick_best(
         )
         return Pick(Decision(shortcuts=shortcuts, replacement=replacement), shipped)
     return Pick(Decision(shortcuts=shortcuts))
+
+
+def _with_latest_timing(frontier: Frontier, precision: PrecisionPlan, timing: Benchmark) -> Frontier:
+    """The benchmark has timed the precision alone again. If either timing meets the target, it is worth a verdict."""
+
+    def timed_again(candidate: Candidate) -> Candidate:
+        if not (candidate.is_unpruned and candidate.precision.is_like(precision)):
+            return candidate
+        return candidate.model_copy(update={"speedup": max(candidate.speedup, timing.precision_speedup or 0)})
+
+    return frontier.model_copy(update={"candidates": list(map(timed_again, frontier.candidates))})
 
 
 def _needed_speedup(target: Target, timing: Benchmark) -> float | None:

@@ -40,6 +40,7 @@ from slimgate.core.structure.sub_pixel import with_transposed_layers
 
 DRAFT: Exporter = "torchscript"  # A run times dozens of files, and torch.export takes twenty times as long for each.
 _TOLERANCE = 1e-3
+_QUERY_TOLERANCE = 3e-2  # A query of DETR that wavers between two objects magnifies rounding hundreds of times.
 GGUF_TOLERANCE = 3e-2  # llama.cpp attends in fp16, and rounds the inputs of a matrix in bf16 to that.
 _LARGEST_WRITTEN = 2**27  # Writing or reading a file in one piece takes five times its size in memory.
 
@@ -154,6 +155,8 @@ def check_parity(exported: Bundle, inputs: Inputs) -> None:
     # Where two tokens tie, rounding decides which of them merges, and one sample may differ.
     error = errors.median() if exported.spec.form.tokens else errors.max()
     kind, tolerance = ("GGUF", GGUF_TOLERANCE) if exported.gguf else ("ONNX", _TOLERANCE)
+    if exported.structure.query_decoder:
+        tolerance = _QUERY_TOLERANCE
     if not error <= tolerance:
         raise Fault(f"The {kind} file differs from PyTorch by {error:.2g} of the largest logit.")
 

@@ -40,7 +40,7 @@ class ObjectDetection(OnPhotos):
     usual_settings = {"resize": "letterbox"}
     feature_weight, has_exact_outputs, may_have_nothing = 2.0, True, True
     pruning_price = 5.0  # A few objects decide a photo, so every lever diverges more than on a class.
-    untrained_divergence = 0.05  # int8 alone diverges three times as far.
+    untrained_divergence = 0.08  # int8 alone diverges twice as far.
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
         return saved_as.endswith("ForObjectDetection") and hugging_face.has_head(model_type, "OBJECT_DETECTION")

@@ -88,6 +88,19 @@ def test_a_candidate_replaces_a_worse_student_and_the_report_describes_it(prunin
     assert fit({"price": torch.from_numpy(served)}, prices) > report.teacher.score - 5
 
 
+def test_a_precision_that_just_missed_in_the_survey_is_tried_if_the_benchmark_finds_it_fast_enough(
+    int8_gain, monkeypatch
+):
+    def finetune(teacher, pruned, *rest):
+        halve((student := pruned.with_model(pruned.working_copy(torch.device("cpu")))).model)
+        int8_gain[0] = 5.5
+        return student, kd_finetune(teacher, pruned, *rest)[1]
+
+    replace_stage(monkeypatch, "kd_finetune", finetune)
+    report = run({}, speedup=5.3).report
+    assert report.target_met and "So what ships is int8 alone" in report.shortcut_warning
+
+
 def test_a_student_that_is_better_than_its_rival_ships(pruning_in_fp32, monkeypatch):
     def ship_harmed(model, *rest):
         harmed = model.with_model(model.working_copy(torch.device("cpu")))

@@ -189,7 +189,9 @@ def test_a_student_is_planned_searched_cut_refitted_and_distilled(subject, form,
         gated, _ = resumed(monkeypatch, Search, search)
         assert all(map(is_at_home, gated.logits.values()))
         limits = gated.limits(PRUNING)
-        Search(gated, Feed(data, teacher), 0.8, limits, SearchConfig(), None, 5).judge(gated.logits)
+        Search(gated, Feed(data, teacher), 0.8, limits, SearchConfig(), None, 5).judge(
+            gated.logits, gated.bundle.working_copy(Feed(data, teacher).device)
+        )
     student, _ = cut_stages.export_pruned(teacher, gated, data, profile, target, UNTIMED, REFIT)
     config = FinetuneConfig(**LOOP, validate_every=2)
     tuned, journal = resumed(
