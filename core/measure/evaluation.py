@@ -61,7 +61,7 @@ def evaluate(
             found = spec.task.score(answers, spec.labels)
         changes: dict[str, Any] = {"kl_error": divergences.standard_error, "disagreements": divergences.largest()}
         for role in ("teacher", "student") if recall else ():
-            changes[role] = getattr(found, role).model_copy(update={"recall": recall and recall.share(role)})
+            changes[role] = getattr(found, role).model_copy(update={"recall": recall and recall.mean(role)})
         return found.model_copy(update=changes)
 
     evaluation = score(reporting)

@@ -1,10 +1,11 @@
-"""How often a language model guesses a rare word that its text has used before, such as a name.
+"""The mean probability that a language model gives to a rare word that its text has used before, such as a name.
 
-That takes the whole context, as the last words of LAMBADA do. It suffers from rounding well before perplexity shows
-much, since such tokens are few.
+That takes the whole context, as the last words of LAMBADA do. Such tokens are few, so perplexity hardly shows them.
+For the same reason, a count of right guesses would be too noisy.
 """
 
 from itertools import pairwise
+from statistics import fmean
 
 import torch
 
@@ -19,14 +20,15 @@ class Recall:
         order = counts.argsort(descending=True, stable=True)
         commoner = counts[order].cumsum(0) - counts[order]
         self._common = set(order[commoner < _COMMON_SHARE * counts.sum()].tolist())
-        self._hits: dict[str, list[bool]] = {"student": [], "teacher": []}
+        self._probabilities: dict[str, list[float]] = {"student": [], "teacher": []}
 
     def add(self, batch: Batch, student: torch.Tensor, teacher: torch.Tensor) -> None:
         """Takes the logits of the batch's predictions."""
         texts = (sample.tensors[IDS][0].tolist() for sample in batch.inputs.each())
         counted = torch.tensor([counts for text in texts for counts in self._needs_recall(text)], dtype=torch.bool)
         for role, logits in (("student", student), ("teacher", teacher)):
-            self._hits[role] += (logits[counted].argmax(1) == batch.targets[counted]).tolist()
+            given = logits[counted].softmax(1).gather(1, batch.targets[counted, None])
+            self._probabilities[role] += given.flatten().tolist()
 
     def _needs_recall(self, text: list[int]) -> list[bool]:
         """For each token after the first. One that follows the same token as before needs only to be copied."""
@@ -37,6 +39,6 @@ class Recall:
             before.setdefault(token, set()).add(previous)
         return found
 
-    def share(self, role: str) -> float | None:
-        hits = self._hits[role]
-        return sum(hits) / len(hits) if hits else None
+    def mean(self, role: str) -> float | None:
+        probabilities = self._probabilities[role]
+        return fmean(probabilities) if probabilities else None

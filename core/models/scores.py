@@ -25,7 +25,7 @@ class Quality(Record):
     per_class: dict[str, float] | None = None
     cross_entropy: float | None = None
     perplexity: float | None = None
-    # Of a language model, the share of rare tokens from earlier in the text that it guesses when they return.
+    # Of a language model, the mean probability of rare tokens from earlier in the text when they return.
     recall: float | None = Field(default=None, exclude_if=lambda recall: recall is None)
     # Of a model that writes text, the outputs that loop or never end.
     endless: int | None = Field(default=None, exclude_if=lambda endless: endless is None)

@@ -1,6 +1,6 @@
 """Export a model in the precision that was chosen, with its weights rounded on real inputs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
 import torch
@@ -81,11 +81,12 @@ def _ship_language_model(
     return replace(packed(exported, plan, grids), model=bundle.model)
 
 
-# A model that needs no pruning is rounded when its precision is chosen, and again when it ships.
-@cached(
-    LRUCache(1),
-    key=lambda x, plan, feed, config: (hash_tensors(x.model.state_dict()), plan.digest, feed.data.digest, config),
-)
+def _rounding_key(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> Hashable:
+    return hash_tensors(bundle.model.state_dict()), plan.file_settings, feed.data.digest, config
+
+
+# A model that needs no pruning would be rounded twice: when its precision is chosen, and when it ships.
+@cached(LRUCache(1), key=_rounding_key)
 def _grids(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> dict[str, Grid]:
     samples = count_rounding_samples(bundle, plan, feed, config)
     return round_blockwise(bundle, plan, feed.batch("calibration", 0, samples).inputs)
@@ -93,7 +94,7 @@ def _grids(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConf
 
 def count_rounding_samples(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> int:
     """In 4 bits, four times the text leaves two thirds of the divergence. With few tokens, GPTQ fits their noise."""
-    least = max(32, round(128 * affordable_share(bundle, feed.device))) if plan.name == "w4" else 32
+    least = max(32, round(256 * affordable_share(bundle, feed.device))) if plan.name == "w4" else 32
     return feed.effort.count(config.samples, usual=128, least=least)
 
 

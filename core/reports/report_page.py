@@ -15,7 +15,7 @@ _BINS, _CLASSES_SHOWN = 80, 10
 _SHOWN_SHARE = 0.98  # A few slow calls would squeeze all others into one bin.
 _MEANINGS = {
     "top-1": "how often the likeliest answer is the right one",
-    "recall of rare words": "how often it guesses a rare word that the text has used before",
+    "recall of rare words": "the mean probability of a rare word that the text has used before",
     "perplexity": "how surprised the model is by the text; lower is better",
     "WER": "words that are wrong, missing or added, in percent; lower is better",
     "word accuracy": "100 less the WER",

@@ -113,10 +113,14 @@ class PrecisionPlan(Record):
         """Without what was measured, so that runs with the same choice share the later stages."""
         return hash_parts([self.model_dump_json(exclude={"alone"})])
 
+    @property
+    def file_settings(self) -> str:
+        """All that decides the file of a model, without what was found out about that file."""
+        return self.model_dump_json(exclude={"alone", "is_enough"})
+
     def is_like(self, other: "PrecisionPlan") -> bool:
         """Whether both give the same file of the same model."""
-        findings = {"alone", "is_enough"}
-        return self.model_dump(exclude=findings) == other.model_dump(exclude=findings)
+        return self.file_settings == other.file_settings
 
     @property
     def lacks_dynamic_int8(self) -> bool:

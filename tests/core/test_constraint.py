@@ -198,3 +198,9 @@ def test_a_target_under_the_floor_is_refused_with_the_best_figure(images, target
     )
     with pytest.raises(InputError, match=r"4\.00× \(2\.5 ms\)"):
         cut_stages.build_gated_student(TEACHER, make_data(images), profile, target, ImportanceConfig())
+
+
+def test_a_search_that_harms_the_weights_is_undone(feed):
+    result, journal = search(feed, steps="auto", learning_rate=0.3, budget=0.99, patience=1)
+    assert journal.summary["kl_after"] > journal.summary["kl_before"]
+    assert same_weights(result.bundle.model, TEACHER.model)

@@ -86,9 +86,9 @@ def test_recall_counts_rare_tokens_that_return_after_another_token(tmp_path):
     # Token 4 is common. The second 7 follows the same token as the first, and the third and the second 8 do not.
     text = [0, 4, 7, 8, 4, 7, 9, 7, 4, 8]
     batch = Batch(teacher.spec.preprocessing.pad([text]), torch.tensor([[*text[1:], -1]]))
-    right = torch.nn.functional.one_hot(batch.targets, 20).float()
-    recall.add(batch, torch.cat([right[:-1], right[:1]]), right)
-    assert (recall.share("student"), recall.share("teacher")) == (0.5, 1.0)
+    right = torch.nn.functional.one_hot(batch.targets, 20).float().log()
+    recall.add(batch, torch.cat([right[:-1], torch.zeros(1, 20)]), right)
+    assert (recall.mean("student"), recall.mean("teacher")) == pytest.approx(((1 + 1 / 20) / 2, 1.0))
 
 
 def test_distilled_scales_bring_the_file_nearer_and_leave_the_model_alone(tmp_path):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models import memory_needs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.feed import open_reader
+from slimgate.core.precision import shipping
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.reports.output import write_output
 from slimgate.core.run import stages
@@ -91,6 +93,16 @@ def test_a_large_model_stays_in_bf16_and_computes_in_fp32(kind, all_are_large, t
     assert same_weights(opened.model, student.model)
     assert opened.model.head.weight is opened.model.embedding.weight
     torch.testing.assert_close(opened.model(*inputs), student.model(*inputs))
+
+
+def test_a_model_that_needs_no_pruning_is_rounded_once(compress, tmp_path, monkeypatch):
+    monkeypatch.setattr("slimgate.core.measure.frontier.LEAST_GAIN", 1e-3)
+    monkeypatch.setattr("slimgate.core.precision.selection._surely_reaches", lambda *_: True)
+    monkeypatch.setattr(shipping, "round_blockwise", rounding := Mock(wraps=shipping.round_blockwise))
+    save_text_model(tmp_path / "model", "llama", **DECODERS["llama"])
+    settings = {"workload.phase": "decode", "quantize.samples": 8, "quantize.steps": 0}
+    report = compress(settings, "w4", speedup=1.01).report
+    assert (report.precision, rounding.call_count) == ("w4", 1)
 
 
 def test_a_large_model_is_pruned_and_rounded_and_its_memory_is_told(

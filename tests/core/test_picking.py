@@ -93,11 +93,13 @@ def test_a_precision_that_just_missed_in_the_survey_is_tried_if_the_benchmark_fi
 ):
     def finetune(teacher, pruned, *rest):
         halve((student := pruned.with_model(pruned.working_copy(torch.device("cpu")))).model)
-        int8_gain[0] = 5.5
+        int8_gain[0] = 1.7
         return student, kd_finetune(teacher, pruned, *rest)[1]
 
     replace_stage(monkeypatch, "kd_finetune", finetune)
-    report = run({}, speedup=5.3).report
+    replace_stage(monkeypatch, "profile_latency", profile_by_macs)
+    int8_gain[0] = 1.5
+    report = run(UNTIMED, speedup=1.6).report
     assert report.target_met and "So what ships is int8 alone" in report.shortcut_warning
 
 

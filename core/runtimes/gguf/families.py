@@ -38,7 +38,7 @@ def longest_text(config: Any) -> int:
     """llama.cpp has a sliding window only for Gemma 3. The others are exact as long as a text fits into theirs."""
     slides = config.model_type in ("mistral", "phi3") or "sliding_attention" in getattr(config, "layer_types", ())
     window = getattr(config, "sliding_window", None) if slides and config.model_type != "gemma3_text" else None
-    return min(config.max_position_embeddings, window or math.inf)
+    return min(config.max_position_embeddings, window) if window else config.max_position_embeddings
 
 
 def describe(writer: Any, model: Any) -> dict[str, torch.Tensor]:
