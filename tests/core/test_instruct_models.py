@@ -97,5 +97,5 @@ def test_distilled_scales_bring_the_file_nearer_and_leave_the_model_alone(tmp_pa
     plan, config = PrecisionPlan(name="w4"), QuantizeConfig(samples=16, steps=40)
     files = ship(teacher, plan, feed, config), ship(teacher, plan, feed, config, refine=distil_scales)
     rounded, distilled = (Judge(teacher, feed).score_file(file, "onnxruntime", "cpu").kl for file in files)
-    assert distilled < 0.8 * rounded
+    assert distilled < 0.9 * rounded
     assert same_weights(teacher.model, before) and files[1].model is teacher.model

@@ -141,7 +141,7 @@ def test_the_layer_that_rounding_ruins_is_found_and_spared(images, tmp_path):
 def test_a_graph_is_rounded_as_its_pytorch_model_is(images, tmp_path):
     original, plan = make_teacher(), PrecisionPlan(name="int8", levels=7)
     teacher, _, data, _ = open_run(export(original.model, tmp_path / "model.onnx"), images, **IMAGES)
-    feed = Feed(data, teacher)
+    feed = Feed(data.model_copy(update={"mixed_precision": "off"}), teacher)  # A graph never runs in bf16.
     calibration = list(feed.inputs("calibration", 64))
     inputs = feed.batch("test", 0, 16).inputs
     nearest = round_weights(original, plan.model_copy(update={"static": True}), calibration, feed).model(*inputs)

@@ -164,7 +164,9 @@ def test_a_speedup_of_one_ships_the_teacher_and_needs_no_labels(images, fixed_pr
     assert (report.teacher.accuracy, report.student.accuracy, report.agreement) == (None, None, 1)
 
 
-def test_training_that_was_undone_is_not_told_as_done(images, fixed_profile):
+def test_training_that_was_undone_is_not_told_as_done(images, fixed_profile, monkeypatch):
+    # The smaller image alone is all but the same model, and could ship in the student's place by a tie.
+    monkeypatch.setattr("slimgate.core.run.picking._promising", lambda *_: [])
     harmful = {"finetune.learning_rate": 0.03, "finetune.steps": 2}
     report = run(images, **harmful).report
     assert [x.was_undone for x in report.history if x.name == "fine-tune"] == [True]
