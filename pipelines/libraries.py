@@ -46,7 +46,10 @@ class _RedactingStream:
 
 @contextmanager
 def redacted_terminal(prints_data: bool = False) -> Iterator[None]:
-    """Also covers what libraries and the user's code print. Answers and JSON on the standard output are exact."""
+    """Redacts secrets from the terminal, also in what libraries and the user's code print.
+
+    Answers and JSON on the standard output are exact.
+    """
     errors, output = (cast(TextIO, _RedactingStream(stream)) for stream in (sys.stderr, sys.stdout))
     with redacting_errors(), redirect_stderr(errors), nullcontext() if prints_data else redirect_stdout(output):
         yield

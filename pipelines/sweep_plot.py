@@ -75,7 +75,10 @@ def _plot_shortcuts(axes: Axes, reports: dict[str, Report]) -> None:
 
 
 def _distinct(reports: dict[str, Report]) -> list[tuple[str, Report]]:
-    """From the fastest. Targets that the precision alone meets share one file and its timing, and so one label."""
+    """Lists the distinct results, from the fastest.
+
+    Targets that the precision alone meets share one file and its timing, and so one label.
+    """
     names: dict[tuple[float, float, bool], list[str]] = {}
     for name, report in reports.items():
         names.setdefault((report.student.median_ms, report.kl, report.target_met), []).append(name)

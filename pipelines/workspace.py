@@ -65,7 +65,10 @@ class Workspace:
         self._point_mlflow()
 
     def activate_for_reading(self) -> None:
-        """For commands that need runs to exist already. With an MLflow server, they need no workspace."""
+        """Opens the workspace for commands that need runs to exist already.
+
+        With an MLflow server, they need no workspace.
+        """
         if self.holds_mlflow and not self.has_runs:
             raise InputError(f"{self.root} holds no runs. Start one with `slimgate run`, or give --workspace.")
         if self.exists:

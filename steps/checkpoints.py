@@ -63,7 +63,10 @@ def _stored_file(store: BaseArtifactStore, uri: str) -> Iterator[Path]:
 
 
 def remove_checkpoints() -> None:
-    """Of the steps whose results are stored. A step that removed its own could die before that."""
+    """Removes the checkpoints of the steps whose results are stored.
+
+    A step that removed its own could die before that.
+    """
     store = Client().active_stack.artifact_store
     for run in steps_so_far():
         if run.status.is_successful and store.exists(uri := _uri(store, run.cache_key)):

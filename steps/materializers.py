@@ -49,7 +49,7 @@ class _FolderMaterializer(BaseMaterializer):
 
 
 class FlagMaterializer(_FolderMaterializer):
-    """Not registered, so that the booleans of other pipelines stay ZenML's."""
+    """Stores a boolean. It is not registered, so that the booleans of other pipelines stay ZenML's."""
 
     ASSOCIATED_TYPES = (bool,)
 

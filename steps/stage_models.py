@@ -16,7 +16,10 @@ _OUTPUTS = {stage.journal: stage.artifacts[0] for stage in STAGES if stage.journ
 
 
 def stage_model(reference: str, stage: str, trusted: str | None) -> Bundle:
-    """With a file, which before the export is in ONNX and fp32. A run that failed later has its earlier stages too."""
+    """Gives the model after a stage with its file, which before the export is in ONNX and fp32.
+
+    A run that failed later has its earlier stages too.
+    """
     key = find_run(reference).data.tags.get(tags.RUN_KEY)
     runs = Client().list_pipeline_runs(name=key).items if key else []
     if not runs:

@@ -37,7 +37,10 @@ def identify_hardware() -> Hardware:
 
 
 def usable_cores() -> int:
-    """For this rank. A container sees all the cores of its node, and its share shows in a variable or in its quota."""
+    """Counts the cores that this rank may use.
+
+    A container sees all the cores of its node, and its share shows in a variable or in its quota.
+    """
     quota = tightest_quota()
     cores = min(_visible_cores(), int(quota.cores)) if quota else _visible_cores()
     cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -84,7 +87,7 @@ def yield_gpu_memory() -> None:
 
 
 def check_gpus(device: str, count: int) -> None:
-    """With the device `cpu`, ranks are processes on the CPU."""
+    """Refuses more GPUs than there are. With the device `cpu`, ranks are processes on the CPU."""
     if count > 1 and device != "cpu" and count > (found := torch.cuda.device_count()):
         raise InputError(f"A step is to train on {count} GPUs, but PyTorch finds {found} on this machine.")
 

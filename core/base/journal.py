@@ -21,7 +21,10 @@ class Shortcut(Record):
         return 100 * share if self.score is None else self.score
 
     def beats(self, other: "Shortcut") -> bool:
-        """In quality. The held-out split is small, so the points and the divergence must both say so."""
+        """Whether this one is clearly better in quality.
+
+        The held-out split is small, so the points and the divergence must both say so.
+        """
         return self.points - other.points > _CLEAR_LEAD and self.kl < other.kl
 
 

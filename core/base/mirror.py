@@ -25,7 +25,7 @@ def cache_folder(name: str) -> Path:
 
 
 def fresh_path(location: str) -> Path:
-    """As `local_path`, with whatever has changed in S3 since the last call."""
+    """Gives the `local_path`, after fetching whatever has changed in S3 since the last call."""
     local_path.cache_clear()
     return local_path(location)
 
@@ -83,7 +83,7 @@ def _mirror(store: Any, prefix: str) -> Path:
 
 
 def _fetch(store: Any, parent: str, names: list[str], home: Path) -> None:
-    """By way of another folder, so that a reader never sees half a file."""
+    """Downloads into another folder first, so that a reader never sees half a file."""
     staging = home / "staging"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)

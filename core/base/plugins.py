@@ -69,6 +69,6 @@ def load_plugin(point: metadata.EntryPoint) -> Any:
 
 
 def plugin_sources() -> list[str | bytes]:
-    """Of other packages, for the cache key."""
+    """Gives the source of other packages' plugins, for the cache key."""
     points = sorted(x for group in (FAMILIES, TASKS.group, RUNTIMES.group) for x in metadata.entry_points(group=group))
     return [part for x in points for part in (x.name, x.value, Path(inspect.getfile(load_plugin(x))).read_bytes())]

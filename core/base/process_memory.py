@@ -21,7 +21,10 @@ def release_freed() -> None:
 
 
 def reset_peak() -> None:
-    """Only Linux can. Elsewhere the peak stays that since the start."""
+    """Resets the peak of this process's memory, which only Linux can do.
+
+    Elsewhere the peak stays that since the start.
+    """
     if sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")
 

@@ -106,7 +106,7 @@ def reveal(value: Any) -> Any:
 
 
 def expand(value: Any) -> Any:
-    """As `reveal`, for settings that are no secrets."""
+    """Fills in the environment's variables as `reveal` does, in settings that are no secrets."""
     if isinstance(value, dict):
         return {key: expand(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -217,5 +217,5 @@ def _names_secret(name: str) -> bool:
 
 
 def _snake_case(name: str) -> str:
-    """From `apiKey`, `X-API-Key` and their like."""
+    """Converts names such as `apiKey` and `X-API-Key`."""
     return re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())

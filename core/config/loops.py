@@ -86,5 +86,5 @@ class FinetuneConfig(LoopConfig):
     shard: bool | Auto = "auto"
 
     def lasting(self, steps: int) -> "FinetuneConfig":
-        """For a stage that borrows these settings."""
+        """Gives these settings with another length, for a stage that borrows them."""
         return self.model_copy(update={"steps": steps, "epochs": None})

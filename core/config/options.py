@@ -25,7 +25,7 @@ class Option(Section):
         raise NotImplementedError
 
     def _check(self) -> None:
-        """Of an option that is on."""
+        """Checks the settings of an option that is on."""
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:

@@ -315,7 +315,7 @@ class Recipe(Section):
 
     @property
     def files(self) -> dict[str, str]:
-        """Those that the options read, by their keys."""
+        """Gives the files that the options read, by their keys."""
         named = {key: getattr(getattr(self, key.split(".")[0]), key.split(".")[1]) for key in FILE_KEYS}
         return {key: location for key, location in named.items() if location}
 

@@ -106,7 +106,7 @@ def recipe_keys(section: type[Section] = Recipe) -> list[str]:
 
 
 def _known_keys(root: type[Section], values: Mapping[str, Any]) -> list[str]:
-    """With those of each reporting set, whose name is the user's choice."""
+    """Lists the keys, including those of each reporting set, whose name is the user's choice."""
     keys, sets = recipe_keys(root), values.get("reporting_sets")
     if "reporting_sets" in keys and isinstance(sets, Mapping):
         keys.remove("reporting_sets")

@@ -139,7 +139,7 @@ class Reader(ABC):
     sample_bytes = 0  # Of what `read` gives, in a reader whose `read` can run in a worker.
 
     def __init__(self, split: Split, labels: list[str] | None, device: torch.device) -> None:
-        """With None for the labels, batches have a `truth`."""
+        """If `labels` is None, batches have a `truth` in their place."""
         self.split, self.device = split, device
         self._output_of = None if labels is None else {label: output for output, label in enumerate(labels)}
 
@@ -173,11 +173,11 @@ class Reader(ABC):
         """Show now what would go wrong with this model's preprocessing."""
 
     def lengths(self) -> list[int]:
-        """In tokens, of some of the texts."""
+        """Gives the number of tokens in some of the texts."""
         return []
 
     def mean_length(self) -> float | None:
-        """In tokens."""
+        """Gives the mean number of tokens in a sample."""
         return None
 
     def heaviest(self, batch: Batch) -> Batch:

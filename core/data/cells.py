@@ -44,7 +44,7 @@ class Table(dict[str, dict[str, Any]]):
         return self._as_text(self[place].get(column), place, column)
 
     def entries(self, place: str, column: str) -> list[str] | None:
-        """Of a cell that holds a list."""
+        """Gives the entries of a cell that holds a list."""
         if not isinstance(value := literal(self[place].get(column)), list):
             return None
         if ... in value:
@@ -52,7 +52,10 @@ class Table(dict[str, dict[str, Any]]):
         return [self._as_text(entry, place, column) for entry in value]
 
     def numbers(self, column: str) -> dict[str, tuple[float, ...]]:
-        """Those of each row. Whether `1,250` has decimals or thousands is shown by the rest of its column."""
+        """Reads the numbers of each row.
+
+        Whether `1,250` has decimals or thousands is shown by the rest of its column.
+        """
         written = {place: self.entries(place, column) or [self.text(place, column)] for place in self}
         readings = {text: number_readings(text) for texts in written.values() for text in texts if text.strip()}
         shown = {mark for found in readings.values() if len(found) == 1 for mark in found}
@@ -84,7 +87,7 @@ class Table(dict[str, dict[str, Any]]):
 
 
 def literal(value: Any) -> Any:
-    """In a CSV file, a list or a dict stands as Python, JSON or NumPy prints it."""
+    """Reads a list or a dict that stands in a CSV cell as Python, JSON or NumPy prints it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return ast.literal_eval(_PRINTED.sub(_as_python, value.strip()))
@@ -109,5 +112,5 @@ def number_readings(written: str) -> dict[str, float]:
 
 
 def number(written: str) -> float | None:
-    """For telling what kind of column this is. Of two readings, it is the one with decimals."""
+    """Reads a number, only to tell what kind of column this is. Of two readings, it is the one with decimals."""
     return min(number_readings(written).values(), key=abs, default=None)

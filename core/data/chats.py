@@ -15,7 +15,7 @@ CHAT = "chat"  # The role of a sample whose text is a conversation in JSON.
 
 
 def chat_samples(table: Table, columns: Columns) -> list[Sample] | None:
-    """None if the table holds plain text."""
+    """Reads the table's chats, or gives None if it holds plain text."""
     names, named = table.columns, columns.config.text_column
     found = find_columns(names, [named or "messages"])
     if not found or (not named and find_columns(names, USUAL_TEXTS)):
@@ -31,7 +31,7 @@ def chat_samples(table: Table, columns: Columns) -> list[Sample] | None:
 
 
 def open_template(files: dict[str, str]) -> Callable[[Sample], str]:
-    """From the files of a tokenizer."""
+    """Opens the chat template in the files of a tokenizer."""
     template = ChatTemplate(files)
 
     def render(sample: Sample) -> str:

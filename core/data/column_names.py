@@ -50,13 +50,13 @@ _SURELY_TRUTH = re.compile(r"gold|golden|truth|true|actual|correct|selected|rele
 
 
 def find_columns(columns: Iterable[str], names: Iterable[str | None]) -> list[str]:
-    """Those of the names that are there, as the table spells them."""
+    """Gives those of the `names` that the table has, as it spells them."""
     spelled = {simplify(column): column for column in columns}
     return list(dict.fromkeys(spelled[name] for name in map(simplify, filter(None, names)) if name in spelled))
 
 
 def query_columns(names: Collection[str]) -> list[str]:
-    """Of the query and the passage, or none."""
+    """Finds the columns of the query and the passage, or none."""
     found = [column for usual in (USUAL_QUERIES, USUAL_PASSAGES) for column in find_columns(names, usual)[:1]]
     return found if len(found) == 2 else []
 
@@ -68,7 +68,7 @@ def simplify(column: str) -> str:
 
 
 def words_of(name: str) -> list[str]:
-    """Of `TrainData`, `train_data` and `train-data-2` alike."""
+    """Splits `TrainData`, `train_data` and `train-data-2` alike."""
     return [word.lower() for word in re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])", name)]
 
 
@@ -89,7 +89,7 @@ def is_bookkeeping(column: str, is_unique: bool) -> bool:
 
 
 def names_text(column: str, first: str) -> bool:
-    """As `reply` does, and `text2` beside `text`."""
+    """Whether the column is named like a text, as `reply` is, and `text2` beside `text`."""
     is_sibling = re.fullmatch(rf"{re.escape(simplify(first))}(\d|_?b)", simplify(column))
     return bool(is_sibling) or simplify(column).removeprefix("second_") in _OF_A_TEXT
 

@@ -58,7 +58,7 @@ class Columns:
         return [*usual.KNOWN_COLUMNS, *filter(None, named)]
 
     def ignores(self, name: str) -> bool:
-        """Of a column, or of a path inside the data."""
+        """Whether the user has said to ignore this column, or this path inside the data."""
         entries = {x for x in self.config.ignore if f"{simplify(name)}/".startswith(simplify(x).rstrip("/") + "/")}
         self.ignored |= entries
         return bool(entries)

@@ -44,7 +44,7 @@ def find_bit_depth(root: str, samples: list[Sample]) -> int:
 
 
 def hash_images(root: str, samples: list[Sample], max_damaged: float) -> dict[Sample, str]:
-    """Of those that can be read."""
+    """Hashes the images that can be read."""
     if root == DIGITS:
         return {sample: hash_parts([read_digit(sample.name)]) for sample in samples}
     paths = {sample: locate_image(root, sample.name) for sample in samples}

@@ -101,7 +101,7 @@ class ImageReader(Reader):
         return self.deliver(self.read(indices, draws))
 
     def read(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
-        """As bytes, which are a quarter as much to move."""
+        """Gives the pixels as bytes, which are a quarter as much to move."""
         images = map(self._pixels, indices)
         crops = map(self._random_crop, images, draws) if draws else map(self._preprocessing.center_crop, images)
         return self.answered(Inputs({IMAGES: torch.stack(list(crops))}), indices)

@@ -38,7 +38,7 @@ def by_split(data: Any) -> dict[str, Any]:
 
 
 def list_items(config: DataConfig) -> tuple[list[list[Sample]], dict[Sample, str]]:
-    """With the hash of each."""
+    """Lists the samples of each split, and the hash of each sample."""
     _made.cache_clear()
     splits, contents = [], {}
     for name, items in _open(config.path, config.args).items():

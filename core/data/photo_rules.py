@@ -13,7 +13,7 @@ _TRACED_SIDE = 128
 
 
 class ObjectRules(Record):
-    """From a detector's candidates to its objects."""
+    """Says how a detector's candidates become its objects."""
 
     one_class_each: bool  # Whether a candidate stands only for its best class.
     nms_iou: float | None = None  # Without it, the detector has learnt to name each object once.

@@ -55,7 +55,7 @@ def _json_table(path: Path, columns: Columns) -> Table:
 
 
 def _answers(value: Any) -> tuple[str, ...]:
-    """From `{"text": [...]}`, `[{"text": ...}]`, a list of texts or one text."""
+    """Reads `{"text": [...]}`, `[{"text": ...}]`, a list of texts or one text."""
     value = literal(value)
     if isinstance(value, Mapping):
         value = value.get("text")

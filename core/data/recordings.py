@@ -125,13 +125,13 @@ def open_recording(root: str, name: str, rules: SequenceRules) -> np.ndarray:
 
 
 def recording_seconds(root: str, name: str) -> float:
-    """As its header says. That of a stream may not, and gives 0."""
+    """Gives the length that the file's header states. That of a stream may not, and gives 0."""
     with _locate(root, name).open("rb") as file, audio.open_container(file) as container:
         return (container.duration or 0) / 1e6
 
 
 def hash_recordings(root: str, samples: list[Sample], max_damaged: float) -> dict[Sample, str]:
-    """Of those that can be read."""
+    """Hashes the recordings that can be read."""
     with needs_extra("transformers"):
         import av
     decode = partial(audio.decode, rate=_CHECKED_RATE, most_seconds=LONGEST_SECONDS)

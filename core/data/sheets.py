@@ -163,5 +163,5 @@ def _header_place(rows: list[list[str]], known: Collection[str]) -> int:
 
 
 def _is_prose(cells: list[str]) -> bool:
-    """After the commas of a sentence come spaces."""
+    """Whether the cells look like a sentence that was split at its commas, after which come spaces."""
     return all(cell.startswith(" ") for cell in cells[1:] if cell.strip())

@@ -18,7 +18,7 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Tensors(Inputs):
-    """Of one size in every sample. Their names mean nothing to slimgate."""
+    """Inputs that have one size in every sample. Their names mean nothing to slimgate."""
 
     @property
     def mask(self) -> None:

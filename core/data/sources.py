@@ -54,7 +54,7 @@ class Layout(ABC):
         return config.path if config.path.startswith(S3) else str(path), splits
 
     def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
-        """Of those that can be read."""
+        """Hashes the samples that can be read."""
         return {sample: hash_parts(sample.texts) for sample in samples}
 
     def parts(self, sample: Sample) -> list[tuple[str, ...]]:
@@ -135,7 +135,7 @@ def index_for_scoring(config: DataConfig, layout: Layout, labels: ModelLabels = 
 def _read_splits(
     config: DataConfig, layout: Layout, labels: ModelLabels, first_used: int = 0
 ) -> tuple[_Source, list[list[Sample]]]:
-    """Without the images that cannot be read, and with no sample in two splits. Only those in use must be sound."""
+    """Leaves out the images that cannot be read, and keeps no sample in two splits. Only those in use must be sound."""
     root, splits = layout.list_source(config, labels)
     columns = layout.read_with or Columns(config, labels)
     if idle := sorted(set(config.ignore) - columns.ignored):

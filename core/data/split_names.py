@@ -21,14 +21,17 @@ _SIDE_FILE = re.compile(rf"{_OUTPUT.pattern}|labels?|class(es)?|tags|vocab|meta(
 
 
 def split_of(name: str) -> str | None:
-    """By the first word that names one, as in `testset.csv` and `TrainData`."""
+    """Finds the split by the first word that names one, as in `testset.csv` and `TrainData`."""
     words = re.sub(r"\b(h[eo]ld) out\b", r"\1out", " ".join(words_of(name))).split()
     found = filter(None, map(_SPLIT_WORD.fullmatch, words))
     return next((match[1].removesuffix("ing") for match in found), None)
 
 
 def splits_of(names: list[str]) -> dict[str, str | None]:
-    """Of relative paths. What all of them begin with tells none apart, as `train_test_split/` does not."""
+    """Finds the split of each relative path.
+
+    What all of them begin with tells none apart, as `train_test_split/` does not.
+    """
     shared = os.path.commonprefix([name for name in names if re.search("(?i)train|test", name)])  # noqa: RUF071
     shared = re.sub(r"(?i)(t|tr[a-z]*|te[a-z]*)$", "", shared)
     splits = {}
@@ -78,7 +81,10 @@ def _outputs(source: object, splits: dict[str, str | None]) -> list[str]:
 
 
 def _set_apart(names: list[str]) -> list[str]:
-    """Of the parts of one split, those like `gold.csv`. Only the words that not all of the names have count."""
+    """Finds the parts of one split that may be test data, such as `gold.csv`.
+
+    Only the words that not all of the names have count.
+    """
     words = {name: words_of(name.partition(".")[0]) for name in names}
     shared = {x for name in names[:1] for x in words[name] if all(x in others for others in words.values())}
     own = {name: [x for x in words[name] if x not in shared and not re.fullmatch(_OF_DATA, x)] for name in names}

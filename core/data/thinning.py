@@ -26,7 +26,10 @@ def thinned(
     class_of: Callable[[_Row], str] | None = None,
     group_of: Callable[[_Row], str] | None = None,
 ) -> list[_Row]:
-    """In their order, and the same on every machine. Each class keeps its first rows, and a group stays together."""
+    """Takes an even sample of the rows, in their order and the same on every machine.
+
+    Each class keeps its first rows, and a group stays together.
+    """
     kept: list[tuple[int, int, int, _Row]] = []  # A heap, whose top has the highest draw.
     room, bar, seen, number = max(most * CHARACTERS_A_ROW, _LEAST_CHARACTERS), _DRAWS, Counter[str](), 0
     classes = min(_MOST_CLASSES, most // (2 * _OF_EACH_CLASS))

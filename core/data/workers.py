@@ -39,7 +39,10 @@ def count_workers(setting: int | Auto, device: str) -> int:
 def in_workers(
     work: Callable[[Job], Result], jobs: Iterable[Job], workers: int, result_bytes: int, pin: bool
 ) -> Generator[Result, None, None]:
-    """Like `map`. The workers start with the first result that is asked for, and end when the generator is closed."""
+    """Maps `work` over the jobs in worker processes.
+
+    The workers start with the first result that is asked for, and end when the generator is closed.
+    """
     if not (workers := workers and _fit_shared_memory(workers, result_bytes)):
         yield from map(work, jobs)
         return

@@ -11,7 +11,7 @@ from slimgate.core.distributed import ranks
 
 
 def shard(model: nn.Module, blocks: Iterable[nn.Module], device: torch.device) -> nn.Module:
-    """From the CPU, block by block. What is frozen outside the blocks stays whole."""
+    """Shards a model that lies on the CPU, block by block. What is frozen outside the blocks stays whole."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -32,7 +32,7 @@ def whole(tensor: Any) -> torch.Tensor:
 
 
 def gathered(state: Any) -> Any:
-    """With its shards joined on the CPU."""
+    """Joins the state's shards on the CPU."""
     return tree_map_only(torch.Tensor, lambda x: x.full_tensor().cpu() if _is_shard(x) else x, state)
 
 

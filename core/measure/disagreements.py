@@ -63,7 +63,7 @@ class Divergences:
 
     @property
     def standard_error(self) -> float | None:
-        """Of the mean divergence."""
+        """Gives the standard error of the mean divergence."""
         return statistics.stdev(self._all) / math.sqrt(len(self._all)) if len(self._all) > 1 else None
 
     def largest(self) -> list[Disagreement]:

@@ -73,7 +73,10 @@ class Frontier(Record):
         return self.model_copy(update={"candidates": [*self.candidates, *candidates]})
 
     def undominated(self) -> list[Candidate]:
-        """From the slowest, those that no faster one beats. Divergence decides, because few samples show it well."""
+        """Lists the candidates that no faster one beats, from the slowest.
+
+        Divergence decides, because few samples show it well.
+        """
         found: list[Candidate] = []
         for candidate in sorted(self.candidates, key=lambda candidate: -candidate.speedup):
             if not found or candidate.scores.kl < found[-1].scores.kl:

@@ -58,7 +58,7 @@ class CostModel(Record):
         return CostModel(terms=terms, prices={kind: price * factor for kind, price in self.prices.items()})
 
     def of(self, work: dict[str, Amounts]) -> "CostModel":
-        """For other work at the same prices."""
+        """Makes a cost model for other work at the same prices."""
         costs = _priced(work, self.prices)
         return CostModel(terms=[(sites, cost) for sites, cost in costs.items() if cost], prices=self.prices)
 

@@ -31,7 +31,10 @@ class Recall:
             self._probabilities[role] += given.flatten().tolist()
 
     def _needs_recall(self, text: list[int]) -> list[bool]:
-        """For each token after the first. One that follows the same token as before needs only to be copied."""
+        """Marks each token after the first that is rare and has come before.
+
+        One that follows the same token as before needs only to be copied.
+        """
         before: dict[int, set[int]] = {}
         found = []
         for previous, token in pairwise(text):

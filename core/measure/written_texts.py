@@ -127,7 +127,7 @@ def compare_texts(
 
 
 def _key(teacher: Bundle, split: Split) -> tuple[object, ...]:
-    """Without what `with_timed_sizes` learns from these very outputs."""
+    """Identifies the teacher's outputs, leaving out what `with_timed_sizes` learns from those very outputs."""
     rules = teacher.spec.preprocessing.model_dump_json(exclude={"lengths", "languages"})
     return hash_tensors(teacher.model.state_dict()), rules, split.digest, split.most_scored
 
@@ -188,7 +188,7 @@ def loops(text: str) -> bool:
 
 
 def _divergences(student: _Output, teacher: _Output) -> np.ndarray:
-    """In KL, for each prediction."""
+    """Gives the KL of each prediction."""
 
     def with_rest(output: _Output) -> np.ndarray:
         chances = np.exp(output.chances.astype(np.float64))

@@ -81,7 +81,7 @@ class Architecture(Record):
         return model
 
     def blank(self) -> nn.Module:
-        """Of a model of transformers. Its weights are not set, and take no memory until they are."""
+        """Builds an empty model of transformers. Its weights are not set, and take no memory until they are."""
         from transformers.initialization import no_init_weights
 
         with no_init_weights():

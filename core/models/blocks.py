@@ -64,7 +64,7 @@ class Walk:
 
     @torch.no_grad()
     def finish(self, stream: torch.Tensor) -> torch.Tensor:
-        """From the last block's result to what the head reads."""
+        """Turns the last block's result into what the head reads."""
         with self._skipping(lambda *_, **__: stream.cpu()):
             return self._model.states(*self._inputs).to(self._device)
 

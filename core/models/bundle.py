@@ -48,7 +48,7 @@ _HELD: WeakValueDictionary[tuple[str, str], nn.Module] = WeakValueDictionary()
 
 
 class State(Record):
-    """Of a model between two stages. Quality is that on held-out data."""
+    """The figures of a model between two stages. Quality is that on held-out data."""
 
     parameters: int
     size_bytes: int
@@ -104,7 +104,7 @@ class ModelSpec(Record):
 
     @property
     def structure(self) -> Structure:
-        """In the teacher's form."""
+        """Gives the structure of the teacher, before any change of form."""
         return self.architecture.structure(self.preprocessing.shape).leaving(self.whole)
 
     @property
@@ -226,7 +226,7 @@ class Bundle:
         return Bundle(model.eval().requires_grad_(True), self.spec)
 
     def formed(self, form: Form, bases: Mapping[str, Basis] | None = None) -> "Bundle":
-        """Of a teacher. A factored layer that has no basis gets only its shapes."""
+        """Gives a teacher in another form. A factored layer that has no basis gets only its shapes."""
         model = apply_form(self.model, self.structure, form, bases or {}) if form else self.model
         return Bundle(model, self.spec.model_copy(update={"form": form}))
 
@@ -307,7 +307,10 @@ class Bundle:
 
     @classmethod
     def open_sharing(cls, folder: Path) -> "Bundle":
-        """For a stage, which changes no model. A large one is held once, though it be the teacher and the student."""
+        """Opens the bundle for a stage, which changes no model.
+
+        A large one is held once, though it be the teacher and the student.
+        """
         manifest = _read_manifest(folder)
         if not manifest.architecture.compact and (folder / WEIGHTS).stat().st_size < _WORTH_SHARING:
             return cls.open(folder)

@@ -85,7 +85,7 @@ def count_work(teacher: Bundle) -> dict[str, Amounts]:
 
 
 def _macs_of_other_layers(bundle: Bundle) -> int:
-    """Of an ONNX graph, and of the convolutions that are never pruned."""
+    """Counts the work of an ONNX graph, and of the convolutions that are never pruned."""
     if bundle.spec.architecture.is_graph:
         return sum(macs_by_operator(bundle.model, *bundle.example(1)).values())
     macs: list[int] = []

@@ -103,7 +103,7 @@ class Feed:
                 yield replace(batch, indices=order.indices)
 
     def batches(self, purpose: str, numbers: range, size: int, mixed: bool = False) -> Generator[Batch, None, None]:
-        """Those that `batch` would give, read ahead. Close the generator, and its workers end."""
+        """Yields what `batch` would give, and reads ahead. Close the generator, and its workers end."""
         with closing(self.read(purpose, numbers, size)) as batches:
             for number, batch in zip(numbers, map(self._train.deliver, batches), strict=True):
                 if (number * _GOLDEN_RATIO) % 1 >= 1 - self.unlike_share:
@@ -149,7 +149,10 @@ class Feed:
 
 @dataclass(frozen=True)
 class Stream:
-    """Not an iterator itself. Then only the loop over it holds the workers, and they end when an error leaves that."""
+    """An iterable of batches, which is not an iterator itself.
+
+    Then only the loop over it holds the workers, and they end when an error leaves that.
+    """
 
     feed: Feed
     purpose: str
@@ -166,7 +169,7 @@ class Stream:
 
 
 def _joined(pieces: Iterable[Batch]) -> Batch:
-    """Of images. Each piece leaves the shared memory as it arrives."""
+    """Joins batches of images. Each piece leaves the shared memory as it arrives."""
     copies = [piece.changed(torch.clone) for piece in pieces]
     tensors = {name: torch.cat([x.inputs.tensors[name] for x in copies]) for name in copies[0].inputs.tensors}
     labels = [x.labels for x in copies if x.labels is not None]

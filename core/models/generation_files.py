@@ -60,7 +60,7 @@ def _padding_token(tokens: Tokenization, config: Any) -> int:
 
 
 def save_stock(folder: Path, model: Any) -> list[str]:
-    """Of a model whose layers are all alike."""
+    """Saves a model whose layers are all alike, so that stock transformers loads it."""
     config = type(model.config).from_dict(model.config.to_dict() | stock_settings(model))
     config.architectures, config.dtype = [type(model).__name__], model.get_input_embeddings().weight.dtype
     config.to_json_file(folder / STOCK_FILES[0])

@@ -37,7 +37,7 @@ class Logits:
         return self.rows[part] if self.head is None else self.head(self.rows[part].to(self.head.weight.device)).float()
 
     def set_aside(self) -> "Logits":
-        """For keeping. The states of all held-out tokens would take gigabytes of a GPU."""
+        """Moves the rows to the CPU, to be kept. The states of all held-out tokens would take gigabytes of a GPU."""
         return self if self.head is None else Logits(self.rows.cpu(), self.head)
 
     def mean(self, terms: Terms) -> dict[str, torch.Tensor]:

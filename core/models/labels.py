@@ -26,7 +26,10 @@ class Vocabulary:
         return cls([[str(output)] for output in range(outputs)])
 
     def with_numbers(self) -> "Vocabulary":
-        """By custom, a number in a table's label column counts the outputs. A folder's number may mean anything."""
+        """Adds each output's number as a name for it, which is the custom in a table's label column.
+
+        A folder's number may mean anything.
+        """
         if any(names[0].isdecimal() for names in self.names):
             return self
         return Vocabulary([[*names, str(output)] for output, names in enumerate(self.names)])

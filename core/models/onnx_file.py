@@ -62,7 +62,7 @@ class OnnxFile(ModelFile):
         return self.of(onnx.load(self.path)) if self.is_split or self.must_split else self
 
     def joined(self) -> "OnnxFile":
-        """As users get it: in one piece, if that is possible."""
+        """Gives the file as users get it: in one piece, if that is possible."""
         return self if self.must_split else self.tidied()
 
     @property
@@ -74,7 +74,7 @@ class OnnxFile(ModelFile):
         return len(list(self.path.parent.iterdir())) > 1
 
     def graph(self) -> onnx.ModelProto:
-        """Without the weights that lie beside it."""
+        """Loads the graph without the weights that lie beside it."""
         return onnx.load(self.path, load_external_data=False)
 
     def save(self, folder: Path) -> list[str]:

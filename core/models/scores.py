@@ -32,7 +32,7 @@ class Quality(Record):
 
     @property
     def own_score(self) -> float | None:
-        """Unless it only repeats the accuracy or the agreement."""
+        """Gives the score, unless it only repeats the accuracy or the agreement."""
         return None if self.metric in (TOP1, AGREEMENT) else self.score
 
     @property
@@ -67,7 +67,7 @@ class FurtherScore(Record):
 
 
 class ChatScores(Record):
-    """Of an instruct model, on built-in questions."""
+    """The scores of an instruct model on the built-in questions."""
 
     answers: int
     kl: float  # Along the teacher's answers.
@@ -133,7 +133,7 @@ class Evaluation(Record):
 
     @property
     def largest_drop(self) -> float:
-        """Of all the scores to which a limit applies."""
+        """Gives the largest drop among all the scores to which a limit applies."""
         return max([self.drop, *(score.drop for score in self.further)])
 
     @property
@@ -162,7 +162,7 @@ class Evaluation(Record):
 
     @property
     def perplexity_rise(self) -> float:
-        """In percent."""
+        """Gives the rise in percent of the teacher's perplexity."""
         before, after = self.teacher.perplexity, self.student.perplexity
         return 100 * (after / before - 1) if before and after else 0.0
 
@@ -170,7 +170,7 @@ class Evaluation(Record):
         return {"holdout_kl": self.kl, "holdout_agreement": self.agreement, **self.student.holdout_figures()}
 
     def beside(self, title: str, other: "Evaluation") -> "Evaluation":
-        """With the scores on other data among its own."""
+        """Adds the scores on other data to these."""
 
         def joined(own: Quality, more: Quality) -> Quality:
             scores = {f"{title}: {name}": points for name, points in more.named_scores.items()}

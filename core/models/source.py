@@ -199,7 +199,10 @@ def _holds_weights(folder: Path) -> bool:
 
 
 def _own_config(repository: str | Path) -> dict[str, Any] | None:
-    """None for an adapter. One may lie beside a configuration of transformers, which then loads it too."""
+    """Reads the model's own configuration, or gives None for an adapter.
+
+    One may lie beside a configuration of transformers, which then loads it too.
+    """
     path = fetch(repository, "config.json", lora.CONFIG)
     if path.name == lora.CONFIG:
         return None

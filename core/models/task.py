@@ -16,7 +16,7 @@ from slimgate.core.config.settings import flatten
 from slimgate.core.data.batch import Batch, Inputs, Reader, Row
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import Layout
-from slimgate.core.models.attention import fused_attention, use_attention
+from slimgate.core.models.fused_attention import fused_attention, use_attention
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.onnx_file import join_outputs
 from slimgate.core.models.scores import Evaluation, Quality
@@ -69,7 +69,7 @@ class Task(Layout, ABC):
     wrapper: Callable[[Any], nn.Module]
 
     def class_name(self, model_type: str) -> str:
-        """Of the class of transformers that builds this type of model for this task."""
+        """Names the class of transformers that builds this type of model for this task."""
         return self.auto_class
 
     def recognises(self, model_type: str, saved_as: str) -> bool:
@@ -106,7 +106,7 @@ class Task(Layout, ABC):
         return self.load_teacher(source, self.classes(data), size, keep_all_classes, train, data.seed)
 
     def fitted(self, teacher: "Bundle", data: TrainingData, reporting: Split | None = None) -> "Bundle":
-        """With what the files themselves say about their preprocessing."""
+        """Adds to the teacher what the data's files themselves say about their preprocessing."""
         return teacher
 
     def classes(self, data: TrainingData) -> list[str]:
@@ -145,7 +145,10 @@ class Task(Layout, ABC):
         augment: Augmentation,
         reread: bool,
     ) -> Reader:
-        """For the stages that compare a model with its teacher in PyTorch. These inputs may come from the teacher."""
+        """Opens a reader for the stages that compare a model with its teacher in PyTorch.
+
+        These inputs may come from the teacher.
+        """
         return self.reader(split, spec, device, augment, reread)
 
     def relabel(self, split: Split, spec: "ModelSpec") -> tuple[Split, "ModelSpec"]:
@@ -181,11 +184,11 @@ class Task(Layout, ABC):
         return ""
 
     def in_order_of(self, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-        """For comparing two outputs that may list the same things in another order."""
+        """Reorders `actual` to match `expected`, since two outputs may list the same things in another order."""
         return actual
 
     def most_held_out(self) -> int | None:
-        """For a task whose outputs are too large to keep for all held-out samples."""
+        """Limits the held-out samples of a task whose outputs are too large to keep for all of them."""
         return None
 
     def quality(self, batches: Iterable[tuple[Rows, Any]], labels: list[str]) -> Quality:
@@ -227,12 +230,12 @@ class Task(Layout, ABC):
         return inputs
 
     def timed_module(self, model: Any, inputs: Inputs, workload: Workload) -> tuple[nn.Module, Inputs]:
-        """For a runtime that runs the module and not the file."""
+        """Gives the module and inputs to time, for a runtime that runs the module and not the file."""
         return model, inputs
 
 
 def task_of(architecture: "Architecture", spec: "ModelSpec | None" = None) -> Task:
-    """Only with a `spec` can it train and score."""
+    """Makes the architecture's task, which can train and score only if it has a `spec`."""
     task = TASKS[architecture.task]
     task.own_task = architecture.own_task
     if spec:

@@ -66,7 +66,10 @@ def choose_formats(
 def _narrowings(
     latencies: Mapping[str, float], damage: Mapping[str, Damage], sizes: Mapping[str, int]
 ) -> list[_Narrowing]:
-    """From the cheapest. A layer skips a format if the next one saves time more cheaply."""
+    """Lists every step to a narrower format, from the cheapest.
+
+    A layer skips a format if the next one saves time more cheaply.
+    """
     found, all_weights = [], sum(sizes.values())
     for layer, size in sizes.items():
         current, suffered = next(iter(latencies)), 0.0

@@ -69,7 +69,7 @@ def _is_plain(node: onnx.NodeProto, weight: onnx.TensorProto, rounds_convolution
 def _measure_inputs(
     bundle: Bundle, proto: onnx.ModelProto, layers: list[onnx.NodeProto], calibration: Iterable[Inputs]
 ) -> dict[str, Moments]:
-    """By a copy of the graph that also gives what each layer reads."""
+    """Runs a copy of the graph that also gives what each layer reads."""
     watched, module = copy.deepcopy(proto), graph_in(bundle.model)
     assert module is not None
     names = [f"{node.name}/input" for node in layers]

@@ -91,12 +91,12 @@ def _best_under_a_shortlist(bench: "Bench", found: list[Candidate]) -> Precision
 
 
 def _worth(candidate: Candidate, speedup: float) -> float:
-    """In doublings of speed."""
+    """Gives the speed-up less the price of the drop, in doublings of speed."""
     return math.log2(speedup) - candidate.scores.expected_drop / _DROP_PER_DOUBLING
 
 
 def _usable(found: list[Candidate]) -> list[Candidate]:
-    """Or all, if none is."""
+    """Gives the usable candidates, or all of them if none is usable."""
     return list(filter(_is_usable, found)) or found
 
 

@@ -10,7 +10,7 @@ _BLOCK = 64  # Errors reach the columns beyond so many in one product.
 
 
 def grid_step(weight: torch.Tensor, levels: int) -> torch.Tensor:
-    """Of each output channel."""
+    """Gives the distance between two levels, for each output channel."""
     return weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True).clamp_min(1e-12) / levels
 
 

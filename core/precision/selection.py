@@ -47,7 +47,10 @@ def choose_precision(
         return is_gain(candidate.speedup) and (not is_free or candidate.keeps_limit(target))
 
     def worth(candidate: Candidate) -> float:
-        """In doublings of speed. Of a precision that was named, all the speed counts."""
+        """Gives the speed-up less the price of the damage, in doublings of speed.
+
+        Of a precision that was named, all the speed counts.
+        """
         useful = min(candidate.speedup, needed) if is_free else candidate.speedup
         scores = candidate.scores
         # Where no price fits the divergence, the task's own metric must show a loss.

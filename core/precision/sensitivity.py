@@ -39,7 +39,9 @@ def rank_sensitivity(teacher: Bundle, precision: Precision, feed: Feed) -> list[
 def measure_sensitivity(
     teacher: Bundle, precision: Precision, feed: Feed, form: Format | None = None
 ) -> dict[str, float]:
-    """In KL, for the nearest values. Packed weights are in the given `form`, or else in the precision's usual one.
+    """Estimates the KL of rounding each layer to the nearest values.
+
+    Packed weights are in the given `form`, or else in the precision's usual one.
 
     Each layer's rounding error is added with a factor of zero, so one backward pass gives the effects of all.
     """

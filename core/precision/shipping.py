@@ -93,7 +93,10 @@ def _grids(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConf
 
 
 def count_rounding_samples(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> int:
-    """In 4 bits, four times the text leaves two thirds of the divergence. With few tokens, GPTQ fits their noise."""
+    """4 bits get more text, as four times as much leaves two thirds of the divergence.
+
+    With few tokens, GPTQ fits their noise.
+    """
     least = max(32, round(256 * affordable_share(bundle, feed.device))) if plan.name == "w4" else 32
     return feed.effort.count(config.samples, usual=128, least=least)
 

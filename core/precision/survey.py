@@ -49,7 +49,10 @@ def survey_precisions(
     static: bool,
     shortcuts: list[FormKind] | None = None,
 ) -> Frontier:
-    """With `auto`, every precision that this machine has. One that is named must be faster than fp32."""
+    """Measures the wanted precision or, with `auto`, every one that this machine has.
+
+    One that is named must be faster than fp32.
+    """
     full = tuned_full(teacher, workload)
     if wanted != "auto" and not find_runtime(workload.runtime).has_hardware_for(cast(Precision, wanted)):
         raise InputError(f"This CPU has no instructions for {wanted}. Use --precision fp32 or auto.")

@@ -74,7 +74,10 @@ def _sliceable(teacher: Bundle) -> Bundle:
 
 
 def _with_int8_mode(teacher: Bundle) -> Bundle:
-    """Of an ONNX graph. ONNX Runtime's dynamic quantization speeds up only matrix products."""
+    """Chooses between static and dynamic int8 for an ONNX graph.
+
+    ONNX Runtime's dynamic quantization speeds up only matrix products.
+    """
     try:
         macs = macs_by_operator(teacher.model, *teacher.example(3))
     except RuntimeError as error:

@@ -181,7 +181,7 @@ def _descending(estimates: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 
 def weight_norms(model: nn.Module, site: Site, order: int) -> torch.Tensor:
-    """For each unit, of all weights that read it."""
+    """Gives, for each unit, the norm of all weights that read it."""
     weights = [
         model.get_parameter(f"{span.layer}.weight").detach().float()[:, site.extent(span)] for span in site.consumers
     ]

@@ -72,7 +72,7 @@ class Components:
 
 
 def _root(moment: torch.Tensor) -> torch.Tensor:
-    """Up to a factor, which changes no direction."""
+    """Gives the matrix's Cholesky root up to a factor, which changes no direction."""
     moment = moment / moment.diag().mean().clamp_min(1e-30)
     moment.diagonal().add_(_DAMPING)
     return torch.linalg.cholesky(moment).float()

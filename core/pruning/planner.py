@@ -84,7 +84,7 @@ class Trial:
 
 
 class Planner:
-    """With `probes` off, it goes by the cost model and times nothing."""
+    """Chooses the student's form and first plan. With `probes` off, it goes by the cost model and times nothing."""
 
     def __init__(
         self,

@@ -285,7 +285,7 @@ class RowSampler:
             self._tokens[mask.shape[1]] = mask & (draws < tokens / mask.sum())
 
     def rows(self, activation: torch.Tensor, part: slice = slice(None)) -> torch.Tensor:
-        """As (row, channel). `part` says which samples of the batch the activation holds."""
+        """Samples the activation as (row, channel). `part` says which samples of the batch the activation holds."""
         if self._tokens and activation.ndim == 2:  # After the pooling.
             return activation
         if (mask := self._inputs.mask_of(activation)) is not None:

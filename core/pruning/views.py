@@ -103,7 +103,7 @@ class Views:
         return self._judged[size]
 
     def _crops_for(self, size: int) -> list[float]:
-        """Without a crop that would cut nothing off."""
+        """Lists the crops to try at this size, leaving out one that would cut nothing off."""
         return [share for share in self._crops if share == 1 or self._form(size, share).crop] or [1.0]
 
     def _form(self, size: int, share: float) -> Form:

@@ -77,6 +77,6 @@ def compare_answers(ours: object, theirs: object, what: str) -> None:
 
 
 def compare_values(ours: float, theirs: float, allowed: float, what: str) -> None:
-    """Of a number in an answer."""
+    """Compares a number in an answer with the library's."""
     if not abs(ours - theirs) <= allowed:
         raise Difference("answers", f"{what} is {ours:.5g}, where the library's is {theirs:.5g}")

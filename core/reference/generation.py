@@ -103,7 +103,7 @@ class Continuations(Comparison):
         return self._tokenizer(request["prompt"])[IDS]
 
     def _continuation(self, prompt: list[int], tokens: list[int]) -> str:
-        """As the pipeline finds it: what the whole text has beyond the prompt."""
+        """Decodes the continuation as transformers' pipeline does: what the whole text has beyond the prompt."""
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         before, whole = self._tokenizer.decode(prompt, **options), self._tokenizer.decode(tokens, **options)
         if whole.startswith(before):

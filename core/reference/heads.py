@@ -73,7 +73,7 @@ def pipeline_scores(subject: Subject, pipeline: Any, sample: Any, **options: Any
 
 
 def plain_scores(subject: Subject, logits: torch.Tensor) -> np.ndarray:
-    """For the libraries that leave this last step to their users."""
+    """Turns logits into scores, for the libraries that leave this last step to their users."""
     row = logits.reshape(-1)
     return {"none": row, "sigmoid": row.sigmoid(), "softmax": row.softmax(0)}[function_for(subject)].numpy()
 

@@ -159,7 +159,7 @@ class Photos(Comparison):
         return logits[0].argmax(0) if logits.shape[1] > 1 else logits[0, 0] > 0
 
     def _ask_ultralytics(self, photo: Image.Image, ours: torch.Tensor) -> Any:
-        """On the whole square, as for a model that it has exported."""
+        """Has Ultralytics predict on the whole square, as it does for a model that it has exported."""
         options = {"imgsz": self._rules.shape[1:], "conf": _THRESHOLD, "rect": False, "device": "cpu", "verbose": False}
         if self.source.architecture.args["end2end"]:
             options["nms"] = False

@@ -39,7 +39,7 @@ class _Generating(Comparison):
                 settings.max_new_tokens = min(generation["max_new_tokens"], (generation["positions"] or 10**6) - 1)
 
     def _compare_first_logits(self, trace: Trace, **source: torch.Tensor) -> None:
-        """Of the decoder's first call, which follows the encoder's."""
+        """Compares the logits of the decoder's first call, which follows the encoder's."""
         first = trace.calls[1]
         logits = self._model(**source, decoder_input_ids=torch.from_numpy(first.inputs[IDS])).logits
         compare_outputs(first.outputs[0], logits.numpy(), self.subject.tolerance)

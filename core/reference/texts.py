@@ -91,7 +91,7 @@ class RerankedPassages(Comparison):
 
 
 class EmbeddedTexts(Comparison):
-    """With no role, and in each role that may have a prompt."""
+    """Compares embeddings with no role, and in each role that may have a prompt."""
 
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
         texts = [(sample.name, text) for sample in split.samples for text in sample.texts if text.strip()]

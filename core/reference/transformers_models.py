@@ -44,7 +44,10 @@ def watching(model: Any) -> Iterator[list[LibraryCall]]:
 
 
 def compare_encodings(ours: Arrays, theirs: dict[str, Any]) -> None:
-    """Of one text or pair. Where only one side takes token types, the outputs show whether that matters."""
+    """Compares the tokens of one text or pair.
+
+    Where only one side takes token types, the outputs show whether that matters.
+    """
     compare_tokens(ours[IDS], theirs[IDS].numpy())
     if TYPES in ours and theirs.get(TYPES) is not None:
         compare_tokens(ours[TYPES], theirs[TYPES].numpy(), "type")
@@ -77,7 +80,10 @@ def longest_input(source: TeacherSource, tokenizer: Any, model: Any) -> int:
 
 
 def load_model(subject: Subject) -> Any:
-    """On the CPU, computing in fp32. An adapter stays unmerged, with its layers inside the model that is returned."""
+    """Loads the library's model on the CPU, computing in fp32.
+
+    An adapter stays unmerged, with its layers inside the model that is returned.
+    """
     source, architecture, library = subject.source, subject.source.architecture, hugging_face.library()
     folder = Path(str(source.weights)).parent
     config = library.AutoConfig.from_pretrained(

@@ -100,7 +100,7 @@ def read_report(folder: Path) -> Report:
 
 
 def _our_files(folder: Path) -> set[str]:
-    """Those that slimgate has written and nobody has changed since."""
+    """Lists the files that slimgate has written and nobody has changed since."""
     listed = _listed_hashes(folder)
     if listed is None:
         return set()
@@ -113,7 +113,7 @@ def _our_files(folder: Path) -> set[str]:
 
 
 def _our_descriptions(folder: Path) -> set[str]:
-    """Of the manifest and the two reports."""
+    """Lists those of the manifest and the two reports that are slimgate's own."""
     page = (folder / REPORT_PAGE).read_bytes() if (folder / REPORT_PAGE).is_file() else b""
     if seal := _SEAL.search(page):
         sealed = seal[1].decode(errors="replace")
@@ -130,7 +130,7 @@ def _our_descriptions(folder: Path) -> set[str]:
 
 
 def _listed_hashes(folder: Path) -> dict[str, str] | None:
-    """None unless the folder has a manifest of slimgate, of whatever release."""
+    """Gives the manifest's hashes, or None unless the folder has a manifest of slimgate, of whatever release."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
     except (OSError, ValueError):

@@ -95,7 +95,7 @@ def _frontier(report: Report) -> dict[str, Any] | None:
 
 
 def _meaning(title: str, report: Report) -> str:
-    """Of a row among the figures."""
+    """Explains a row of the table of figures."""
     if title == report.metric and title not in _MEANINGS:
         return "the task's measure of quality, in points"
     phrases = [meaning for phrase, meaning in _MEANINGS_OF_PHRASES.items() if phrase in title]

@@ -106,7 +106,7 @@ def _duplicate(source: Path, target: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    """So that the order of the steps also holds after a power cut."""
+    """Writes the path through to the disk, so that the order of the steps also holds after a power cut."""
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)

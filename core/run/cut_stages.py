@@ -60,7 +60,10 @@ def build_gated_student(
     known: Known | None = None,
     importance_file: Path | None = None,
 ) -> GatedStudent:
-    """Without `form`, the student keeps the teacher's. With it, `lagrangian_train` needs its `teacher`."""
+    """Plans the student, which keeps the teacher's form unless `form` is given.
+
+    With it, `lagrangian_train` needs its `teacher`.
+    """
     budget = profile.budget(target)
     if data.shortcuts_only or not teacher.structure.sites:
         return _best_shortcut(teacher, data, profile, target, form, probes)

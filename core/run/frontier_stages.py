@@ -68,7 +68,7 @@ def explore_cuts(
 
 
 def _smaller_images(teacher: Bundle, bench: Bench, precision: PrecisionPlan) -> list[Candidate]:
-    """Of a teacher that cannot be cut. The sizes fall until one loses too much."""
+    """Measures smaller images for a teacher that cannot be cut. The sizes fall until one loses too much."""
     views, found = Views(teacher, bench.feed, bench.judge), []
     for size in views.ladder():
         found.append(candidate := bench.measure(teacher.formed(views[size].form), precision))

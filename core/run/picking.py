@@ -131,12 +131,12 @@ def _with_latest_timing(frontier: Frontier, precision: PrecisionPlan, timing: Be
 
 
 def _needed_speedup(target: Target, timing: Benchmark) -> float | None:
-    """None for a quality limit alone."""
+    """Gives the target as a speed-up, or None for a quality limit alone."""
     return timing.teacher.latency_ms(timing.workload) / target.latency_ms if target.latency_ms else target.speedup
 
 
 def _promising(frontier: Frontier, settings: PickSettings, needed: float | None) -> list[Candidate]:
-    """Those that meet the target by their own measurements, from the best."""
+    """Lists the candidates that meet the target by their own measurements, from the best."""
     target = settings.target
     allowed = [x for x in frontier.candidates if settings.precision in ("auto", x.precision.name)]
     inside = [candidate for candidate in allowed if candidate.keeps_limit(target)]

@@ -22,12 +22,18 @@ def describe_reading(task: str, data: TrainingData, reporting: Split) -> list[st
 
 
 def _show(sample: Sample) -> str:
-    texts = " ".join(map(_shortened, sample.texts[:_PARTS_SHOWN])) + " ..." * (len(sample.texts) > _PARTS_SHOWN)
-    labels = (_LONG_DECIMALS.sub(r"\1", label) for label in (sample.label, *sample.truth) if label)
-    truth = [*labels, *(f"{score:g}" for score in sample.scores)]
-    answer = " ".join(truth[:_PARTS_SHOWN]) + " ..." * (len(truth) > _PARTS_SHOWN) or "no label"
+    texts = _first_parts([_shortened(text) for text in sample.texts])
+    labels = [_LONG_DECIMALS.sub(r"\1", label) for label in (sample.label, *sample.truth) if label]
+    scores = [f"{score:g}" for score in sample.scores]
+    answer = _first_parts(labels + scores) or "no label"
     return f"{sample.name}: {texts} -> {answer}" if texts else f"{sample.name} -> {answer}"
 
 
+def _first_parts(parts: list[str]) -> str:
+    shown = " ".join(parts[:_PARTS_SHOWN])
+    return f"{shown} ..." if len(parts) > _PARTS_SHOWN else shown
+
+
 def _shortened(text: str) -> str:
-    return repr(text[:_CHARACTERS_SHOWN]) + "..." * (len(text) > _CHARACTERS_SHOWN)
+    shown = repr(text[:_CHARACTERS_SHOWN])
+    return f"{shown}..." if len(text) > _CHARACTERS_SHOWN else shown

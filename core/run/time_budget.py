@@ -144,7 +144,7 @@ def measure_speed(teacher: Bundle, feed: Feed, reporting: Split, workload: Workl
 
 
 def _seconds(work: Callable[[], object], calls: int = 2) -> float:
-    """Of the last call. Those before it warm up."""
+    """Times the last of the calls. Those before it warm up."""
     for _ in range(calls):
         start = time.perf_counter()
         work()

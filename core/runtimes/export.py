@@ -16,8 +16,8 @@ from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Exporter, Workload
 from slimgate.core.data.batch import Inputs
-from slimgate.core.models.attention import fuse_vision_attention, spell_out_attention
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.models.fused_attention import fuse_vision_attention, spell_out_attention
 from slimgate.core.models.graphs.module import GraphModel, graph_in
 from slimgate.core.models.model_file import GgufFile
 from slimgate.core.models.onnx_file import OnnxFile
@@ -117,7 +117,10 @@ def _finished(model: ir.Model, tuning: Tuning, largest: float = math.inf) -> Onn
 def export_baseline(
     teacher: Bundle, runtime: str = "onnxruntime", tuning: Tuning = USUAL, exporter: Exporter = DRAFT
 ) -> Bundle:
-    """In fp32, as the runtime would ship it. Most stages need the teacher's file, and in one process they share it."""
+    """Exports the teacher in fp32, as the runtime would ship it.
+
+    Most stages need the teacher's file, and in one process they share it.
+    """
     if runtime == LLAMA_CPP:
         return Bundle(teacher.model, teacher.spec, gguf=_baseline_gguf(teacher))
     file = _baseline_file(teacher, runtime, tuning, exporter)

@@ -53,7 +53,7 @@ class Format:
         return (128 - self.row_levels, 128 + self.row_levels) if self.row_levels else (0, 2**self.bits - 1)
 
     def snap(self, in_steps: torch.Tensor) -> torch.Tensor:
-        """To the nearest level, whatever the range. The given tensor is used up."""
+        """Rounds to the nearest level, whatever the range. The given tensor is used up."""
         return in_steps.round_()
 
     def nearest(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Grid:
@@ -84,7 +84,7 @@ class Format:
     def best_steps(
         self, blocks: torch.Tensor, tried: Sequence[torch.Tensor], zeros: torch.Tensor | int, importance: torch.Tensor
     ) -> torch.Tensor:
-        """For each block, the one that leaves the least weighted error."""
+        """Chooses, for each block, the step that leaves the least weighted error."""
 
         def error(steps: torch.Tensor) -> torch.Tensor:
             wrong = self.codes_of(blocks, steps, zeros).sub_(zeros).mul_(steps).sub_(blocks)

@@ -150,7 +150,7 @@ class OnnxRuntime(Runtime):
 
 
 def _answers(session: onnxruntime.InferenceSession, outputs: list[Any]) -> list[Any]:
-    """Without a cache, which follows the logits."""
+    """Drops the cache, which follows the logits among the outputs."""
     return outputs[:1] if any(tensor.name.startswith(PAST) for tensor in session.get_inputs()) else outputs
 
 

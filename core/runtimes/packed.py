@@ -65,7 +65,7 @@ class Packer:
         return op.MatMulNBits(x, self._codes(name, grid), self._steps(name, grid), *zeros, domain=MICROSOFT, **sizes)
 
     def lookup(self, ids: Any, name: str, grid: Grid) -> ir.Value:
-        """In arithmetic on floats, which every provider has."""
+        """Looks up packed rows with arithmetic on floats, which every provider has."""
         op, name = self.op, self._owners.setdefault(id(grid), name)
         codes, steps = (
             op.Cast(op.Gather(self._codes(name, grid), ids), to=FLOAT),

@@ -74,7 +74,7 @@ class PrecisionPlan(Record):
 
     @classmethod
     def full(cls, workload: Workload, teacher: Bundle) -> "PrecisionPlan":
-        """In fp32, and with nothing measured."""
+        """Makes the plan for fp32, with nothing measured."""
         first = Tuning.first(workload, can_cache(teacher.model))
         return cls(name="fp32", runtime=workload.runtime, for_tensorrt=workload.tensorrt, tuning=first, baseline=first)
 
@@ -89,7 +89,7 @@ class PrecisionPlan(Record):
 
     @property
     def block_formats(self) -> Mapping[str, Format]:
-        """Those that a layer can have in w4, by their names and from the widest."""
+        """Gives the formats that a layer can have in w4, by their names and from the widest."""
         return FORMATS if self.runtime == LLAMA_CPP else _ONNX_FORMATS
 
     def with_formats(self, by_layer: Mapping[str, str]) -> "PrecisionPlan":
@@ -99,7 +99,7 @@ class PrecisionPlan(Record):
         return self.model_copy(update={"wide_layers": wide, "formats": unusual})
 
     def format_of(self, layer: str) -> Format:
-        """Of a plan that packs its weights."""
+        """Gives a layer's format in a plan that packs its weights."""
         formats = self.block_formats
         if self.by_token:
             return Format(8, self.levels)
@@ -137,7 +137,7 @@ def convert(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inputs]
 
 
 def layers_to_round(bundle: Bundle, plan: PrecisionPlan) -> dict[str, Weighted]:
-    """Those whose weights can be prepared for int8 one by one."""
+    """Finds the layers whose weights can be prepared for int8 one by one."""
     work, whole = work_by_layer(bundle), bundle.structure.int8 == "static"
     names = work.keys() - {*plan.float_layers, *tied_layers(bundle.model)}
     return {

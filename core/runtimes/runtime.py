@@ -40,7 +40,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def precisions(self, device: str) -> tuple[Precision, ...]:
-        """Those that it has kernels for, from fp32 down."""
+        """Lists the precisions that it has kernels for, from fp32 down."""
 
     def is_installed(self) -> bool:
         return True
@@ -51,11 +51,11 @@ class Runtime(ABC):
                 raise ModuleNotFoundError(name=self.extra)
 
     def has_hardware_for(self, precision: Precision) -> bool:
-        """On this machine, which need not be the one that reads the recipe."""
+        """Whether this machine has the instructions. It need not be the one that reads the recipe."""
         return True
 
     def export(self, exported: "Bundle", plan: "PrecisionPlan", calibration: "Iterable[Inputs]") -> "Bundle":
-        """From the fp32 file to the one that ships."""
+        """Converts the fp32 file into the one that ships."""
         from slimgate.core.runtimes.quantize import convert
 
         return convert(exported, plan, calibration)
@@ -64,7 +64,7 @@ class Runtime(ABC):
     def runner(self, model: Any, workload: Workload, example: "Arrays") -> Runner: ...
 
     def runners(self, model: Any, workload: Workload, examples: "list[Arrays]") -> list[Runner]:
-        """For requests of several shapes, which a server would give to one session."""
+        """Opens runners for requests of several shapes, which a server would give to one session."""
         return [self.runner(model, workload, example) for example in examples]
 
     @abstractmethod

@@ -16,7 +16,7 @@ _LEAST_PEAK = 1e-3  # Of the largest channel's.
 
 
 def layers_to_smooth(bundle: Bundle, plan: PrecisionPlan) -> dict[str, nn.Linear]:
-    """Those that work on tokens in a fixed range."""
+    """Finds the layers that work on tokens in a fixed range."""
     if plan.name != "int8" or plan.packs or not plan.lacks_dynamic_int8:
         return {}
     # Training for int8 has learnt to bear the ranges as they are, and attention within a CNN measured worse for it.
@@ -43,7 +43,7 @@ def with_smoothed_inputs(bundle: Bundle, scales: dict[str, torch.Tensor]) -> Bun
 
 
 def drafted(bundle: Bundle, plan: PrecisionPlan) -> Bundle:
-    """With the nodes that will ship. An exporter would drop a factor of one."""
+    """Adds made-up factors, so that a draft has the nodes that will ship. An exporter would drop a factor of one."""
     layers = layers_to_smooth(bundle, plan)
     return with_smoothed_inputs(bundle, {name: torch.linspace(0.5, 1, x.in_features) for name, x in layers.items()})
 

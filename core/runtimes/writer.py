@@ -62,7 +62,7 @@ class Writer:
         return self.constants[name]
 
     def weight(self, name: str, weight: "torch.Tensor") -> ir.Value:
-        """In fp32. It is converted only when the file is saved, and then forgotten."""
+        """Adds a weight in fp32. It is converted only when the file is saved, and then forgotten."""
 
         def read() -> ir.Tensor:
             return ir.Tensor(weight.detach().float().contiguous().numpy())

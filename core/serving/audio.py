@@ -49,7 +49,7 @@ def decode(content: bytes, rate: int, most_seconds: float) -> np.ndarray:
 
 
 def _frames_then_end(container: Any) -> Any:
-    """None tells the resampler to give what it still holds."""
+    """Yields the frames and then None, which tells the resampler to give what it still holds."""
     yield from container.decode(audio=0)
     yield None
 

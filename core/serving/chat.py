@@ -23,7 +23,7 @@ class ChatTemplate:
         self._template: Any = None
 
     def render(self, messages: Any, prompting: bool) -> str:
-        """With `prompting`, the text ends where the assistant's turn begins."""
+        """Applies the chat template. With `prompting`, the text ends where the assistant's turn begins."""
         if self._source is None:
             raise BadRequest("this model has no chat template, so give it plain text")
         if not (isinstance(messages, list) and messages and all(isinstance(x, dict) and "role" in x for x in messages)):

@@ -88,7 +88,7 @@ class Generator(Served):
         return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new)
 
     def _tokens(self, prompt: Prompt, sampling: Sampling) -> Iterator[int]:
-        """Without the token that ends the text."""
+        """Yields the new tokens, without the one that ends the text."""
         ends = {*self._ends, self.encoder.uncut.token_to_id(self._template.tokens.get("eos_token", ""))}
         tokens, length = list(prompt.ids), len(prompt.ids) + prompt.most_new_tokens
         cache: list[Any] = []

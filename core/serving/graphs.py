@@ -22,7 +22,7 @@ def file_of(graph: str) -> str:
 
 
 def further_graphs(manifest: Mapping[str, Any]) -> list[str]:
-    """Those beside the main one."""
+    """Names the graphs beside the main one."""
     return [name for name in manifest.get("graphs", ()) if name != MAIN]
 
 
@@ -45,7 +45,7 @@ class Decoding:
         return cls(graphs[MAIN], dict(zip((tensor.name for tensor in encoder.get_outputs()), outputs, strict=True)))
 
     def afresh(self, whole_head: bool = False) -> "Decoding":
-        """For another text from the same source."""
+        """Starts another text from the same source."""
         return Decoding(self._decoder, self._cross, whole_head)
 
     def read(self, tokens: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ def _load(path: str | Path, only_vocabulary: bool = False) -> Any:
 
 
 def tokenize(path: Path, texts: Sequence[str]) -> list[list[int]]:
-    """By the file's own tokenizer, with no token added."""
+    """Splits the texts with the file's own tokenizer, and adds no special token."""
     model, found = _load(path, only_vocabulary=True), []
     vocabulary = library().llama_model_get_vocab(model)
     for text in map(str.encode, texts):

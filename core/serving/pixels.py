@@ -77,7 +77,7 @@ def crop_start(length: int, rules: Mapping[str, Any]) -> int:
 
 
 def prepare(content: bytes, rules: Mapping[str, Any]) -> np.ndarray:
-    """As (channel, row, column)."""
+    """Turns an image file into the model's input, as (channel, row, column)."""
     image, size = resize(decode(content, rules.get("bit_depth", 16)), rules), rules["image_size"]
     left, top = (crop_start(length, rules) for length in image.size)
     pixels = np.atleast_3d(np.asarray(image.crop((left, top, left + size, top + size)))).transpose(2, 0, 1)

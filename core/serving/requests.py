@@ -35,7 +35,7 @@ def as_requests(data: Any, first_field: str) -> list[Request]:
 
 
 def _check_count(data: Any, field: str) -> None:
-    """Before anything is copied, so that the refusal is quick."""
+    """Refuses too many samples before anything is copied, so that the refusal is quick."""
     if isinstance(data, Mapping):
         for name, values in data.items():
             if not isinstance(values, Mapping):

@@ -28,7 +28,7 @@ class Sampling:
 
     @property
     def longest_unfinished_stop(self) -> int:
-        """In characters."""
+        """Gives the most characters that could still turn out to begin a stop text."""
         return max((len(stop) - 1 for stop in self.stop), default=0)
 
 

@@ -67,7 +67,10 @@ class Served(ABC):
     def answer(self, prepared: list[Any]) -> list[Answer]: ...
 
     def run(self, rows: Sequence[Arrays]) -> Iterator[tuple[np.ndarray, ...]]:
-        """From the inputs of each row, without a batch axis, to its outputs. Those of tokens may end in padding."""
+        """Takes the inputs of each row, without a batch axis, and yields its outputs.
+
+        Those of tokens may end in padding.
+        """
         for start in range(0, len(rows), self._batch_size):
             batch = rows[start : start + self._batch_size]
             inputs = {name: self._stacked(name, [row[name] for row in batch]) for name in batch[0]}

@@ -55,7 +55,7 @@ def cut_context(tokenizer: Any, texts: Sequence[str], length: int) -> Iterator[W
 
 
 def longest_question(length: int) -> int:
-    """In tokens, for windows of this length."""
+    """Gives the most tokens of a question, for windows of this length."""
     return min(_LONGEST_QUESTION, length // 3)
 
 

@@ -33,7 +33,10 @@ class _Cut(NamedTuple):
 
 
 def _check_length(characters: int) -> None:
-    """Before a text is split into words, which takes long. Its spaces do not count, so it has room for those."""
+    """Refuses a text that is too long before it is split into words, which is slow.
+
+    Its spaces do not count, so it has room for those.
+    """
     if characters > 2 * LONGEST_SAMPLE:
         raise BadRequest(f"it has over {LONGEST_SAMPLE:,} characters")
 

@@ -39,7 +39,7 @@ class CompactEmbedding(nn.Embedding):
 
 
 def make_compact(model: nn.Module) -> None:
-    """Of a model that was built in bf16. Only its matrices stay so."""
+    """Prepares a model that was built in bf16 to compute in fp32. Only its matrices stay so."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Embedding):
             layer.__class__ = CompactLinear if isinstance(layer, nn.Linear) else CompactEmbedding

@@ -17,20 +17,20 @@ class Basis(NamedTuple):
 
 
 def can_factor(layer: nn.Module) -> bool:
-    """Not a subclass, which may compute anything."""
+    """Whether the layer is a plain one. A subclass may compute anything."""
     if type(layer) is nn.Conv2d:
         return layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
     return type(layer) is nn.Linear
 
 
 def as_matrix(layer: Weighted) -> torch.Tensor:
-    """As (output channel × kernel column, input channel × kernel row)."""
+    """Gives the weight as (output channel × kernel column, input channel × kernel row)."""
     weight = layer.weight.detach()
     return weight if weight.ndim == 2 else weight.permute(0, 3, 1, 2).flatten(2).flatten(0, 1)
 
 
 def factor(layer: nn.Conv2d | nn.Linear, rank: int, basis: Basis | None) -> nn.Sequential:
-    """Without a basis the weights are zero, and wait to be loaded."""
+    """Splits a layer into two thinner ones. Without a basis their weights are zero, and wait to be loaded."""
     matrix = as_matrix(layer)
     first = basis.analyse[:rank].to(matrix) if basis else matrix.new_zeros(rank, matrix.shape[1])
     second = matrix @ basis.synthesise[:, :rank].to(matrix) if basis else matrix.new_zeros(len(matrix), rank)

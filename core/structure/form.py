@@ -128,7 +128,7 @@ def _resample_positions(model: nn.Module, patches: Patches, size: int) -> None:
 
 
 def _with_decoder_depth(structure: Structure, depth: int) -> Structure:
-    """Without all that lies in the layers which no longer run."""
+    """Leaves out all that lies in the decoder's layers which no longer run."""
     decoder = structure.query_decoder
     assert decoder is not None
 

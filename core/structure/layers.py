@@ -54,7 +54,7 @@ def tied_layers(model: nn.Module) -> set[str]:
 
 
 def replace_module(model: nn.Module, name: str, replacement: nn.Module) -> None:
-    """Under every name that the module has."""
+    """Replaces a module under every name that it has."""
     old = model.get_submodule(name)
     for alias in [alias for alias, module in model.named_modules(remove_duplicate=False) if module is old]:
         model.set_submodule(alias, replacement)

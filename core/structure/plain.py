@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.structure.adapter import Adapter
-from slimgate.core.structure.attention import PlainAttention, TurnedDecoderLayer, TurnedEncoderLayer, linear_of
 from slimgate.core.structure.graph.recorder import Graph, Node, Slot, trace
 from slimgate.core.structure.layers import replace_module
+from slimgate.core.structure.plain_attention import PlainAttention, TurnedDecoderLayer, TurnedEncoderLayer, linear_of
 from slimgate.core.structure.resizing import KeptBatch, run_within
 from slimgate.core.structure.sub_pixel import SubPixelConv
 
@@ -71,7 +71,7 @@ def make_plain(model: nn.Module, inputs: tuple[Slot, ...], picks_logits: bool, s
 
 
 def _settle_weights(layer: Any) -> bool:
-    """Of a layer that computes them from other tensors before each call."""
+    """Stores the weights of a layer that computes them from other tensors before each call."""
     hooks = list(layer._forward_pre_hooks.values())
     for hook in hooks:
         if isinstance(hook, WeightNorm):

@@ -67,7 +67,10 @@ def op_name(function: Callable[..., Any]) -> str:
 
 
 def run_within(module: nn.Module, make_mode: Callable[[nn.Module, tuple[Any, ...]], TorchFunctionMode]) -> None:
-    """By hooks, so that the module keeps its class, and its copies do the same."""
+    """Runs the module's calls inside a mode.
+
+    Hooks do it, so that the module keeps its class and its copies do the same.
+    """
     module.register_forward_pre_hook(partial(_enter, make_mode), prepend=True)
     module.register_forward_hook(_leave, prepend=True, always_call=True)
 

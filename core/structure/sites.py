@@ -86,7 +86,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Patches:
-    """Of a ViT: what must follow a smaller image, and where tokens can merge."""
+    """Says what in a ViT must follow a smaller image, and where its tokens can merge."""
 
     size: int  # Pixels in the side of a patch,
     side: int  # and patches in that of the image.

@@ -108,7 +108,7 @@ class Answering(Measured, Choice, TrainedOnTexts):
         return 0
 
     def _answers(self, kept: list[Span], truth: list[Row]) -> list[str]:
-        """As a server gives them. On data that has questions with no answer, any model may give none."""
+        """Gives the answers as a server does. On data that has questions with no answer, any model may give none."""
         has_unanswerable = any(row.sample.truth == (NO_ANSWER,) for row in truth)
         may_abstain, answers = has_unanswerable or self.spec.architecture.args.get("abstains"), []
         for places in by_sample(truth):

@@ -281,12 +281,12 @@ class AnyModule(Measured):
         return next(iter(self._signature.outputs.values()))
 
     def _logits(self, rows: torch.Tensor) -> torch.Tensor:
-        """With the classes last."""
+        """Gives the logits with the classes last."""
         return rows.reshape(len(rows), *self._logits_shape).movedim(1, -1)
 
     @property
     def _scales(self) -> list[ChannelScales]:
-        """Of each output. Where no channels are stored, each output is one."""
+        """Gives the scales of each output. Where no channels are stored, each output is one."""
         return self.spec.channels or [ChannelScales(axis=None, spreads=[spread]) for spread in self.spec.spread]
 
     def _errors(self, rows: torch.Tensor, teacher: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:

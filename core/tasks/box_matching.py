@@ -17,7 +17,10 @@ _SPREAD, _SMALLEST = 0.2, 0.02  # A corner that moves by this share of its box i
 
 
 def divergence(student: torch.Tensor, teacher: torch.Tensor, suppresses: bool) -> torch.Tensor:
-    """For one photo, in KL for each object that the teacher sees. `suppresses` says whether NMS removes repeats."""
+    """Gives one photo's divergence, in KL for each object that the teacher sees.
+
+    `suppresses` says whether NMS removes repeats.
+    """
     student, teacher = _best(student.float(), _CONSIDERED), _best(teacher.float().detach(), _CONSIDERED)
     costs, objects = _pair_costs(student, teacher), 1 + _confidence(teacher[:_CONFIDENT]).sum()
     if suppresses:  # Several cells may stand for one object, so each takes its nearest on the other side.
@@ -42,7 +45,10 @@ def direction(candidates: torch.Tensor, suppresses: bool, generator: torch.Gener
 
 
 def _pair_costs(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
-    """As (teacher's, student's). The cost of a box grows only as a logarithm, once it is far off."""
+    """Gives the cost of each pair, as (teacher's candidate, student's candidate).
+
+    The cost of a box grows only as a logarithm, once it is far off.
+    """
     moves = (student[None, :, :CORNERS] - teacher[:, None, :CORNERS]) / (_SPREAD * _sides(teacher)[:, None])
     of_boxes = moves.square().sum(2).log1p() / 2
     theirs, ours = _confidence(teacher)[:, None], _confidence(student).detach()[None]

@@ -46,7 +46,7 @@ def _spreads(outputs: torch.Tensor, axis: int | None) -> torch.Tensor:
 
 
 def _by_channel(outputs: torch.Tensor, axis: int | None) -> torch.Tensor:
-    """As (samples, channels, values)."""
+    """Reshapes the outputs to (samples, channels, values)."""
     channels_first = outputs[:, None] if axis is None else outputs.movedim(axis + 1, 1)
     return channels_first.reshape(*channels_first.shape[:2], -1)
 
@@ -57,7 +57,10 @@ def squared_errors(student: torch.Tensor, teacher: torch.Tensor, scales: Channel
 
 
 def squared_deviations(teacher: torch.Tensor, scales: ChannelScales) -> torch.Tensor:
-    """From the mean of the batch, in the same shape and units. Their mean estimates the variance in this batch."""
+    """Gives the squared deviations from the mean of the batch, in the same shape and units.
+
+    Their mean estimates the variance in this batch.
+    """
     teacher, count = teacher.detach(), len(teacher)
     return _mean_squares(teacher - teacher.mean(0), scales) * count / max(1, count - 1)
 

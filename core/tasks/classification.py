@@ -73,7 +73,7 @@ class Classification(Choice):
         train: bool | str,
         seed: int,
     ) -> tuple[Bundle, bool]:
-        """With a head that fits the data."""
+        """Loads the teacher with a head that fits the data."""
         (model, architecture, preprocessing), pretrained = self.build(source, size, seed), source.is_trained
         heads = [model.get_submodule(name) for name in architecture.heads]
         given = source.labels

@@ -115,7 +115,7 @@ class ObjectDetection(OnPhotos):
         return objects_as_answer(found, self.spec.labels)
 
     def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[Objects]:
-        """With their boxes in shares of the photo, as the labels have them."""
+        """Keeps the objects, with their boxes in shares of the photo, as the labels have them."""
         kept, rules = [], dict(self._objects) | {"most": min(self._objects.most, MOST_OBJECTS)}
         for candidates, row in zip(rows.numpy(), truth, strict=True):
             placement = scored(row).placement

@@ -33,7 +33,7 @@ class Embedding(Measured):
         raise NotImplementedError
 
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
-        """For unit vectors, one less their cosine. It holds the student in the teacher's own space."""
+        """For unit vectors, this is one less their cosine. It holds the student in the teacher's own space."""
         student, teacher = student.float(), teacher.float()
         return ((student - teacher).square().sum(1) / teacher.square().sum(1).clamp_min(1e-12)).mean() / 2
 
@@ -83,14 +83,14 @@ class Embedding(Measured):
         return None
 
     def _vectors(self, outputs: Outputs) -> tuple[torch.Tensor, list[Row]]:
-        """In the order of the split, however it was batched."""
+        """Gives the vectors in the order of the split, however it was batched."""
         (kept,), truth = self._gather(outputs)
         return _stacked(kept), truth
 
     def _search_index(
         self, asking: torch.Tensor, indexed: torch.Tensor, teacher: torch.Tensor, truth: list[Row]
     ) -> Measure:
-        """By the labels or, without any, by the teacher's neighbours."""
+        """Scores a search by the labels or, without any, by the teacher's neighbours."""
         measures = self.across(asking, indexed, truth)
         return measures[0] if measures else self._overlap(asking, indexed, teacher)
 
@@ -107,7 +107,7 @@ class Embedding(Measured):
 
 
 def similarities(asking: torch.Tensor, indexed: torch.Tensor, kind: str) -> torch.Tensor:
-    """Of each query with each indexed vector. For the cosine, they must be unit vectors."""
+    """Compares each query with each indexed vector. For the cosine, they must be unit vectors."""
     return -torch.cdist(asking, indexed, _DISTANCES[kind]) if kind in _DISTANCES else asking @ indexed.T
 
 

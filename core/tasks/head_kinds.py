@@ -54,6 +54,6 @@ def _kind_of_cells(cells: list[str], outputs: int, names: list[str] | None) -> s
 
 
 def _split(cell: str) -> list[str]:
-    """At commas and the like if it has any, and else at spaces."""
+    """Splits the cell at commas and the like if it has any, and else at spaces."""
     parts = re.split(r"[,;|]", cell) if re.search(r"[,;|]", cell) else cell.split()
     return [part.strip() for part in parts if part.strip()]

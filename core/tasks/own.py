@@ -15,7 +15,7 @@ class Task:
     maps_back: str | dict[str, str] | None = None
 
     def score(self, predictions: Any, targets: Any) -> float:
-        """Of a whole split at once, in points from 0 to 100. Higher is better."""
+        """Scores a whole split at once, in points from 0 to 100. Higher is better."""
         raise NotImplementedError
 
     def decode(self, outputs: Any) -> Any:

@@ -74,7 +74,7 @@ class OnPhotos(Measured):
     def load_teacher(
         self, source: TeacherSource, classes: list[str], size: int | None, *_: Any, **__: Any
     ) -> tuple[Bundle, bool]:
-        """With no data, for an inspection."""
+        """Loads the teacher with no data, for an inspection."""
         noise = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
         return self._teacher(source, size, Image.fromarray(noise), {}, bit_depth=16, seed=0), False
 
@@ -149,7 +149,7 @@ class OnPhotos(Measured):
     def count_classes(self, output: torch.Tensor) -> int: ...
 
     def completed(self, rules: PhotoRules, head: DenseHead, output: torch.Tensor, source: TeacherSource) -> PhotoRules:
-        """With what only the model's outputs show."""
+        """Adds to the rules what only the model's outputs show."""
         return rules
 
     @abstractmethod

@@ -80,7 +80,10 @@ class _LedReader(SourceReader):
 
 @cached(LRUCache(4))
 def _texts_of(teacher: str, split: str) -> dict[int, list[int]]:
-    """By sample. Every stage reads the splits anew, and in one process they share what the teacher has written."""
+    """Gives the teacher's texts so far, by sample.
+
+    Every stage reads the splits anew, and in one process they share what the teacher has written.
+    """
     return {}
 
 
@@ -109,7 +112,7 @@ def write_greedily(
 
 
 def _next_token(text: list[int], logits: np.ndarray, constraints: Constraints) -> int | None:
-    """None at the text's end."""
+    """Gives the next token, or None at the text's end."""
     opening = constraints.opening
     if len(text) < len(opening):
         return opening[len(text)]
@@ -143,7 +146,10 @@ class _Texts(_LedReader):
             log.warning("%d of %d texts that were measured are cut to the model's %d tokens.", cut, len(texts), limit)
 
     def mean_length(self) -> float:
-        """Of a source and its text together. The text is not yet known, and is taken to be as long."""
+        """Gives the mean length of a source and its text together.
+
+        The text is not yet known, and is taken to be as long.
+        """
         return 2 * statistics.fmean(len(self.source(index)) for index in self.spread(_MEASURED_TEXTS))
 
     def shuffled(self, rng: np.random.Generator) -> list[int]:

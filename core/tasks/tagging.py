@@ -115,7 +115,7 @@ class Tagging(Measured, Choice, OnTexts):
         return 0 if any(tag != "O" for row in truth for tag in row.sample.truth) else None
 
     def _tags(self, kept: list[np.ndarray], truth: list[Row]) -> list[list[str]]:
-        """Of each sentence. A word that has no token, as an invisible one, is outside all entities."""
+        """Gives the tags of each sentence. A word that has no token, as an invisible one, is outside all entities."""
         sentences = []
         for places in by_sample(truth):
             sentences.append(tags := ["O"] * len(truth[places[0]].sample.texts))

@@ -18,9 +18,9 @@ from slimgate.core.data.sources import Contents
 from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.data.tokens import TextReader, Tokenization
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.models.attention import attention_bias
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.effort import USUAL_LENGTH
+from slimgate.core.models.fused_attention import attention_bias
 from slimgate.core.models.graphs.module import heads_of
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
@@ -82,7 +82,7 @@ def token_positions(mask: torch.Tensor) -> torch.Tensor:
 
 
 class OnTexts(Task):
-    """Of an encoder."""
+    """What the tasks of a text encoder share."""
 
     auto_class = "AutoModelForSequenceClassification"
     wrapper: type[Wrapper] = Encoder
@@ -151,7 +151,7 @@ def is_decoder_type(model_type: str) -> bool:
 
 
 def as_encoder(listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
-    """For a task that can give a bare one a head."""
+    """Lists the model as an encoder, for a task that can give a bare one a head."""
     kind = hugging_face.saved_as(config)
     if is_decoder_type(listing.name) and TASKS[listing.task].auto_class != OnTexts.auto_class:
         raise InputError(f"{repository} is a decoder, a {kind}; for {listing.task} slimgate takes only encoders.")
@@ -198,7 +198,10 @@ def _count_positions(wrapper: Any) -> int:
 def build_text_teacher(
     source: TeacherSource, length: int | None, seed: int, heads: int
 ) -> tuple[nn.Module, Architecture, Tokenization]:
-    """With its weights, for the workload's length. The last `heads` layers take their size from the checkpoint."""
+    """Builds the teacher with its weights, for the workload's length.
+
+    The last `heads` layers take their size from the checkpoint.
+    """
     architecture, longest = source.architecture, Tokenization.model_validate(source.preprocessing)
     length = length or min(USUAL_LENGTH, longest.sequence_length)
     if length > longest.sequence_length:

@@ -20,9 +20,9 @@ from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.data.tokens import Tokenization, WindowReader
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.models.attention import attention_bias, use_attention
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.feed import Feed
+from slimgate.core.models.fused_attention import attention_bias, use_attention
 from slimgate.core.models.generation_files import save_genai_config, save_stock
 from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.libraries import hugging_face
@@ -263,7 +263,10 @@ def cached_attention(
     slimgate_cache: _Cache,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """In standard operators. Queries broadcast over the keys that they share, so the cache is never repeated."""
+    """Computes attention in standard operators.
+
+    Queries broadcast over the keys that they share, so the cache is never repeated.
+    """
     groups, heads, size = int(key.shape[1]), int(query.shape[1]), int(query.shape[3])
     if past := slimgate_cache.get(module.layer_idx):
         key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)

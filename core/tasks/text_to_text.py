@@ -134,7 +134,7 @@ def saved_jobs(source: TeacherSource) -> dict[str, dict[str, Any]]:
 
 
 def changed_settings(source: TeacherSource, prefix: str) -> dict[str, Any]:
-    """Those that differ from what the model has saved for all jobs."""
+    """Gives the generation settings that differ from what the model has saved for all jobs."""
     changes = saved_jobs(source).get(prefix, {}) | _given(source)
     return {key: value for key, value in changes.items() if key != "prefix"}
 

@@ -29,7 +29,7 @@ def check_files(recipe: Recipe) -> None:
 
 
 def names_files(recipe: Recipe, option: str) -> bool:
-    """Or code, whose changes the cache must notice too."""
+    """Whether the option names files or code, whose changes the cache must notice."""
     own_code = option == "masked" and recipe.masked.tokenizer is not None
     return own_code or any(key.startswith(f"{option}.") for key in recipe.files)
 

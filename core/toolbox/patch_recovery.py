@@ -247,6 +247,9 @@ class _Heads(nn.Module):
         self.latent.weight.detach().copy_(kept)
 
     def cover(self, tokens: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        """Of (batch, channel, row, column). The model adds the positions afterwards."""
+        """Puts the mask token in place of the hidden patches of (batch, channel, row, column).
+
+        The model adds the positions afterwards.
+        """
         covered = torch.zeros_like(tokens[:, 0].flatten(1), dtype=torch.bool).scatter(1, hidden, True)
         return torch.where(covered.reshape(tokens[:, :1].shape), self.token.to(tokens)[:, None, None], tokens)

@@ -65,6 +65,6 @@ def _lowest(scores: dict[str, torch.Tensor], share: float | None) -> dict[str, t
 
 
 def _two_of_four(scores: torch.Tensor) -> torch.Tensor:
-    """In each four neighbouring input channels, as sparse tensor cores want it."""
+    """Marks the lower two of each four neighbouring input channels, as sparse tensor cores want it."""
     groups = scores.unflatten(1, (-1, _GROUP))
     return (groups.argsort(dim=2, stable=True).argsort(dim=2) < _GROUP // 2).flatten(1, 2)

@@ -9,7 +9,7 @@ from slimgate.core.base.mirror import local_path
 
 
 def read_tensors(location: str, shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
-    """Those that `shapes` names, each in that shape. Others are passed over."""
+    """Reads the tensors that `shapes` names, each in that shape. Others are passed over."""
     try:
         found = load_file(local_path(location))
     except (OSError, SafetensorError) as error:

@@ -219,7 +219,7 @@ class Distillation(Objective):
         return figures | {"temperature": self._temperature}
 
     def _validate(self, model: nn.Module) -> dict[str, float]:
-        """At temperature 1 whatever the schedule, so that steps can be compared."""
+        """Validates at temperature 1 whatever the schedule, so that steps can be compared."""
         scale, evaluation = self._evaluate(model)
         loss = evaluation.kl + self._label_weight * (evaluation.student.cross_entropy or 0)
         return {"holdout_loss": loss, **evaluation.holdout_figures()} | ({"logit_scale": scale} if scale != 1 else {})

@@ -182,7 +182,10 @@ class _Trainer:
             self.losses = DistributedDataParallel(self.losses, broadcast_buffers=False, find_unused_parameters=True)
 
     def fit_batch_size(self, cap: float) -> int:
-        """By passes that leave no trace. They come before `join_ranks`, as the other ranks take no part."""
+        """Finds the largest batch that fits, by passes that leave no trace.
+
+        They come before `join_ranks`, as the other ranks take no part.
+        """
         objective, moments = self.objective, 2 * sum(parameter.nbytes for parameter in self.parameters)
         buffers = {name: buffer.clone() for name, buffer in objective.module.named_buffers()}
 
@@ -227,7 +230,7 @@ class _Trainer:
         self.journal.add(self.done, objective.end_step(step))
 
     def _try_backward(self, step: int, batch: Batch) -> dict[str, torch.Tensor] | None:
-        """None if smaller parts might fit into memory."""
+        """Gives the losses, or None if memory ran out and smaller parts might fit."""
         # Seeding each step makes a resumed run draw what an uninterrupted one would.
         torch.manual_seed(int(np.random.SeedSequence((self.feed.seed, step)).generate_state(1)[0]))
         self.objective.begin_step(step)

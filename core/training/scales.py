@@ -80,7 +80,7 @@ class _RoundedLinear(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """Only its device is read."""
+        """Stands in for a linear layer's weight, of which only the device is read."""
         return self.levels
 
     def trained_steps(self) -> torch.Tensor:

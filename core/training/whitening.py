@@ -62,7 +62,7 @@ def plain_state(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def hold_zeros(model: nn.Module, layers: Iterable[str]) -> None:
-    """After any other parametrization that would move them."""
+    """Keeps the layers' zeros. Call it after any other parametrization that would move them."""
     for layer in map(model.get_submodule, layers):
         assert isinstance(layer.weight, torch.Tensor)
         parametrize.register_parametrization(layer, "weight", _Masked(layer.weight.detach() != 0))

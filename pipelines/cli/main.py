@@ -65,7 +65,7 @@ def _execute(arguments: argparse.Namespace) -> int:
 
 
 def _explain(error: Exception) -> str | None:
-    """None for a bug, which gets its traceback."""
+    """Gives a message for the user, or None for a bug, which gets its traceback."""
     if isinstance(error, InputError | Fault | FloatingPointError | MemoryError):
         return str(error) or "Out of memory."
     library = type(error).__module__.partition(".")[0]

@@ -47,7 +47,7 @@ def _print_model(model: dict[str, Any]) -> None:
 
 
 def _print_quality_over_time(model: dict[str, Any]) -> None:
-    """Of the versions that have been in service."""
+    """Prints the scores of the versions that have been in service."""
     served = {move["version"] for move in model["history"]}
     scores = [(score, x["version"]) for x in model["versions"] if x["version"] in served for score in x["scores"]]
     rows = [

@@ -119,7 +119,7 @@ def split_assignment(flag: str, assignment: str) -> tuple[str, str]:
 
 
 def open_tracking(arguments: argparse.Namespace) -> None:
-    """For subcommands that work on the runs and models that MLflow has already."""
+    """Opens MLflow for subcommands that work on the runs and models that it has already."""
     from slimgate.pipelines.workspace import Workspace
 
     own_the_terminal(verbose=False)

@@ -48,7 +48,7 @@ def point_mlflow(deployment: Deployment) -> None:
 
 
 def open_zenml() -> None:
-    """For the server that the environment names. Nothing of it stays on disk."""
+    """Connects to the server that the environment names. Nothing of it stays on disk."""
     home = tempfile.mkdtemp(prefix="slimgate-")
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     os.environ["DISABLE_CREDENTIALS_DISK_CACHING"] = "true"

@@ -124,7 +124,7 @@ class Deployment(Section):
 
 
 def require_in_image(deployment: Deployment, part: str, needed_by: str) -> None:
-    """For what k8s/Dockerfile leaves out."""
+    """Refuses a run that needs a part which k8s/Dockerfile leaves out, unless the profile's image adds it."""
     if part not in deployment.image_adds:
         raise InputError(
             f"{needed_by} needs {part}, which slimgate's image lacks. Build an image on top of that one which has it, "

@@ -29,7 +29,7 @@ def record_failure(run_id: UUID, error: BaseException) -> None:
 
 
 def record_stop(run_id: UUID, cause: str) -> None:
-    """For a run that a person has ended, who needs no alert."""
+    """Records a run that a person has ended, who needs no alert."""
     _record_end(run_id, cause, "KILLED")
 
 

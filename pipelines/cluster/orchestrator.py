@@ -24,5 +24,5 @@ class Orchestrator(ABC):
 
 
 def for_pods(environment: dict[str, str]) -> dict[str, str]:
-    """Without this machine's address for ZenML and its token. Pods get theirs from the profile and a Secret."""
+    """Drops this machine's address for ZenML, and its token. Pods get theirs from the profile and a Secret."""
     return {name: value for name, value in environment.items() if not name.startswith("ZENML_STORE_")}

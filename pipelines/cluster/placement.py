@@ -92,7 +92,7 @@ def check_fit(recipe: Recipe, deployment: Deployment) -> None:
 
 
 def pod_settings(deployment: Deployment, place: Place) -> dict[str, Any]:
-    """In the form of ZenML's KubernetesPodSettings."""
+    """Describes a pod in the form of ZenML's KubernetesPodSettings."""
     pool, size = place.pool, place.pool.size(place.ranks)
     limits = {"cpu": f"{size.cpu:g}", "memory": size.memory}
     tolerations = [toleration.model_dump(exclude_none=True) for toleration in pool.tolerations]

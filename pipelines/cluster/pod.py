@@ -63,7 +63,7 @@ def _require_same_code(run_id: UUID) -> None:
 
 
 def _run_step(snapshot_id: UUID, name: str) -> int:
-    """As ZenML's own entry point, but the code is in the image."""
+    """Runs a step as ZenML's own entry point does, but with the code that is in the image."""
     from zenml.client import Client
     from zenml.exceptions import RunInterruptedException
     from zenml.execution.step.utils import launch_step

@@ -35,7 +35,7 @@ def create_schedule(deployment: Deployment, recipe: Recipe, name: str, cron: str
 
 
 def list_schedules() -> list[dict[str, Any]]:
-    """Of all profiles that share the ZenML server."""
+    """Lists the schedules of all profiles that share the ZenML server."""
 
     def describe(schedule: ScheduleResponse) -> dict[str, Any]:
         runs = Client().list_pipeline_runs(schedule_id=schedule.id, sort_by="desc:created", size=1)

@@ -58,7 +58,7 @@ def _refuse_unsupported(form: FormData) -> None:
 
 
 def _subtitles(segments: list[dict[str, Any]], kind: str) -> str:
-    """In SubRip or WebVTT."""
+    """Writes the segments in SubRip or WebVTT."""
 
     def clock(seconds: float) -> str:
         minutes, milliseconds = divmod(round(1000 * seconds), 60_000)

@@ -37,7 +37,7 @@ def start_of(run: Run) -> Start:
 
 
 def find_changes(last: Run, lineage: Mapping[str, str], recipe: Recipe, samples: int) -> dict[str, str]:
-    """For each kind of change, a few words on it. `lineage` has this run's tags, and `samples` counts its data."""
+    """Gives a few words on each kind of change. `lineage` has this run's tags, and `samples` counts its data."""
     before, changes = last.data.tags, {}
 
     def differs(*names: str) -> bool:

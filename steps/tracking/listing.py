@@ -78,7 +78,7 @@ def _scores_of(version: ModelVersion) -> list[dict[str, Any]]:
 
 
 def find_run(reference: str) -> Run:
-    """By its id or the start of that, by its name, or by the URI of its version."""
+    """Finds a run by its id or the start of that, by its name, or by the URI of its version."""
     if reference.startswith("models:/"):
         run = if_exists(MlflowClient().get_run, find_version(reference).run_id or "none")
         found = [run] if run else []

@@ -153,7 +153,10 @@ class _Candidate:
         return Bundle.open_trusting(folder, self.teacher.spec.architecture.name if own_module else None)
 
     def _earlier_contest(self, rival: ModelVersion) -> Contest | None:
-        """Or an unchanged run would try nightly, until noise changed the result. Crowning takes a fresh contest."""
+        """Reuses an earlier contest, or an unchanged run would try nightly until noise changed the result.
+
+        Crowning takes a fresh contest.
+        """
         note, key = self.version.tags.get(tags.CONTEST, ""), self._contest_key(rival)
         if not note.startswith(key):
             return None

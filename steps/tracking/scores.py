@@ -42,7 +42,10 @@ def teacher_of(lineage: Mapping[str, str]) -> str:
 
 
 def breaks_its_limits(champion: ModelVersion, data_sha256: str) -> bool:
-    """By its last check on this data. Its own verdict does not count, as a person may have overruled that."""
+    """Whether the champion missed a limit in its last check on this data.
+
+    Its own verdict does not count, as a person may have overruled that.
+    """
     checks = [
         score for score in scores_of(champion) if score.data_sha256 == data_sha256 != champion.tags.get(tags.DATA)
     ]

@@ -150,7 +150,7 @@ def _blaming(version: ModelVersion) -> Iterator[None]:
 
 
 def is_intact(version: ModelVersion) -> bool:
-    """For a version of which the caller has a copy. One that is not intact is tagged so."""
+    """Checks a version of which the caller has a copy. One that is not intact is tagged so."""
     try:
         with proven(version, on_its_provider=False) as folder, _blaming(version):
             read_report(folder)

@@ -246,6 +246,8 @@ def test_a_whole_job_prunes_and_its_bundle_scores_what_the_report_says(kind, tmp
     data, out = write_data(tmp_path / "data", kind), tmp_path / "out"
     settings = {key: x for key, x in GATED.items() if not key.startswith(("probes", "profile", "exporter"))}
     settings |= {"probes.enabled": False, "form.kinds": ["rank"], "finetune.batch_size": 4, "search.batch_size": 2}
+    # A few steps gain so little that bf16's rounding, or a single held-out sample, could hide it.
+    settings |= {"finetune.mixed_precision": "off", "data.holdout": 0.3}
     result = compress(tmp_path / "model", data, speedup=1.6, precision="fp32", out=out, settings=settings)
     report = result.report
     assert list(result.further_graphs.values()) == [file.read_bytes() for file in out.glob("model.*.onnx")]

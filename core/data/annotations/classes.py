@@ -21,7 +21,10 @@ def name_outputs(count: int, classes: dict[int, str]) -> list[str]:
 
 
 def find_outputs(split: Split, used: Collection[str], labels: list[str], first_value: int = 0) -> dict[str, int]:
-    """For each class that is `used`. One that is only a number is that of its output, counted from `first_value`."""
+    """Finds the model's output for each class that is `used`.
+
+    One that is only a number is that of its output, counted from `first_value`.
+    """
     # Roboflow adds a class 0 that has no boxes, and often the name of a real one. So of two alike, the later counts.
     by_name = {fold(label): output for output, label in enumerate(labels)}
     if all(name.isdecimal() for name in used) and (first_value or not all(fold(name) in by_name for name in used)):

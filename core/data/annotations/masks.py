@@ -121,7 +121,7 @@ def _decode(path: Path) -> tuple[bytes, np.ndarray]:
 
 
 def _name_values(root: Path, values: set[int], others: list[str], columns: Columns) -> dict[int, str]:
-    """Of the values that stand for a class. Without a file of names, each is named by its number."""
+    """Names the values that stand for a class. Without a file of names, each is named by its number."""
     files = [name for name in others if PurePosixPath(name).name.lower() in _CLASS_FILES]
     names = [line.strip() for line in read_lines(root / files[0]) if line.strip()] if files else []
     ignore_value = columns.config.ignore_value

@@ -32,7 +32,10 @@ def layer_of(node: onnx.NodeProto) -> str:
 
 
 def count_macs(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Counter[str]:
-    """By operator, for one call. Shapes are read in a real run, as inference loses them after a computed reshape."""
+    """Counts the multiply-accumulates of one call, by operator.
+
+    Shapes are read in a real run, as inference loses them after a computed reshape.
+    """
     nodes = [node for node in model.graph.node if node.op_type in (*CONVOLUTIONS, *PRODUCTS)]
     watched = list(dict.fromkeys(name for node in nodes for name in (*node.input[:2], node.output[0])))
     for name in watched:

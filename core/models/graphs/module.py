@@ -190,7 +190,7 @@ def graph_in(model: nn.Module) -> GraphModel | None:
 
 
 def heads_of(model: nn.Module) -> dict[str, int]:
-    """As an architecture lists them, for a task's wrapper around a graph."""
+    """Gives the heads of a task's wrapper around a graph, as an architecture lists them."""
     graph = graph_in(model)
     assert graph is not None
     if LOGITS not in graph.facts.roles.outputs:

@@ -23,7 +23,7 @@ _ENDINGS = {"Softmax": "classification", "Sigmoid": "multi-label"}  # Each with 
 
 
 def read_outline(path: Path) -> onnx.ModelProto:
-    """Without the weights that lie beside it. A file that cannot be a teacher is refused."""
+    """Reads the graph without the weights that lie beside it. A file that cannot be a teacher is refused."""
     try:
         model = onnx.load(path, load_external_data=False)
     except (DecodeError, OSError) as error:

@@ -36,7 +36,7 @@ def true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def sizes_of(tensor: onnx.ValueInfoProto) -> list[int | None]:
-    """None where a size is left open."""
+    """Gives the tensor's sizes, with None where one is left open."""
     return [size.dim_value if size.dim_value > 0 else None for size in tensor.type.tensor_type.shape.dim]
 
 
@@ -46,7 +46,7 @@ def takes_images(graph: onnx.GraphProto) -> bool:
 
 
 def is_channels_last(image: onnx.ValueInfoProto) -> bool:
-    """As TensorFlow's converter leaves a model."""
+    """Whether the image has its channels last, as TensorFlow's converter leaves a model."""
     sizes = sizes_of(image)
     return sizes[1] not in (1, 3) and sizes[3] in (1, 3)
 

@@ -48,7 +48,10 @@ def overridden(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str
 
 
 def check_keys(given: Mapping[str, Any], own: tuple[str, ...]) -> None:
-    """Of the recipe's `model.generation`. `own` are the keys that only this kind of model has."""
+    """Refuses an unknown key in the recipe's `model.generation`.
+
+    `own` are the keys that only this kind of model has.
+    """
     if unknown := [key for key in given if key not in (*_SETTINGS, *own)]:
         known = ", ".join((*own, *_TAKEN_AS_THEY_ARE, *_CONVERTED))
         raise InputError(f"model.generation.{unknown[0]} is unknown. This model takes {known}.")

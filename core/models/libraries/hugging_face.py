@@ -58,7 +58,7 @@ def tower_task(model_type: str) -> str | None:
 
 
 def _tower_of(repository: str | Path, config: dict[str, Any], task: str | None) -> dict[str, Any]:
-    """Of a model that has one for images and one for texts."""
+    """Chooses the tower of a model that has one for images and one for texts."""
     if task not in _SIDES:
         raise InputError(f"{repository} has two towers. Choose one with model.task: {' or '.join(_SIDES)}.")
     name = f"{config['model_type']}_{_SIDES[task]}_model"
@@ -134,7 +134,7 @@ def has_head(model_type: str, kind: str) -> bool:
 def read_weights(
     weights: Path, adapter: Path | None, name: str, args: dict[str, Any], task: str, dtype: torch.dtype
 ) -> dict[str, torch.Tensor]:
-    """Through the library, which renames the tensors of older checkpoints."""
+    """Reads the weights through the library, which renames the tensors of older checkpoints."""
     options: dict[str, Any] = {"dtype": dtype, "local_files_only": True, "trust_remote_code": False}
     if adapter or name in _TOWERS:  # The folder's own configuration is that of another model.
         config = lora.with_base_vocabulary(configuration(name, args), weights.parent) if adapter else None
@@ -170,7 +170,10 @@ def library() -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """For loading a model a second time. The library has made its remarks on that checkpoint already."""
+    """Silences transformers while a model is loaded a second time.
+
+    The library has made its remarks on that checkpoint already.
+    """
     logging = library().utils.logging
     level = logging.get_verbosity()
     logging.set_verbosity_error()

@@ -43,7 +43,7 @@ def reading_processor(library: Any, repository: str | Path) -> Iterator[Any]:
 
 
 def processed(processor: Any, size: tuple[int, int], colour: str = "black", **options: Any) -> np.ndarray:
-    """Of an image in one colour, as (channel, row, column)."""
+    """Gives what the processor makes of an image in one colour, as (channel, row, column)."""
     mean = getattr(processor, "image_mean", None)
     mode = "L" if isinstance(mean, list | tuple) and len(mean) == 1 else "RGB"
     pixels = processor(Image.new(mode, size, colour), return_tensors="pt", **options)["pixel_values"][0]

@@ -99,7 +99,7 @@ def read_embedder(repository: str | Path) -> SavedEmbedder:
 
 
 def weights_after_pooling(model: Any) -> dict[str, torch.Tensor]:
-    """Those of the `layers`, under their numbers."""
+    """Gives the weights of the layers after the pooling, under their numbers."""
     return torch.nn.Sequential(*_modules_after_pooling(model)).state_dict()
 
 

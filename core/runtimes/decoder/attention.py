@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from slimgate.core.models.attention import HIDDEN
+from slimgate.core.models.fused_attention import HIDDEN
 from slimgate.core.runtimes.writer import FLOAT, INT32, MICROSOFT, Writer
 
 Pair = tuple[ir.Value, ir.Value]
@@ -41,7 +41,10 @@ class Tokens:
         return self._op.Slice(x, self._cached, self.total, [axis])
 
     def bias(self, window: int | None, aligned: bool = False) -> ir.Value:
-        """As (batch, 1, new token, token). If `aligned`, it also hides the keys that `align` adds."""
+        """Gives the attention's bias as (batch, 1, new token, token).
+
+        If `aligned`, it also hides the keys that `align` adds.
+        """
         op = self._op
         if (window, aligned) not in self._biases:
             with op.within("mask"):
@@ -75,7 +78,10 @@ class Tokens:
 
     @cached_property
     def lengths(self) -> Pair:
-        """As GroupQueryAttention takes them. The bias hides the padding, so all rows count as full."""
+        """Gives the lengths as GroupQueryAttention takes them.
+
+        The bias hides the padding, so all rows count as full.
+        """
         op = self._op
         total = op.Cast(self.total, to=INT32)
         return op.Expand(op.Cast(op.Sub(self.total, 1), to=INT32), self.batch), op.Squeeze(total)
@@ -123,7 +129,10 @@ def _spelled_out(op: Writer, heads: Heads, projected: list[Any], past: Pair, bia
 
 
 def _multi_head(op: Writer, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
-    """For CUDA, where GroupQueryAttention has no fp32 kernel. Queries that share a key are laid along the tokens."""
+    """Writes attention for CUDA, where GroupQueryAttention has no fp32 kernel.
+
+    Queries that share a key are laid along the tokens.
+    """
     keys, values = _appended(op, heads, projected, past)
     groups, shared, size = heads.groups, heads.shared, heads.size
     query = op.Transpose(op.Reshape(projected[0], [0, 0, groups, shared, size]), perm=[0, 3, 1, 2, 4])

@@ -35,7 +35,10 @@ def _last_places(op: Writer, graph: ir.Graph) -> ir.Value:
 
 
 def with_all_logits(file: OnnxFile) -> OnnxFile:
-    """For scoring. Each position gets the logits that the file gives it when it is the last."""
+    """Gives a copy of the file that has the logits of all positions, for scoring.
+
+    Each position gets the logits that the file gives it when it is the last.
+    """
     if not Tuning.of(file).last_logits:
         return file
     graph = (model := ir.load(file.path)).graph

@@ -30,7 +30,10 @@ class Rotary:
             self._cos, self._sin = (x if gain == 1 else op.Mul(x, gain) for x in (op.Cos(angles), op.Sin(angles)))
 
     def turn(self, x: ir.Value, heads: int, size: int) -> ir.Value:
-        """Of (batch, token, channel). Phi-3 may turn only the first channels of each head."""
+        """Applies the rotary embedding to (batch, token, channel).
+
+        Phi-3 may turn only the first channels of each head.
+        """
         op, half = self._op, self._half
         if self._fused:
             inputs = x, self._tokens.rows, self._cos, self._sin

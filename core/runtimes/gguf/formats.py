@@ -33,7 +33,10 @@ class GgufFormat(Format):
         return _NEAREST_UNEVEN.to(in_steps.device).take(halves)
 
     def nearest(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Grid:
-        """These formats have no zero of their own. But a step may be negative, which turns the longer end around."""
+        """Rounds to the nearest values. These formats have no zero of their own.
+
+        But a step may be negative, which turns the longer end around.
+        """
         blocks = in_blocks(weight, BLOCK)
         peaks = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))
         steps = _storable(peaks / self.lowest)

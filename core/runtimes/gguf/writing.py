@@ -73,7 +73,7 @@ def write_gguf(bundle: Bundle, precision: Precision, grids: Mapping[str, Grid]) 
 
 
 def _weights(model: Any, grids: Mapping[str, Grid]) -> dict[str, _Tensor]:
-    """By llama.cpp's names."""
+    """Gives the model's tensors under llama.cpp's names."""
     import gguf
 
     config = model.config

@@ -41,7 +41,7 @@ class Layers:
         return ir.Model(graph, ir_version=IR_VERSION, producer_name="slimgate")
 
     def size(self, x: ir.Value, axis: int) -> ir.Value:
-        """As a vector of one number."""
+        """Gives the size of an axis, as a vector of one number."""
         return self.op.Shape(x, start=axis, end=axis + 1)
 
     def linear(self, layer: Any, x: ir.Value) -> ir.Value:
@@ -57,7 +57,10 @@ class Layers:
             return y if layer.bias is None else op.Add(y, op.weight(f"{name}.bias", layer.bias))
 
     def product(self, x: ir.Value, name: str, grid: Grid, in_one_range: bool = False) -> ir.Value:
-        """In int8 each token has a range of its own. For a decoding step's few, one range is as good and faster."""
+        """Multiplies by rounded weights. In int8, each token has a range of its own.
+
+        For a decoding step's few, one range is as good and faster.
+        """
         if not (grid.by_row and in_one_range):
             return (self._by_token if grid.by_row else self._in_blocks).product(x, name, grid)
         op = self.op
@@ -71,7 +74,7 @@ class Layers:
         return op.MatMulIntegerToFloat(codes, weight, step, steps, zero, domain=MICROSOFT, dtype=FLOAT)
 
     def rows(self, name: str, table: torch.Tensor, ids: ir.Value) -> ir.Value:
-        """Those of a table, which is rounded if the parts have a grid of this name."""
+        """Looks up the rows of a table, which is rounded if the parts have a grid of this name."""
         if grid := self._parts.grids.get(name):
             return self._in_blocks.lookup(ids, name, grid)
         return self.op.Gather(self.op.weight(f"{name}.rows", table), ids)
@@ -111,7 +114,7 @@ class Layers:
         return self.linear(mlp.last, hidden if mlp.factor is None else op.Mul(hidden, self.linear(mlp.factor, x)))
 
     def positioned(self, positions: Positions, x: ir.Value, start: Any) -> tuple[ir.Value, ir.Value | None]:
-        """As `Positions.forward`. `start` is a vector of one number."""
+        """Writes what `Positions.forward` computes. `start` is a vector of one number."""
         op, name = self.op, self.names[positions]
         end = op.Add(self.size(x, 1), start)
         if positions.table is not None:
@@ -139,7 +142,10 @@ class Layers:
     def keys_and_values(
         self, attention: Attention, states: ir.Value, frames: Frames
     ) -> tuple[Any, Any, ir.Value | None]:
-        """With those of the silence, if it has a summary of that. The third is a bias for each head and key."""
+        """Gives the keys and values, followed by those of the silence if the attention has a summary of that.
+
+        The third is a bias for each head and key.
+        """
         op, name = self.op, self.names[attention]
         keys, values = self.linear(attention.key, states), self.linear(attention.value, states)
         if bias := frames.bias():

@@ -24,7 +24,7 @@ class Frames:
         return self._merged_share > 0
 
     def bias(self) -> ir.Value | None:
-        """For each key of an attention."""
+        """Gives the bias for each key of an attention, so that a merged frame counts for all that it stands for."""
         return self._sizes and self._op.Log(self._sizes)
 
     def merged(self, x: ir.Value, normed: ir.Value) -> ir.Value:

@@ -44,7 +44,10 @@ class Parts:
 
 
 def formats_of_rebuilt(model: nn.Module, plan: PrecisionPlan) -> dict[str, Format]:
-    """Of the layers that are rounded. Each has the precision of its graph, unless the plan spares it."""
+    """Gives the formats of the layers that are rounded.
+
+    Each has the precision of its graph, unless the plan spares it.
+    """
     in_decoder = decoder_layers(model)
     formats = {}
     for name, layer in weighted_layers(model).items():

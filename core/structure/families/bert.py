@@ -50,7 +50,7 @@ def _with_stream(wrapper: Any, layers: Layers) -> Structure:
 def _sublayers_of(
     layer: Any, attention: Any, firsts: list[nn.Linear], last: nn.Linear, head_columns: Sequence[str] = ()
 ) -> Iterator[Sublayer]:
-    """Of a layer that has BERT's MLP, and counts its heads as BERT does."""
+    """Describes a layer that has BERT's MLP, and counts its heads as BERT does."""
     heads, counts = attention.num_attention_heads, ["num_attention_heads", "all_head_size"]
     yield Sublayer(attention, firsts, last, heads=heads, counts=counts, head_columns=head_columns, paired=True)
     yield Sublayer(layer.intermediate, [layer.intermediate.dense], layer.output.dense)

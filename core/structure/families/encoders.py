@@ -20,7 +20,7 @@ def describe_modernbert(wrapper: Any) -> Structure:
 
 
 def describe_tower(wrapper: Any) -> Structure | None:
-    """As an embedder. A classifier on it is left to the graph."""
+    """Describes a tower that is used as an embedder. A classifier on it is left to the graph."""
     if hasattr(wrapper.model, "classifier"):
         return None
     tower, sublayers = wrapper.model.base_model, []

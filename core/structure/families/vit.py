@@ -89,7 +89,7 @@ def describe_hugging_face_vit(wrapper: Any) -> Structure:
 
 
 def describe_dinov2(wrapper: Any) -> Structure | None:
-    """As an embedder. Its classifier also reads the patches, and is left to the graph."""
+    """Describes DINOv2 as an embedder. Its classifier also reads the patches, and is left to the graph."""
     model, sublayers = wrapper.model, []
     if model is not model.base_model:
         return None

@@ -6,12 +6,12 @@ from fractions import Fraction
 import timm.layers
 from torch import nn
 
-from slimgate.core.structure.attention import PlainAttention
 from slimgate.core.structure.graph.axes import follow_axis, spelled_sizes
 from slimgate.core.structure.graph.groups import Flow, Group, Part
 from slimgate.core.structure.graph.recorder import BATCH, Graph, Node
 from slimgate.core.structure.graph.reshapes import Reshapes
 from slimgate.core.structure.layers import Convolution, Weighted, is_grouped, takes_channels_last, tied_layers
+from slimgate.core.structure.plain_attention import PlainAttention
 
 _ARITHMETIC = frozenset(
     {"add", "addcmul", "div", "expand_as", "masked_fill", "maximum", "minimum", "mul", "pow", "rsub", "sub", "where"}
@@ -257,7 +257,7 @@ def _aligned(flow: Flow, source: Node, result: Node) -> Flow:
 
 
 def _size(source: Node, axis: int, result: Node) -> int:
-    """Of `source`, on that axis of the result to which it is broadcast."""
+    """Gives the size of `source` on that axis of the result to which it is broadcast."""
     return ((1,) * len(result.shape) + source.shape)[axis - len(result.shape)]
 
 

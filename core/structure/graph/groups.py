@@ -97,7 +97,10 @@ class Flow:
             group.pinned = group.pinned or reason
 
     def scaled(self, factor: Fraction | int) -> "Flow | None":
-        """With so many places for each that it has. Channels that come to share a place become one unit."""
+        """Gives the flow with `factor` places for each that it has.
+
+        Channels that come to share a place become one unit.
+        """
         if any(length * factor % 1 for _, length in self.parts):
             return None
         parts = tuple(Part(group, int(length * factor)) for group, length in self.parts)

@@ -15,7 +15,7 @@ RESHAPES = (SHAPED - {"expand"}) | {"flatten", "reshape_as", "squeeze", "unsquee
 
 
 class Reshapes:
-    """Also notes the calls whose sizes must follow a cut."""
+    """Follows channels through reshapes, and notes the calls whose sizes must follow a cut."""
 
     def __init__(self, repeated: set[str]) -> None:
         self._repeated = repeated
@@ -41,7 +41,7 @@ class Reshapes:
         return None
 
     def resizes(self, sites: Mapping[Group, str]) -> Iterator[Resize]:
-        """Also those of an attention that stays whole."""
+        """Yields the calls whose sizes follow a cut, including those of an attention that stays whole."""
 
         def size(given: Flow | int) -> Size:
             if isinstance(given, int):

@@ -108,7 +108,7 @@ class CtcEncoder(Rebuilt):
         self.positions, self.encoder, self.symbols = positions, encoder, symbols
 
     def forward(self, input_values: torch.Tensor) -> torch.Tensor:
-        """From (batch, sample) to the logits of each frame."""
+        """Turns (batch, sample) into the logits of each frame."""
         x = self.projection(self.feature_norm(self.convolutions(input_values[..., None])))
         # A kernel of even size gives one frame too many.
         positions = self.positions(x.transpose(1, 2))[..., : x.shape[1]].transpose(1, 2)
