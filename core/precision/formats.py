@@ -40,6 +40,9 @@ def choose_formats(
     for name, form in plan.block_formats.items():
         if form.block > BLOCK and (needed == math.inf or min(latencies.values()) <= 1 / needed):
             continue  # Larger blocks are only for a target that the usual ones miss.
+        # A less exact format of as many bits, as Q4_0 is beside IQ4_NL, may seem faster by the timing's noise alone.
+        if any(plan.block_formats[x].bits == form.bits and latency <= 1 / needed for x, latency in latencies.items()):
+            continue
         latency = 1 / speedup_of(plan.with_formats(dict.fromkeys(sizes, name)))
         if not latencies or is_gain(min(latencies.values()) / latency):
             latencies[name] = latency

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.process_memory import release_freed
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.models.model_file import GgufFile
 from slimgate.core.runtimes.runtime import Runner, Runtime
@@ -31,6 +32,7 @@ class LlamaCpp(Runtime):
 
 
 def open_session(file: GgufFile, threads: int) -> Session:
+    release_freed()  # Writing a file frees about as much memory as its session takes.
     try:
         return Session(file.path, threads)
     except RuntimeError as error:

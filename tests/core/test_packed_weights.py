@@ -155,6 +155,15 @@ def test_llama_cpp_gets_only_the_formats_that_measure_faster(middle, needed, cho
     assert [plan.format_of(layer).name for layer in "ab"] == chosen
 
 
+@pytest.mark.parametrize(("needed", "chosen"), [(9, "IQ4_NL"), (11, "Q4_0")])
+def test_a_less_exact_format_of_as_many_bits_is_only_for_a_target_that_needs_it(needed, chosen):
+    seconds = {"Q8_0": 0.5, "Q5_0": 0.5, "IQ4_NL": 0.1, "Q4_0": 0.08}
+    damage = {"IQ4_NL": {"a": 0.010}, "Q4_0": {"a": 0.0101}}
+    plan = PrecisionPlan(name="w4", runtime="llama.cpp")
+    plan = choose_formats(plan, damage.__getitem__, {"a": 1}, lambda x: 1 / seconds[x.format_of("a").name], needed, 1)
+    assert plan.format_of("a").name == chosen
+
+
 @pytest.mark.parametrize(
     ("target", "chosen"),
     [({"speedup": 2}, "w8"), ({"speedup": 3.4}, "w4"), ({"speedup": 3.4, "max_perplexity_rise": 0}, "w8")],
