@@ -61,14 +61,14 @@ $(LLAMA)/installed: | $(INSTALLED)
 test-cluster: install install-cluster
 	$(PYTEST) tests/cluster
 
-# It needs root, buildah and debootstrap; see docs/architecture.md.
+# It needs root, buildah and debootstrap; see docs/developing.md.
 test-image: install install-cluster
 	$(PYTEST) tests/image $(OPTIONS)
 
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress
 
-# make benchmark DATA=path/to/data [ONLY='row-or-group ...']; see docs/benchmarks.md.
+# make benchmark DATA=path/to/data [ONLY='row-or-group ...']; see docs/developing.md.
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	set -f; $(BIN)/python -m benchmarks.run $(DATA) $(if $(ONLY),--only $(ONLY))

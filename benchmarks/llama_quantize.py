@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import torch
 
+from benchmarks import results
 from benchmarks.common import SMOLLM, Setting
 from benchmarks.language import guess_last_words
 from benchmarks.page import Cells, Lines, percent
@@ -19,7 +20,7 @@ from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.serving.llama_cpp import library
 from slimgate.core.structure.layers import on_inputs, weighted_layers
 
-_SECTION, _RUNTIME = "A language model on llama.cpp", "llama.cpp"
+_SECTION, _RUNTIME = results.LLAMA_CPP, "llama.cpp"
 _SETTINGS = {"workload.runtime": _RUNTIME, "workload.phase": "decode", "data.report_windows": 64}
 _RIVALS, _AS_FAST_AS_Q4_0 = ("Q8_0", "Q4_K_M", "IQ4_NL", "Q4_0"), ("IQ4_NL", "Q4_0")
 _CALIBRATED, _PAIRS = 64, 90

@@ -43,7 +43,7 @@ def whole_run(name: str, data: Path) -> Lines:
     if not written:
         raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     report = read_report(folder / "out")
-    line = {"run": run.title, "file": f"{report.precision_alone}, {report.form}", "speed-up": f"{report.speedup:.2f}×"}
+    line = {"run": run.title, "file": f"{report.precision}, {report.form}", "speed-up": f"{report.speedup:.2f}×"}
     line |= {
         "metric": report.metric,
         "teacher": f"{report.teacher.score:.1f}",

@@ -7,7 +7,7 @@ from benchmarks.page import Cells, Lines, number
 
 RESNETS, TRANSFORMERS, ZOO, LOAD = "ResNets", "Transformers", "The zoo", "Verdicts under load"
 IMAGENET = "ImageNet"
-TASKS = "Other tasks"
+TASKS, LLAMA_CPP = "Other tasks", "A language model on llama.cpp"
 
 
 def record(row: str, lines: Lines) -> None:
@@ -22,8 +22,8 @@ def record(row: str, lines: Lines) -> None:
         merged = [*old[:place], *new, *(line for line in old[place:] if line["row"] != row)]
         summarise = {ZOO: _zoo_summary, LOAD: _load_summary}.get(title)
         page.write_lines(title, merged, summarise(merged) if summarise else None)
-        if title == RESNETS:
-            _plot(merged)
+        if title == LLAMA_CPP:
+            _plot_frontier(merged)
 
 
 def to_match(title: str, row: str, column: str) -> tuple[Cells, float, str]:
@@ -48,24 +48,19 @@ def _load_summary(lines: list[Cells]) -> str:
     return f"{len(excesses)} of {len(lines)} verdicts were given, and {len(lines) - len(excesses)} withheld.{largest}"
 
 
-def _plot(lines: list[Cells]) -> None:
+def _plot_frontier(lines: list[Cells]) -> None:
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
-
-    def point(label: str, latency: float, accuracy: str, style: str) -> None:
-        axes.plot(latency, float(accuracy), style, markersize=8)
-        axes.annotate(label, (latency, float(accuracy)), xytext=(6, -10), textcoords="offset points", fontsize=9)
-
-    for name, accuracy in {line["run"].partition(",")[0]: line["teacher"] for line in lines}.items():
-        point(name, 1, accuracy, "ks")
-    for line in lines:
-        point(
-            line["run"], 1 / number(line["speed-up"]), line["top-1"], "C1^" if line["row"].startswith("peer") else "C0o"
-        )
-    axes.set(
-        xlim=(0, 1.15), xlabel="latency as a share of its teacher's, ONNX Runtime CPU, batch 1", ylabel="top-1 (%)"
-    )
-    axes.margins(y=0.1)
+    for tool, style in (("slimgate", "C0o"), ("llama-quantize", "C1^")):
+        files = [line for line in lines if line["file"].startswith(tool)]
+        points = [(number(line["speed-up"]), number(line["KL"])) for line in files]
+        axes.plot([speedup for speedup, _ in points], [kl for _, kl in points], style, markersize=9, label=tool)
+        for line, point in zip(files, points, strict=True):
+            name = line["file"].removeprefix(tool).removeprefix(",").replace(" at ", "target ").strip()
+            axes.annotate(name, point, xytext=(8, -3), textcoords="offset points", fontsize=9)
+    axes.set(xlabel="speed-up over F32, decoding on one thread", ylabel="KL from the teacher (lower is better)")
+    axes.margins(0.15, 0.1)
     axes.grid(alpha=0.3)
-    axes.set_title("Imagewoof at 160 px: teachers (squares), slimgate (circles), peer (triangle)", fontsize=10)
-    figure.savefig(page.PAGE.with_name("accuracy-latency.png"), dpi=110)
+    axes.legend(loc="upper left")
+    axes.set_title("SmolLM2-135M on llama.cpp", fontsize=11)
+    figure.savefig(page.PAGE.with_name("frontier.png"), dpi=110)

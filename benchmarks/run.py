@@ -1,4 +1,4 @@
-"""Run rows of the benchmarks on the data of docs/benchmarks.md, and put their figures in docs/results.md."""
+"""Run rows of the benchmarks on the data of docs/developing.md, and put their figures in docs/results.md."""
 
 import argparse
 import multiprocessing

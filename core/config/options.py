@@ -1,4 +1,4 @@
-"""The recipe's sections for the stages that run only when asked for. docs/toolbox.md says when they pay."""
+"""The recipe's sections for the stages that run only when asked for. docs/recipe.md says when they pay."""
 
 from typing import Any, Literal, Self
 

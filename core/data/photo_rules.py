@@ -1,4 +1,4 @@
-"""How a detector or a segmenter takes a whole photo, and how its answer is read. See docs/bundle.md."""
+"""How a detector or a segmenter takes a whole photo, and how its answer is read. See docs/outputs.md."""
 
 from typing import ClassVar, Literal
 

@@ -12,7 +12,7 @@ import onnx
 from slimgate.core.base.hardware import Hardware, identify_hardware
 from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
-from slimgate.core.config.recipe import WEIGHTS_ONLY, Workload
+from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.config.section import Count
 from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import BUSY_ABOVE, Comparison, export_for_timing, time_against, timed_inputs
@@ -60,6 +60,7 @@ class Benchmark(Record):
     teacher: Performance
     student: Performance
     timing_warning: str | None = None
+    baseline_precision: Precision = "fp32"
 
 
 def benchmark(
@@ -136,6 +137,8 @@ def benchmark(
         teacher=performance(baseline, "baseline"),
         student=performance(shipped, "candidate"),
         timing_warning=_timing_warning(comparison),
+        # A GGUF file holds the teacher's weights as they are, and those of a large model are in bf16.
+        baseline_precision="bf16" if baseline.gguf and teacher.spec.architecture.compact else "fp32",
     )
 
 

@@ -127,7 +127,7 @@ def compare(
             if not timed or is_complete:
                 repeats.append(host.now() - start)
     raise Withheld(
-        f"The timing is withheld: other work on this machine, or a CPU quota, disturbed it for {sum(repeats):.0f} s."
+        f"The machine is too busy to time on: other work, or a CPU quota, disturbed it for {sum(repeats):.0f} s."
     )
 
 

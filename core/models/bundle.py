@@ -1,4 +1,4 @@
-"""A model with all that is needed to rebuild it, in memory and on disk. See docs/bundle.md."""
+"""A model with all that is needed to rebuild it, in memory and on disk. See docs/outputs.md."""
 
 import gc
 import shutil

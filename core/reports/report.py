@@ -57,6 +57,7 @@ class Report(Record):
     speedup_interval: tuple[float, float]
     timing_warning: str | None = None
     precision: Precision
+    baseline_precision: Precision = Field(default="fp32", exclude_if=lambda precision: precision == "fp32")
     # Of a model that writes text: the precision of each graph, the work that they leave out, and what was timed.
     graphs: dict[Literal["encoder", "model"], Precision] = Field(default={}, exclude_if=lambda graphs: not graphs)
     file_shortcuts: FileShortcuts = Field(default=FileShortcuts(), exclude_if=lambda shortcuts: not shortcuts)

@@ -107,8 +107,9 @@ def judged_again(report: Report, shipped: Bundle, evaluation: Evaluation, timing
 
 
 def _figures(benchmark: Benchmark, evaluation: Evaluation) -> dict[str, Any]:
-    timed = ("speedup", "speedup_interval", "timing_warning", "precision_speedup", "workload", "hardware", "execution")
-    return {key: getattr(benchmark, key) for key in timed} | _scores(benchmark.teacher, benchmark.student, evaluation)
+    timed = ("speedup", "speedup_interval", "timing_warning", "precision_speedup", "baseline_precision")
+    figures = {key: getattr(benchmark, key) for key in (*timed, "workload", "hardware", "execution")}
+    return figures | _scores(benchmark.teacher, benchmark.student, evaluation)
 
 
 def _scores(teacher: Performance, student: Performance, evaluation: Evaluation) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def find_family(model: nn.Module) -> Family | None:
         raise InputError(
             f"slimgate has no description of the attention and the MLP of {names[0]}. "
             "Of language models it knows GPT-2, Llama, Mistral, Qwen2, Qwen3, Gemma 3 and Phi-3; "
-            "docs/families.md shows how to add one."
+            "docs/developing.md shows how to add one."
         )
     return None
 

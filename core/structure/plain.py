@@ -155,7 +155,7 @@ def _find_logits(graph: Graph) -> tuple[Any, ...]:
         shapes = ", ".join(f"{'.'.join(map(str, path))} {node.shape[1:]}" for path, node in graph.outputs.items())
         raise InputError(
             f"Which of the model's outputs are its logits? It gives {shapes or 'no tensor'}. Return them alone, or "
-            "under the key logits. To keep all outputs, give it a dataset of tensors, as docs/modules.md shows."
+            "under the key logits. To keep all outputs, give it a dataset of tensors, as docs/python.md shows."
         )
     return found[0]
 

@@ -82,7 +82,7 @@ class AnyModule(Measured):
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         raise InputError(
             f"To compress {repository} on a dataset of tensors, load it yourself: give `compress` the module, "
-            "or name a function that returns it in model.id. See docs/modules.md."
+            "or name a function that returns it in model.id. See docs/python.md."
         )
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:

@@ -1,4 +1,4 @@
-"""What a user says about a module of their own. See docs/modules.md."""
+"""What a user says about a module of their own. See docs/python.md."""
 
 from typing import Any
 

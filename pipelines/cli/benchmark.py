@@ -23,7 +23,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(timing.model_dump_json(indent=2))
     else:
-        models = {"teacher (fp32)": timing.teacher, "student": timing.student}
+        models = {f"teacher ({timing.baseline_precision})": timing.teacher, "student": timing.student}
         models |= {"when it was made": report.student} if report else {}
         print_table(("", *models), side_by_side(*models.values()), right=(1, 2, 3))
         print(f"Speed-up: {timing.speedup:.2f}× on {timing.workload}; {timing.hardware}")

@@ -14,7 +14,8 @@ from slimgate.steps.faults import tracking_address
 
 def print_summary(report: Report, out: Path, workspace: str) -> None:
     rows = [*side_by_side(report.teacher, report.student), ("agreement", "", f"{report.agreement:.1%}")]
-    print_table(("", "teacher (fp32)", f"student ({report.precision})"), rows, right=(1, 2))
+    header = ("", f"teacher ({report.baseline_precision})", f"student ({report.precision})")
+    print_table(header, rows, right=(1, 2))
     if report.shortcuts:
         print_table(report.shortcut_header, report.beside_shortcuts(), right=(1, 2, 3, 4))
     if report.start and report.start.changes is not None:

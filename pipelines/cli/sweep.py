@@ -48,7 +48,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
             rows.append((outcome.variant, *figures, "met" if result.target_met else "MISSED", result.registered_model))
             statuses.add(DONE if result.target_met else MISSED)
         elif isinstance(result, Withheld):
-            rows.append((outcome.variant, "", "", "", "WITHHELD", str(result)))
+            rows.append((outcome.variant, "", "", "", "NOT TIMED", str(result)))
             statuses.add(BUSY)
         else:
             rows.append((outcome.variant, "", "", "", "FAILED", str(result)))

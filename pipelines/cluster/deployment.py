@@ -1,4 +1,4 @@
-"""A deployment profile: all that differs between a laptop and a cluster. docs/profile.md explains each key."""
+"""A deployment profile: all that differs between a laptop and a cluster. docs/cluster.md explains each key."""
 
 from decimal import Decimal
 from pathlib import Path

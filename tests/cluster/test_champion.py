@@ -11,7 +11,8 @@ from slimgate.pipelines.cluster.follower import follow
 from tests.cluster.api import OVERLAYS, render
 
 NAMESPACE = "serving"
-DOCUMENTED = re.search("```yaml\n(.*?)```", (OVERLAYS.parents[1] / "docs/serving.md").read_text(), re.DOTALL)[1]
+PAGE = (OVERLAYS.parents[1] / "docs/cluster.md").read_text(encoding="utf-8")
+DOCUMENTED = re.search("```yaml\n(components.*?)```", PAGE, re.DOTALL)[1]
 OVERLAY = DOCUMENTED.replace("../../components/serving", "namespace\n  - serving") + f"namespace: {NAMESPACE}"
 
 

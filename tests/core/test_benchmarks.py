@@ -21,8 +21,10 @@ def test_the_page_shows_the_stored_figures():
 
 
 def test_a_row_replaces_its_own_lines_in_place():
-    title, text = "Hitting the target", page.PAGE.read_text(encoding="utf-8")
-    before = page.read_lines(title)
+    title = "Hitting the target"
+    for target in ("1.5x", "2x", "3x"):
+        results.record(f"targets/{target}", ((title, {"target": target, "seed": seed}) for seed in range(3)))
+    before, text = page.read_lines(title), page.PAGE.read_text(encoding="utf-8")
     results.record("targets/2x", iter([(title, {"target": "2×", "reported": "a|b"})]))
     after = page.read_lines(title)
     assert after[:3] + after[4:] == before[:3] + before[6:]
@@ -33,6 +35,8 @@ def test_a_row_replaces_its_own_lines_in_place():
 
 
 def test_the_summary_of_load_is_renewed_below_its_prose():
+    with page.PAGE.open("a", encoding="utf-8") as file:
+        file.write(f"\n## {results.LOAD}\n\nIt needs root.\n")
     for excesses in (["+9.0%"], ["-7.0%", "", "+1.5%"]):
         results.record("load", ((results.LOAD, {"over idle": excess}) for excess in excesses))
     text = page.PAGE.read_text(encoding="utf-8")

@@ -12,6 +12,7 @@ from slimgate import core
 from slimgate.core import InputError
 from slimgate.core.config.recipe import Workload
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.timer import Comparison, timed_inputs
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.precision.blockwise import round_blockwise
@@ -149,6 +150,15 @@ def test_each_timed_call_reads_the_same_tokens_after_the_same_cache(phase, tmp_p
     for _ in range(3):
         runner.run()
     assert runner._cache.length == LENGTH
+
+
+def test_the_baseline_of_a_large_model_is_named_as_bf16(tmp_path, monkeypatch):
+    monkeypatch.setattr("slimgate.core.tasks.text.LARGE", 0)
+    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
+    teacher, plan = chat_teacher(tmp_path), PrecisionPlan(name="w8", runtime=RUNTIME)
+    types = {x.tensor_type.name for x in gguf.GGUFReader(export_baseline(teacher, RUNTIME).gguf.path).tensors}
+    timing = benchmark(teacher, teacher, plan, Workload(runtime=RUNTIME), pairs=3)
+    assert ("BF16" in types, timing.baseline_precision) == (True, "bf16")
 
 
 def test_tensors_that_do_not_fit_are_a_bad_request(tmp_path):

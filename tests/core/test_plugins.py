@@ -1,4 +1,4 @@
-"""A family from another package, added exactly as docs/families.md shows."""
+"""A family from another package, added exactly as docs/developing.md shows."""
 
 import re
 import sys
@@ -16,7 +16,7 @@ from slimgate.core.pruning.checks import check_supported
 from tests.support import make_limits, same_weights
 from tests.texts import text_teacher
 
-PAGE = (Path(__file__).parents[2] / "docs" / "families.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "developing.md").read_text(encoding="utf-8")
 
 
 def install(folder):

@@ -65,7 +65,7 @@ def test_a_wait_that_is_booked_late_spoils_the_pair_before_it():
 @pytest.mark.parametrize("workload", [{"threads": 2}, {"device": "cuda"}])
 def test_lasting_load_is_waited_out_for_a_bounded_time_and_then_withheld(workload):
     machine = Machine(queued=teacher_only(0.02))
-    with pytest.raises(Withheld, match="withheld"):
+    with pytest.raises(Withheld, match="too busy"):
         machine.compare(60, **workload)
     assert 60 <= machine.wall < 70
     assert not machine.is_first

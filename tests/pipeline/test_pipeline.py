@@ -171,7 +171,7 @@ benchmark.time_against = lambda *given, **named: spoilt() if given[-1] == 14 els
     program = patched(f"sys.path.append({str(Path(__file__).parents[2])!r}){busy}")
     before = project.mlflow.get_registered_model("colours")
     assert project.call(project.command(program, **{"benchmark.pairs": 14})) == 75
-    assert project.output.splitlines()[-1].startswith("slimgate: The timing is withheld")
+    assert project.output.splitlines()[-1].startswith("slimgate: The machine is too busy")
     after = project.mlflow.get_registered_model("colours")
     assert (after.aliases, after.latest_versions) == (before.aliases, before.latest_versions)
     assert ran(project.run(**{"benchmark.pairs": 14})) == {"benchmark", "pick_best"}

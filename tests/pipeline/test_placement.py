@@ -85,7 +85,7 @@ def test_a_pod_whose_gpus_do_not_work_does_not_train_on_its_cpu():
 
 
 def test_the_reference_lists_every_key():
-    page = (Path(__file__).parents[2] / "docs" / "profile.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "cluster.md").read_text(encoding="utf-8")
     words = set(re.findall(r"`(\w+)`", page))
     assert {word for key in recipe_keys(Deployment) for word in key.split(".")} <= words
 

@@ -1,4 +1,4 @@
-"""docs/examples.md, with a small model of each task in place of the one that would be downloaded."""
+"""docs/tasks.md, with a small model of each task in place of the one that would be downloaded."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from tests.pipeline.test_serving import clean, crown, workspace  # noqa: F401  F
 from tests.raw import TASKS, photos, shipped_for
 from tests.sequences import chirps, encoded
 
-PAGE = (Path(__file__).parents[2] / "docs" / "examples.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text(encoding="utf-8")
 EXAMPLES = {x[0]: x[1:] for x in re.findall(r"^## (\S+).*?^slimgate (.*?)\nslimgate (.*?)\n", PAGE, re.DOTALL | re.M)}
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from slimgate.pipelines.cli.main import build_parser
 from slimgate.pipelines.cluster.deployment import Deployment
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
-PAGES_FOR_DEVELOPERS = {"architecture.md", "benchmarks.md", "compatibility.md", "results.md"}
+PAGES_FOR_DEVELOPERS = {"compatibility.md", "developing.md", "results.md"}
 # What a cluster's ZenML records and Jobs name. A workspace holds none of these.
 CLUSTER_SOURCES = [
     "slimgate.pipelines.cluster.on_kubeflow.KubeflowFlavor",

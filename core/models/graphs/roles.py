@@ -16,7 +16,7 @@ TOKEN_ROLES = ("input_ids", "attention_mask", "token_type_ids")
 _OLDER_NAMES = {"input_mask": "attention_mask", "segment_ids": "token_type_ids"}
 _SPANS = ("start_logits", "end_logits")
 _VECTORS = ("sentence_embedding", "text_embeds", "image_embeds")
-_AS_A_MODULE = "On a dataset of tensors it may work: see docs/modules.md."
+_AS_A_MODULE = "On a dataset of tensors it may work: see docs/python.md."
 _Tensors = Sequence[onnx.ValueInfoProto]
 
 

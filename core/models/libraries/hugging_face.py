@@ -21,7 +21,7 @@ from slimgate.core.structure.families.decoders import OwnHeads
 _NOT_ARCHITECTURE = frozenset(
     {"attn_implementation", "auto_map", "dtype", "id2label", "label2id", "model_type", "torch_dtype"}
 )
-AS_A_MODULE = "As a module of your own, on a dataset of tensors, it may work: see docs/modules.md."
+AS_A_MODULE = "As a module of your own, on a dataset of tensors, it may work: see docs/python.md."
 _NEAREST = {
     "Segmentation": "Of segmenters it knows the semantic ones, which give a logit for each class and pixel.",
     "MultipleChoice": "The nearest task is reranking, which scores a question with each of its choices.",

@@ -1,4 +1,4 @@
-"""The graphs of a CTC model and of an encoder-decoder. Each call takes one source. See docs/bundle.md."""
+"""The graphs of a CTC model and of an encoder-decoder. Each call takes one source. See docs/outputs.md."""
 
 from dataclasses import replace
 from typing import Any

@@ -58,7 +58,7 @@ def find_box_layout(result: Any, classes: int | None) -> BoxLayout:
             )
     raise InputError(
         f"A detector must give a box and a score for each of its {classes} classes, for all candidates and before any "
-        f"suppression. This one gives {_shapes(result)}. See docs/detection-and-segmentation.md, or set model.labels."
+        f"suppression. This one gives {_shapes(result)}. See docs/tasks.md, or set model.labels."
     )
 
 

@@ -1,4 +1,4 @@
-"""The modules that a detector's and a segmenter's files hold. docs/bundle.md describes their outputs."""
+"""The modules that a detector's and a segmenter's files hold. docs/outputs.md describes their outputs."""
 
 from contextlib import nullcontext
 from functools import reduce

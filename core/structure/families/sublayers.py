@@ -13,7 +13,7 @@ _TAPS = 4
 
 @dataclass(frozen=True)
 class Sublayer:
-    """The attention or the MLP of a transformer layer, whose result is added to the stream. See docs/families.md."""
+    """The attention or the MLP of a transformer layer, whose result is added to the stream. See docs/developing.md."""
 
     module: nn.Module
     firsts: Sequence[nn.Linear]  # These read the stream,

@@ -64,7 +64,7 @@ def find_heads(model: nn.Module, shape: tuple[int, ...]) -> list[str]:
         raise InputError(
             "The model must return one tensor of logits, of the shape (batch, classes). "
             "For a detector or a segmenter, set model.task. With other outputs, give it a dataset of tensors, "
-            "as docs/modules.md shows."
+            "as docs/python.md shows."
         )
     if logits not in channels.flows:
         raise InputError(f"The logits must come from a linear layer or a convolution, not {channels.why_lost(logits)}.")

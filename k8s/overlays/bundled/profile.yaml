@@ -1,4 +1,4 @@
-# For `slimgate run --on`. docs/profile.md lists all keys.
+# For `slimgate run --on`. docs/cluster.md lists all keys.
 image: registry.example.com/slimgate:0.1.0
 namespace: slimgate
 bucket: s3://slimgate

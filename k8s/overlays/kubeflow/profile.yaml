@@ -1,4 +1,4 @@
-# For `slimgate run --on`. docs/profile.md lists all keys.
+# For `slimgate run --on`. docs/cluster.md lists all keys.
 image: registry.example.com/slimgate:0.1.0
 namespace: kubeflow
 kubeflow: http://127.0.0.1:8888  # kubectl port-forward service/ml-pipeline 8888
