@@ -59,7 +59,7 @@ def _plot_frontier(lines: list[Cells]) -> None:
             name = line["file"].removeprefix(tool).removeprefix(",").replace(" at ", "target ").strip()
             axes.annotate(name, point, xytext=(8, -3), textcoords="offset points", fontsize=9)
     axes.set(xlabel="speed-up over F32, decoding on one thread", ylabel="KL from the teacher (lower is better)")
-    axes.margins(0.15, 0.1)
+    axes.margins(0.2, 0.1)
     axes.grid(alpha=0.3)
     axes.legend(loc="upper left")
     axes.set_title("SmolLM2-135M on llama.cpp", fontsize=11)

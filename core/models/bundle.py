@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import nn
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_file, hash_parts, hash_tensors
 from slimgate.core.base.imports import is_lent, lend
-from slimgate.core.base.process_memory import release_freed
+from slimgate.core.base.process_memory import page_out, release_freed
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
@@ -363,6 +364,8 @@ def _map_weights(model: nn.Module, path: Path) -> None:
             raise ValueError(f"{name} does not fit")
         own[name].data = stored
         left.discard(own[name])
+        # A cache may keep one layer after the model has gone, and with it every page of the file that was read.
+        weakref.finalize(model, page_out, stored.data_ptr(), stored.nbytes).atexit = False
     if left:
         raise ValueError("weights are missing")
 

@@ -23,7 +23,8 @@ def test_the_page_shows_the_stored_figures():
 def test_a_row_replaces_its_own_lines_in_place():
     title = "Hitting the target"
     for target in ("1.5x", "2x", "3x"):
-        results.record(f"targets/{target}", ((title, {"target": target, "seed": seed}) for seed in range(3)))
+        lines = ((title, {"target": target, "seed": seed, "reported": "2.0×"}) for seed in range(3))
+        results.record(f"targets/{target}", lines)
     before, text = page.read_lines(title), page.PAGE.read_text(encoding="utf-8")
     results.record("targets/2x", iter([(title, {"target": "2×", "reported": "a|b"})]))
     after = page.read_lines(title)

@@ -1,5 +1,6 @@
 """Language models that are large, that must load elsewhere, that learn from chats, or that have their own limit."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -93,6 +94,17 @@ def test_a_large_model_stays_in_bf16_and_computes_in_fp32(kind, all_are_large, t
     assert same_weights(opened.model, student.model)
     assert opened.model.head.weight is opened.model.embedding.weight
     torch.testing.assert_close(opened.model(*inputs), student.model(*inputs))
+
+
+def test_the_mapped_weights_of_a_model_that_has_gone_are_paged_out(all_are_large, tmp_path, monkeypatch):
+    monkeypatch.setattr("slimgate.core.models.bundle.page_out", page_out := Mock())
+    text_teacher(tmp_path / "model", "llama").save(tmp_path / "bundle")
+    model = Bundle.open(tmp_path / "bundle", mapped=True).model
+    head, size = model.head, sum(x.nbytes for x in model.parameters())
+    assert not page_out.called
+    del model
+    gc.collect()
+    assert sum(call.args[1] for call in page_out.call_args_list) == size > head.weight.nbytes
 
 
 def test_a_model_that_needs_no_pruning_is_rounded_once(compress, tmp_path, monkeypatch):
