@@ -199,7 +199,6 @@ class Workload(Section):
 class QuantizeConfig(Section):
     samples: Count = "auto"
     kl_per_doubling: PositiveFloat = 0.1
-    steps: NonNegativeInt | Auto = "auto"
 
 
 class ProfileConfig(Section):

@@ -9,6 +9,7 @@ from slimgate.core.base.progress import track
 from slimgate.core.data.batch import Inputs
 from slimgate.core.models.blocks import Block, Walk
 from slimgate.core.models.bundle import Bundle
+from slimgate.core.precision.coordinate_descent import descend
 from slimgate.core.precision.rounding import GPTQ, round_by_token
 from slimgate.core.runtimes.grids import Format, Grid, in_parts
 from slimgate.core.runtimes.quantize import PrecisionPlan, formats_of, vocabulary_grids
@@ -48,6 +49,7 @@ class LayerInputs:
     trust: torch.Tensor
     smoothing: torch.Tensor | None
     importance: torch.Tensor
+    hessian: torch.Tensor
     gptq: GPTQ
     # For a refit: the Cholesky factor of its equations, and what takes weights to what they should add, so that they
     # give what they gave on exact inputs.
@@ -72,7 +74,7 @@ class LayerInputs:
             solver = torch.linalg.cholesky(gram + (_RIDGE * (power + power.mean()) / 2 + 1e-12).diag())
             drift = torch.cholesky_solve((rows.T @ (trust * (wanted - given))).double(), solver).T.float()
         gram.diagonal().add_(damping * power.mean() + 1e-12)
-        return cls(rows, trust, smoothing, power.float(), GPTQ(gram), solver, drift)
+        return cls(rows, trust, smoothing, power.float(), gram.float(), GPTQ(gram), solver, drift)
 
     def round(self, weight: torch.Tensor, form: Format, shortfall: torch.Tensor | None = None) -> Grid:
         """`shortfall` is what the layer should add to its outputs besides."""
@@ -95,7 +97,9 @@ class LayerInputs:
         steps, zeros = (grid.widened(x).expand_as(weight).T.float().contiguous() for x in (grid.steps, grid.zeros))
         least, most = (lowest - zeros) * kept.T, (highest - zeros) * kept.T
         rounded = self.gptq(weight.T, lambda x, n: form.snap(x / steps[n]).clamp_(least[n], most[n]).mul_(steps[n]))
-        return replace(grid, codes=(rounded / steps + zeros).round().T.to(torch.uint8).contiguous())
+        grid = replace(grid, codes=(rounded / steps + zeros).round().T.to(torch.uint8).contiguous())
+        # In 8 bits there is too little error left to pay for the time.
+        return grid if form.bits == 8 else descend(grid, weight, kept, self.hessian, form)
 
 
 def _trust(rows: torch.Tensor) -> torch.Tensor:

@@ -38,10 +38,11 @@ def choose_formats(
     """
     latencies: dict[str, float] = {}
     for name, form in plan.block_formats.items():
-        if form.block > BLOCK and (needed == math.inf or min(latencies.values()) <= 1 / needed):
+        enough = [plan.block_formats[x] for x, latency in latencies.items() if latency <= 1 / needed]
+        if form.block > BLOCK and (enough or needed == math.inf):
             continue  # Larger blocks are only for a target that the usual ones miss.
         # A less exact format of as many bits, as Q4_0 is beside IQ4_NL, may seem faster by the timing's noise alone.
-        if any(plan.block_formats[x].bits == form.bits and latency <= 1 / needed for x, latency in latencies.items()):
+        if any(other.bits == form.bits for other in enough):
             continue
         latency = 1 / speedup_of(plan.with_formats(dict.fromkeys(sizes, name)))
         if not latencies or is_gain(min(latencies.values()) / latency):

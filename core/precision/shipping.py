@@ -1,6 +1,6 @@
 """Export a model in the precision that was chosen, with its weights rounded on real inputs."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 import torch
@@ -28,25 +28,15 @@ from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.smooth_quant import channel_scales, layers_to_smooth, with_smoothed_inputs
 from slimgate.core.structure.layers import Rebuilt, is_grouped, weighted_layers
 
-# Improves a language model's grids. It may change the weights that are not rounded, too.
-Refinement = Callable[[Bundle, dict[str, Grid], Feed, QuantizeConfig], tuple[Bundle, dict[str, Grid]]]
 
-
-def ship(
-    bundle: Bundle,
-    plan: PrecisionPlan,
-    feed: Feed,
-    config: QuantizeConfig,
-    exporter: Exporter = DRAFT,
-    refine: Refinement | None = None,
-) -> Bundle:
+def ship(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig, exporter: Exporter = DRAFT) -> Bundle:
     """The bundle with the file that is to be served."""
     if isinstance(bundle.model, Rebuilt):
         if not bundle.is_whole:  # The teacher's graphs were checked when it was loaded.
             check_parity(export_onnx(bundle), bundle.example(2, ragged=True))
         return write_graphs(bundle, plan, fit_parts(bundle, plan, feed, config))
     if plan.packs or plan.runtime == LLAMA_CPP:
-        return _ship_language_model(bundle, plan, feed, config, exporter, refine)
+        return _ship_language_model(bundle, plan, feed, config, exporter)
     source, calibration = bundle, []
     if plan.name == "int8":
         calibration = calibration_inputs(feed, config)
@@ -58,26 +48,17 @@ def ship(
 
 
 def _ship_language_model(
-    bundle: Bundle,
-    plan: PrecisionPlan,
-    feed: Feed,
-    config: QuantizeConfig,
-    exporter: Exporter,
-    refine: Refinement | None,
+    bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig, exporter: Exporter
 ) -> Bundle:
-    source, grids, inputs = bundle, {}, bundle.example(3, ragged=True)
+    grids, inputs = {}, bundle.example(3, ragged=True)
     if plan.packs:  # In w8, the nearest values are as good as any.
         grids = nearest_grids(bundle, plan) if plan.name == "w8" else _grids(bundle, plan, feed, config)
-    if refine:  # This is the model that ships, so no later stage asks for its grids.
-        _grids.cache_clear()
-    if refine and plan.name == "w4":
-        source, grids = refine(bundle, grids, feed, config)
 
     if plan.runtime == LLAMA_CPP:
         if not bundle.is_whole:  # The teacher's file was checked when it was loaded.
             check_parity(write_gguf(bundle, "fp32", {}), inputs)
-        return replace(write_gguf(source, plan.name, grids), model=bundle.model)
-    check_parity(exported := export_onnx(source, plan.tuning, exporter), inputs)
+        return replace(write_gguf(bundle, plan.name, grids), model=bundle.model)
+    check_parity(exported := export_onnx(bundle, plan.tuning, exporter), inputs)
     return replace(packed(exported, plan, grids), model=bundle.model)
 
 
@@ -90,6 +71,11 @@ def _rounding_key(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: Quant
 def _grids(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> dict[str, Grid]:
     samples = count_rounding_samples(bundle, plan, feed, config)
     return round_blockwise(bundle, plan, feed.batch("calibration", 0, samples).inputs)
+
+
+def forget_rounding() -> None:
+    """Frees the grids that were kept for a second export of the same model."""
+    _grids.cache_clear()
 
 
 def count_rounding_samples(bundle: Bundle, plan: PrecisionPlan, feed: Feed, config: QuantizeConfig) -> int:

@@ -33,7 +33,7 @@ from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.memory_needs import check_training_memory
 from slimgate.core.models.source import TeacherSource, locate_teacher
 from slimgate.core.models.task import check_task, task_of
-from slimgate.core.precision.shipping import ship
+from slimgate.core.precision.shipping import forget_rounding, ship
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.pruning.planner import NEGLIGIBLE
 from slimgate.core.reference.check import compare_with_library
@@ -44,7 +44,6 @@ from slimgate.core.structure.layers import has_batchnorm
 from slimgate.core.toolbox.checks import check_files
 from slimgate.core.toolbox.patch_recovery import recover
 from slimgate.core.training import distill, supervised
-from slimgate.core.training.scales import distil_scales
 from slimgate.core.training.sharded import ShardedDistillation, is_sharded
 
 _REASONS_SHOWN = 5
@@ -217,7 +216,8 @@ def export_onnx(
     stock: bool = False,
 ) -> tuple[Bundle, Journal]:
     feed = Feed(data, teacher)
-    shipped = ship(model, precision, feed, config, exporter, distil_scales)
+    shipped = ship(model, precision, feed, config, exporter)
+    forget_rounding()
     spec = shipped.spec.model_copy(update={"stock": stock, "device": device})
     shipped = replace(shipped, spec=spec, seen=seen_in([data.train, data.holdout], bytes.fromhex(data.seen_before)))
     # In fp32, the parity check has shown that the file gives what the model does.

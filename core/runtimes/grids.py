@@ -56,6 +56,10 @@ class Format:
         """Rounds to the nearest level, whatever the range. The given tensor is used up."""
         return in_steps.round_()
 
+    def storable(self, steps: torch.Tensor) -> torch.Tensor:
+        """Gives the steps as the file will hold them."""
+        return steps
+
     def nearest(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Grid:
         """With the `importance` of each input, a block's largest weights may be clipped for the sake of its others."""
         blocks = weight[:, None] if self.row_levels else in_blocks(weight, self.block)

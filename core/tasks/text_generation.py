@@ -70,7 +70,6 @@ class TextGeneration(Choice):
         *LANGUAGE_MODEL_KEYS,
         "data.report_windows",
         "data.only_similar_text",
-        "quantize.steps",
         "workload.phase",
         "workload.logits",
         "target.max_perplexity_rise",

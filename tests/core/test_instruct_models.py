@@ -1,4 +1,4 @@
-"""What a language model is trained and judged on beside running text, and the distillation of its scales."""
+"""What a language model is trained and judged on beside running text."""
 
 import copy
 
@@ -9,7 +9,7 @@ import transformers
 from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.batch import Batch
-from slimgate.core.measure.evaluation import Judge, evaluate
+from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.recall import Recall
 from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.models.teacher_chats import REPORTED_PROMPTS, training_chats, write_chats
@@ -17,7 +17,6 @@ from slimgate.core.precision.shipping import ship
 from slimgate.core.run import stages
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from slimgate.core.training.scales import distil_scales
 from tests.chat_models import LENGTH, chat_teacher
 from tests.support import make_data, make_feed, same_weights
 from tests.tasks import write_jsonl
@@ -91,11 +90,8 @@ def test_recall_counts_rare_tokens_that_return_after_another_token(tmp_path):
     assert (recall.mean("student"), recall.mean("teacher")) == pytest.approx(((1 + 1 / 20) / 2, 1.0))
 
 
-def test_distilled_scales_bring_the_file_nearer_and_leave_the_model_alone(tmp_path):
+def test_rounding_leaves_the_model_alone(tmp_path):
     teacher = text_teacher(tmp_path / "model", "llama")
     before, feed = copy.deepcopy(teacher.model), make_feed(teacher, write_prose(tmp_path / "a.txt"))
-    plan, config = PrecisionPlan(name="w4"), QuantizeConfig(samples=16, steps=40)
-    files = ship(teacher, plan, feed, config), ship(teacher, plan, feed, config, refine=distil_scales)
-    rounded, distilled = (Judge(teacher, feed).score_file(file, "onnxruntime", "cpu").kl for file in files)
-    assert distilled < 0.9 * rounded
-    assert same_weights(teacher.model, before) and files[1].model is teacher.model
+    shipped = ship(teacher, PrecisionPlan(name="w4"), feed, QuantizeConfig(samples=16))
+    assert same_weights(teacher.model, before) and shipped.model is teacher.model

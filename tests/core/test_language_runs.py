@@ -112,7 +112,7 @@ def test_a_model_that_needs_no_pruning_is_rounded_once(compress, tmp_path, monke
     monkeypatch.setattr("slimgate.core.precision.selection._surely_reaches", lambda *_: True)
     monkeypatch.setattr(shipping, "round_blockwise", rounding := Mock(wraps=shipping.round_blockwise))
     save_text_model(tmp_path / "model", "llama", **DECODERS["llama"])
-    settings = {"workload.phase": "decode", "quantize.samples": 8, "quantize.steps": 0}
+    settings = {"workload.phase": "decode", "quantize.samples": 8}
     report = compress(settings, "w4", speedup=1.01).report
     assert (report.precision, rounding.call_count) == ("w4", 1)
 

@@ -180,7 +180,7 @@ def test_a_run_prunes_rounds_and_ships_the_file_that_stock_llama_cpp_chats_with(
         monkeypatch.setattr(f"slimgate.core.{module}.time_against", by_bytes)
     save_chat_model(tmp_path / "model", "qwen3")
     settings = {"workload.runtime": RUNTIME, "workload.phase": "decode", "workload.sequence_length": LENGTH}
-    settings |= {"search.steps": 2, "finetune.steps": 2, "quantize.steps": 2, "profile.plans": 4, "effort": 0.1}
+    settings |= {"search.steps": 2, "finetune.steps": 2, "profile.plans": 4, "effort": 0.1}
     data, out = write_prose(tmp_path / "a.txt"), tmp_path / "out"
     result = core.compress(
         tmp_path / "model", data, speedup=8, out=out, settings=settings | {"quantize.kl_per_doubling": 100}

@@ -32,6 +32,10 @@ class GgufFormat(Format):
         halves = in_steps.add_(128).mul_(2).clamp_(0, len(_NEAREST_UNEVEN) - 1).long()
         return _NEAREST_UNEVEN.to(in_steps.device).take(halves)
 
+    def storable(self, steps: torch.Tensor) -> torch.Tensor:
+        steps = steps.half().float()
+        return steps.masked_fill_(steps == 0, _LEAST_STEP)
+
     def nearest(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Grid:
         """Rounds to the nearest values. These formats have no zero of their own.
 
@@ -39,9 +43,9 @@ class GgufFormat(Format):
         """
         blocks = in_blocks(weight, BLOCK)
         peaks = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))
-        steps = _storable(peaks / self.lowest)
+        steps = self.storable(peaks / self.lowest)
         if importance is not None and self.bits < 8:
-            tried = [_storable(shrink * peaks / end) for end in (self.lowest, self.highest) for shrink in _SHRINKS]
+            tried = [self.storable(shrink * peaks / end) for end in (self.lowest, self.highest) for shrink in _SHRINKS]
             steps = self.best_steps(blocks, tried, _ZERO, importance)
         codes = self.codes_of(blocks, steps, _ZERO).flatten(1).to(torch.uint8)
         zeros = torch.full(steps.shape[:2], _ZERO, dtype=torch.uint8, device=weight.device)
@@ -59,11 +63,6 @@ FORMATS = {
         GgufFormat(4, name="Q4_0", lowest=-8, highest=7),
     )
 }
-
-
-def _storable(steps: torch.Tensor) -> torch.Tensor:
-    steps = steps.half().float()
-    return steps.masked_fill_(steps == 0, _LEAST_STEP)
 
 
 def as_bytes(grid: Grid) -> np.ndarray:
