@@ -10,10 +10,10 @@ from benchmarks.page import Cells, Lines, percent
 from slimgate.core.base.clock import Clock
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig
 from slimgate.core.config.recipe import ImportanceConfig, PruningConfig
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.pruning.search import lagrangian_train

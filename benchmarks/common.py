@@ -9,10 +9,10 @@ import torch
 
 from benchmarks.page import percent
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.feeding.feed import Feed, open_reader
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.measure.latency_profile import LatencyProfile, profile_latency
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed, open_reader
 from slimgate.core.run import stages
 from slimgate.core.runtimes.export import checked_in
 from slimgate.core.runtimes.quantize import PrecisionPlan

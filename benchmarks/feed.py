@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.common import Setting
 from benchmarks.page import Lines
-from slimgate.core.models.feed import Feed
+from slimgate.core.feeding.feed import Feed
 
 FEED = "The feed"
 LEAST_GAIN = 1.7  # Of two workers over one.

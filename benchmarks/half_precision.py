@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.common import Setting
 from benchmarks.page import Lines
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.measure.timer import export_for_timing
-from slimgate.core.models.feed import open_reader
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.onnx_runtime import open_session, with_blank_cache
 from slimgate.core.runtimes.quantize import PrecisionPlan

@@ -7,11 +7,12 @@ from benchmarks.page import Lines
 from benchmarks.plain_distillation import distil_for
 from benchmarks.results import TRANSFORMERS, to_match
 from slimgate.core.config.recipe import ImportanceConfig, ProbeConfig, PruningConfig
+from slimgate.core.feeding.effort import count_work
 from slimgate.core.measure.latency_profile import CostModel, Prober
 from slimgate.core.measure.timer import time_against
-from slimgate.core.models.effort import count_work
 from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.shipping import ship
+from slimgate.core.precision.survey import survey_precisions
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.solver import tighten
 from slimgate.core.runtimes.export import export_baseline
@@ -24,7 +25,10 @@ def prune_by_magnitude(run: str, data: Path) -> Lines:
     """Every layer loses the same share of its heads and MLP units. Finding that share is not charged."""
     (ours, allowed, remark), setting = to_match(TRANSFORMERS, run, "training"), Setting(data, run)
     teacher, feed, recipe, workload = setting.teacher, setting.feed, setting.recipe, setting.recipe.workload
-    precision = choose_precision(teacher, feed.data, recipe.precision, recipe.target, workload, recipe.quantize, False)
+    frontier = survey_precisions(teacher, feed.data, recipe.precision, workload, recipe.quantize, static=False)
+    precision = choose_precision(
+        teacher, feed.data, recipe.precision, recipe.target, workload, recipe.quantize, frontier
+    )
     limits = Limits(teacher.structure, PruningConfig(kinds=["heads", "mlp"]))
     sizes = score_units(teacher, feed, ImportanceConfig(method="magnitude"))
     ranks = {site.name: (sizes[site.name].argsort().argsort() + 0.5) / site.size for site in limits.sites}

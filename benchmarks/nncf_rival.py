@@ -16,7 +16,7 @@ from benchmarks.independent import Call, compare_calls
 from benchmarks.page import Cells, Lines
 from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.data.batch import IDS, IMAGES, MASK, TYPES, Inputs
-from slimgate.core.models.feed import open_reader
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.serving.open_vino import library, shared_core
 
 TITLE = "OpenVINO"

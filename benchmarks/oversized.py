@@ -18,9 +18,9 @@ from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.batch import IMAGES, Inputs
 from slimgate.core.data.sources import index_for_scoring
-from slimgate.core.models.feed import open_reader
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.task import task_of
+from slimgate.core.tasks.plugin import TeacherOptions
 from slimgate.core.training.whitening import whiten
 
 _TITLE = "Oversized inputs"
@@ -76,8 +76,9 @@ def measure_inputs(data: Path) -> Lines:
 def _read(model: str, path: Path) -> tuple[int, float]:
     """From the file to its first batch. The peak is counted from the moment that the teacher is loaded."""
     recipe = make_recipe({}, {"model.id": model, "data.path": str(path), "target.speedup": 2})
-    task = task_of((source := locate_teacher(recipe.model)).architecture)
-    teacher, _ = task.load_teacher(source, [], None, True, False, 0)
+    source = locate_teacher(recipe.model)
+    task = source.architecture.plugin()
+    teacher, _ = task.load_teacher(source, TeacherOptions())
     Path("/proc/self/clear_refs").write_text("5")
     before, start = _peak(), time.perf_counter()
     (reader := open_reader(index_for_scoring(recipe.data, task), teacher.spec, torch.device("cpu"))).check()

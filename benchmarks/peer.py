@@ -11,11 +11,11 @@ from benchmarks.page import Lines, number
 from benchmarks.plain_distillation import distil
 from benchmarks.results import IMAGENET, RESNETS, to_match
 from slimgate.core.config.loops import LoopConfig
+from slimgate.core.feeding.effort import Effort
+from slimgate.core.feeding.inference import autocast, recalibrate_batchnorm
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.timer import export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.inference import autocast, recalibrate_batchnorm
 from slimgate.core.precision.shipping import ship
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan

@@ -21,10 +21,10 @@ from benchmarks.independent import Call, compare_calls
 from benchmarks.page import Lines
 from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.base.progress import quiet
+from slimgate.core.feeding.feed import Feed, open_reader
+from slimgate.core.feeding.inference import autocast
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import autocast
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.reports.output import read_report
 from slimgate.core.runtimes.export import export_baseline

@@ -8,8 +8,8 @@ import torch
 from benchmarks.common import Setting
 from slimgate.core.config.loops import LoopConfig
 from slimgate.core.data.batch import Batch
+from slimgate.core.feeding.inference import folded_copy, freeze_vocabulary, predict
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.inference import folded_copy, freeze_vocabulary, predict
 from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.losses import logit_losses
 from slimgate.core.training.schedule import weight_groups

@@ -15,10 +15,10 @@ from benchmarks.whole_runs import new_folder
 from slimgate.core.base.process_memory import peak_bytes, release_freed, reset_peak
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.task import task_of
 from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.serving.requests import BadRequest
+from slimgate.core.tasks.plugin import TeacherOptions
 
 _TITLE = "Large requests"
 _WORDS = ["the", "film", "was", "fine"]
@@ -51,7 +51,7 @@ def _save_bundle(model: str, folder: Path) -> None:
         config = ModelConfig(id=str(_save_bert(model, folder.with_suffix(".teacher"))))
     source = locate_teacher(config)
     size = 224 if model == _IMAGES else 128
-    teacher, _ = task_of(source.architecture).load_teacher(source, [], size, True, False, 0)
+    teacher, _ = source.architecture.plugin().load_teacher(source, TeacherOptions(size=size))
     export_onnx(teacher).save(folder)
 
 

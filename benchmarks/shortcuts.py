@@ -5,8 +5,8 @@ from pathlib import Path
 from benchmarks.common import RUNS, Setting
 from benchmarks.independent import compare
 from benchmarks.page import Lines
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.precision.shipping import ship
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan

@@ -12,10 +12,10 @@ from benchmarks.results import TASKS, to_match
 from benchmarks.whole_runs import new_folder, run_slimgate
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.sources import index_for_scoring
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.runtimes.export import export_baseline, export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan, convert

@@ -11,6 +11,7 @@ from benchmarks.common import Setting
 from benchmarks.page import Cells, Lines
 from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, SparsityConfig, ThroughputConfig
+from slimgate.core.config.recipe import FormConfig
 from slimgate.core.measure.benchmark import describe_zeros
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import make_probe
@@ -18,6 +19,7 @@ from slimgate.core.measure.throughput import sweep_batch_sizes
 from slimgate.core.measure.timer import time_against
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.precision.shipping import ship
+from slimgate.core.pruning.planner import UNTIMED
 from slimgate.core.run import cut_stages, option_stages, stages
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -40,8 +42,10 @@ class _Study:
         recipe, self._judge = setting.recipe, Judge(setting.teacher, setting.feed)
         self.steps, start = str(steps), time.perf_counter()
         aimed = (self.data, setting.profile, recipe.target)
-        gated = cut_stages.build_gated_student(self.teacher, *aimed, recipe.importance)
-        gated, _ = cut_stages.lagrangian_train(gated, *aimed, recipe.search, recipe.probes)
+        gated = cut_stages.build_gated_student(
+            self.teacher, *aimed, recipe.importance, FormConfig(kinds=[]), UNTIMED, recipe.refit
+        )
+        gated, _ = cut_stages.lagrangian_train(gated, *aimed, recipe.search, recipe.probes, self.teacher)
         self.cut, _ = cut_stages.export_pruned(self.teacher, gated, *aimed, recipe.probes, recipe.refit)
         self.cut_seconds = time.perf_counter() - start
         self.default, self.seconds = _timed(self.finetuner(), self.cut, steps)

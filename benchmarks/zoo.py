@@ -15,15 +15,16 @@ from slimgate.core import InputError, load
 from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.recipe import ModelConfig, PruningConfig
 from slimgate.core.data.batch import IMAGES
+from slimgate.core.feeding.effort import count_macs, count_work
+from slimgate.core.feeding.inference import recalibrate_batchnorm
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import count_macs, count_work
-from slimgate.core.models.inference import recalibrate_batchnorm
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.models.source import locate_teacher
 from slimgate.core.pruning.checks import check_supported, surgery_error
 from slimgate.core.runtimes.export import export_onnx, exporter_of
 from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.structure.limits import Limits
+from slimgate.core.tasks.plugin import TeacherOptions
 
 _OF_TORCHVISION = (
     *("alexnet", "convnext_tiny", "densenet121", "efficientnet_b0", "efficientnet_v2_s", "googlenet", "inception_v3"),
@@ -64,7 +65,7 @@ def _prune(name: str, folder: Path) -> tuple[Cells, float | None]:
     warnings.simplefilter("ignore")
     try:
         source = locate_teacher(ModelConfig(id=name, pretrained=False))
-        teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], None, True, False, 0)
+        teacher, _ = TASKS[source.architecture.task].load_teacher(source, TeacherOptions())
         _randomise(teacher)
         teacher = check_supported(teacher)
     except InputError as error:

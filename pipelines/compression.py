@@ -44,10 +44,10 @@ def _add_stages(recipe: Recipe, stages: list[Stage], looks_at_champion: bool) ->
         if stage.ends_at_deadline and recipe.time_budget:
             keys[TIME_BUDGET] = recipe.time_budget
         # One step at a time, which keeps other work off the machine while a model is timed.
-        stage.keep(STEPS[stage.name](**stage.arguments(recipe, made), **keys, after=previous), made)
+        stage.keep(STEPS[stage.name](**stage.takes(recipe, made), **keys, after=previous), made)
         previous = stage.name
         if stage.name == PREPARATIONS[-1]:
             given = (recipe, source, made.teacher, made.untaught, data, reporting, code, hardware, looks_at_champion)
-            outputs = check_champion(*given, getattr(made, "sets", None), after=previous)
+            outputs = check_champion(*given, made.sets, after=previous)
             (made.outset, made.known, made.data, made.reporting), previous = outputs, "check_champion"
     return made, code, previous

@@ -1,4 +1,4 @@
-"""One ZenML step for each row of `core/run/table.py`, with its function's name, parameters and types.
+"""One ZenML step for each stage of `core/run/table.py`, with its function's name, parameters and types.
 
 ZenML's cache key covers a step's inputs and its own source, but not the code that it calls, the machine or the user's
 files. So steps also take `code`, `hardware`, `files` and `time_budget`, without reading them.
@@ -52,7 +52,7 @@ def fingerprint(
         return source, data, reporting, Code.here(source.code_sha256), identify_hardware()
 
 
-def declare(function: Any, signature: Signature) -> Any:
+def _declare(function: Any, signature: Signature) -> Any:
     """ZenML reads a signature, and pydantic the annotations."""
     function.__signature__ = signature
     function.__annotations__ = {name: x.annotation for name, x in signature.parameters.items()}
@@ -105,7 +105,7 @@ def _step_of(stage: Stage) -> BaseStep:
         x: _FLAG for kind, x in zip(get_args(own.return_annotation), stage.artifacts, strict=False) if kind is bool
     }
     cache = None if stage.cached else False
-    return step(enable_cache=cache, output_materializers=flags or None)(declare(entrypoint, _signature_of(stage)))
+    return step(enable_cache=cache, output_materializers=flags or None)(_declare(entrypoint, _signature_of(stage)))
 
 
 STEPS = {stage.name: _step_of(stage) for stage in STAGES}

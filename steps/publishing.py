@@ -1,6 +1,5 @@
 """The last two steps, which are never cached: MLflow may have changed since."""
 
-import inspect
 from typing import Annotated, Any
 
 from mlflow import MlflowClient
@@ -32,7 +31,6 @@ from slimgate.steps.boundary import step_boundary
 from slimgate.steps.champion import Outset
 from slimgate.steps.checkpoints import remove_checkpoints
 from slimgate.steps.code import Code
-from slimgate.steps.compression import declare
 from slimgate.steps.context import run_identity, step_outcomes
 from slimgate.steps.skipping import Skipped
 from slimgate.steps.tracking import runs, tags
@@ -44,20 +42,7 @@ _CURVE_NAMES = {TEACHER: "train_teacher", CUT: "pruned", "fine-tune": "finetune"
 _OptionalJournal = Journal | Skipped | None
 
 
-def _taking_every_journal(function: Any) -> Any:
-    """ZenML takes no `**`, so each stage of the table that is not named already gets a parameter."""
-    signature = inspect.signature(function)
-    *named, later = signature.parameters.values()
-    names = [x.artifacts[-1] for x in STAGES if x.journal and x.artifacts[-1] not in signature.parameters]
-    named += [
-        inspect.Parameter(name, later.POSITIONAL_OR_KEYWORD, default=None, annotation=_OptionalJournal)
-        for name in names
-    ]
-    return declare(function, signature.replace(parameters=named))
-
-
 @step(enable_cache=False)
-@_taking_every_journal
 def publish(
     recipe: Recipe,
     shipped: Bundle | Skipped,
@@ -82,10 +67,9 @@ def publish(
     throughput: Throughput | Skipped | None = None,
     pick: Pick | Skipped | None = None,
     outset: Outset | None = None,
-    **later: _OptionalJournal,
 ) -> Annotated[Report, "report"]:
     """Logs into a new MLflow run or, if the caller has opened one and will end it, into that."""
-    given: dict[str, Any] = {name: None if isinstance(x, Skipped) else x for name, x in (locals() | later).items()}
+    given: dict[str, Any] = {name: None if isinstance(x, Skipped) else x for name, x in locals().items()}
     heading("Publishing to MLflow")
     stages = {stage.journal: x for stage in STAGES if stage.journal and (x := given.get(stage.artifacts[-1]))}
     if outset and outset.kept:

@@ -5,7 +5,7 @@ import json
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from slimgate.core.models.teacher_chats import REPORTED_PROMPTS
+from slimgate.core.feeding.teacher_chats import REPORTED_PROMPTS
 from tests.support import load_model
 from tests.texts import DECODERS, WORDS, save_text_model
 

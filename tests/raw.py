@@ -9,9 +9,9 @@ import transformers
 from PIL import Image
 
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import open_reader
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.tuning import Tuning
 from tests import sequences

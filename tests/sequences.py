@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from slimgate.core.config.recipe import ModelConfig
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.task import task_of
+from slimgate.core.tasks.plugin import TeacherOptions
 from tests.texts import WORDS
 
 RATE, WINDOW_SECONDS = 16_000, 3
@@ -138,7 +138,7 @@ def _ctc(folder, kind, args):
 
 def load_teacher(folder, **config):
     source = locate_teacher(ModelConfig(id=str(folder), **config))
-    return task_of(source.architecture).load_teacher(source, [], None, False, "auto", 0)[0]
+    return source.architecture.plugin().load_teacher(source, TeacherOptions(keep_all_classes=False, train="auto"))[0]
 
 
 def sentences(count, seed=0):

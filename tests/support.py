@@ -7,18 +7,23 @@ from timm.layers.grn import GlobalResponseNorm
 from torch import nn
 
 from slimgate.core.base.plugins import TASKS
-from slimgate.core.config.recipe import Augmentation, DataConfig, ModelConfig, PruningConfig
+from slimgate.core.config.loops import RefitConfig
+from slimgate.core.config.recipe import Augmentation, DataConfig, FormConfig, ModelConfig, ProbeConfig, PruningConfig
 from slimgate.core.data import sources
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.feeding.effort import count_work
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.latency_profile import CostModel, LatencyProfile
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.effort import count_work
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.source import locate_teacher
+from slimgate.core.precision.selection import choose_precision
+from slimgate.core.precision.survey import survey_precisions
+from slimgate.core.run.cut_stages import build_gated_student
 from slimgate.core.run.table import STAGES
 from slimgate.core.structure.limits import Limits
+from slimgate.core.tasks.plugin import TeacherOptions
 
 IMAGE_TASK = TASKS["image-classification"]
 COLOURS = {"blue": (40, 40, 220), "green": (40, 200, 40), "red": (220, 40, 40)}
@@ -57,7 +62,7 @@ HUGGING_FACE = {
 
 def load_model(model_id, classes, *, keep_all=False, train="auto", image_size=None, **config):
     source = locate_teacher(ModelConfig(id=str(model_id), **config))
-    return TASKS[source.architecture.task].load_teacher(source, classes, image_size, keep_all, train, 0)
+    return TASKS[source.architecture.task].load_teacher(source, TeacherOptions(classes, image_size, keep_all, train))
 
 
 def make_teacher(kind="basic", **args):
@@ -125,6 +130,17 @@ def index_data(config, task="image-classification", labels=None):
 
 def replace_stage(monkeypatch, name, function):
     monkeypatch.setattr(next(stage for stage in STAGES if stage.name == name), "function", function)
+
+
+def survey_and_choose(teacher, data, wanted, target, workload, config):
+    frontier = survey_precisions(teacher, data, wanted, workload, config, static=False)
+    return choose_precision(teacher, data, wanted, target, workload, config, frontier)
+
+
+def gate_widths(teacher, data, profile, target, importance):
+    """Builds a gated student that keeps the teacher's form, and times nothing."""
+    untimed = ProbeConfig(enabled=False)
+    return build_gated_student(teacher, data, profile, target, importance, FormConfig(kinds=[]), untimed, RefitConfig())
 
 
 def make_data(folder, seed=0, device="cpu", task="image-classification"):

@@ -7,7 +7,7 @@ import torch
 
 from slimgate.core import compress
 from slimgate.core.config.settings import make_recipe
-from slimgate.core.models.feed import open_reader
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.run import stages
 from slimgate.core.run.recheck import evaluate_stored
 from tests.support import BRIEF

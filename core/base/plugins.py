@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.serving.tasks import BUILT_IN
 
 FAMILIES = "slimgate.families"
 LLAMA_CPP = "llama.cpp"  # The one runtime that reads a GGUF file.
@@ -28,28 +29,7 @@ class Plugins:
         raise InputError(f"{name} is not among the installed {self.group}: {', '.join(self.names())}.")
 
 
-TASKS = Plugins(
-    "slimgate.tasks",
-    {
-        "image-classification": "tasks.image_classification:ImageClassification",
-        "text-classification": "tasks.text_classification:TextClassification",
-        "text-generation": "tasks.text_generation:TextGeneration",
-        "text-embedding": "tasks.text_embedding:TextEmbedding",
-        "reranking": "tasks.reranking:Reranking",
-        "token-classification": "tasks.tagging:Tagging",
-        "question-answering": "tasks.answering:Answering",
-        "text-multi-label": "tasks.multi_label:TextMultiLabel",
-        "image-multi-label": "tasks.multi_label:ImageMultiLabel",
-        "text-regression": "tasks.regression:TextRegression",
-        "image-regression": "tasks.regression:ImageRegression",
-        "image-embedding": "tasks.image_embedding:ImageEmbedding",
-        "object-detection": "tasks.detection:ObjectDetection",
-        "semantic-segmentation": "tasks.segmentation:SemanticSegmentation",
-        "speech-recognition": "tasks.speech:SpeechRecognition",
-        "text-to-text": "tasks.text_to_text:TextToText",
-        MODULE: "tasks.any_module:AnyModule",
-    },
-)
+TASKS = Plugins("slimgate.tasks", {name: f"tasks.{task.plugin}" for name, task in BUILT_IN.items()})
 RUNTIMES = Plugins(
     "slimgate.runtimes",
     {

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -66,32 +66,6 @@ def validate(root: type[Root], values: Mapping[str, Any]) -> Root:
                 # A later branch of a union, which is mostly `auto`.
                 problems[key] = problems[key].replace(" (got ", f", or {details['ctx']['expected']} (got ", 1)
         raise InputError("; ".join(problems.values())) from None
-
-
-def idle_settings(recipe: Recipe, has_batchnorm: Callable[[], bool]) -> Iterator[str]:
-    """A sentence for each key that is set to no purpose. Such recipes have always run, so they are not refused."""
-    finetune, only_fp32 = recipe.finetune, recipe.precision == "fp32" or len(recipe.workload.precisions) == 1
-    borrowed = recipe.qat.enabled or recipe.masked.enabled
-    causes = {
-        "quantize.": only_fp32 and "in fp32",
-        "finetune.feature_loss": finetune.features == 0 and "while finetune.features is 0",
-        "finetune.batchnorm": finetune.batchnorm != "frozen" and not has_batchnorm() and "on a model with no BatchNorm",
-        "finetune.": finetune.steps == 0 and not (finetune.epochs or borrowed) and "while finetune.steps is 0",
-        "search.": recipe.search.steps == 0 and not recipe.search.epochs and "while search.steps is 0",
-        "promotion.search": recipe.promotion.mode == "off" and "while promotion.mode is off",
-        "refit.": recipe.refit.rounds == 0 and "while refit.rounds is 0",
-        "train_teacher.": recipe.train_teacher.enabled is False and "while train_teacher.enabled is false",
-        "importance.samples": recipe.importance.method == "magnitude" and "on the method magnitude",
-        **{
-            f"probes.{x}": not recipe.probes.enabled and "while probes.enabled is false"
-            for x in ("every", "pairs", "attempts")
-        },
-    }
-    for key in flatten(recipe.model_dump(exclude_defaults=True)):
-        if why := next(
-            (why for start, why in causes.items() if why and key.startswith(start) and key not in why), None
-        ):
-            yield f"{key} has no effect {why}."
 
 
 def recipe_keys(section: type[Section] = Recipe) -> list[str]:

@@ -74,18 +74,21 @@ class Inputs:
         return activation[mask] if mask is not None and activation.shape[:-1] == mask.shape else activation
 
     def predicting(self, activation: torch.Tensor) -> torch.Tensor:
-        """One row for each prediction: of a sample's class, or of each token that follows another."""
+        """Lists the predictions: one for each sample, or for each token that follows another."""
         if self.mask is None or activation.ndim == 2:
             # A lone logit z stands for two classes: its sigmoid is the softmax of (0, z).
             return functional.pad(activation, (1, 0)) if activation.shape[1] == 1 else activation
         return activation[functional.pad(self.mask[:, 1:], (0, 1)).to(activation.device)]
 
 
-class Row(NamedTuple):
-    """The truth of one input, for a metric that needs more than a class."""
+class Entry(NamedTuple):
+    """One input of a split with its right answer, for a metric that needs more than a class.
+
+    A sample may give several entries, such as the windows of a long text.
+    """
 
     number: int  # In the order of its split.
-    group: int  # The same for all rows of a sample.
+    group: int  # The same for all entries of a sample.
     sample: Sample
     detail: Any = None
 
@@ -95,7 +98,7 @@ class Batch:
     inputs: Inputs
     labels: torch.Tensor | None  # The output of each sample, or each next token.
     indices: list[int] = field(default_factory=list)  # Of a training batch's samples, in their split.
-    truth: list[Row] = field(default_factory=list)  # In place of labels.
+    truth: list[Entry] = field(default_factory=list)  # In place of labels.
 
     def __len__(self) -> int:
         return self.inputs.samples
@@ -216,13 +219,13 @@ class Reader(ABC):
 
     def answered(self, inputs: Inputs, indices: Sequence[int]) -> Batch:
         if self._output_of is None:
-            return Batch(inputs, None, truth=list(map(self.row, indices)))
+            return Batch(inputs, None, truth=list(map(self.entry, indices)))
         names = (self.split.samples[index].label for index in indices)
         outputs = [self._output_of[name] for name in names if name is not None]
         return Batch(inputs, torch.tensor(outputs, device=inputs.device) if outputs else None)
 
-    def row(self, index: int) -> Row:
-        return Row(index, index, self.split.samples[index])
+    def entry(self, index: int) -> Entry:
+        return Entry(index, index, self.split.samples[index])
 
 
 class Batches:

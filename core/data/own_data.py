@@ -19,7 +19,7 @@ from slimgate.core.base.imports import is_lent, resolve
 from slimgate.core.base.progress import track
 from slimgate.core.base.secrets import reveal
 from slimgate.core.config.recipe import DataConfig
-from slimgate.core.data.batch import Batch, Reader, Row
+from slimgate.core.data.batch import Batch, Entry, Reader
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.signature import Signature, Tensors, divide
 from slimgate.core.data.split_names import SPLIT_NAMES, group_by_split
@@ -73,7 +73,7 @@ def read_batch(split: Split, names: list[str], indices: Sequence[int], seeds: Se
             raise InputError(f"Cannot use {sample.name}: {error}.") from None
         _check_alike(sample, inputs, {name: Slot.of(x) for name, x in (samples or [inputs])[0].items()})
         samples.append(inputs)
-        truth.append(Row(index, index, sample, target))
+        truth.append(Entry(index, index, sample, target))
     return Batch(Tensors(default_collate(samples)), None, truth=truth)
 
 

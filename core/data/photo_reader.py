@@ -10,7 +10,7 @@ from PIL import Image
 
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.annotations.masks import read_mask
-from slimgate.core.data.batch import IMAGES, NO_TARGET, Batch, Inputs, Reader, Row
+from slimgate.core.data.batch import IMAGES, NO_TARGET, Batch, Entry, Inputs, Reader
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.decoding import open_image
 from slimgate.core.data.photo_rules import PhotoRules
@@ -23,14 +23,14 @@ _Region = tuple[int, int, int, int]  # The left, top, width and height of a part
 
 @dataclass(frozen=True)
 class Scored:
-    """What a row needs to be scored. Masks are read only then, so that a split's rows take next to no memory."""
+    """What an entry needs to be scored. Masks are read only then, so that a split's entries take next to no memory."""
 
     placement: Placement
     reader: "PhotoReader"
 
 
 class PhotoReader(Reader):
-    """A scored row's detail is a `Scored`. That of a training view is the output for each pixel, if there are masks."""
+    """A scored entry's detail is a `Scored`. In training it is the class of each pixel, if there are masks."""
 
     scored_together = 1  # The outputs of one take megabytes.
 
@@ -52,7 +52,7 @@ class PhotoReader(Reader):
     def read(self, indices: Sequence[int], draws: Sequence[np.random.Generator] | None = None) -> Batch:
         views = map(self._training_view, indices, draws) if draws else map(self._as_served, indices)
         canvases, details = zip(*views, strict=True)
-        truth = [self.row(index)._replace(detail=detail) for index, detail in zip(indices, details, strict=True)]
+        truth = [self.entry(index)._replace(detail=detail) for index, detail in zip(indices, details, strict=True)]
         return Batch(Inputs({IMAGES: torch.from_numpy(np.stack(canvases))}), None, truth=truth)
 
     def deliver(self, batch: Batch) -> Batch:
@@ -118,6 +118,6 @@ class PhotoReader(Reader):
         return left, top, min(1, left + across), min(1, top + down)
 
 
-def scored(row: Row) -> Scored:
-    assert isinstance(row.detail, Scored)
-    return row.detail
+def scored(entry: Entry) -> Scored:
+    assert isinstance(entry.detail, Scored)
+    return entry.detail

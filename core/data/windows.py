@@ -11,9 +11,9 @@ from cachetools import LRUCache, cached
 from torch.nn import functional
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.data.batch import Batch, Inputs, Row
+from slimgate.core.data.batch import Batch, Entry, Inputs
 from slimgate.core.data.dataset import Sample, Split
-from slimgate.core.data.row_readers import RowReader
+from slimgate.core.data.entry_readers import EntryReader
 from slimgate.core.data.tokens import TOKENIZER, Tokenization
 from slimgate.core.serving.windows import LONGEST_SAMPLE, Window, cut_context
 
@@ -22,7 +22,7 @@ IMPOSSIBLE = -1e4  # A logit, within the range of fp16.
 
 class Words(Inputs):
     def predicting(self, activation: torch.Tensor) -> torch.Tensor:
-        """A row for each token."""
+        """A entry for each token."""
         assert self.mask is not None
         return activation[self.mask.to(activation.device)]
 
@@ -32,7 +32,7 @@ class Question(Inputs):
     width: int
 
     def predicting(self, activation: torch.Tensor) -> torch.Tensor:
-        """A row for each window: the logits of `width` starts, and of as many ends."""
+        """A entry for each window: the logits of `width` starts, and of as many ends."""
         assert self.mask is not None
         logits = activation.unflatten(1, (2, -1)).masked_fill(~self.mask[:, None].to(activation.device), IMPOSSIBLE)
         return functional.pad(logits, (0, self.width - logits.shape[2]), value=IMPOSSIBLE).flatten(1)
@@ -41,8 +41,8 @@ class Question(Inputs):
 Cutter = Callable[[Any, Sequence[str], int], Iterator[Window]]
 
 
-class OverlapReader(RowReader):
-    """The detail of a row is that of its window."""
+class OverlapReader(EntryReader):
+    """The detail of an entry is that of its window."""
 
     def __init__(
         self, split: Split, device: torch.device, tokenization: Tokenization, cut: Cutter, kind: Callable[..., Inputs]
@@ -64,8 +64,8 @@ class OverlapReader(RowReader):
     def reads_pairs(self) -> bool:
         return self._cut is cut_context
 
-    def row(self, index: int) -> Row:
-        return super().row(index)._replace(detail=self._windows[index].detail)
+    def entry(self, index: int) -> Entry:
+        return super().entry(index)._replace(detail=self._windows[index].detail)
 
     def count_tokens(self, index: int) -> int:
         return self._lengths[index]

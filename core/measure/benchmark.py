@@ -14,10 +14,10 @@ from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.config.section import Count
+from slimgate.core.feeding.effort import Effort, count_macs, count_work
 from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import BUSY_ABOVE, Comparison, export_for_timing, time_against, timed_inputs
 from slimgate.core.models.bundle import WEIGHTS, Bundle
-from slimgate.core.models.effort import Effort, count_macs, count_work
 from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.runtimes.export import DRAFT, export_baseline, exporter_of
 from slimgate.core.runtimes.quantize import PrecisionPlan

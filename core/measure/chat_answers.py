@@ -4,13 +4,13 @@ import torch
 
 from slimgate.core.base.progress import track
 from slimgate.core.data.tokens import Tokenization
+from slimgate.core.feeding.teacher_chats import REPORTED_PROMPTS, Chat, affordable, write_chats
 from slimgate.core.measure.written_texts import loops
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.scores import ChatScores
-from slimgate.core.models.task import Predictor
-from slimgate.core.models.teacher_chats import REPORTED_PROMPTS, Chat, affordable, write_chats
 from slimgate.core.reference.served_path import as_served, open_sessions
 from slimgate.core.serving.generation import Generator
+from slimgate.core.tasks.plugin import Predictor
 
 _LONGEST_CHAT = 192  # In tokens, with the question.
 

@@ -36,22 +36,22 @@ class Divergences:
     def __init__(self, spec: ModelSpec, reader: Reader) -> None:
         self._spec, self._task, self._reader = spec, spec.task, reader
         self._all: list[float] = []
-        self._of_batches: list[tuple[float, int]] = []  # Each with its number of rows.
+        self._of_batches: list[tuple[float, int]] = []  # Each with its number of predictions.
         self._largest: list[_Found] = []  # A heap.
 
     def add(self, indices: list[int], batch: Batch, student: torch.Tensor, teacher: torch.Tensor) -> None:
         if len(teacher):
             self._of_batches.append((float(self._task.divergence(student, teacher, 1.0)), len(teacher)))
-        counts = _rows_of_each(batch.inputs, len(teacher))
+        counts = _predictions_of_each(batch.inputs, len(teacher))
         for place, (ours, theirs) in enumerate(zip(student.split(counts), teacher.split(counts), strict=True)):
             if not len(theirs) or not ours.isfinite().all():  # The scoring itself refuses the second.
                 continue
             self._all.append(divergence := float(self._task.divergence(ours, theirs, 1.0)))
             if divergence > (self._largest[0].divergence if len(self._largest) == SHOWN else NOTICEABLE):
-                row = batch.truth[place] if batch.truth else None
-                wanted, given = (shortened(self._task.in_words(rows, row)) for rows in (theirs, ours))
+                entry = batch.truth[place] if batch.truth else None
+                wanted, given = (shortened(self._task.in_words(predictions, entry)) for predictions in (theirs, ours))
                 tokens = batch.inputs.tensors[IDS][place].tolist() if isinstance(self._reader, WindowReader) else []
-                pictures = [x for rows in (theirs, ours) if (x := self._task.as_picture(rows, row))]
+                pictures = [x for predictions in (theirs, ours) if (x := self._task.as_picture(predictions, entry))]
                 heapq.heappush(self._largest, _Found(divergence, indices[place], wanted, given, tokens, pictures))
                 if len(self._largest) > SHOWN:
                     heapq.heappop(self._largest)
@@ -87,9 +87,9 @@ class Divergences:
         return both.model_copy(update=details | {"pictures": found.pictures})
 
 
-def _rows_of_each(inputs: Inputs, rows: int) -> list[int]:
-    """A tagger and a language model have a row for each token. Those are counted by numbering the samples."""
-    if inputs.mask is None or rows == inputs.samples:
+def _predictions_of_each(inputs: Inputs, predictions: int) -> list[int]:
+    """A tagger and a language model have a prediction for each token. Those are counted by numbering the samples."""
+    if inputs.mask is None or predictions == inputs.samples:
         return [1] * inputs.samples
     numbers = torch.arange(inputs.samples)[:, None, None].expand(*inputs.mask.shape, 1)
     return inputs.predicting(numbers).flatten().bincount(minlength=inputs.samples).tolist()

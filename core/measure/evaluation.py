@@ -18,6 +18,8 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.data.hard_views import zoom_out
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.data.sequences import SequenceRules
+from slimgate.core.feeding.feed import Feed, open_reader
+from slimgate.core.feeding.inference import Logits, evaluating, folded_copy, held_out_logits, infer, predict
 from slimgate.core.measure.chat_answers import score_chats
 from slimgate.core.measure.disagreements import Divergences
 from slimgate.core.measure.recall import Recall
@@ -25,19 +27,17 @@ from slimgate.core.measure.reporting_sets import ReportingSets, labelled_for
 from slimgate.core.measure.varied_text import kept_on_varied_text
 from slimgate.core.measure.written_texts import held_out_part, score_texts
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
-from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import Logits, evaluating, folded_copy, held_out_logits, infer, predict
 from slimgate.core.models.scores import Evaluation, FurtherScore
-from slimgate.core.models.task import Predictor
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.structure.layers import is_language_model
+from slimgate.core.tasks.plugin import Predictor
 
 _CPU_BATCH = 4  # More leaves the cache, which is slower, and grows the memory that a session keeps.
 _UNLIKE_BATCHES = 6
 _HARD_VIEW_EVERY = 3  # Of the held-out batches.
 _SCALES = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.4)
-_Answers = Iterator[tuple[torch.Tensor, torch.Tensor, Any]]  # The student's rows, the teacher's and the truth.
+_Answers = Iterator[tuple[torch.Tensor, torch.Tensor, Any]]  # The student's predictions, the teacher's and the truth.
 
 
 def evaluate(
@@ -196,14 +196,14 @@ class Judge:
         expected = (logits for logits, _ in self._expected)
 
         def compare(inputs: Inputs, wanted: torch.Tensor) -> torch.Tensor:
-            rows = infer(model, inputs, self._feed).compute()
+            predictions = infer(model, inputs, self._feed).compute()
             # Only a head, whose outputs have labels, can take up a factor.
             for scale in (
                 totals if inputs.mask is None and self._labels and not self._teacher.structure.scaling else [1.0]
             ):
-                totals[scale] += float(task.divergence(scale * rows, wanted, 1.0)) * len(rows)
-            counts.append(len(rows))
-            return rows
+                totals[scale] += float(task.divergence(scale * predictions, wanted, 1.0)) * len(predictions)
+            counts.append(len(predictions))
+            return predictions
 
         with evaluating(model):
             evaluation = self._score(lambda inputs: compare(inputs, next(expected).compute()))
@@ -216,12 +216,15 @@ class Judge:
 
     def _distance_on_unlike_text(self, model: nn.Module) -> float:
         feed = self._feed
-        found = [feed.task.divergence(infer(model, x, feed).compute(), rows, 1.0) for x, rows in self._unlike_text]
+        found = [
+            feed.task.divergence(infer(model, x, feed).compute(), predictions, 1.0)
+            for x, predictions in self._unlike_text
+        ]
         return float(torch.stack(found).mean())
 
     @cached_property
     def _hard_views(self) -> list[tuple[Inputs, torch.Tensor]]:
-        """Some of the held-out images, zoomed out, with the teacher's rows."""
+        """Some of the held-out images, zoomed out, with the teacher's predictions."""
         feed, teacher = self._feed, folded_copy(self._teacher, self._feed.device)
         rng, views = np.random.default_rng(feed.seed), []
         with feed.holdout as holdout:
@@ -233,7 +236,7 @@ class Judge:
 
     @cached_property
     def _unlike_text(self) -> list[tuple[Inputs, torch.Tensor]]:
-        """Some batches that no stage trains on, with the teacher's rows."""
+        """Some batches that no stage trains on, with the teacher's predictions."""
         feed, teacher = self._feed, folded_copy(self._teacher, self._feed.device)
         batches = [feed.unlike_inputs("judging", number, feed.effort.batch_size) for number in range(_UNLIKE_BATCHES)]
         return [(inputs, infer(teacher, inputs, feed).compute()) for inputs in batches]
@@ -242,10 +245,10 @@ class Judge:
     def rescaled(self, model: nn.Module) -> tuple[float, Evaluation]:
         """The best factor for a classifier's logits, and its scores with that."""
         with evaluating(model), self._feed.holdout as holdout:
-            rows = [infer(model, batch.inputs, self._feed).compute() for batch in holdout]
-        scored = [(x, logits.compute(), truth) for x, (logits, truth) in zip(rows, self._expected, strict=True)]
+            predictions = [infer(model, batch.inputs, self._feed).compute() for batch in holdout]
+        scored = [(x, logits.compute(), truth) for x, (logits, truth) in zip(predictions, self._expected, strict=True)]
         task, wanted = self._feed.task, torch.cat([logits for _, logits, _ in scored])
-        scale = min(_SCALES, key=lambda scale: float(task.divergence(scale * torch.cat(rows), wanted, 1.0)))
+        scale = min(_SCALES, key=lambda scale: float(task.divergence(scale * torch.cat(predictions), wanted, 1.0)))
         return scale, task.score(((scale * x, logits, truth) for x, logits, truth in scored), self._labels)
 
     def score_file(self, exported: Bundle, runtime: str, device: str) -> Evaluation:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from slimgate.core.data.batch import Inputs
-from slimgate.core.models.inference import autocast, predict
+from slimgate.core.feeding.inference import autocast, predict
 from slimgate.core.structure.layers import as_rows, channel_axis, on_inputs
 
 _POSITIONS = 64  # For each image. Neighbouring positions say nearly the same about covariance.

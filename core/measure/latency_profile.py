@@ -15,9 +15,9 @@ from slimgate.core.base.progress import log, track
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import ProfileConfig, PruningConfig, Target, Workload
 from slimgate.core.config.section import Count
+from slimgate.core.feeding.effort import Amounts, Effort, count_work, total
 from slimgate.core.measure.timer import Comparison, export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Amounts, Effort, count_work, total
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime

@@ -11,8 +11,8 @@ from slimgate.core.config.recipe import DataConfig, Recipe
 from slimgate.core.data.copies import seen_in, without_seen
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import index_for_scoring
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.feed import open_reader
 
 _SHARED_KEYS = {"ignore_value", "max_damaged", "max_rows", "report_samples", "report_windows", "workers"}
 

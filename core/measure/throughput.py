@@ -11,10 +11,10 @@ from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
 from slimgate.core.config.options import ThroughputConfig
 from slimgate.core.config.recipe import Workload
+from slimgate.core.feeding.effort import Effort
 from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import time_against, timed_inputs
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
 
 _USUAL_MOST = 256
 

@@ -17,7 +17,6 @@ from slimgate.core.config.recipe import Workload
 from slimgate.core.data.sequences import SequenceRules
 from slimgate.core.measure.host import Host
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
-from slimgate.core.models.task import Arrays
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.gguf.writing import write_gguf
 from slimgate.core.runtimes.quantize import PrecisionPlan, nearest_grids
@@ -26,6 +25,7 @@ from slimgate.core.runtimes.rebuilt.parts import draft_parts
 from slimgate.core.runtimes.runtime import Runner, find_runtime
 from slimgate.core.runtimes.smooth_quant import drafted
 from slimgate.core.structure.layers import Rebuilt
+from slimgate.core.tasks.plugin import Arrays
 
 BUSY_ABOVE = 0.2
 _WARMUP_CALLS = 3

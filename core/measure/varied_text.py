@@ -7,9 +7,9 @@ import torch
 
 from slimgate.core.data.batch import Inputs, Reader
 from slimgate.core.data.tokens import TOKENIZER, TextReader, Tokenization
+from slimgate.core.feeding.unlike_text import varied_texts
 from slimgate.core.models.bundle import ModelSpec
-from slimgate.core.models.task import Predictor
-from slimgate.core.models.unlike_text import varied_texts
+from slimgate.core.tasks.plugin import Predictor
 
 _BATCH = 8
 _QUERY_TOKENS = 8

@@ -21,9 +21,9 @@ from slimgate.core.base.progress import log, track
 from slimgate.core.base.threads import follow_now
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sequences import RequestSize
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.measure.disagreements import NOTICEABLE, SHOWN, shortened
 from slimgate.core.models.bundle import Bundle, Stored
-from slimgate.core.models.feed import open_reader
 from slimgate.core.models.scores import Disagreement, Evaluation, Quality
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.onnx_runtime import open_graphs

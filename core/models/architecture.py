@@ -3,13 +3,14 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from pydantic import Field, JsonValue, PositiveInt
 from torch import nn
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.plugins import TASKS
 from slimgate.core.base.record import Record
 from slimgate.core.models.graphs import module as graphs
 from slimgate.core.models.libraries import (
@@ -29,6 +30,9 @@ from slimgate.core.structure.plain import make_plain, wake
 from slimgate.core.structure.scaling import Scaling
 from slimgate.core.structure.sites import Structure
 from slimgate.core.structure.sub_pixel import SubPixelConv
+
+if TYPE_CHECKING:  # Tasks are a layer above. A model reaches its own only by name.
+    from slimgate.core.tasks.plugin import TaskPlugin
 
 Library = Literal["timm", "torchvision", "transformers", "python", "onnx", "smp", "ultralytics"]
 
@@ -72,6 +76,12 @@ class Architecture(Record):
     def needs_trust(self) -> bool:
         """Whether building it runs code that its description names. Ultralytics evaluates parts of its own."""
         return self.library in ("python", "ultralytics")
+
+    def plugin(self) -> "TaskPlugin":
+        """Makes this model's task. That of a `ModelSpec` can also train and score."""
+        task = TASKS[self.task]
+        task.own_task = self.own_task
+        return task
 
     def build(self, seed: int = 0) -> nn.Module:
         model = self.finished(self.as_written(seed))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
 import torch
@@ -31,7 +31,6 @@ from slimgate.core.models.generation_files import GENAI_CONFIG, STOCK_FILES
 from slimgate.core.models.manifest_file import FORMAT_VERSION, MANIFEST, check_hashes, read_manifest_json
 from slimgate.core.models.model_file import GgufFile, ModelFile
 from slimgate.core.models.onnx_file import GRAPH_FILES, ONNX, OnnxFile
-from slimgate.core.models.task import Task, task_of
 from slimgate.core.serving.graphs import GGUF
 from slimgate.core.serving.served import TOKENIZER_FILES
 from slimgate.core.structure.compact import narrow, widened_copy
@@ -40,6 +39,9 @@ from slimgate.core.structure.form import FileShortcuts, Form, apply_form, formed
 from slimgate.core.structure.layers import crashes_channels_last
 from slimgate.core.structure.sites import Plan, Structure
 from slimgate.core.structure.surgery import apply_plan
+
+if TYPE_CHECKING:  # Tasks are a layer above. A model reaches its own only by name.
+    from slimgate.core.tasks.plugin import TaskPlugin
 
 WEIGHTS = "weights.safetensors"
 SEEN = "seen_samples.bin"  # The fingerprints of the samples that were trained on or held out.
@@ -109,8 +111,10 @@ class ModelSpec(Record):
         return self.architecture.structure(self.preprocessing.shape).leaving(self.whole)
 
     @property
-    def task(self) -> Task:
-        return task_of(self.architecture, self)
+    def task(self) -> "TaskPlugin":
+        task = self.architecture.plugin()
+        task.spec = self
+        return task
 
     def portable_preprocessing(self) -> dict[str, Any]:
         return self.preprocessing.model_dump(exclude={"files"})

@@ -6,8 +6,8 @@ import torch
 from onnx import helper, numpy_helper
 
 from slimgate.core.base.progress import track
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.graphs.layers import layer_of, open_plain_session, weighted_nodes
 from slimgate.core.models.onnx_file import join_outputs
 from slimgate.core.runtimes.export import export_onnx

@@ -13,10 +13,10 @@ from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.recordings import open_recording
 from slimgate.core.data.sequences import SequenceRules
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import predict
 from slimgate.core.measure.innovations import Moments
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import predict
 from slimgate.core.precision.blockwise import LayerInputs
 from slimgate.core.precision.silence import summarise_silence
 from slimgate.core.runtimes.grids import Format, Grid, nearest
@@ -109,5 +109,5 @@ class _Fitter:
             with on_inputs(model, self._layers, lambda name, x, inputs=inputs: keep(inputs, name, x)):  # type: ignore[misc]
                 logits = predict(model, inputs)
             if logits.head:
-                found["head"].append(logits.rows.cpu())
+                found["head"].append(logits.values.cpu())
         return {name: torch.cat(rows) for name, rows in found.items()}

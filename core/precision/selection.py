@@ -7,7 +7,7 @@ from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.measure.frontier import Candidate, Frontier, is_gain
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.precision.survey import Bench, survey_precisions
+from slimgate.core.precision.survey import Bench
 from slimgate.core.runtimes.quantize import PrecisionPlan
 
 _DRIFT = 1.2  # Milliseconds drift with a machine's load, and ratios hardly do.
@@ -23,8 +23,7 @@ def choose_precision(
     target: Target,
     workload: Workload,
     config: QuantizeConfig,
-    static: bool,
-    frontier: Frontier | None = None,
+    frontier: Frontier,
 ) -> PrecisionPlan:
     """The cheapest way to the target comes first.
 
@@ -32,7 +31,6 @@ def choose_precision(
     2. Otherwise the precisions that are slow to round are measured too.
     3. The one whose speed is worth most after its damage is taken, and pruning makes up what is still missing.
     """
-    frontier = frontier or survey_precisions(teacher, data, wanted, workload, config, static)
     if not (frontier.candidates or frontier.postponed):
         return frontier.full
     bench, is_free = Bench(teacher, data, workload, config, frontier.full), wanted == "auto"

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 from slimgate.core.config.recipe import Precision
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import folded_copy
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import folded_copy
 from slimgate.core.precision.rounding import round_by_token, round_weight
 from slimgate.core.runtimes.grids import Format, in_parts
 from slimgate.core.runtimes.quantize import weight_levels

@@ -11,10 +11,10 @@ from slimgate.core.base.hashing import hash_tensors
 from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.config.recipe import Exporter, QuantizeConfig
 from slimgate.core.data.batch import Inputs
+from slimgate.core.feeding.effort import affordable_share
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.innovations import measure_inputs
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import affordable_share
-from slimgate.core.models.feed import Feed
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.graph_rounding import round_graph
 from slimgate.core.precision.rebuilt import fit_parts

@@ -11,12 +11,12 @@ from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import WEIGHTS_ONLY, FormKind, Precision, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.feeding.effort import Effort
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import Judge, open_predictor
 from slimgate.core.measure.frontier import Candidate, Frontier, is_gain
 from slimgate.core.measure.timer import Comparison, export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.precision.formats import choose_formats

@@ -8,10 +8,10 @@ import torch
 from slimgate.core.base.errors import Fault, InputError, first_line
 from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.config.recipe import PruningConfig
+from slimgate.core.feeding.inference import predict
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.graphs.layers import CONVOLUTIONS
 from slimgate.core.models.graphs.module import macs_by_operator
-from slimgate.core.models.inference import predict
 from slimgate.core.models.memory_needs import announce_memory, check_size
 from slimgate.core.pruning.gates import gated, hard_gates
 from slimgate.core.runtimes.export import check_parity, export_baseline, export_onnx

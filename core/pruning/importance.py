@@ -11,11 +11,11 @@ from scipy.optimize import isotonic_regression
 from torch import nn
 
 from slimgate.core.config.recipe import ImportanceConfig
+from slimgate.core.feeding.effort import Effort
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import autocast, folded_copy
 from slimgate.core.measure.innovations import Innovations, Moments
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import autocast, folded_copy
 from slimgate.core.pruning.low_rank import Components
 from slimgate.core.pruning.signals import Signals, signals
 from slimgate.core.structure.factors import Basis

@@ -7,8 +7,8 @@ from cachetools import LRUCache
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import ImportanceConfig
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.pruning.importance import Importance, measure_importance
 from slimgate.core.structure.factors import Basis
 from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint

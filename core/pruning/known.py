@@ -8,10 +8,10 @@ from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
 from slimgate.core.config.loops import RefitConfig
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import LatencyProfile
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.manifest_file import MANIFEST
 from slimgate.core.pruning.planner import NEGLIGIBLE, Planner
 from slimgate.core.pruning.refit import refit_if_better

@@ -15,11 +15,11 @@ import numpy as np
 from slimgate.core.base.progress import log
 from slimgate.core.config.loops import RefitConfig
 from slimgate.core.config.recipe import FormConfig, FormKind, ImportanceConfig, ProbeConfig, Target
+from slimgate.core.feeding.effort import count_work
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.latency_profile import CostModel, LatencyProfile, Prober, make_probe
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import count_work
-from slimgate.core.models.feed import Feed
 from slimgate.core.pruning import trades
 from slimgate.core.pruning.checks import check_surgery, why_unfit
 from slimgate.core.pruning.importance import Importance, measure_ranking
@@ -91,7 +91,7 @@ class Planner:
         teacher: Bundle,
         feed: Feed,
         profile: LatencyProfile,
-        form: FormConfig | None,
+        form: FormConfig,
         importance: ImportanceConfig,
         probes: ProbeConfig,
         refit: RefitConfig,
@@ -99,9 +99,7 @@ class Planner:
     ) -> None:
         self._teacher, self._feed, self._profile = teacher, feed, profile
         self._config, self._probes, self._importance_file = importance, probes, importance_file
-        self._kinds: Collection[FormKind] = []
-        if form is not None:
-            self._kinds = get_args(FormKind) if form.kinds == "auto" else form.kinds
+        self._kinds: Collection[FormKind] = get_args(FormKind) if form.kinds == "auto" else form.kinds
         self._limits = Limits(teacher.structure, profile.pruning)
         self._judge = Judge(teacher, feed, hard_views="resolution" in self._kinds)
         self._views = Views(teacher, feed, self._judge)

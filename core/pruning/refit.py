@@ -17,12 +17,12 @@ from slimgate.core.base.progress import log, track
 from slimgate.core.config.loops import RefitConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.dataset import TrainingData
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import autocast, folded_copy, predict
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.innovations import is_wide
 from slimgate.core.models.blocks import Block, Walk
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import autocast, folded_copy, predict
 from slimgate.core.structure.compact import shared_copy
 from slimgate.core.structure.layers import (
     Convolution,

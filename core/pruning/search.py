@@ -14,12 +14,12 @@ from slimgate.core.base.progress import log
 from slimgate.core.config.loops import DualConfig, SearchConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.distributed import ranks
+from slimgate.core.feeding.effort import or_auto
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import folded_copy, freeze_vocabulary, predict
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.innovations import Innovations, measure_inputs
 from slimgate.core.measure.latency_profile import Probe
-from slimgate.core.models.effort import or_auto
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import folded_copy, freeze_vocabulary, predict
 from slimgate.core.pruning.gates import GateLogits, TrainableGates, expected_fractions, gated, hard_gates, sample_gates
 from slimgate.core.pruning.solver import solve
 from slimgate.core.pruning.student import GatedStudent

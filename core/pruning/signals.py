@@ -12,8 +12,8 @@ from torch import nn
 
 from slimgate.core.base.progress import track
 from slimgate.core.data.batch import Inputs
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import autocast, predict
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import autocast, predict
 from slimgate.core.structure.layers import on_inputs, on_outputs
 
 
@@ -53,8 +53,8 @@ def signals(
             logits = predict(model, batch)
             # A batch of a few long passages counts as much as a full one, as it does anyway if each token has a row.
             # The effects are squared later.
-            weight = math.sqrt(feed.effort.batch_size / batch.samples) if len(logits.rows) == batch.samples else 1
-            total = logits.mean(projection)[label] * len(logits.rows) * weight
+            weight = math.sqrt(feed.effort.batch_size / batch.samples) if len(logits.values) == batch.samples else 1
+            total = logits.mean(projection)[label] * len(logits.values) * weight
         gradients = torch.autograd.grad(total, [*inputs.values(), *outputs.values()], materialize_grads=True)
         found = Signals(
             batch,

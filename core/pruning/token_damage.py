@@ -7,9 +7,9 @@ import torch
 from scipy.optimize import isotonic_regression
 
 from slimgate.core.base.progress import track
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import autocast, predict
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import autocast, predict
 from slimgate.core.structure.form import Form
 from slimgate.core.structure.tokens import MergingBlock, merge
 
@@ -45,7 +45,7 @@ def measure_merging(teacher: Bundle, feed: Feed, samples: int) -> np.ndarray:
     squares = torch.zeros(len(blocks), len(keeps), device=feed.device)
     for inputs in track(stream, "weighing tokens"):
         with autocast(feed.mixed_precision, feed.device):
-            logits = predict(model, inputs).rows
+            logits = predict(model, inputs).values
         direction = feed.task.direction(logits, 1.0, generator)
         gradients = torch.autograd.grad(logits, [x for x, _ in seen.values()], direction)
         for row, block, (x, attention), gradient in zip(

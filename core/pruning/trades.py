@@ -7,9 +7,9 @@ from functools import reduce
 import numpy as np
 import torch
 
+from slimgate.core.feeding.effort import count_work, work_by_layer
 from slimgate.core.measure.latency_profile import CostModel
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import count_work, work_by_layer
 from slimgate.core.pruning.token_damage import schedule
 from slimgate.core.structure.form import Form, rank_site
 from slimgate.core.structure.limits import Limits

@@ -9,9 +9,9 @@ import torch
 from slimgate.core.base.errors import first_line
 from slimgate.core.base.progress import log
 from slimgate.core.data.images import Preprocessing
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.structure.form import Form
 
 _RUNGS = 14  # In the teacher's size, which makes steps of 16 px at 224.

@@ -6,42 +6,23 @@ cancel out. Here a few raw samples go through the whole served path and through 
 
 import gc
 import warnings
+from pkgutil import resolve_name
 
 import torch
 
 from slimgate.core.base.errors import Fault, InputError, first_line
-from slimgate.core.base.plugins import MODULE
 from slimgate.core.base.process_memory import release_freed
 from slimgate.core.base.progress import log
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.reference import generation, graphs, images, modules, photos, sequences, texts, within_texts
+from slimgate.core.reference import graphs
 from slimgate.core.reference.comparison import Comparison, Subject
 from slimgate.core.reference.differences import Difference
+from slimgate.core.serving.tasks import BUILT_IN
 
 _WORTH_FREEING = 50_000_000  # In weights.
-
-_COMPARISONS: dict[str, type[Comparison]] = {
-    "image-classification": images.Images,
-    "image-multi-label": images.Images,
-    "image-regression": images.Images,
-    "image-embedding": images.Images,
-    "object-detection": photos.Photos,
-    "semantic-segmentation": photos.Photos,
-    "text-classification": texts.LabelledTexts,
-    "text-multi-label": texts.LabelledTexts,
-    "text-regression": texts.LabelledTexts,
-    "text-embedding": texts.EmbeddedTexts,
-    "reranking": texts.RerankedPassages,
-    "token-classification": within_texts.TaggedWords,
-    "question-answering": within_texts.Questions,
-    "text-generation": generation.Continuations,
-    "speech-recognition": sequences.Transcriptions,
-    "text-to-text": sequences.Rewritings,
-    MODULE: modules.OwnModule,
-}
 
 
 def compare_with_library(
@@ -58,9 +39,10 @@ def compare_with_library(
     if source.architecture.is_graph:
         return graphs.compare_with_file(source, teacher)
     # Random weights stand for no saved model, and the task of another package has no served path.
-    if not source.is_trained or task not in _COMPARISONS:
+    if not source.is_trained or task not in BUILT_IN:
         return 0
-    count = _run(_COMPARISONS[task](Subject(source, teacher, untaught, resized, runtime)), split)
+    comparison = resolve_name(f"{__package__}.{BUILT_IN[task].reference}")
+    count = _run(comparison(Subject(source, teacher, untaught, resized, runtime)), split)
     if count_weights(teacher.model) > _WORTH_FREEING:
         # The library's model has cycles, and would hold its memory into the next stage.
         gc.collect()

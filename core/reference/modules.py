@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from slimgate.core.data.dataset import Split
-from slimgate.core.models.feed import open_reader
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.models.weights import load_weights
 from slimgate.core.reference.comparison import Comparison
 from slimgate.core.reference.differences import compare_outputs

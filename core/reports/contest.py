@@ -10,15 +10,15 @@ from slimgate.core.config.recipe import PromotionConfig, Target, Workload
 from slimgate.core.config.section import Count
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.photo_rules import PhotoRules
+from slimgate.core.feeding.effort import Effort
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.timer import time_against
 from slimgate.core.measure.written_texts import compare_texts
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.feed import open_reader
-from slimgate.core.models.task import Outputs
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.serving.whole_samples import class_names
+from slimgate.core.tasks.plugin import Outputs
 
 _LENIENT_DROP = 5.0
 # None of them changes how a model is called. The contest times and scores both models at the challenger's lengths.

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from slimgate.core.base.errors import InputError
 from slimgate.core.base.journal import Journal
 from slimgate.core.base.progress import log
 from slimgate.core.config.loops import RefitConfig, SearchConfig
@@ -17,14 +16,14 @@ from slimgate.core.config.recipe import (
 )
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.distributed.launch import on_ranks
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure import latency_profile
 from slimgate.core.measure.latency_profile import LatencyProfile, make_probe
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.memory_needs import check_training_memory
 from slimgate.core.pruning import search
 from slimgate.core.pruning.known import Known
-from slimgate.core.pruning.planner import UNTIMED, Planner
+from slimgate.core.pruning.planner import Planner
 from slimgate.core.pruning.refit import refit_if_better
 from slimgate.core.pruning.solver import Landing, tighten
 from slimgate.core.pruning.student import GatedStudent
@@ -54,16 +53,13 @@ def build_gated_student(
     profile: LatencyProfile,
     target: Target,
     config: ImportanceConfig,
-    form: FormConfig | None = None,
-    probes: ProbeConfig = UNTIMED,
-    refit: RefitConfig = RefitConfig(),  # noqa: B008  It is frozen.
+    form: FormConfig,
+    probes: ProbeConfig,
+    refit: RefitConfig,
     known: Known | None = None,
     importance_file: Path | None = None,
 ) -> GatedStudent:
-    """Plans the student, which keeps the teacher's form unless `form` is given.
-
-    With it, `lagrangian_train` needs its `teacher`.
-    """
+    """Chooses the student's form, and puts gates on the units that it may lose."""
     budget = profile.budget(target)
     if data.shortcuts_only or not teacher.structure.sites:
         return _best_shortcut(teacher, data, profile, target, form, probes)
@@ -84,7 +80,7 @@ def _best_shortcut(
     data: TrainingData,
     profile: LatencyProfile,
     target: Target,
-    form: FormConfig | None,
+    form: FormConfig,
     probes: ProbeConfig,
 ) -> GatedStudent:
     """The largest image that meets the target, or else the teacher as it is. With no cost model, only timings tell."""
@@ -112,12 +108,10 @@ def lagrangian_train(
     target: Target,
     config: SearchConfig,
     probes: ProbeConfig,
-    teacher: Bundle | None = None,
+    teacher: Bundle,
     checkpoint: Path | None = None,
 ) -> tuple[GatedStudent, Journal]:
-    if teacher is None and gated.bundle.spec.form:
-        raise InputError("This gated student has a form of its own, so lagrangian_train needs the teacher too.")
-    teacher, budget = teacher or gated.bundle, Landing(profile.budget(target), probes).aim
+    budget = Landing(profile.budget(target), probes).aim
     probe = make_probe(teacher, profile, target, gated.bundle) if probes.enabled and gated.logits else None
     feed, limits = Feed(data, teacher), gated.limits(profile.pruning)
     return search.lagrangian_train(gated, feed, budget, limits, config, probe, probes.every, checkpoint)

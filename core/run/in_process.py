@@ -111,7 +111,7 @@ def _run(recipe: Recipe, out: str | Path | None) -> Result:
     for stage in (stage for stage in STAGES if stage.when(recipe)):
         start = time.perf_counter()
         try:
-            stage.keep(stage.function(*stage.takes(recipe, made)), made)
+            stage.keep(stage.function(**stage.takes(recipe, made)), made)
         except Withheld:
             if folder and hasattr(made, "shipped"):  # There is no cache here, so the training would be lost.
                 write_output(folder, made.shipped, None)

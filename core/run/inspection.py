@@ -11,12 +11,11 @@ from slimgate.core.base.record import Record
 from slimgate.core.base.threads import following_free_cores
 from slimgate.core.config.recipe import Recipe, Workload
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.feeding.effort import Effort
 from slimgate.core.measure.latency_profile import profile_latency
 from slimgate.core.measure.timer import check_workload, export_for_timing, time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.task import check_task
 from slimgate.core.precision.survey import draft_plans
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.run import stages
@@ -26,6 +25,7 @@ from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.structure.layers import is_language_model
 from slimgate.core.structure.limits import Limits
+from slimgate.core.tasks.plugin import TeacherOptions, check_task
 
 _SECTIONS = ("model", "workload", "pruning", "profile", "data")
 _PAIRS = 30
@@ -97,7 +97,7 @@ def inspect_model(model: str, settings: Mapping[str, Any]) -> Inspection:
 def _teacher_alone(recipe: Recipe) -> Bundle:
     source = locate_teacher(recipe.model)
     check_task(recipe, source.architecture.task)
-    teacher, _ = TASKS[source.architecture.task].load_teacher(source, [], recipe.workload.input_size, True, False, 0)
+    teacher, _ = TASKS[source.architecture.task].load_teacher(source, TeacherOptions(size=recipe.workload.input_size))
     return check_supported(teacher, checked_in(recipe.workload))
 
 

@@ -10,10 +10,10 @@ from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, S
 from slimgate.core.config.recipe import PruningConfig, QuantizeConfig, Workload
 from slimgate.core.data.dataset import TrainingData
 from slimgate.core.distributed.launch import on_ranks
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure import throughput
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.memory_needs import check_training_memory
 from slimgate.core.pruning.checks import check_surgery
 from slimgate.core.pruning.refit import refit_if_better

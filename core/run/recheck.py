@@ -17,15 +17,14 @@ from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.copies import without_seen
 from slimgate.core.data.ranked_files import INDEXED
 from slimgate.core.data.sources import index_for_scoring
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.measure.benchmark import Benchmark, benchmark
 from slimgate.core.measure.evaluation import open_predictor, read_as_served
 from slimgate.core.measure.throughput import Throughput, sweep_batch_sizes
 from slimgate.core.measure.timer import check_workload
 from slimgate.core.measure.written_texts import stored_quality
 from slimgate.core.models.bundle import Bundle, ModelSpec, Stored
-from slimgate.core.models.feed import open_reader
 from slimgate.core.models.scores import Quality
-from slimgate.core.models.task import check_task
 from slimgate.core.precision.tune import tuned_full
 from slimgate.core.reports.output import REPORT, read_report
 from slimgate.core.reports.report import Report
@@ -35,6 +34,7 @@ from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.runtimes.tuning import Tuning
 from slimgate.core.serving.graphs import GGUF
 from slimgate.core.structure.form import Form
+from slimgate.core.tasks.plugin import check_task
 
 _TIMING_KEYS = (
     *(

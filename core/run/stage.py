@@ -1,6 +1,5 @@
-"""What a row of the table of stages says, and how one stage's outputs reach the next."""
+"""What describes a stage, and how one stage's outputs reach the next."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from types import SimpleNamespace
@@ -10,11 +9,11 @@ from slimgate.core.config.recipe import Recipe
 
 
 class Made(SimpleNamespace):
-    """The outputs so far. In a pipeline these are placeholders, so a row may branch on the recipe but not on them."""
+    """The outputs so far. In a pipeline these are placeholders, so a stage may branch on the recipe but not on them."""
 
     def __init__(self, recipe: Recipe, source: Any, data: Any, reporting: Any) -> None:
         target = recipe.target.latency if recipe.target.limits_latency else None
-        optional = dict.fromkeys(("known", "profile", "pick", "throughput"))
+        optional = dict.fromkeys(("known", "profile", "pick", "throughput", "sets"))
         super().__init__(source=source, data=data, reporting=reporting, target=target, **optional)
         self.journals: dict[str, Any] = {}
 
@@ -22,10 +21,10 @@ class Made(SimpleNamespace):
 @dataclass
 class Stage:
     function: Callable[..., Any]  # Its ZenML step has its name, parameters and types, and is cached by them.
-    # In a pipeline, a parameter named `checkpoint` gets a file to resume from, and one named `importance_file` gets
-    # a file that all runs on the same teacher and data share. `takes` gives all others.
     title: str  # It may show an argument, as in `{precision.name}`.
-    takes: Callable[[Recipe, Made], tuple[Any, ...]]
+    # This gives the arguments by name. In a pipeline, a parameter `checkpoint` also gets a file to resume from, and
+    # `importance_file` gets a file that all runs on the same teacher and data share.
+    takes: Callable[[Recipe, Made], dict[str, Any]]
     gives: dict[str, str]  # For each output, its name in `Made` and that of its artifact.
     _: KW_ONLY
     journal: str | None = None  # The stage's name in the report, if its last output is a `Journal`.
@@ -47,9 +46,6 @@ class Stage:
     @property
     def artifacts(self) -> list[str]:
         return [*self.gives.values(), *([f"{self.journal.replace('-', '')}_history"] if self.journal else [])]
-
-    def arguments(self, recipe: Recipe, made: Made) -> dict[str, Any]:
-        return inspect.signature(self.function).bind(*self.takes(recipe, made)).arguments
 
     def keep(self, outputs: Any, made: Made) -> None:
         outputs = outputs if len(self.artifacts) > 1 else [outputs]

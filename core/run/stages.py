@@ -18,21 +18,21 @@ from slimgate.core.config.loops import FinetuneConfig, TeacherTrainingConfig
 from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import Exporter, QuantizeConfig, Recipe, Workload
 from slimgate.core.config.section import Count
-from slimgate.core.config.settings import flatten, idle_settings
+from slimgate.core.config.settings import flatten
+from slimgate.core.config.unused import warn_of_unused_keys
 from slimgate.core.data.copies import seen_in
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import index_data
 from slimgate.core.distributed.launch import on_ranks
+from slimgate.core.feeding.feed import Feed, open_reader
+from slimgate.core.feeding.inference import held_out_quality
 from slimgate.core.measure.benchmark import Benchmark, benchmark
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.measure.timer import check_workload
 from slimgate.core.measure.written_texts import held_out_part, teacher_quality, with_timed_sizes
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.memory_needs import check_training_memory
 from slimgate.core.models.source import TeacherSource, locate_teacher
-from slimgate.core.models.task import check_task, task_of
 from slimgate.core.precision.shipping import forget_rounding, ship
 from slimgate.core.pruning.checks import check_supported
 from slimgate.core.pruning.planner import NEGLIGIBLE
@@ -41,6 +41,7 @@ from slimgate.core.run.reading import describe_reading
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.runtime import find_runtime
 from slimgate.core.structure.layers import has_batchnorm
+from slimgate.core.tasks.plugin import TeacherOptions, check_task
 from slimgate.core.toolbox.checks import check_files
 from slimgate.core.toolbox.patch_recovery import recover
 from slimgate.core.training import distill, supervised
@@ -67,12 +68,11 @@ def fingerprint(recipe: Recipe) -> tuple[TeacherSource, TrainingData, Split]:
     ):
         log.info("With this data the model's task is %s. model.task names another.", better)
         source = locate_teacher(model.model_copy(update={"task": better}))
-    task = task_of(source.architecture)
+    task = source.architecture.plugin()
     check_task(recipe, source.architecture.task)
     if is_graph := source.architecture.is_graph:
         _check_needs_no_training(recipe)
-    for sentence in idle_settings(recipe, lambda: has_batchnorm(source.architecture.blueprint())):
-        log.warning(sentence)
+    warn_of_unused_keys(recipe, lambda: has_batchnorm(source.architecture.blueprint()))
     check_files(recipe)
     labels = source.labels or ([] if source.is_trained and not source.headless else None)
     train, holdout, reporting = index_data(recipe.data, task, labels)
@@ -123,7 +123,9 @@ def load_teacher(
     lengths: str = "fixed",
     runtime: str = "onnxruntime",
 ) -> tuple[Bundle, bool]:
-    teacher, untaught = task_of(source.architecture).teacher_for(source, data, input_size, keep_all_classes, train)
+    task = source.architecture.plugin()
+    options = TeacherOptions(task.classes(data), input_size, keep_all_classes, train, data.seed)
+    teacher, untaught = task.teacher_for(source, data, options)
     teacher = check_supported(teacher.spec.task.fitted(teacher, data, reporting), runtime)
     for name, reason in list(teacher.structure.left_whole.items())[:_REASONS_SHOWN]:
         log.info("Left whole: %s (%s).", name, reason)

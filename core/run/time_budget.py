@@ -13,12 +13,12 @@ from slimgate.core.base.progress import log
 from slimgate.core.base.threads import follow_now, free_share
 from slimgate.core.config.recipe import ImportanceConfig, QuantizeConfig, Target, Workload
 from slimgate.core.data.dataset import Split, TrainingData
+from slimgate.core.feeding.effort import Effort
+from slimgate.core.feeding.feed import Feed, open_reader
+from slimgate.core.feeding.inference import folded_copy, infer
 from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.measure.timer import spread_seconds, time_against
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import folded_copy, infer
 from slimgate.core.precision.shipping import count_rounding_samples
 from slimgate.core.pruning.importance import count_samples
 from slimgate.core.runtimes.export import export_baseline, export_onnx
@@ -121,7 +121,7 @@ def _check_verdict_fits(clock: Clock, verdict_seconds: float) -> None:
 def measure_speed(teacher: Bundle, feed: Feed, reporting: Split, workload: Workload) -> Speed:
     model, inputs = folded_copy(teacher, feed.device), feed.batch("speed", 0, feed.effort.batch_size).inputs
     baseline = export_baseline(teacher, workload.runtime)
-    forward = _seconds(lambda: infer(model, inputs, feed).rows.cpu()) / inputs.samples
+    forward = _seconds(lambda: infer(model, inputs, feed).values.cpu()) / inputs.samples
     export = _seconds(lambda: write_gguf(teacher, "fp32", {}) if baseline.gguf else export_onnx(teacher), calls=1)
     call = float(time_against(baseline, baseline, workload, 4).baseline.mean()) / 1000
     if feed.task.writes_text:  # Each sample is a request, and all cores score side by side.

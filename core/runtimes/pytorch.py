@@ -9,10 +9,10 @@ from torch import nn
 from slimgate.core.base.hardware import pick_device
 from slimgate.core.config.recipe import Precision, Workload
 from slimgate.core.data.batch import Inputs
+from slimgate.core.feeding.inference import folded_copy
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.inference import folded_copy
-from slimgate.core.models.task import Arrays
 from slimgate.core.runtimes.runtime import Runner, Runtime
+from slimgate.core.tasks.plugin import Arrays
 
 
 class PyTorch(Runtime):

@@ -20,8 +20,8 @@ from slimgate.core.base.progress import quiet
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Precision, Workload
 from slimgate.core.data.batch import Inputs
+from slimgate.core.feeding.effort import work_by_layer
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import work_by_layer
 from slimgate.core.models.graphs.layers import CONVOLUTIONS, PRODUCTS
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes import float_parts

@@ -14,8 +14,8 @@ from slimgate.core.config.recipe import Precision, Workload
 if TYPE_CHECKING:  # The process that measures a runtime's memory does not wait for PyTorch.
     from slimgate.core.data.batch import Inputs
     from slimgate.core.models.bundle import Bundle
-    from slimgate.core.models.task import Arrays
     from slimgate.core.runtimes.quantize import PrecisionPlan
+    from slimgate.core.tasks.plugin import Arrays
 
 
 class Runner(Protocol):

@@ -1,39 +1,85 @@
-"""How each task is served."""
+"""The one list of built-in tasks.
+
+It lies here because a registered version carries only this package, and must find how its task is served.
+It names code as `module:attribute`, so that reading it imports nothing.
+"""
 
 import json
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
 
-from slimgate.core.serving import whole_samples as whole
-from slimgate.core.serving.generation import Generator
-from slimgate.core.serving.graphs import Graphs
-from slimgate.core.serving.photos import Detector, Segmenter
-from slimgate.core.serving.sequences import Rewriter, Transcriber
-from slimgate.core.serving.served import Served
-from slimgate.core.serving.within_texts import Answerer, Tagger
+if TYPE_CHECKING:
+    from slimgate.core.serving.graphs import Graphs
+    from slimgate.core.serving.served import Served
 
-_SERVED: dict[str, Callable[..., Served]] = {
-    "image-classification": partial(whole.Images, whole.one_class),
-    "image-multi-label": partial(whole.Images, whole.several_labels),
-    "image-regression": partial(whole.Images, whole.numbers),
-    "image-embedding": partial(whole.Images, whole.vector),
-    "object-detection": Detector,
-    "semantic-segmentation": Segmenter,
-    "text-classification": partial(whole.Texts, whole.one_class),
-    "text-multi-label": partial(whole.Texts, whole.several_labels),
-    "text-regression": partial(whole.Texts, whole.numbers),
-    "text-embedding": partial(whole.EmbeddedTexts, whole.vector),
-    "reranking": partial(whole.Passages, whole.score),
-    "token-classification": Tagger,
-    "question-answering": Answerer,
-    "text-generation": Generator,
-    "text-to-text": Rewriter,
-    "speech-recognition": Transcriber,
+
+class BuiltIn(NamedTuple):
+    plugin: str  # In `core/tasks`, it loads, trains and scores the model.
+    reference: str  # In `core/reference`, it compares the teacher with its own library.
+    served: str | None  # In this package, it turns raw inputs into answers.
+
+
+BUILT_IN = {
+    "image-classification": BuiltIn(
+        plugin="image_classification:ImageClassification",
+        reference="images:Images",
+        served="whole_samples:image_classes",
+    ),
+    "text-classification": BuiltIn(
+        plugin="text_classification:TextClassification",
+        reference="texts:LabelledTexts",
+        served="whole_samples:text_classes",
+    ),
+    "text-generation": BuiltIn(
+        plugin="text_generation:TextGeneration", reference="generation:Continuations", served="generation:Generator"
+    ),
+    "text-embedding": BuiltIn(
+        plugin="text_embedding:TextEmbedding", reference="texts:EmbeddedTexts", served="whole_samples:text_vectors"
+    ),
+    "reranking": BuiltIn(
+        plugin="reranking:Reranking", reference="texts:RerankedPassages", served="whole_samples:passage_scores"
+    ),
+    "token-classification": BuiltIn(
+        plugin="tagging:Tagging", reference="within_texts:TaggedWords", served="within_texts:Tagger"
+    ),
+    "question-answering": BuiltIn(
+        plugin="answering:Answering", reference="within_texts:Questions", served="within_texts:Answerer"
+    ),
+    "text-multi-label": BuiltIn(
+        plugin="multi_label:TextMultiLabel", reference="texts:LabelledTexts", served="whole_samples:text_labels"
+    ),
+    "image-multi-label": BuiltIn(
+        plugin="multi_label:ImageMultiLabel", reference="images:Images", served="whole_samples:image_labels"
+    ),
+    "text-regression": BuiltIn(
+        plugin="regression:TextRegression", reference="texts:LabelledTexts", served="whole_samples:text_numbers"
+    ),
+    "image-regression": BuiltIn(
+        plugin="regression:ImageRegression", reference="images:Images", served="whole_samples:image_numbers"
+    ),
+    "image-embedding": BuiltIn(
+        plugin="image_embedding:ImageEmbedding", reference="images:Images", served="whole_samples:image_vectors"
+    ),
+    "object-detection": BuiltIn(
+        plugin="detection:ObjectDetection", reference="photos:Photos", served="photos:Detector"
+    ),
+    "semantic-segmentation": BuiltIn(
+        plugin="segmentation:SemanticSegmentation", reference="photos:Photos", served="photos:Segmenter"
+    ),
+    "speech-recognition": BuiltIn(
+        plugin="speech:SpeechRecognition", reference="sequences:Transcriptions", served="sequences:Transcriber"
+    ),
+    "text-to-text": BuiltIn(
+        plugin="text_to_text:TextToText", reference="sequences:Rewritings", served="sequences:Rewriter"
+    ),
+    "module": BuiltIn(plugin="any_module:AnyModule", reference="modules:OwnModule", served=None),
 }
 
 
-def open_served(folder: Path, graphs: Graphs, batch_size: int) -> Served | None:
-    """None for a model that takes only tensors, such as a module of the user's own."""
+def open_served(folder: Path, graphs: "Graphs", batch_size: int) -> "Served | None":
+    """Gives None for a model that takes only tensors, such as a module of the user's own."""
     task = json.loads((folder / "manifest.json").read_bytes())["architecture"].get("task", "image-classification")
-    return _SERVED[task](folder, graphs, batch_size) if task in _SERVED else None
+    if task not in BUILT_IN or BUILT_IN[task].served is None:
+        return None
+    return resolve_name(f"{__package__}.{BUILT_IN[task].served}")(folder, graphs, batch_size)

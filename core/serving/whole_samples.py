@@ -1,6 +1,7 @@
-"""The tasks that give one row of numbers for an image, a text or a pair."""
+"""The tasks that give one vector of numbers for an image, a text or a pair."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class Prepared(NamedTuple):
     is_cut: bool = False
 
 
-class OneRow(Served):
+class OneOutput(Served):
     def __init__(self, reading: Reading, *args: Any) -> None:
         super().__init__(*args)
         self._reading = reading
@@ -66,7 +67,7 @@ class OneRow(Served):
         return Prepared(self.tokens(found.ids, found.type_ids), self.encoder.is_cut(texts, found))
 
 
-class Images(OneRow):
+class Images(OneOutput):
     fields = ("image",)
 
     def prepare(self, request: Request) -> Prepared:
@@ -88,14 +89,14 @@ def check_normalised(images: np.ndarray, rules: Mapping[str, Any]) -> None:
         )
 
 
-class Texts(OneRow):
+class Texts(OneOutput):
     fields = ("text", "text_pair")
 
     def prepare(self, request: Request) -> Prepared:
         return self.encoded(*(text_of(request, x) for x in self.fields if x == "text" or request.get(x) is not None))
 
 
-class Passages(OneRow):
+class Passages(OneOutput):
     fields = ("query", "passage")
 
     def prepare(self, request: Request) -> Prepared:
@@ -105,7 +106,7 @@ class Passages(OneRow):
         return self.encoded(query, text_of(request, "passage"))
 
 
-class EmbeddedTexts(OneRow):
+class EmbeddedTexts(OneOutput):
     fields = ("text", "role")
 
     def __init__(self, *args: Any) -> None:
@@ -119,7 +120,19 @@ class EmbeddedTexts(OneRow):
         ids, prompt, is_cut = self._prompts.encode(role, text_of(request, "text"))
         if not ids:
             raise BadRequest("it has no tokens")
-        row = self.tokens(ids, [0] * len(ids))
+        arrays = self.tokens(ids, [0] * len(ids))
         if self.rules.get("prompt_lengths"):
-            row["prompt"] = np.array(prompt, np.int64)
-        return Prepared(row, is_cut)
+            arrays["prompt"] = np.array(prompt, np.int64)
+        return Prepared(arrays, is_cut)
+
+
+# A task is a kind of input, and a way to read the model's output.
+image_classes = partial(Images, one_class)
+image_labels = partial(Images, several_labels)
+image_numbers = partial(Images, numbers)
+image_vectors = partial(Images, vector)
+text_classes = partial(Texts, one_class)
+text_labels = partial(Texts, several_labels)
+text_numbers = partial(Texts, numbers)
+text_vectors = partial(EmbeddedTexts, vector)
+passage_scores = partial(Passages, score)

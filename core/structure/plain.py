@@ -59,7 +59,7 @@ def make_plain(model: nn.Module, inputs: tuple[Slot, ...], picks_logits: bool, s
         if plain := (sub_pixel and SubPixelConv.of(layer)) or _plain_layer(layer, call.input, call.output):
             replace_module(model, name, plain.eval())
             changed.append(True)
-    if any(node.op == "squeeze" and not (node.args[1:] or node.kwargs) for node in graph.nodes):
+    if any(node.op == "squeeze" and len(node.args) == 1 and not node.kwargs for node in graph.nodes):
         run_within(model, KeptBatch)
         changed.append(True)
     if picks_logits and graph.calls[-1].output is None:
@@ -115,7 +115,7 @@ def _plain_layer(layer: Any, given: Node, result: Node) -> nn.Module | None:
         return norm
     # A subclass that only changes its weights before it uses them, as one that standardises them does.
     pads = type(layer) in (ScaledStdConv2dSame, StdConv2dSame) and layer.same_pad
-    is_known = isinstance(layer, nn.Conv2d | nn.Linear) and result.op in ("conv2d", "linear") and result.args[1:]
+    is_known = isinstance(layer, nn.Conv2d | nn.Linear) and result.op in ("conv2d", "linear") and len(result.args) > 1
     if not (is_known and (pads or result.args[0] is given)) or not all(map(_is_constant, result.inputs[1:])):
         return None
     with _LastCall(functional.conv2d if result.op == "conv2d" else functional.linear) as call:

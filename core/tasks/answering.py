@@ -12,11 +12,11 @@ from torch import nn
 
 from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Inputs, Reader, Row
+from slimgate.core.data.batch import Entry, Inputs, Reader
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split, TrainingData
+from slimgate.core.data.entry_readers import by_sample
 from slimgate.core.data.question_files import NO_ANSWER, list_questions
-from slimgate.core.data.row_readers import by_sample
 from slimgate.core.data.windows import OverlapReader, Question
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries import hugging_face
@@ -85,31 +85,31 @@ class Answering(Measured, Choice, TrainedOnTexts):
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         return 2 * super().divergence(_halves(student), _halves(teacher), temperature)
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        return super().direction(_halves(rows), temperature, generator).reshape(rows.shape)
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        return super().direction(_halves(predictions), temperature, generator).reshape(predictions.shape)
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[Span]:
-        pairs = rows.unflatten(1, (2, -1)).numpy()
-        return [best_span(starts, ends, row.detail) for (starts, ends), row in zip(pairs, truth, strict=True)]
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> list[Span]:
+        pairs = predictions.unflatten(1, (2, -1)).numpy()
+        return [best_span(starts, ends, entry.detail) for (starts, ends), entry in zip(pairs, truth, strict=True)]
 
-    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
-        assert row is not None
-        return self._answers(self.keep(rows, rows, [row]), [row])[0] or "no answer"
+    def in_words(self, predictions: torch.Tensor, entry: Entry | None) -> str:
+        assert entry is not None
+        return self._answers(self.keep(predictions, predictions, [entry]), [entry])[0] or "no answer"
 
-    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
+    def measures(self, kept: list[Any], truth: list[Entry]) -> list[Measure]:
         right = [truth[places[0]].sample.truth for places in by_sample(truth)]
         return _compare(self._answers(kept, truth), right) if all(right) else []
 
-    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> Measure:
         found, _ = _compare(self._answers(kept, truth), [(text,) for text in self._answers(teacher, truth)])
         return replace(found, name="F1 against the teacher")
 
-    def chance(self, truth: list[Row]) -> float:
+    def chance(self, truth: list[Entry]) -> float:
         return 0
 
-    def _answers(self, kept: list[Span], truth: list[Row]) -> list[str]:
+    def _answers(self, kept: list[Span], truth: list[Entry]) -> list[str]:
         """Gives the answers as a server does. On data that has questions with no answer, any model may give none."""
-        has_unanswerable = any(row.sample.truth == (NO_ANSWER,) for row in truth)
+        has_unanswerable = any(entry.sample.truth == (NO_ANSWER,) for entry in truth)
         may_abstain, answers = has_unanswerable or self.spec.architecture.args.get("abstains"), []
         for places in by_sample(truth):
             best = max((kept[place] for place in places), key=lambda span: span.score)
@@ -118,8 +118,8 @@ class Answering(Measured, Choice, TrainedOnTexts):
         return answers
 
 
-def _halves(rows: torch.Tensor) -> torch.Tensor:
-    return rows.reshape(2 * len(rows), -1)
+def _halves(predictions: torch.Tensor) -> torch.Tensor:
+    return predictions.reshape(2 * len(predictions), -1)
 
 
 def _compare(given: list[str], right: list[tuple[str, ...]]) -> list[Measure]:

@@ -1,4 +1,4 @@
-"""A module of the user's own, on samples that their own code gives. A row is all outputs of a sample, flattened."""
+"""A module of the user's own, on samples that their code gives. A prediction is a sample's outputs, flattened."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.imports import names_code, resolve
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Augmentation, DataConfig
-from slimgate.core.data.batch import Inputs, Reader, Row
+from slimgate.core.data.batch import Entry, Inputs, Reader
 from slimgate.core.data.classes import ModelLabels
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split, TrainingData
@@ -36,6 +36,7 @@ from slimgate.core.tasks import channels, own
 from slimgate.core.tasks.choice import kl_by_row
 from slimgate.core.tasks.measured import EXPLAINED, Measure, Measured, measure_spread, signs
 from slimgate.core.tasks.own_scaling import find_scaling
+from slimgate.core.tasks.plugin import TeacherOptions
 
 _TRIED = 16  # Samples, which show the outputs' shapes and spread.
 _SURVEYED = 64  # Samples, which show the scale of each channel,
@@ -100,13 +101,11 @@ class AnyModule(Measured):
     def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
         return ItemReader(split, device, spec.preprocessing)
 
-    def load_teacher(self, *_: Any, **__: Any) -> tuple[Bundle, bool]:
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
         raise InputError("Only its data shows what this module takes, so it needs a run.")
 
-    def teacher_for(
-        self, source: TeacherSource, data: TrainingData, size: int | None, keep_all_classes: bool, train: bool | str
-    ) -> tuple[Bundle, bool]:
-        if train is True:
+    def teacher_for(self, source: TeacherSource, data: TrainingData, options: TeacherOptions) -> tuple[Bundle, bool]:
+        if options.train is True:
             raise InputError("train_teacher.enabled is not for a module of your own: give a trained one.")
         was_lazy = is_lazy(model := source.architecture.build())
         if source.weights:
@@ -124,7 +123,7 @@ class AnyModule(Measured):
             inputs=slots,
             outputs={name: tuple(x.shape[1:]) for name, x in outputs.items()},
             nesting=mapped(result, lambda _: next(in_order)),
-            classifies=_are_classes([row.detail for row in batch.targets], list(outputs.values())),
+            classifies=_are_classes([entry.detail for entry in batch.targets], list(outputs.values())),
         )
         spread = list(map(measure_spread, outputs.values()))
         adapter = Adapter(model, names if by_name else []).eval()
@@ -135,16 +134,16 @@ class AnyModule(Measured):
         if was_lazy and not architecture.plain_on:
             architecture = architecture.model_copy(update={"plain_on": signature.shape})
         spec = ModelSpec(architecture=architecture, preprocessing=signature, labels=[], spread=spread)
-        rows = torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1)
-        _check_unchanged(adapter, batch.inputs, rows)
+        predictions = torch.cat([x.reshape(len(x), -1) for x in outputs.values()], 1)
+        _check_unchanged(adapter, batch.inputs, predictions)
         if not signature.classifies:  # Logits share one unit.
             spec = spec.model_copy(update={"channels": _measure_channels(adapter, data.train, signature)})
         task = spec.task
         assert isinstance(task, AnyModule)
-        task._try_own_code(rows, batch.targets)
+        task._try_own_code(predictions, batch.targets)
         return Bundle(adapter, spec), False
 
-    def _try_own_code(self, rows: torch.Tensor, truth: list[Row]) -> None:
+    def _try_own_code(self, predictions: torch.Tensor, truth: list[Entry]) -> None:
         """Its faults show now, and not after the search."""
         has_targets = truth[0].detail is not None
         if not has_targets and own.defines(self._own, "loss"):
@@ -152,12 +151,12 @@ class AnyModule(Measured):
         if has_targets and not self._can_score:
             log.warning("The samples have targets, but there is no metric to score them with.")
         with _blaming("The divergence fails"):
-            self.direction(rows, 1.0, torch.Generator())
+            self.direction(predictions, 1.0, torch.Generator())
         if own.defines(self._own, "loss"):
             with _blaming("The loss fails"):
-                self.label_loss(rows.clone().requires_grad_(), truth).backward()
+                self.label_loss(predictions.clone().requires_grad_(), truth).backward()
         with _blaming("The metric fails"):
-            self.quality([(rows, truth)], [])
+            self.quality([(predictions, truth)], [])
 
     @property
     def _can_score(self) -> bool:
@@ -178,56 +177,58 @@ class AnyModule(Measured):
             return kl_by_row(self._logits(student), self._logits(teacher)).mean()
         return channels.total_error([channels.unexplained(*pair) for pair in self._errors(student, teacher)]) / 2
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
         """For each output, the gradient after a small random step, scaled to the Hessian's trace.
 
         This is exact for a squared error. Other divergences have their stiffest directions overrated.
         """
-        rows, found = rows.detach().float(), []
-        outputs = list(self._apart(rows).values())
-        parts = [output.reshape(len(rows), -1) for output in outputs]
+        predictions, found = predictions.detach().float(), []
+        outputs = list(self._apart(predictions).values())
+        parts = [output.reshape(len(predictions), -1) for output in outputs]
         for place, (part, output, scales) in enumerate(zip(parts, outputs, self._scales, strict=True)):
             spread = channels.units(output, scales).flatten()
             with torch.enable_grad():
                 moves = signs(part, generator).requires_grad_()
                 moved = torch.cat([*parts[:place], part + _NUDGE * spread * moves, *parts[place + 1 :]], 1)
-                rise = self.divergence(moved, rows, 1.0) - self.divergence(rows, rows, 1.0)
+                rise = self.divergence(moved, predictions, 1.0) - self.divergence(predictions, predictions, 1.0)
                 (gradient,) = torch.autograd.grad(rise, moves)
-            size = (2 * len(rows) * rise.detach().abs()).sqrt() / (_NUDGE * spread)
+            size = (2 * len(predictions) * rise.detach().abs()).sqrt() / (_NUDGE * spread)
             found.append(size * gradient / gradient.norm().clamp_min(1e-30))
         return torch.cat(found, 1)
 
-    def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
+    def label_loss(self, predictions: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
         loss = self._own.loss
         if isinstance(loss, nn.Module):  # It may hold weights for the classes.
-            loss = copy.deepcopy(loss).to(rows.device)
-        with torch.autocast(rows.device.type, enabled=False):
-            return loss(self._nested(rows), self._targets(targets, rows.device))
+            loss = copy.deepcopy(loss).to(predictions.device)
+        with torch.autocast(predictions.device.type, enabled=False):
+            return loss(self._nested(predictions), self._targets(targets, predictions.device))
 
-    def _targets(self, truth: list[Row], device: torch.device | str) -> Any:
+    def _targets(self, truth: list[Entry], device: torch.device | str) -> Any:
         def placed(x: Any) -> Any:
             return x.to(device, torch.float32 if x.is_floating_point() else None) if torch.is_tensor(x) else x
 
-        return mapped(self._own.collate([row.detail for row in truth]), placed)
+        return mapped(self._own.collate([entry.detail for entry in truth]), placed)
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[_Kept]:
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> list[_Kept]:
         if self._signature.classifies:
-            choices = self._logits(rows).argmax(-1)
-            likeness = (choices == self._logits(teacher).argmax(-1)).reshape(len(rows), -1).double().mean(1)
+            choices = self._logits(predictions).argmax(-1)
+            likeness = (choices == self._logits(teacher).argmax(-1)).reshape(len(predictions), -1).double().mean(1)
         else:
             # As (samples, 2, the channels of all outputs).
-            likeness = torch.cat([torch.stack(pair, 1) for pair in self._errors(rows.float(), teacher.float())], 2)
+            likeness = torch.cat(
+                [torch.stack(pair, 1) for pair in self._errors(predictions.float(), teacher.float())], 2
+            )
         if own.defines(self._own, "score"):
-            decoded = self._own.decode(self._nested(rows))
+            decoded = self._own.decode(self._nested(predictions))
         else:
             decoded = choices if self._signature.classifies else None
         return [_Kept(mapped(decoded, lambda x, n=n: x[n]), share) for n, share in enumerate(likeness.numpy())]
 
-    def measures(self, kept: list[_Kept], truth: list[Row]) -> list[Measure]:
+    def measures(self, kept: list[_Kept], truth: list[Entry]) -> list[Measure]:
         if not self._can_score or truth[0].detail is None:
             return []
         if not own.defines(self._own, "score"):
-            targets = [torch.as_tensor(row.detail).cpu() for row in truth]
+            targets = [torch.as_tensor(entry.detail).cpu() for entry in truth]
             known = [(x >= 0) & (x < self._logits_shape[0]) for x in targets]  # Others mark what is to be ignored.
             counts = [
                 (int((x.prediction == y).sum()), int(z.sum())) for x, y, z in zip(kept, targets, known, strict=True)
@@ -236,18 +237,18 @@ class AnyModule(Measured):
 
         def score(numbers: np.ndarray) -> float:
             stacks = iter(default_collate([[x for _, x in leaves(kept[n].prediction)] for n in numbers]))
-            predictions = mapped(kept[0].prediction, lambda _: next(stacks))
-            return float(self._own.score(predictions, self._targets([truth[n] for n in numbers], "cpu")))
+            decoded = mapped(kept[0].prediction, lambda _: next(stacks))
+            return float(self._own.score(decoded, self._targets([truth[n] for n in numbers], "cpu")))
 
         return [Measure(self._own.metric, np.arange(len(kept)), score, factor=1)]
 
-    def likeness(self, kept: list[_Kept], teacher: list[_Kept], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[_Kept], teacher: list[_Kept], truth: list[Entry]) -> Measure:
         """The explained variance is that of the worst channel, since a mean would hide the collapse of a few."""
         if self._signature.classifies:
             return Measure(AGREEMENT, np.array([x.likeness for x in kept]))
         return _explained(EXPLAINED, kept, torch.max)
 
-    def beside_teacher(self, kept: list[_Kept], teacher: list[_Kept], truth: list[Row]) -> list[Measure]:
+    def beside_teacher(self, kept: list[_Kept], teacher: list[_Kept], truth: list[Entry]) -> list[Measure]:
         """The user's metric may not read every channel, so the worst one is shown beside it too."""
         if self._signature.classifies:
             return []
@@ -268,30 +269,30 @@ class AnyModule(Measured):
     def axes(self, inputs: Inputs) -> dict[str, dict[int, str]]:
         return {name: {0: "batch"} for name in (*inputs.tensors, *self._signature.outputs)}
 
-    def _apart(self, rows: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _apart(self, predictions: torch.Tensor) -> dict[str, torch.Tensor]:
         shapes = self._signature.outputs
-        parts = rows.split([math.prod(shape) for shape in shapes.values()], 1)
-        return {name: part.reshape(len(rows), *shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+        parts = predictions.split([math.prod(shape) for shape in shapes.values()], 1)
+        return {name: part.reshape(len(predictions), *shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
-    def _nested(self, rows: torch.Tensor) -> Any:
-        return mapped(self._signature.nesting, self._apart(rows).__getitem__)
+    def _nested(self, predictions: torch.Tensor) -> Any:
+        return mapped(self._signature.nesting, self._apart(predictions).__getitem__)
 
     @property
     def _logits_shape(self) -> tuple[int, ...]:
         return next(iter(self._signature.outputs.values()))
 
-    def _logits(self, rows: torch.Tensor) -> torch.Tensor:
+    def _logits(self, predictions: torch.Tensor) -> torch.Tensor:
         """Gives the logits with the classes last."""
-        return rows.reshape(len(rows), *self._logits_shape).movedim(1, -1)
+        return predictions.reshape(len(predictions), *self._logits_shape).movedim(1, -1)
 
     @property
     def _scales(self) -> list[ChannelScales]:
         """Gives the scales of each output. Where no channels are stored, each output is one."""
         return self.spec.channels or [ChannelScales(axis=None, spreads=[spread]) for spread in self.spec.spread]
 
-    def _errors(self, rows: torch.Tensor, teacher: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def _errors(self, predictions: torch.Tensor, teacher: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """For each output, the student's squared errors and the teacher's squared deviations, by sample and channel."""
-        outputs = zip(self._apart(rows).values(), self._apart(teacher).values(), self._scales, strict=True)
+        outputs = zip(self._apart(predictions).values(), self._apart(teacher).values(), self._scales, strict=True)
         return [
             (channels.squared_errors(actual, wanted, scales), channels.squared_deviations(wanted, scales))
             for actual, wanted, scales in outputs
@@ -317,11 +318,11 @@ def _measure_channels(adapter: Adapter, split: Split, signature: Signature) -> l
     batches = (
         read_batch(split, list(signature.inputs), numbers[n : n + _TRIED]) for n in range(0, len(numbers), _TRIED)
     )
-    rows = torch.cat([adapter(*batch.inputs) for batch in batches])
+    predictions = torch.cat([adapter(*batch.inputs) for batch in batches])
     found = []
-    for (name, shape), values in zip(signature.outputs.items(), rows.split(sizes, 1), strict=True):
+    for (name, shape), values in zip(signature.outputs.items(), predictions.split(sizes, 1), strict=True):
         _check_finite(name, values)
-        found.append(channels.measure_scales(values.reshape(len(rows), *shape)))
+        found.append(channels.measure_scales(values.reshape(len(predictions), *shape)))
     return found
 
 

@@ -1,4 +1,4 @@
-"""What the tasks share whose rows are logits, of which one is chosen. Logits stream through; a few numbers stay."""
+"""What the tasks share that choose one of their logits. The logits stream through, and a few numbers stay."""
 
 import math
 from collections import defaultdict
@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from slimgate.core.models.inference import chunks
+from slimgate.core.feeding.inference import chunks
 from slimgate.core.models.scores import AGREEMENT, TOP1, ClassLoss, Evaluation, Quality, drop_interval
-from slimgate.core.models.task import Task
 from slimgate.core.tasks.measured import signs
+from slimgate.core.tasks.plugin import TaskPlugin
 
 _FALSE_DISCOVERIES = 0.05
 
 
-class Choice(Task):
+class Choice(TaskPlugin):
     keys: tuple[str, ...] = (
         *("search.temperature", "finetune.temperature", "finetune.final_temperature", "finetune.label_loss"),
     )
@@ -25,13 +25,13 @@ class Choice(Task):
         """Scaled by the squared temperature, which keeps the gradient's size as the temperature changes."""
         return kl_by_row(student.float() / temperature, teacher.float() / temperature).mean() * temperature**2
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        probabilities = (rows.detach() / temperature).softmax(1)
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        probabilities = (predictions.detach() / temperature).softmax(1)
         noise = probabilities.sqrt() * signs(probabilities, generator)
         return noise - probabilities * noise.sum(1, keepdim=True)
 
-    def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
-        return functional.cross_entropy(rows, targets, label_smoothing=smoothing)
+    def label_loss(self, predictions: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
+        return functional.cross_entropy(predictions, targets, label_smoothing=smoothing)
 
     def score(
         self, batches: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]], labels: list[str]

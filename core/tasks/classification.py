@@ -13,22 +13,22 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.mirror import fresh_path
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import DataConfig
-from slimgate.core.data.batch import Batch, Row
+from slimgate.core.data.batch import Batch, Entry
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.ranked_files import first_table
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.architecture import Architecture, renew_head, select_outputs
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.labels import Vocabulary, check_distinct
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.models.task import Predictor
 from slimgate.core.serving.whole_samples import class_names
 from slimgate.core.tasks import teacher_checks
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.head_kinds import kind_of_labels
 from slimgate.core.tasks.heads import check_training_is_meant, with_labels
+from slimgate.core.tasks.plugin import Predictor, TeacherOptions
 
 
 class Classification(Choice):
@@ -64,52 +64,47 @@ class Classification(Choice):
         kind = kind_of_labels(table, config.label_column, outputs, source.labels) if table else None
         return self.variants[kind] if kind else None
 
-    def load_teacher(
-        self,
-        source: TeacherSource,
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple[Bundle, bool]:
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
         """Loads the teacher with a head that fits the data."""
-        (model, architecture, preprocessing), pretrained = self.build(source, size, seed), source.is_trained
+        (model, architecture, preprocessing), pretrained = (
+            self.build(source, options.size, options.seed),
+            source.is_trained,
+        )
         heads = [model.get_submodule(name) for name in architecture.heads]
         given = source.labels
         if architecture.has_one_logit and pretrained and not source.headless:
-            given = self._name_both_sides(source, classes, train)
+            given = self._name_both_sides(source, options.classes, options.train)
         vocabulary = self.vocabulary(given, len(heads[0].get_parameter("weight")), pretrained)
         labels = [names[0] for names in vocabulary.names]
-        matched = vocabulary.match(classes) if pretrained and not source.headless else {}
-        if train is True and not classes:
+        matched = vocabulary.match(options.classes) if pretrained and not source.headless else {}
+        if options.train is True and not options.classes:
             raise InputError("train_teacher.enabled needs labels, but the data has none.")
-        if len(classes) == 1 and not (keep_all_classes and matched):
+        if len(options.classes) == 1 and not (options.keep_all_classes and matched):
             raise InputError(
-                f"The data has one class, {classes[0]}. "
+                f"The data has one class, {options.classes[0]}. "
                 "If it has no labels, give that folder itself, or drop the column."
             )
 
-        if len(classes) == 1:
-            log.warning("The data has one class, %s, so its accuracy shows no damage to any other.", classes[0])
+        if len(options.classes) == 1:
+            log.warning("The data has one class, %s, so its accuracy shows no damage to any other.", options.classes[0])
 
-        needs_new_head = len(matched) < len(classes)
+        needs_new_head = len(matched) < len(options.classes)
         if needs_new_head:
-            if train is not True:
-                check_training_is_meant(source, classes, matched, len(labels), train)
-            log.info("The model does not know these %d classes, so it gets a new head.", len(classes))
+            if options.train is not True:
+                check_training_is_meant(source, options.classes, matched, len(labels), options.train)
+            log.info("The model does not know these %d classes, so it gets a new head.", len(options.classes))
             for head in heads:
-                renew_head(head, len(classes), seed)
-            labels = classes
-        elif classes:
+                renew_head(head, len(options.classes), options.seed)
+            labels = options.classes
+        elif options.classes:
             check_distinct(matched)
             for name, output in matched.items():
                 labels[output] = name
-            if len(classes) < len(labels) and not keep_all_classes:
+            if len(options.classes) < len(labels) and not options.keep_all_classes:
                 log.info(
                     "The data has %d of the model's %d classes: the head is narrowed to them "
                     "(model.keep_all_classes=true keeps all).",
-                    len(classes),
+                    len(options.classes),
                     len(labels),
                 )
                 outputs = sorted(matched.values())
@@ -120,7 +115,7 @@ class Classification(Choice):
         widths = dict.fromkeys(architecture.heads, len(heads[0].get_parameter("weight")))
         architecture = architecture.model_copy(update={"heads": widths})
         spec = ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=labels)
-        return Bundle(model.eval(), spec), needs_new_head or train is True
+        return Bundle(model.eval(), spec), needs_new_head or options.train is True
 
     def _name_both_sides(self, source: TeacherSource, classes: list[str], train: bool | str) -> list[str] | None:
         """A lone logit may lack the name of one class or both, which two-class data then gives."""
@@ -142,8 +137,8 @@ class Classification(Choice):
         log.info("The model's one logit is read as %s when it is positive, and else as %s.", *sides[::-1])
         return sides
 
-    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
-        chance, output = rows[0].softmax(0).max(0)
+    def in_words(self, predictions: torch.Tensor, entry: Entry | None) -> str:
+        chance, output = predictions[0].softmax(0).max(0)
         return f"{self.class_title(class_names(self.spec.labels)[output])}, {chance:.0%}"
 
     def check_teacher(self, teacher: Bundle, feed: Feed, trained_here: bool) -> None:

@@ -1,4 +1,4 @@
-"""The objects in a photo. A row is all of a photo's candidates, each with its box and a score for each class."""
+"""The objects in a photo. A prediction is all of a photo's candidates, each with its box and a score for each class."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import nn
 from slimgate.core.base.progress import log
 from slimgate.core.data.annotations.boxes import Box
 from slimgate.core.data.annotations.objects import list_object_splits
-from slimgate.core.data.batch import IMAGES, Inputs, Row
+from slimgate.core.data.batch import IMAGES, Entry, Inputs
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.photo_reader import scored
@@ -99,8 +99,10 @@ class ObjectDetection(OnPhotos):
             of_photos = [box_matching.divergence(*pair, suppresses) for pair in zip(student, teacher, strict=True)]
         return torch.stack(of_photos).mean()
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        return torch.stack([box_matching.direction(x, self._objects.nms_iou is not None, generator) for x in rows])
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        return torch.stack(
+            [box_matching.direction(x, self._objects.nms_iou is not None, generator) for x in predictions]
+        )
 
     def in_order_of(self, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
         """Where queries are the encoder's best cells, rounding may swap two of nearly the same score."""
@@ -110,26 +112,28 @@ class ObjectDetection(OnPhotos):
         nearest = torch.cdist(expected, actual, p=1).argmin(2)
         return actual.take_along_dim(nearest[..., None], 1)
 
-    def answer(self, rows: torch.Tensor, row: Row) -> Answer:
-        found = find_objects(rows[0].numpy(), scored(row).placement, dict(self._objects), self._objects.threshold)
+    def answer(self, predictions: torch.Tensor, entry: Entry) -> Answer:
+        found = find_objects(
+            predictions[0].numpy(), scored(entry).placement, dict(self._objects), self._objects.threshold
+        )
         return objects_as_answer(found, self.spec.labels)
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[Objects]:
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> list[Objects]:
         """Keeps the objects, with their boxes in shares of the photo, as the labels have them."""
         kept, rules = [], dict(self._objects) | {"most": min(self._objects.most, MOST_OBJECTS)}
-        for candidates, row in zip(rows.numpy(), truth, strict=True):
-            placement = scored(row).placement
+        for candidates, entry in zip(predictions.numpy(), truth, strict=True):
+            placement = scored(entry).placement
             found = find_objects(candidates, placement, rules, _LEAST_SCORED)
             kept.append(found._replace(boxes=found.boxes / np.tile(placement.photo, 2)))
         return kept
 
-    def measures(self, kept: list[Objects], truth: list[Row]) -> list[Measure]:
-        if not any(row.sample.truth for row in truth):
+    def measures(self, kept: list[Objects], truth: list[Entry]) -> list[Measure]:
+        if not any(entry.sample.truth for entry in truth):
             return []
         precision = MeanAveragePrecision(kept, list(map(_labelled, truth)))
         return [precision.measure("mAP"), precision.measure("mAP at an IoU of 0.5", slice(1))]
 
-    def likeness(self, kept: list[Objects], teacher: list[Objects], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[Objects], teacher: list[Objects], truth: list[Entry]) -> Measure:
         sure = [found.above(max(_LEAST_SURE, self._objects.threshold)) for found in teacher]
         wanted = [Wanted(found.boxes, found.classes, np.zeros(len(found.boxes))) for found in sure]
         return MeanAveragePrecision(kept, wanted).measure("mAP against the teacher")
@@ -138,11 +142,11 @@ class ObjectDetection(OnPhotos):
         """The student's own errors add to the teacher's as independent ones do, by their squares."""
         return points * (1 - agreement) ** 2
 
-    def least_points(self, kept: list[Objects], truth: list[Row]) -> float | None:
-        return 1.0 if sum(len(row.sample.truth) for row in truth) >= _ENOUGH_OBJECTS else None
+    def least_points(self, kept: list[Objects], truth: list[Entry]) -> float | None:
+        return 1.0 if sum(len(entry.sample.truth) for entry in truth) >= _ENOUGH_OBJECTS else None
 
 
-def _labelled(row: Row) -> Wanted:
-    boxes, outputs = list(map(Box.parse, row.sample.truth)), scored(row).reader.outputs
+def _labelled(entry: Entry) -> Wanted:
+    boxes, outputs = list(map(Box.parse, entry.sample.truth)), scored(entry).reader.outputs
     corners = np.array([box.corners for box in boxes]).reshape(-1, CORNERS)
     return Wanted(corners, np.array([outputs[box.label] for box in boxes]), np.array([x.is_ignored for x in boxes]))

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from slimgate.core.data.batch import Row
+from slimgate.core.data.batch import Entry
 from slimgate.core.models.scores import Evaluation, FurtherScore
-from slimgate.core.models.task import Outputs
 from slimgate.core.tasks.measured import Measure, Measured, signs
+from slimgate.core.tasks.plugin import Outputs
 
 NEIGHBOURS = 10
 _MOST_ASKING = 2000  # Samples whose neighbours are compared.
@@ -28,7 +28,7 @@ class Embedding(Measured):
         """How the model's users compare two vectors: by cosine, dot, euclidean or manhattan."""
         return "cosine"
 
-    def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Row]) -> list[Measure]:
+    def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Entry]) -> list[Measure]:
         """Against the labels, with the vectors of one model for the queries and of another for what they search."""
         raise NotImplementedError
 
@@ -37,21 +37,21 @@ class Embedding(Measured):
         student, teacher = student.float(), teacher.float()
         return ((student - teacher).square().sum(1) / teacher.square().sum(1).clamp_min(1e-12)).mean() / 2
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        return signs(rows, generator) / rows.detach().norm(dim=1, keepdim=True).clamp_min(1e-6)
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        return signs(predictions, generator) / predictions.detach().norm(dim=1, keepdim=True).clamp_min(1e-6)
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> np.ndarray:
-        return (functional.normalize(rows, dim=1) if self.similarity == "cosine" else rows).numpy()
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> np.ndarray:
+        return (functional.normalize(predictions, dim=1) if self.similarity == "cosine" else predictions).numpy()
 
-    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
+    def measures(self, kept: list[Any], truth: list[Entry]) -> list[Measure]:
         vectors = _stacked(kept)
         return self.across(vectors, vectors, truth)
 
-    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> Measure:
         vectors = _stacked(kept)
         return self._overlap(vectors, vectors, _stacked(teacher))
 
-    def beside_teacher(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> list[Measure]:
+    def beside_teacher(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> list[Measure]:
         """What is left if the index that the teacher has built stays."""
         ours, theirs = _stacked(kept), _stacked(teacher)
         found = self._search_index(ours, theirs, theirs, truth)
@@ -82,13 +82,13 @@ class Embedding(Measured):
             return f"the new queries lose {loss:.1f} points of {after.name} among its vectors, over {limit:g}"
         return None
 
-    def _vectors(self, outputs: Outputs) -> tuple[torch.Tensor, list[Row]]:
+    def _vectors(self, outputs: Outputs) -> tuple[torch.Tensor, list[Entry]]:
         """Gives the vectors in the order of the split, however it was batched."""
         (kept,), truth = self._gather(outputs)
         return _stacked(kept), truth
 
     def _search_index(
-        self, asking: torch.Tensor, indexed: torch.Tensor, teacher: torch.Tensor, truth: list[Row]
+        self, asking: torch.Tensor, indexed: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]
     ) -> Measure:
         """Scores a search by the labels or, without any, by the teacher's neighbours."""
         measures = self.across(asking, indexed, truth)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from slimgate.core.base.errors import InputError
-from slimgate.core.data.batch import Row
+from slimgate.core.data.batch import Entry
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
 from slimgate.core.models.bundle import Bundle, ModelSpec
@@ -19,6 +19,7 @@ from slimgate.core.structure.layers import Wrapper
 from slimgate.core.tasks.embedding import NEIGHBOURS, Embedding, nearest
 from slimgate.core.tasks.images import IMAGE_KEYS, OnImages, check_patches, with_processor
 from slimgate.core.tasks.measured import Measure
+from slimgate.core.tasks.plugin import TeacherOptions
 
 _VOTE_TEMPERATURE = 0.07  # As in DINO's evaluation.
 
@@ -60,23 +61,15 @@ class ImageEmbedding(Embedding, OnImages):
             raise InputError(f"An embedder must return one vector for each image. {hugging_face.AS_A_MODULE}")
         return []
 
-    def load_teacher(
-        self,
-        source: TeacherSource,
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple[Bundle, bool]:
-        if train is True:
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
+        if options.train is True:
             raise InputError("train_teacher.enabled is not for image-embedding: give a trained model.")
         if source.architecture.library == "torchvision":
             raise InputError(
                 "A model of torchvision ends in its classifier. Take timm's, or give a module without one."
             )
         model: Any
-        model, architecture, preprocessing = self.build(source, size, seed)
+        model, architecture, preprocessing = self.build(source, options.size, options.seed)
         if (architecture.library, architecture.name) == ("transformers", "dinov2"):
             # The library resamples the positions in every call, which would be a part of both files.
             side, embeddings = preprocessing.image_size, model.model.embeddings
@@ -87,7 +80,7 @@ class ImageEmbedding(Embedding, OnImages):
             }
             args = architecture.args | {"image_size": side, "fixed_positions": True}
             architecture, state = architecture.model_copy(update={"args": args}), model.state_dict() | positions
-            (model := architecture.build(seed)).load_state_dict(state)
+            (model := architecture.build(options.seed)).load_state_dict(state)
         return Bundle(model.eval(), ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=[])), False
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
@@ -99,12 +92,12 @@ class ImageEmbedding(Embedding, OnImages):
             splits.append([x._replace(label=None, truth=(str(x.label),) if counts else ()) for x in split])
         return splits
 
-    def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Row]) -> list[Measure]:
+    def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Entry]) -> list[Measure]:
         """Each image's nearest others in its own split vote on its class."""
-        if len(truth) < 2 or not all(row.sample.truth for row in truth):
+        if len(truth) < 2 or not all(entry.sample.truth for entry in truth):
             return []
-        numbers = {name: n for n, name in enumerate(sorted({row.sample.truth for row in truth}))}
-        classes = torch.tensor([numbers[row.sample.truth] for row in truth])
+        numbers = {name: n for n, name in enumerate(sorted({entry.sample.truth for entry in truth}))}
+        classes = torch.tensor([numbers[entry.sample.truth] for entry in truth])
         cosines, found = nearest(asking, indexed, torch.arange(len(truth)), min(NEIGHBOURS, len(truth) - 1))
         voted = classes[found]
         votes = ((voted[:, :, None] == voted[:, None]) * (cosines / _VOTE_TEMPERATURE).softmax(1)[:, None]).sum(2)

@@ -25,10 +25,10 @@ from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.processors import read_image_processor
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.models.task import Task
 from slimgate.core.models.weights import load_weights
 from slimgate.core.structure.graph.find_sites import find_heads
 from slimgate.core.structure.layers import Wrapper
+from slimgate.core.tasks.plugin import TaskPlugin
 
 IMAGE_KEYS = (
     *("data.max_damaged", "data.workers", "model.mean", "model.std", "model.crop_pct", "workload.image_size"),
@@ -49,7 +49,7 @@ class ImageClassifier(Wrapper):
         return self.model(pixel_values=images, return_dict=True).logits
 
 
-class OnImages(Task):
+class OnImages(TaskPlugin):
     auto_class = "AutoModelForImageClassification"
     wrapper: type[Wrapper] = ImageClassifier
 

@@ -1,4 +1,4 @@
-"""What the tasks share whose metric is taken over a whole split, and not row by row."""
+"""What the tasks share whose metric is taken over a whole split, and not input by input."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -10,13 +10,13 @@ import torch
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
-from slimgate.core.data.batch import Batch, Row
+from slimgate.core.data.batch import Batch, Entry
 from slimgate.core.data.dataset import Split
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import held_out_logits
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import held_out_logits
 from slimgate.core.models.scores import LEAST_SKILL, Evaluation, Quality
-from slimgate.core.models.task import Predictor, Task
+from slimgate.core.tasks.plugin import Predictor, TaskPlugin
 
 EXPLAINED = "explained variance"  # Of the teacher's outputs.
 _GROUPS = 20
@@ -52,32 +52,32 @@ class Measure:
         return (gain - reach, gain + reach), float(law.sf(gain / error)) if error else float(gain <= 0)
 
 
-class Measured(Task):
-    """Its readers give a `Row` as the truth of each input. `kept` has what `keep` gave, in the order of the split."""
+class Measured(TaskPlugin):
+    """Its readers give an `Entry` for each input. `kept` has what `keep` gave, in the order of the split."""
 
     counted: str  # What has to be there for the metric to mean anything.
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> Iterable[Any]:
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> Iterable[Any]:
         """What the measures need of each input of a batch."""
-        return rows.numpy()
+        return predictions.numpy()
 
     @abstractmethod
-    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
+    def measures(self, kept: list[Any], truth: list[Entry]) -> list[Measure]:
         """Against the labels, the task's own metric first. Empty without labels."""
 
     @abstractmethod
-    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> Measure:
         """Against the teacher, which itself gets 100 points."""
 
-    def beside_teacher(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> list[Measure]:
+    def beside_teacher(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> list[Measure]:
         """Further figures of a student."""
         return []
 
-    def chance(self, truth: list[Row]) -> float | None:
+    def chance(self, truth: list[Entry]) -> float | None:
         """The points of a model that knows nothing, where a teacher must be clear of them."""
         return None
 
-    def least_points(self, kept: list[Any], truth: list[Row]) -> float | None:
+    def least_points(self, kept: list[Any], truth: list[Entry]) -> float | None:
         """Below these points, the teacher cannot be meant for this data."""
         chance = self.chance(truth)
         if chance is None or len(self.measures(kept, truth)[0].items) < _ENOUGH_TO_TELL:
@@ -109,7 +109,7 @@ class Measured(Task):
     def score(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor, Any]], labels: list[str]) -> Evaluation:
         divergences, sizes = [], []
 
-        def watched(student: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> tuple[Any, ...]:
+        def watched(student: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> tuple[Any, ...]:
             if not student.isfinite().all():
                 raise FloatingPointError("The student's outputs are not finite.")
             divergences.append(float(self.divergence(student.detach().to(teacher.device), teacher, 1.0)))
@@ -146,13 +146,13 @@ class Measured(Task):
         before, after = (self.likeness(x, kept[2], truth) if teacher else self.measures(x, truth)[0] for x in kept[:2])
         return after.name, after.points() - before.points(), after.gain_over(before)[1]
 
-    def _gather(self, batches: Iterable[tuple[Any, ...]]) -> tuple[list[list[Any]], list[Row]]:
-        """A batch has each model's rows, the teacher's last, and then the truth."""
+    def _gather(self, batches: Iterable[tuple[Any, ...]]) -> tuple[list[list[Any]], list[Entry]]:
+        """A batch has each model's predictions, the teacher's last, and then the truth."""
         found: list[tuple[Any, ...]] = []
         for *outputs, truth in batches:
-            outputs = [rows.detach().cpu() for rows in outputs]
-            found += zip(*(self.keep(rows, outputs[-1], truth) for rows in outputs), truth, strict=True)
-        *kept, truth = map(list, zip(*sorted(found, key=lambda entry: entry[-1].number), strict=True))
+            outputs = [predictions.detach().cpu() for predictions in outputs]
+            found += zip(*(self.keep(predictions, outputs[-1], truth) for predictions in outputs), truth, strict=True)
+        *kept, truth = map(list, zip(*sorted(found, key=lambda one: one[-1].number), strict=True))
         return kept, truth
 
 

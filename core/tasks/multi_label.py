@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from slimgate.core.data.batch import Row
+from slimgate.core.data.batch import Entry
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, TrainingData
 from slimgate.core.data.text_files import check_truths
@@ -20,6 +20,7 @@ from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.heads import output_of, with_head_for, with_labels
 from slimgate.core.tasks.images import IMAGE_KEYS, OnImages, with_processor
 from slimgate.core.tasks.measured import Measure, Measured, signs
+from slimgate.core.tasks.plugin import TeacherOptions
 from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, as_encoder
 
 _KEYS = (*Choice.keys, "data.label_column", "model.labels")
@@ -36,16 +37,10 @@ class _MultiLabel(Measured):
     def learns_labels(self, data: TrainingData) -> bool:
         return data.train.has_truth
 
-    def load_teacher(
-        self,
-        source: TeacherSource,
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple[Bundle, bool]:
-        return with_head_for(self.build(source, size, seed), source, classes, train, seed)
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
+        return with_head_for(
+            self.build(source, options.size, options.seed), source, options.classes, options.train, options.seed
+        )
 
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         """The sum of the labels' KLs."""
@@ -56,44 +51,48 @@ class _MultiLabel(Measured):
         )
         return (cross - own).sum(1).mean() * temperature**2
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        scaled = rows.detach() / temperature
-        return (scaled.sigmoid() * (-scaled).sigmoid()).sqrt() * signs(rows, generator)
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        scaled = predictions.detach() / temperature
+        return (scaled.sigmoid() * (-scaled).sigmoid()).sqrt() * signs(predictions, generator)
 
-    def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
-        flags = torch.from_numpy(self._flags(targets)).to(rows)
+    def label_loss(self, predictions: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
+        flags = torch.from_numpy(self._flags(targets)).to(predictions)
         flags = flags * (1 - smoothing) + smoothing / flags.shape[1]
-        return functional.binary_cross_entropy_with_logits(self._logits(rows), flags, reduction="none").sum(1).mean()
+        return (
+            functional.binary_cross_entropy_with_logits(self._logits(predictions), flags, reduction="none")
+            .sum(1)
+            .mean()
+        )
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> np.ndarray:
-        return self._logits(rows).numpy()
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> np.ndarray:
+        return self._logits(predictions).numpy()
 
-    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
-        logits = self._logits(rows)[0].tolist()
+    def in_words(self, predictions: torch.Tensor, entry: Entry | None) -> str:
+        logits = self._logits(predictions)[0].tolist()
         return ", ".join(name for name, logit in zip(self.spec.labels, logits, strict=True) if logit > 0) or "no label"
 
-    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
-        if not all(row.sample.truth for row in truth):
+    def measures(self, kept: list[Any], truth: list[Entry]) -> list[Measure]:
+        if not all(entry.sample.truth for entry in truth):
             return []
         logits, flags = np.stack(kept), self._flags(truth)
         return [Measure("mAP", np.stack([logits, flags], 1), _mean_precision), _f1("F1", logits > 0, flags)]
 
-    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> Measure:
         return _f1("F1 against the teacher", np.stack(kept) > 0, np.stack(teacher) > 0)
 
-    def chance(self, truth: list[Row]) -> float | None:
+    def chance(self, truth: list[Entry]) -> float | None:
         shares = self._flags(truth).mean(0)
         return 100 * float(shares[shares > 0].mean()) if shares.any() else None
 
-    def _logits(self, rows: torch.Tensor) -> torch.Tensor:
+    def _logits(self, predictions: torch.Tensor) -> torch.Tensor:
         """A lone logit comes with a zero before it."""
-        return rows[:, -len(self.spec.labels) :]
+        return predictions[:, -len(self.spec.labels) :]
 
-    def _flags(self, truth: list[Row]) -> np.ndarray:
+    def _flags(self, truth: list[Entry]) -> np.ndarray:
         labels = tuple(self.spec.labels)
         flags = np.zeros((len(truth), len(labels)), bool)
-        for own, row in zip(flags, truth, strict=True):
-            own[[output for name in row.sample.truth if (output := output_of(labels, name)) is not None]] = True
+        for own, entry in zip(flags, truth, strict=True):
+            own[[output for name in entry.sample.truth if (output := output_of(labels, name)) is not None]] = True
         return flags
 
 

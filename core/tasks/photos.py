@@ -16,7 +16,7 @@ from torch import nn
 from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.config.recipe import Augmentation, Recipe
 from slimgate.core.data.annotations.classes import find_outputs, name_outputs
-from slimgate.core.data.batch import IMAGES, Inputs, Row
+from slimgate.core.data.batch import IMAGES, Entry, Inputs
 from slimgate.core.data.dataset import Sample, Split, TrainingData
 from slimgate.core.data.decoding import find_bit_depth, hash_images, open_image
 from slimgate.core.data.photo_reader import PhotoReader, scored
@@ -36,6 +36,7 @@ from slimgate.core.structure.layers import Wrapper
 from slimgate.core.structure.scaling import Scaling, find_multiple
 from slimgate.core.tasks.measured import Measured
 from slimgate.core.tasks.photo_frames import choose_rules
+from slimgate.core.tasks.plugin import TeacherOptions
 
 _LOOKED_AT = 31  # Photos, of which one with the median shape is the typical one.
 _HELD_OUT_VALUES = 2**26  # The teacher's outputs on the held-out photos are kept, and have no more values than this,
@@ -71,22 +72,18 @@ class OnPhotos(Measured):
                 "tensorrt and cuda_graphs are built for one shape. Set model.resize to letterbox or stretch."
             )
 
-    def load_teacher(
-        self, source: TeacherSource, classes: list[str], size: int | None, *_: Any, **__: Any
-    ) -> tuple[Bundle, bool]:
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
         """Loads the teacher with no data, for an inspection."""
         noise = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
-        return self._teacher(source, size, Image.fromarray(noise), {}, bit_depth=16, seed=0), False
+        return self._teacher(source, options.size, Image.fromarray(noise), {}, bit_depth=16, seed=0), False
 
-    def teacher_for(
-        self, source: TeacherSource, data: TrainingData, size: int | None, keep_all_classes: bool, train: bool | str
-    ) -> tuple[Bundle, bool]:
+    def teacher_for(self, source: TeacherSource, data: TrainingData, options: TeacherOptions) -> tuple[Bundle, bool]:
         root, samples = data.train.root, data.train.samples
         bit_depth = find_bit_depth(root, samples)
         sizes = {x.name: open_image(root, x.name, bit_depth).size for x in samples[:: len(samples) // _LOOKED_AT + 1]}
         by_shape = sorted(sizes, key=lambda name: (sizes[name][0] / sizes[name][1], sizes[name]))
         typical = open_image(root, by_shape[len(by_shape) // 2], bit_depth)
-        return self._teacher(source, size, typical, data.train.classes, bit_depth, data.seed), False
+        return self._teacher(source, options.size, typical, data.train.classes, bit_depth, data.seed), False
 
     def _teacher(
         self,
@@ -156,7 +153,7 @@ class OnPhotos(Measured):
     def used_classes(self, split: Split) -> Collection[str]: ...
 
     @abstractmethod
-    def answer(self, rows: torch.Tensor, row: Row) -> Answer:
+    def answer(self, predictions: torch.Tensor, entry: Entry) -> Answer:
         """What a server would say of this one photo."""
 
     @property
@@ -179,12 +176,15 @@ class OnPhotos(Measured):
         sides = {2: "height", 3: "width"} if self.rules.size_varies else {}
         return {IMAGES: {0: "batch"} | sides, self.output: {0: "batch"}}
 
-    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
-        assert row is not None
-        return summarise(self.answer(rows, row))
+    def in_words(self, predictions: torch.Tensor, entry: Entry | None) -> str:
+        assert entry is not None
+        return summarise(self.answer(predictions, entry))
 
-    def as_picture(self, rows: torch.Tensor, row: Row | None) -> str:
-        assert row is not None
-        picture, file = draw(scored(row).reader.photo(row.sample), self.answer(rows, row), _PICTURE_SIDE), io.BytesIO()
+    def as_picture(self, predictions: torch.Tensor, entry: Entry | None) -> str:
+        assert entry is not None
+        picture, file = (
+            draw(scored(entry).reader.photo(entry.sample), self.answer(predictions, entry), _PICTURE_SIDE),
+            io.BytesIO(),
+        )
         picture.save(file, "JPEG", quality=80)
         return base64.b64encode(file.getvalue()).decode()

@@ -9,11 +9,11 @@ import torch
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Reader, Row
+from slimgate.core.data.batch import Entry, Reader
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.entry_readers import RerankedReader, by_sample
 from slimgate.core.data.ranked_files import list_reranked
-from slimgate.core.data.row_readers import RerankedReader, by_sample
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.tasks.measured import Measure, Measured, signs
@@ -23,7 +23,7 @@ _CURVATURE = 0.25  # Of the KL between two sigmoids, where it is greatest.
 
 
 class Reranking(Measured, TrainedOnTexts):
-    """A row is (0, score), as that of any lone logit."""
+    """A prediction is (0, score), as that of any lone logit."""
 
     keys = (*TEXT_KEYS, "data.pair_column", "data.label_column")
     fewest, counted = "three queries", "queries with passages that differ in their relevance"
@@ -51,26 +51,26 @@ class Reranking(Measured, TrainedOnTexts):
         """The KL itself would ignore the order among passages that are all unlikely."""
         return _CURVATURE / 2 * (student.float() - teacher.float())[:, -1].square().mean()
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        return _CURVATURE**0.5 * signs(rows, generator)
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        return _CURVATURE**0.5 * signs(predictions, generator)
 
-    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
-        return f"{rows[0, -1]:.3g}"
+    def in_words(self, predictions: torch.Tensor, entry: Entry | None) -> str:
+        return f"{predictions[0, -1]:.3g}"
 
-    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
+    def measures(self, kept: list[Any], truth: list[Entry]) -> list[Measure]:
         from sklearn.metrics import average_precision_score, ndcg_score  # Every run imports every task.
 
-        if not all(row.sample.scores for row in truth):
+        if not all(entry.sample.scores for entry in truth):
             return []
-        rows, known = np.stack(kept), np.array([row.sample.scores[0] for row in truth])
+        predictions, known = np.stack(kept), np.array([entry.sample.scores[0] for entry in truth])
         # Any order is as good as another where all passages are relevant, or none.
-        queries = [(known[x], rows[x, -1]) for x in by_sample(truth) if 0 < (known[x] > 0).mean() < 1]
+        queries = [(known[x], predictions[x, -1]) for x in by_sample(truth) if 0 < (known[x] > 0).mean() < 1]
         return [
             Measure("MAP", np.array([average_precision_score(grades > 0, scores) for grades, scores in queries])),
             Measure("nDCG@10", np.array([ndcg_score([grades], [scores], k=10) for grades, scores in queries])),
         ]
 
-    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> Measure:
         from scipy.stats import spearmanr
 
         given, wanted = np.stack(kept)[:, -1], np.stack(teacher)[:, -1]

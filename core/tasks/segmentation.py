@@ -1,4 +1,4 @@
-"""A class for each pixel of a photo. A row is a photo's logits, as (class, row, column)."""
+"""A class for each pixel of a photo. A prediction is a photo's logits, as (class, row, column)."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from slimgate.core.data.annotations.masks import list_mask_splits
-from slimgate.core.data.batch import IMAGES, NO_TARGET, Inputs, Row
+from slimgate.core.data.batch import IMAGES, NO_TARGET, Entry, Inputs
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split, TrainingData
 from slimgate.core.data.photo_reader import scored
@@ -69,36 +69,38 @@ class SemanticSegmentation(OnPhotos):
         of_pixels = functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(1)
         return (of_pixels * _pixel_weights(teacher.argmax(1), teacher.shape[1])).sum() / len(teacher)
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        chances = rows.detach().float().softmax(1)
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        chances = predictions.detach().float().softmax(1)
         noise = chances.sqrt() * signs(chances, generator)
         weights = _pixel_weights(chances.argmax(1), chances.shape[1])
         return (noise - chances * noise.sum(1, keepdim=True)) * weights.sqrt()[:, None]
 
-    def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
-        wanted = torch.from_numpy(np.stack([row.detail for row in targets])).to(rows.device).long()
-        logits = _at_size(rows, wanted.shape[1:])
+    def label_loss(self, predictions: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
+        wanted = torch.from_numpy(np.stack([entry.detail for entry in targets])).to(predictions.device).long()
+        logits = _at_size(predictions, wanted.shape[1:])
         of_pixels = functional.cross_entropy(logits, wanted, ignore_index=NO_TARGET, reduction="none")
-        return (of_pixels * _pixel_weights(wanted, rows.shape[1])).sum() / len(rows)
+        return (of_pixels * _pixel_weights(wanted, predictions.shape[1])).sum() / len(predictions)
 
-    def answer(self, rows: torch.Tensor, row: Row) -> Answer:
-        return mask_as_answer(find_mask(rows[0].numpy(), scored(row).placement), self.spec.labels)
+    def answer(self, predictions: torch.Tensor, entry: Entry) -> Answer:
+        return mask_as_answer(find_mask(predictions[0].numpy(), scored(entry).placement), self.spec.labels)
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[_Counts]:
-        kept, classes = [], rows.shape[1]
-        for ours, theirs, row in zip(rows, teacher, truth, strict=True):
-            placement, reader = scored(row).placement, scored(row).reader
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> list[_Counts]:
+        kept, classes = [], predictions.shape[1]
+        for ours, theirs, entry in zip(predictions, teacher, truth, strict=True):
+            placement, reader = scored(entry).placement, scored(entry).reader
             given, taught = (find_mask(logits.numpy(), placement) for logits in (ours, theirs))
-            labelled = _pairs(reader.mask(row.sample, placement.photo), given, classes) if row.sample.truth else None
+            labelled = (
+                _pairs(reader.mask(entry.sample, placement.photo), given, classes) if entry.sample.truth else None
+            )
             kept.append(_Counts(labelled, _pairs(taught, given, classes), _expected_overlaps(ours, theirs)))
         return kept
 
-    def measures(self, kept: list[_Counts], truth: list[Row]) -> list[Measure]:
+    def measures(self, kept: list[_Counts], truth: list[Entry]) -> list[Measure]:
         if not (pairs := [counts.labelled for counts in kept if counts.labelled is not None]):
             return []
         return [_measure("mIoU", pairs, _mean_iou), _measure("pixel accuracy", pairs, accuracy_score)]
 
-    def likeness(self, kept: list[_Counts], teacher: list[_Counts], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[_Counts], teacher: list[_Counts], truth: list[Entry]) -> Measure:
         return _measure("mIoU against the teacher", [counts.beside_teacher for counts in kept], _mean_iou)
 
     def steady_drop(self, kept: list[_Counts], teacher: list[_Counts], points: float, agreement: float) -> float:
@@ -106,7 +108,7 @@ class SemanticSegmentation(OnPhotos):
         is_seen = theirs[0] > 0
         return 100 * float(np.mean(theirs[0, is_seen] / theirs[1, is_seen] - ours[0, is_seen] / ours[1, is_seen]))
 
-    def least_points(self, kept: list[_Counts], truth: list[Row]) -> float:
+    def least_points(self, kept: list[_Counts], truth: list[Entry]) -> float:
         """What the commonest class would get, if it were the answer for every pixel."""
         wanted, _, pixels = np.concatenate([x.labelled for x in kept if x.labelled is not None], 1)
         areas = np.bincount(wanted, pixels)

@@ -21,6 +21,7 @@ from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.sequence_processors import ctc_fields, whisper_fields
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.tasks.measured import Measure
+from slimgate.core.tasks.plugin import TeacherOptions
 from slimgate.core.tasks.writing import WritesText
 
 _CTC_TYPES = ("wav2vec2", "hubert")
@@ -73,15 +74,7 @@ class SpeechRecognition(WritesText):
         saved = settings.read_saved_settings(repository, config)
         return replace(listing, preprocessing={"rules": whisper_fields(repository, whole), "saved": saved})
 
-    def load_teacher(
-        self,
-        source: TeacherSource,
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple[Bundle, bool]:
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
         listed: dict[str, Any] = source.preprocessing
         fields, given = dict(listed["rules"]), listed.get("generation", {})
         if fields["kind"] == "whisper":
@@ -94,7 +87,7 @@ class SpeechRecognition(WritesText):
             fields["prompt"] = settings.make_whisper_prompt(chosen, config)
         elif given:
             raise InputError("model.generation has no effect on a model that is read with CTC.")
-        return self.build_teacher(source, SequenceRules(**fields), seed), False
+        return self.build_teacher(source, SequenceRules(**fields), options.seed), False
 
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]:
         return list_recording_splits(path, columns)

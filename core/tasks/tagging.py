@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from slimgate.core.base.progress import log
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Inputs, Reader, Row
+from slimgate.core.data.batch import Entry, Inputs, Reader
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split, TrainingData
-from slimgate.core.data.row_readers import by_sample
+from slimgate.core.data.entry_readers import by_sample
 from slimgate.core.data.tagged_files import ENTITY_TAG, list_tagged
 from slimgate.core.data.windows import OverlapReader, Words
 from slimgate.core.models.bundle import Bundle
@@ -24,6 +24,7 @@ from slimgate.core.serving.within_texts import find_entities
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.heads import output_of, with_head_for, with_labels
 from slimgate.core.tasks.measured import Measure, Measured
+from slimgate.core.tasks.plugin import TeacherOptions
 from slimgate.core.tasks.text import TEXT_KEYS, OnTexts, as_encoder
 
 # Most tokens are plainly no entity. This puts their mean KL on the scale that a classifier's has.
@@ -49,16 +50,10 @@ class Tagging(Measured, Choice, OnTexts):
     def learns_labels(self, data: TrainingData) -> bool:
         return data.train.has_truth
 
-    def load_teacher(
-        self,
-        source: TeacherSource,
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple[Bundle, bool]:
-        teacher, untaught = with_head_for(self.build(source, size, seed), source, classes, train, seed)
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
+        teacher, untaught = with_head_for(
+            self.build(source, options.size, options.seed), source, options.classes, options.train, options.seed
+        )
         if all(map(str.isdecimal, teacher.spec.labels)):
             log.warning("The tags are only numbers, so no entities are scored. List their names in model.labels.")
         return teacher, untaught
@@ -75,46 +70,46 @@ class Tagging(Measured, Choice, OnTexts):
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         return _TOKENS_IN_A_DECISION * super().divergence(student, teacher, temperature)
 
-    def direction(self, rows: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
-        return _TOKENS_IN_A_DECISION**0.5 * super().direction(rows, temperature, generator)
+    def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
+        return _TOKENS_IN_A_DECISION**0.5 * super().direction(predictions, temperature, generator)
 
-    def label_loss(self, rows: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
+    def label_loss(self, predictions: torch.Tensor, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
         labels = tuple(self.spec.labels)
         found = [
-            output_of(labels, row.sample.truth[word]) if word != NOWHERE and row.sample.truth else None
-            for row in targets
-            for word in row.detail.tolist()
+            output_of(labels, entry.sample.truth[word]) if word != NOWHERE and entry.sample.truth else None
+            for entry in targets
+            for word in entry.detail.tolist()
         ]
-        outputs = torch.tensor([NOWHERE if output is None else output for output in found], device=rows.device)
+        outputs = torch.tensor([NOWHERE if output is None else output for output in found], device=predictions.device)
         total = functional.cross_entropy(
-            rows, outputs, ignore_index=NOWHERE, reduction="sum", label_smoothing=smoothing
+            predictions, outputs, ignore_index=NOWHERE, reduction="sum", label_smoothing=smoothing
         )
-        return _TOKENS_IN_A_DECISION * total / len(rows)
+        return _TOKENS_IN_A_DECISION * total / len(predictions)
 
-    def keep(self, rows: torch.Tensor, teacher: torch.Tensor, truth: list[Row]) -> list[np.ndarray]:
-        return [choices.numpy() for choices in rows.argmax(1).split([len(row.detail) for row in truth])]
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> list[np.ndarray]:
+        return [choices.numpy() for choices in predictions.argmax(1).split([len(entry.detail) for entry in truth])]
 
-    def in_words(self, rows: torch.Tensor, row: Row | None) -> str:
-        assert row is not None
-        (tags,) = self._tags(self.keep(rows, rows, [row]), [row])
-        tagged = (f"{word}/{tag}" for word, tag in zip(row.sample.texts, tags, strict=True) if tag != "O")
+    def in_words(self, predictions: torch.Tensor, entry: Entry | None) -> str:
+        assert entry is not None
+        (tags,) = self._tags(self.keep(predictions, predictions, [entry]), [entry])
+        tagged = (f"{word}/{tag}" for word, tag in zip(entry.sample.texts, tags, strict=True) if tag != "O")
         return " ".join(tagged) or "no entity"
 
-    def measures(self, kept: list[Any], truth: list[Row]) -> list[Measure]:
+    def measures(self, kept: list[Any], truth: list[Entry]) -> list[Measure]:
         samples, labels = [truth[places[0]].sample for places in by_sample(truth)], tuple(self.spec.labels)
         if not all(sample.truth for sample in samples):
             return []
         right = [[x if (n := output_of(labels, x)) is None else labels[n] for x in y.truth] for y in samples]
         return [self._compare(self._tags(kept, truth), right)]
 
-    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Row]) -> Measure:
+    def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> Measure:
         found = self._compare(self._tags(kept, truth), self._tags(teacher, truth))
         return replace(found, name=f"{found.name} against the teacher")
 
-    def chance(self, truth: list[Row]) -> float | None:
-        return 0 if any(tag != "O" for row in truth for tag in row.sample.truth) else None
+    def chance(self, truth: list[Entry]) -> float | None:
+        return 0 if any(tag != "O" for entry in truth for tag in entry.sample.truth) else None
 
-    def _tags(self, kept: list[np.ndarray], truth: list[Row]) -> list[list[str]]:
+    def _tags(self, kept: list[np.ndarray], truth: list[Entry]) -> list[list[str]]:
         """Gives the tags of each sentence. A word that has no token, as an invisible one, is outside all entities."""
         sentences = []
         for places in by_sample(truth):

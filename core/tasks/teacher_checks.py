@@ -13,9 +13,9 @@ from scipy.optimize import linear_sum_assignment
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log, track
 from slimgate.core.data.dataset import Sample
+from slimgate.core.feeding.feed import Feed, open_reader
+from slimgate.core.feeding.inference import folded_copy, held_out_logits, held_out_quality, infer
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import folded_copy, held_out_logits, held_out_quality, infer
 from slimgate.core.models.scores import LEAST_SKILL
 
 _FALSE_ALARM = 0.01

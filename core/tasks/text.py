@@ -17,9 +17,9 @@ from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.sources import Contents
 from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.data.tokens import TextReader, Tokenization
+from slimgate.core.feeding.effort import USUAL_LENGTH
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.effort import USUAL_LENGTH
 from slimgate.core.models.fused_attention import attention_bias
 from slimgate.core.models.graphs.module import heads_of
 from slimgate.core.models.libraries import hugging_face
@@ -28,12 +28,12 @@ from slimgate.core.models.libraries.hugging_face import in_backbone
 from slimgate.core.models.libraries.tokenizers import read_tokenizer
 from slimgate.core.models.memory_needs import LARGE, check_size, count_weights
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.models.task import Task
 from slimgate.core.models.weights import load_weights
 from slimgate.core.structure.compact import make_compact
 from slimgate.core.structure.describe import find_family
 from slimgate.core.structure.families.decoders import LIKE_LLAMA
 from slimgate.core.structure.layers import Wrapper, weighted_layers
+from slimgate.core.tasks.plugin import TaskPlugin, TeacherOptions
 
 LANGUAGE_MODEL_KEYS = ("data.text_column", "data.max_rows", "workload.sequence_length")
 TEXT_KEYS = (*LANGUAGE_MODEL_KEYS, "workload.lengths", "model.max_length", "data.only_similar_text")
@@ -81,7 +81,7 @@ def token_positions(mask: torch.Tensor) -> torch.Tensor:
     return (mask.cumsum(1) - 1) * mask
 
 
-class OnTexts(Task):
+class OnTexts(TaskPlugin):
     """What the tasks of a text encoder share."""
 
     auto_class = "AutoModelForSequenceClassification"
@@ -131,18 +131,10 @@ class TrainedOnTexts(OnTexts):
     def hash_samples(self, root: str, samples: list[Sample], max_damaged: float) -> Contents:
         return {sample: hash_parts([sample.role, *sample.texts]) for sample in samples}
 
-    def load_teacher(
-        self,
-        source: TeacherSource,
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple[Bundle, bool]:
-        if train is True:
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
+        if options.train is True:
             raise InputError(f"train_teacher.enabled is not for {source.architecture.task}: give a trained model.")
-        model, architecture, tokenization = self.build(source, size, seed)
+        model, architecture, tokenization = self.build(source, options.size, options.seed)
         return Bundle(model.eval(), ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])), False
 
 

@@ -11,18 +11,18 @@ from torch import nn
 from slimgate.core.base.errors import Fault
 from slimgate.core.base.hashing import hash_tensors
 from slimgate.core.config.recipe import Augmentation
-from slimgate.core.data.batch import Reader, Row
+from slimgate.core.data.batch import Entry, Reader
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.data.entry_readers import EmbeddedReader
 from slimgate.core.data.ranked_files import INDEXED, list_embedded
-from slimgate.core.data.row_readers import EmbeddedReader
 from slimgate.core.data.tokens import Tokenization
+from slimgate.core.feeding.unlike_text import varied_texts
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.sentence_transformers import open_embedder, read_embedder, weights_after_pooling
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.models.unlike_text import varied_texts
 from slimgate.core.serving.prompts import ROLES, prompt_names
 from slimgate.core.tasks.embedder import Embedder, build_layers
 from slimgate.core.tasks.embedding import Embedding, pair_similarities, similarities
@@ -92,24 +92,26 @@ class TextEmbedding(Embedding, TrainedOnTexts):
         samples = [Sample(f"varied text {number}", None, (text,)) for number, text in enumerate(varied_texts(), 1)]
         return {"varied text": Split(root="varied text", samples=samples, digest="")}
 
-    def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Row]) -> list[Measure]:
+    def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Entry]) -> list[Measure]:
         """The first text of a pair counts as the query."""
-        if any(row.sample.role == INDEXED for row in truth):
+        if any(entry.sample.role == INDEXED for entry in truth):
             return [Measure("nDCG@10", np.array(self._search(asking, indexed, truth)))]
-        if not all(row.sample.scores for row in truth):
+        if not all(entry.sample.scores for entry in truth):
             return []
         found = pair_similarities(asking[::2], indexed[1::2], self.similarity).numpy()
-        return [Measure("Spearman", np.column_stack([found, [row.sample.scores[0] for row in truth[::2]]]), _spearman)]
+        return [
+            Measure("Spearman", np.column_stack([found, [entry.sample.scores[0] for entry in truth[::2]]]), _spearman)
+        ]
 
-    def _search(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Row]) -> list[float]:
+    def _search(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Entry]) -> list[float]:
         """Gives each query's nDCG."""
         from sklearn.metrics import dcg_score  # Every run imports every task.
 
-        documents = [number for number, row in enumerate(truth) if row.sample.role == INDEXED]
+        documents = [number for number, entry in enumerate(truth) if entry.sample.role == INDEXED]
         places, index = {truth[number].sample.name: x for x, number in enumerate(documents)}, indexed[documents]
         gains = []
-        for vector, row in zip(asking, truth, strict=True):
-            if not (query := row.sample).relevant:
+        for vector, entry in zip(asking, truth, strict=True):
+            if not (query := entry.sample).relevant:
                 continue
             grades = np.zeros(len(documents))
             grades[[places[name] for name in query.relevant]] = query.scores

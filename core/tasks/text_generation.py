@@ -19,20 +19,20 @@ from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.text_files import list_text_splits
 from slimgate.core.data.tokens import Tokenization, WindowReader
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import held_out_quality
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.fused_attention import attention_bias, use_attention
 from slimgate.core.models.generation_files import save_genai_config, save_stock
-from slimgate.core.models.inference import held_out_quality
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing, fetch, read_json
 from slimgate.core.models.libraries.sentence_transformers import is_embedder
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.models.task import Predictor, Runs
 from slimgate.core.serving.graphs import MAIN, PAST, PRESENT
 from slimgate.core.structure.layers import Causal
 from slimgate.core.tasks.choice import Choice
+from slimgate.core.tasks.plugin import Predictor, Runs, TeacherOptions
 from slimgate.core.tasks.text import LANGUAGE_MODEL_KEYS, build_text_teacher, token_positions, with_tokenizer
 
 # Keys and values by layer, each as (batch, head, token, channel).
@@ -95,19 +95,11 @@ class TextGeneration(Choice):
             log.warning("So large a model is held in bf16, which rounds the weights of %s.", repository)
         return _with_all_ends(listing, repository)
 
-    def load_teacher(
-        self,
-        source: TeacherSource,
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple[Bundle, bool]:
-        model, architecture, tokenization = build_text_teacher(source, size, seed, heads=0)
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
+        model, architecture, tokenization = build_text_teacher(source, options.size, options.seed, heads=0)
         architecture = _as_tied(architecture, model)
         spec = ModelSpec(architecture=architecture, preprocessing=tokenization, labels=[])
-        return Bundle(model.eval(), spec), train is True or (train == "auto" and source.weights is None)
+        return Bundle(model.eval(), spec), options.train is True or (options.train == "auto" and source.weights is None)
 
     def check_teacher(self, teacher: Bundle, feed: Feed, trained_here: bool) -> None:
         log.info("The teacher's perplexity on held-out text is %.1f.", held_out_quality(teacher, feed).perplexity)

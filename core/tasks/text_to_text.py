@@ -22,6 +22,7 @@ from slimgate.core.models.libraries.sequence_processors import text_fields
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.serving.sequence_models import TextToText as TextModel
 from slimgate.core.tasks.measured import Measure
+from slimgate.core.tasks.plugin import TeacherOptions
 from slimgate.core.tasks.sequence_readers import open_source_reader
 from slimgate.core.tasks.writing import WritesText
 
@@ -49,21 +50,11 @@ class TextToText(WritesText):
             listing, preprocessing={"rules": rules, "saved": settings.read_saved_settings(repository, config)}
         )
 
-    def load_teacher(
-        self,
-        source: TeacherSource,
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple[Bundle, bool]:
-        return self.build_teacher(source, _rules(source, str(_given(source).get("prefix") or "")), seed), False
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
+        return self.build_teacher(source, _rules(source, str(_given(source).get("prefix") or "")), options.seed), False
 
-    def teacher_for(
-        self, source: TeacherSource, data: TrainingData, size: int | None, keep_all_classes: bool, train: bool | str
-    ) -> tuple[Bundle, bool]:
-        teacher, _ = self.load_teacher(source, [], size, keep_all_classes, train, data.seed)
+    def teacher_for(self, source: TeacherSource, data: TrainingData, options: TeacherOptions) -> tuple[Bundle, bool]:
+        teacher, _ = self.load_teacher(source, options)
         if "prefix" in _given(source) or not saved_jobs(source):
             return teacher, False
         return _with_rules(teacher, _rules(source, self._find_prefix(source, teacher, data.train))), False

@@ -20,12 +20,12 @@ from slimgate.core.data.sequences import SequenceRules, SourcesAndTexts
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.libraries.rebuilding import SEPARATE_HEAD, rebuild
 from slimgate.core.models.source import TeacherSource
-from slimgate.core.models.task import Predictor, Runs
 from slimgate.core.models.weights import load_weights
 from slimgate.core.serving.graphs import ENCODER, MAIN, PAST, PRESENT
 from slimgate.core.structure.rebuilt.models import EncoderDecoder
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.measured import Measure
+from slimgate.core.tasks.plugin import Predictor, Runs
 from slimgate.core.tasks.sequence_readers import SourceReader, open_source_reader
 
 _ONE_REQUEST = "as each request runs by itself, on ONNX Runtime and a CPU"

@@ -19,8 +19,8 @@ from slimgate.core.data.batch import IMAGES, Batch, Inputs
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.images import Preprocessing
 from slimgate.core.distributed import ranks
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.libraries import own_module
 from slimgate.core.structure.layers import on_outputs, weighted_layers
 from slimgate.core.structure.sites import without

@@ -10,8 +10,8 @@ from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.options import QatConfig
 from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.data.batch import Inputs
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Evaluation
 from slimgate.core.precision.rounding import round_weight
 from slimgate.core.precision.shipping import calibration_inputs, ship

@@ -15,17 +15,17 @@ from slimgate.core.base.progress import log
 from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.data.batch import Batch, Inputs
 from slimgate.core.distributed import ranks
-from slimgate.core.measure.evaluation import Judge
-from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import or_auto
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import (
+from slimgate.core.feeding.effort import or_auto
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import (
     folded_copy,
     freeze_vocabulary,
     predict,
     rebase_batchnorm,
     recalibrate_batchnorm,
 )
+from slimgate.core.measure.evaluation import Judge
+from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.scores import Evaluation
 from slimgate.core.structure.layers import as_rows, on_inputs, on_outputs, weighted_layers
 from slimgate.core.structure.sites import without

@@ -23,8 +23,8 @@ from slimgate.core.base.threads import follow_now, following_free_cores
 from slimgate.core.config.loops import FinetuneConfig, LoopConfig, SearchConfig
 from slimgate.core.data.batch import Batch
 from slimgate.core.distributed import ranks, shards
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import autocast, compute_dtype
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import autocast, compute_dtype
 from slimgate.core.training.batch_size import is_out_of_memory, largest_batch, measure_peak
 from slimgate.core.training.checkpoint import load_checkpoint, save_checkpoint
 from slimgate.core.training.schedule import learning_rate_factor

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from slimgate.core.models.inference import Logits
-from slimgate.core.models.task import Task
+from slimgate.core.feeding.inference import Logits
 from slimgate.core.structure.layers import as_rows
 from slimgate.core.tasks.choice import kl_by_row
+from slimgate.core.tasks.plugin import TaskPlugin
 
 
 def logit_losses(
-    task: Task,
+    task: TaskPlugin,
     student: Logits,
     teacher: Logits,
     temperature: float,

@@ -9,9 +9,9 @@ from torch import nn
 from slimgate.core.base.progress import log
 from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.distributed import ranks, shards
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.blocks import blocks_of
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.memory_needs import TRAINING_BYTES, count_weights
 from slimgate.core.structure.layers import is_language_model
 from slimgate.core.training.distill import Distillation

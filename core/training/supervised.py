@@ -9,9 +9,9 @@ from torch import nn
 from slimgate.core.base.journal import Journal
 from slimgate.core.config.loops import FinetuneConfig, TeacherTrainingConfig
 from slimgate.core.data.batch import Batch
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import predict
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import predict
 from slimgate.core.training.loop import USUAL_STEPS, Objective, train
 from slimgate.core.training.schedule import weight_groups
 

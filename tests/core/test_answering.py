@@ -12,9 +12,9 @@ import transformers
 from slimgate.core import InputError, compress, load
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.feeding.feed import open_reader
+from slimgate.core.feeding.inference import predict
 from slimgate.core.measure.evaluation import open_predictor
-from slimgate.core.models.feed import open_reader
-from slimgate.core.models.inference import predict
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import open_session, run_session
 from slimgate.core.runtimes.quantize import PrecisionPlan, convert
@@ -126,7 +126,7 @@ def test_the_file_gives_the_librarys_starts_and_ends_and_int8_is_scored_on_the_s
     for name, logits in outputs.items():
         np.testing.assert_allclose(logits, expected[name].detach(), atol=1e-4)
     rounded = open_predictor(convert(exported, PrecisionPlan(name="int8"), []), "onnxruntime", "cpu")(inputs)
-    rows = predict(teacher.model, inputs).rows.detach()
+    rows = predict(teacher.model, inputs).values.detach()
     torch.testing.assert_close(rounded, rows, atol=0.3, rtol=0)
     task = teacher.spec.task
     torch.testing.assert_close(covariance_of_direction(task, rows), hessian_of(task, rows), atol=0.01, rtol=0)

@@ -20,7 +20,7 @@ from torch.utils.data import (
 from slimgate.core import InputError, compress, load
 from slimgate.core.base.imports import lend
 from slimgate.core.data.own_data import by_split
-from slimgate.core.models.feed import Feed, open_reader
+from slimgate.core.feeding.feed import Feed, open_reader
 from slimgate.core.pruning.checks import surgery_error
 from slimgate.core.run.recheck import evaluate_stored
 from slimgate.core.runtimes.export import check_parity, export_onnx

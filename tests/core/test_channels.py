@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from slimgate.core.data.batch import Row
+from slimgate.core.data.batch import Entry
 from slimgate.core.data.dataset import Sample
 from slimgate.core.data.signature import Signature
 from slimgate.core.models.architecture import Architecture
@@ -29,7 +29,7 @@ def task_for(outputs, **changes):
 
 
 def judged(task, student, teacher):
-    truth = [Row(number, number, Sample(str(number), None), None) for number in range(len(teacher))]
+    truth = [Entry(number, number, Sample(str(number), None), None) for number in range(len(teacher))]
     student, teacher = student.flatten(1), teacher.flatten(1)
     return task.score([(student[n : n + 8], teacher[n : n + 8], truth[n : n + 8]) for n in range(0, 64, 8)], [])
 

@@ -13,9 +13,8 @@ from slimgate.core.pruning.gates import project
 from slimgate.core.pruning.search import Dual, Search, lagrangian_train
 from slimgate.core.pruning.solver import solve, tighten
 from slimgate.core.pruning.student import GatedStudent
-from slimgate.core.run import cut_stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
-from tests.support import interrupt_at, mac_cost, make_data, make_limits, make_teacher, same_weights
+from tests.support import gate_widths, interrupt_at, mac_cost, make_data, make_limits, make_teacher, same_weights
 
 TEACHER = make_teacher()
 COST = mac_cost(TEACHER)
@@ -197,7 +196,7 @@ def test_a_target_under_the_floor_is_refused_with_the_best_figure(images, target
         floor=0.25,
     )
     with pytest.raises(InputError, match=r"4\.00× \(2\.5 ms\)"):
-        cut_stages.build_gated_student(TEACHER, make_data(images), profile, target, ImportanceConfig())
+        gate_widths(TEACHER, make_data(images), profile, target, ImportanceConfig())
 
 
 def test_a_search_that_harms_the_weights_is_undone(feed):

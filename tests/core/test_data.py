@@ -8,7 +8,7 @@ from PIL import Image
 from slimgate.core import InputError
 from slimgate.core.config.recipe import Augmentation, DataConfig
 from slimgate.core.data.images import ImageReader, Preprocessing
-from slimgate.core.models.feed import open_reader
+from slimgate.core.feeding.feed import open_reader
 from tests.support import COLOURS, index_data, make_feed, write_images
 
 

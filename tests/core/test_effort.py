@@ -7,10 +7,10 @@ import pytest
 
 from slimgate.core.config.loops import FinetuneConfig, SearchConfig
 from slimgate.core.config.recipe import ImportanceConfig, Workload
+from slimgate.core.feeding.effort import Effort
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.architecture import Architecture
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.feed import Feed
 from slimgate.core.pruning import signals
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.search import lagrangian_train
@@ -27,7 +27,7 @@ from tests.texts import LENGTH, text_teacher, write_prose
 
 @pytest.fixture
 def heavy(monkeypatch):
-    monkeypatch.setattr("slimgate.core.models.effort._macs", lambda teacher: 15e9)
+    monkeypatch.setattr("slimgate.core.feeding.effort._macs", lambda teacher: 15e9)
 
 
 def test_a_light_teacher_gets_the_usual_amounts(feed):
@@ -61,7 +61,7 @@ RESNET18, RESNET50, VIT_B, LARGE = (2.5e6, 12e6), (11e6, 25e6), (22e6, 86e6), (6
 @pytest.fixture
 def on_gpu(monkeypatch, teacher):
     def effort(sizes, length=None, factor=1):
-        monkeypatch.setattr("slimgate.core.models.effort._sizes", lambda teacher: sizes)
+        monkeypatch.setattr("slimgate.core.feeding.effort._sizes", lambda teacher: sizes)
         return Effort.of_training(teacher, "cuda", length, factor)
 
     return effort

@@ -10,9 +10,9 @@ import transformers
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig
 from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import ImportanceConfig, QuantizeConfig, Workload
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import held_out_logits
 from slimgate.core.measure.evaluation import evaluate
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import held_out_logits
 from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.importance import score_units
@@ -83,7 +83,7 @@ def recover_on(device, subject):
     """The sites that were ranked, and the KL after a refit and two steps, all with the amounts of a CPU."""
     teacher, damaged, data, _ = subject
     held_out_logits.cache_clear()
-    with mock.patch("slimgate.core.models.effort.GpuEffort.of", return_value=Feed(data, teacher).effort):
+    with mock.patch("slimgate.core.feeding.effort.GpuEffort.of", return_value=Feed(data, teacher).effort):
         placed = data.model_copy(update={"device": device, "mixed_precision": "off"})
         feed, loop = Feed(placed, teacher), FinetuneConfig(steps=2, batch_size=4, accumulation=2, mixed_precision="off")
         scores = score_units(teacher, feed, ImportanceConfig(samples=8))

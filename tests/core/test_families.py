@@ -7,10 +7,10 @@ import transformers
 
 from slimgate.core import InputError
 from slimgate.core.config.loops import RefitConfig
+from slimgate.core.feeding.effort import count_macs, count_work
+from slimgate.core.feeding.inference import folded_copy
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import count_macs, count_work
-from slimgate.core.models.inference import folded_copy
 from slimgate.core.pruning.checks import check_supported, surgery_error
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.runtimes.export import check_parity, export_onnx

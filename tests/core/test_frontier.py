@@ -8,8 +8,8 @@ import torch
 from slimgate.core.base.plugins import TASKS
 from slimgate.core.config.loops import RefitConfig
 from slimgate.core.config.recipe import FormConfig, ImportanceConfig, PruningConfig, QuantizeConfig, Target, Workload
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.frontier import Candidate, Frontier
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Evaluation, FurtherScore, Quality
 from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.survey import Bench
@@ -104,7 +104,7 @@ def test_a_modules_precision_is_judged_by_its_metric_and_not_by_a_price(task, sp
     ]
     spec = SimpleNamespace(task=TASKS["module" if task == "module" else "text-embedding"])
     teacher = SimpleNamespace(spec=spec, structure=SimpleNamespace(sites=["one that can be pruned"]))
-    asked = ("auto", Target(speedup=speedup), Workload(), QuantizeConfig(), False)
+    asked = ("auto", Target(speedup=speedup), Workload(), QuantizeConfig())
     chosen = choose_precision(teacher, None, *asked, Frontier(full=FP32, candidates=found))
     assert (len(chosen.float_layers) if chosen.name == "int8" else None) == spared
     assert chosen.is_enough == (spared == 4)

@@ -6,8 +6,8 @@ import torch
 
 from slimgate.core.config.recipe import Augmentation
 from slimgate.core.data.hard_views import zoom_out
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.models.feed import Feed
 from slimgate.core.structure.form import Form
 
 

@@ -18,12 +18,12 @@ from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.recipe import ImportanceConfig, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.batch import IMAGES
+from slimgate.core.feeding import inference
+from slimgate.core.feeding.feed import open_reader
+from slimgate.core.feeding.inference import held_out_quality
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.frontier import Frontier
-from slimgate.core.models import inference
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import open_reader
-from slimgate.core.models.inference import held_out_quality
 from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.reports.contest import hold_contest, why_incomparable

@@ -9,10 +9,10 @@ import transformers
 from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.batch import Batch
+from slimgate.core.feeding.feed import Feed, open_reader
+from slimgate.core.feeding.teacher_chats import REPORTED_PROMPTS, training_chats, write_chats
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.recall import Recall
-from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.teacher_chats import REPORTED_PROMPTS, training_chats, write_chats
 from slimgate.core.precision.shipping import ship
 from slimgate.core.run import stages
 from slimgate.core.runtimes.export import export_onnx

@@ -9,8 +9,8 @@ from torch import nn
 from slimgate.core.base.imports import lend
 from slimgate.core.config.recipe import QuantizeConfig
 from slimgate.core.data.own_data import by_split
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import open_predictor
-from slimgate.core.models.feed import Feed
 from slimgate.core.precision.shipping import ship
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning

@@ -16,10 +16,10 @@ from slimgate.core import InputError
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig
 from slimgate.core.config.options import MaskedConfig
 from slimgate.core.config.recipe import QuantizeConfig
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models import memory_needs
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import open_reader
 from slimgate.core.precision import shipping
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.reports.output import write_output

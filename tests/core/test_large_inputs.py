@@ -18,7 +18,7 @@ from slimgate.core.data import lines, text_files
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.tokens import TextReader
-from slimgate.core.models.feed import open_reader
+from slimgate.core.feeding.feed import open_reader
 from tests.core.test_text_data import EXPECTED, ROWS, index, read
 from tests.support import IMAGE_TASK, index_data, make_data
 from tests.texts import WORDS, text_teacher, write_passages, write_table

@@ -12,8 +12,8 @@ from torch import nn
 
 from slimgate.core import InputError, compress, load
 from slimgate.core.config.recipe import QuantizeConfig
-from slimgate.core.models.effort import count_macs, count_work
-from slimgate.core.models.feed import Feed
+from slimgate.core.feeding.effort import count_macs, count_work
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.precision.graph_rounding import round_graph
 from slimgate.core.precision.graph_sensitivity import rank_graph_layers
 from slimgate.core.precision.shipping import round_weights, ship

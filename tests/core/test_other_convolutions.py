@@ -10,9 +10,9 @@ from torch import nn
 from slimgate.core import InputError, Task
 from slimgate.core.config.loops import RefitConfig
 from slimgate.core.config.recipe import ImportanceConfig, QuantizeConfig
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_layers

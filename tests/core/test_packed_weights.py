@@ -12,7 +12,7 @@ from slimgate.core import InputError
 from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import Judge, depends_on_batch
 from slimgate.core.measure.timer import Comparison
-from slimgate.core.precision import selection, survey
+from slimgate.core.precision import survey
 from slimgate.core.precision.blockwise import round_blockwise
 from slimgate.core.precision.formats import choose_formats
 from slimgate.core.precision.rounding import round_by_token
@@ -28,7 +28,7 @@ from slimgate.pipelines import load_recipe
 from tests import hollow_cuda
 from tests.core.test_gpu_files import error_of
 from tests.core.test_text_models import uneven
-from tests.support import make_feed
+from tests.support import make_feed, survey_and_choose
 from tests.texts import DECODERS, text_teacher, write_prose
 
 CACHED, SAMPLES = Tuning(operators="cached"), QuantizeConfig(samples=48)
@@ -177,9 +177,7 @@ def test_auto_takes_the_fewest_bits_that_the_target_needs(target, chosen, tmp_pa
     monkeypatch.setattr(survey, "time_against", timed)
     monkeypatch.setattr("slimgate.core.models.scores.Evaluation.perplexity_rise", property(lambda x: x.kl - 0.002))
     teacher, feed = subject(tmp_path)
-    plan = selection.choose_precision(
-        teacher, feed.data, "auto", Target(**target), Workload(phase="decode"), SAMPLES, False
-    )
+    plan = survey_and_choose(teacher, feed.data, "auto", Target(**target), Workload(phase="decode"), SAMPLES)
     assert (plan.name, plan.tuning, plan.baseline) == (chosen, CACHED, CACHED)
     assert plan.alone.name == f"{chosen} alone"
 

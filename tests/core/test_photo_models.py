@@ -9,9 +9,9 @@ import torch
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.loops import RefitConfig
 from slimgate.core.config.recipe import QuantizeConfig
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import Judge, evaluate
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.precision.shipping import ship
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.pruning.views import Views

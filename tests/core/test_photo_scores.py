@@ -12,8 +12,8 @@ from sklearn.metrics import jaccard_score
 from torch.nn import functional
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.evaluation import evaluate
-from slimgate.core.models.feed import Feed
 from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.serving.boxes import find_objects

@@ -8,8 +8,8 @@ from slimgate.core import InputError, compress
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig
 from slimgate.core.config.recipe import FormConfig, ImportanceConfig, ProbeConfig, PruningConfig, Target, Workload
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.feeding.effort import count_macs, count_work
 from slimgate.core.measure.timer import Comparison
-from slimgate.core.models.effort import count_macs, count_work
 from slimgate.core.pruning import planner
 from slimgate.core.pruning.importance import measure_importance
 from slimgate.core.pruning.trades import NOTHING, Offer, cheapest_mix
@@ -27,7 +27,9 @@ def cut(teacher, images, speedup, kinds):
     data, target = make_data(images), Target(speedup=speedup)
     profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PruningConfig(multiple=4))
     aimed = (data, profile, target)
-    gated = cut_stages.build_gated_student(teacher, *aimed, ImportanceConfig(samples=16), FormConfig(kinds=kinds))
+    gated = cut_stages.build_gated_student(
+        teacher, *aimed, ImportanceConfig(samples=16), FormConfig(kinds=kinds), UNTIMED, RefitConfig()
+    )
     gated, _ = cut_stages.lagrangian_train(gated, *aimed, SearchConfig(steps=4), UNTIMED, teacher)
     student, journal = cut_stages.export_pruned(teacher, gated, *aimed, UNTIMED, RefitConfig(rounds=1, samples=32))
     cost = profile.cost.of(count_work(teacher.formed(student.spec.form)))
@@ -134,4 +136,7 @@ def test_a_form_that_measures_too_slow_loses_to_one_that_meets_the_target(images
     teacher, kinds = make_teacher("vit"), FormConfig(kinds=["resolution", "tokens"])
     profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PruningConfig(kinds=["block"]))
     aimed = (make_data(images), profile, Target(speedup=1.1), ImportanceConfig(samples=16))
-    assert cut_stages.build_gated_student(teacher, *aimed, kinds, ProbeConfig()).bundle.spec.form.image_size == 24
+    assert (
+        cut_stages.build_gated_student(teacher, *aimed, kinds, ProbeConfig(), RefitConfig()).bundle.spec.form.image_size
+        == 24
+    )

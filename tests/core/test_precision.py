@@ -14,12 +14,11 @@ from slimgate.core.measure.innovations import Moments
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.scores import Evaluation, Quality
 from slimgate.core.precision.rounding import round_weight, round_with_gptq
-from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.precision.shipping import round_weights, ship
 from slimgate.core.runtimes.quantize import PrecisionPlan, weight_levels
 from slimgate.core.structure.layers import as_rows, on_outputs, weighted_layers
-from tests.support import bundle_of, make_feed, make_teacher, same_weights
+from tests.support import bundle_of, make_feed, make_teacher, same_weights, survey_and_choose
 
 CONFIG = QuantizeConfig(samples=16)
 
@@ -114,7 +113,7 @@ def measured(monkeypatch):
 
 
 def choose(teacher, feed, wanted="auto", target=None, config=CONFIG):
-    return choose_precision(teacher, feed.data, wanted, target or Target(speedup=3), Workload(), config, False)
+    return survey_and_choose(teacher, feed.data, wanted, target or Target(speedup=3), Workload(), config)
 
 
 def test_a_lower_precision_is_kept_only_if_it_measures_faster(teacher, feed, measured):

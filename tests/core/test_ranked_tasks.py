@@ -12,8 +12,8 @@ from slimgate.core import InputError, compress, load
 from slimgate.core.config.recipe import DataConfig, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.measure.evaluation import evaluate
-from slimgate.core.models.feed import open_reader
 from slimgate.core.reports.contest import hold_contest
 from slimgate.core.run import stages
 from slimgate.core.run.recheck import evaluate_stored

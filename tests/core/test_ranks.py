@@ -14,7 +14,7 @@ from slimgate.core.config.recipe import ImportanceConfig, ProbeConfig, PruningCo
 from slimgate.core.run import cut_stages, stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.training.checkpoint import load_checkpoint
-from tests.support import make_data, make_limits, make_teacher, profile_by_macs
+from tests.support import gate_widths, make_data, make_limits, make_teacher, profile_by_macs
 
 EXACT = {"mixed_precision": "off", "checkpoint_every": 8}
 
@@ -53,9 +53,9 @@ def listening_addresses():
 def search(images, checkpoint=None, probes=False, **settings):
     teacher, data, target = make_teacher(), make_data(images), Target(speedup=1.6)
     profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PruningConfig(multiple=4))
-    start = cut_stages.build_gated_student(teacher, data, profile, target, ImportanceConfig(samples=16))
+    start = gate_widths(teacher, data, profile, target, ImportanceConfig(samples=16))
     config, probing = SearchConfig(steps=12, **EXACT | settings), ProbeConfig(enabled=probes, every=5)
-    return start, *cut_stages.lagrangian_train(start, data, profile, target, config, probing, checkpoint)
+    return start, *cut_stages.lagrangian_train(start, data, profile, target, config, probing, teacher, checkpoint)
 
 
 def finetune(images, checkpoint=None, workers=0, **settings):

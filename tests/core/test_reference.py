@@ -22,11 +22,11 @@ from slimgate.core.data.chats import CHAT
 from slimgate.core.data.dataset import Sample, Split, TrainingData
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.source import locate_teacher
-from slimgate.core.models.task import task_of
 from slimgate.core.reference.check import compare_with_library
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.serving import generation, tasks, whole_samples, within_texts
 from slimgate.core.structure.compact import widened_copy
+from slimgate.core.tasks.plugin import TeacherOptions
 from tests import nets
 from tests.core.test_library_loading import ADAPTERS, edit_json, tune
 from tests.core.test_more_families import towers  # noqa: F401  It is a fixture.
@@ -94,8 +94,8 @@ class Case:
 
     def __init__(self, model_id, split, classes=(), size=None, **config):
         self.source, self.split = locate_teacher(ModelConfig(id=str(model_id), **config)), split
-        task = task_of(self.source.architecture)
-        teacher, untaught = task.load_teacher(self.source, list(classes), size, False, "auto", 0)
+        task = self.source.architecture.plugin()
+        teacher, untaught = task.load_teacher(self.source, TeacherOptions(list(classes), size, False, "auto"))
         data = TrainingData(train=split, holdout=split, augment=Augmentation(), seed=0, device="cpu")
         self.teacher = teacher.spec.task.fitted(teacher, data)
         self.options = {"untaught": untaught, "resized": size is not None}
@@ -144,9 +144,10 @@ def test_a_wrong_answer_is_stopped(case, monkeypatch):
     elif task == "text-generation":
         served, spoil = generation.Generator, lambda answer: {"text": answer["text"][:-1]}
     else:
-        kind, (reading,) = tasks._SERVED[task].func, tasks._SERVED[task].args
-        monkeypatch.setitem(tasks._SERVED, task, lambda *args: kind(lambda row, labels: reading(-row, labels), *args))
-        served, spoil = whole_samples.OneRow, lambda answer: {}
+        name = tasks.BUILT_IN[task].served.removeprefix("whole_samples:")
+        kind, (reading,) = getattr(whole_samples, name).func, getattr(whole_samples, name).args
+        monkeypatch.setattr(whole_samples, name, lambda *args: kind(lambda x, labels: reading(-x, labels), *args))
+        served, spoil = whole_samples.OneOutput, lambda answer: {}
     right = served.answer
     monkeypatch.setattr(served, "answer", lambda *args: [answer | spoil(answer) for answer in right(*args)])
     with pytest.raises(InputError, match="in its answers"):

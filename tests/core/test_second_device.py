@@ -19,10 +19,10 @@ from slimgate.core.config.recipe import (
     Target,
     Workload,
 )
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import held_out_logits
 from slimgate.core.measure.frontier import Frontier
 from slimgate.core.measure.innovations import Moments
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import held_out_logits
 from slimgate.core.precision.sensitivity import rank_sensitivity
 from slimgate.core.pruning import planner
 from slimgate.core.pruning.search import Search
@@ -146,7 +146,7 @@ def test_the_teacher_trains_and_is_checked(subject, kind):
 def test_a_language_models_held_out_states_wait_on_the_cpu(subject):
     teacher, data = subject
     kept = [logits for logits, _ in held_out_logits(teacher, Feed(data, teacher))]
-    assert {(x.rows.device, x.compute().device) for x in kept} == {(torch.device("cpu"), SECOND)}
+    assert {(x.values.device, x.compute().device) for x in kept} == {(torch.device("cpu"), SECOND)}
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

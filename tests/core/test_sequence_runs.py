@@ -14,10 +14,10 @@ from whisper_normalizer.english import EnglishTextNormalizer
 from slimgate.core import compress
 from slimgate.core.base.errors import InputError
 from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.timer import timed_requests
-from slimgate.core.models.feed import Feed
 from slimgate.core.precision.rebuilt_survey import survey_rebuilt
 from slimgate.core.precision.shipping import ship
 from slimgate.core.reports.contest import hold_contest

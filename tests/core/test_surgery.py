@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from slimgate.core import InputError, load
+from slimgate.core.feeding.inference import folded_copy
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.inference import folded_copy
 from slimgate.core.pruning.checks import check_surgery
 from slimgate.core.pruning.gates import gated, hard_gates, sample_gates
 from slimgate.core.runtimes.export import check_parity, export_onnx

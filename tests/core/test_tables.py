@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from slimgate.core.config.recipe import QuantizeConfig, Workload
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.timer import Comparison
-from slimgate.core.models.feed import Feed
 from slimgate.core.precision.shipping import ship
 from slimgate.core.precision.survey import survey_precisions
 from slimgate.core.runtimes.onnx_runtime import open_session, run_session

@@ -11,7 +11,7 @@ from slimgate.core import InputError
 from slimgate.core.config.recipe import DataConfig
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.text_files import list_text_splits, table_samples
-from slimgate.core.models.feed import open_reader
+from slimgate.core.feeding.feed import open_reader
 from tests.support import index_data, make_feed
 from tests.texts import LENGTH, WORDS, text_teacher, write_prose, write_reviews
 

@@ -7,8 +7,8 @@ import transformers
 
 from slimgate.core import InputError
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.feeding.feed import open_reader
 from slimgate.core.measure.evaluation import open_predictor
-from slimgate.core.models.feed import open_reader
 from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.runtimes.export import export_onnx
 from tests.support import load_model, make_feed

@@ -8,8 +8,8 @@ from slimgate.core.config.loops import FinetuneConfig, RefitConfig
 from slimgate.core.config.recipe import ImportanceConfig
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.tokens import Tokenization
+from slimgate.core.feeding.inference import predict
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.models.inference import predict
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.structure.layers import on_outputs
@@ -61,7 +61,7 @@ def test_the_refit_recovers_much_of_a_random_cut_and_distillation_adds_to_it(kin
 
 
 def test_token_losses_in_chunks_equal_those_of_all_logits_and_so_do_their_gradients(tmp_path, monkeypatch):
-    monkeypatch.setattr("slimgate.core.models.inference._LOGITS_AT_ONCE", 5 * len(WORDS))
+    monkeypatch.setattr("slimgate.core.feeding.inference._LOGITS_AT_ONCE", 5 * len(WORDS))
     teacher = text_teacher(tmp_path, "llama")
     student, inputs = cut_of(teacher).model, teacher.example(3, ragged=True)
     real = inputs.mask[:, 1:]

@@ -11,8 +11,8 @@ from slimgate.core.base.clock import Clock
 from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.recipe import Target, Workload
 from slimgate.core.config.settings import make_recipe
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.measure.timer import Comparison
-from slimgate.core.models.feed import Feed
 from slimgate.core.run import time_budget
 from slimgate.core.run.time_budget import Speed, plan_effort
 from slimgate.core.runtimes.quantize import PrecisionPlan
@@ -96,7 +96,7 @@ def test_a_ratio_or_zeros_are_never_cut_without_the_time_to_recover(teacher, ima
 def test_on_a_gpu_the_effort_counts_its_larger_amounts_and_the_decoding(reading, efforts, teacher, images, monkeypatch):
     speed = Speed(forward=0.0002, export=1, call=0.001, scoring=5, reading=reading)
     monkeypatch.setattr(time_budget, "measure_speed", lambda *_: speed)
-    monkeypatch.setattr("slimgate.core.models.feed.pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr("slimgate.core.feeding.feed.pick_device", lambda _: torch.device("cuda"))
     assert [plan(teacher, images, 60 * minutes)[0].effort for minutes in (3, 20)] == efforts
 
 

@@ -5,11 +5,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from slimgate.core import InputError
 from slimgate.core.config.recipe import PruningConfig, Target, Workload
+from slimgate.core.feeding.effort import count_work, total
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.measure.latency_profile import fit_cost_model, make_probe
 from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import Comparison, check_workload
-from slimgate.core.models.effort import count_work, total
 from slimgate.core.runtimes.export import export_onnx
 from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.runtimes.quantize import PrecisionPlan

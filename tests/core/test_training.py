@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from slimgate.core.config.loops import FinetuneConfig, LoopConfig
+from slimgate.core.feeding.inference import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.measure.evaluation import Judge
-from slimgate.core.models.inference import rebase_batchnorm, recalibrate_batchnorm
 from slimgate.core.training.checkpoint import load_checkpoint
 from slimgate.core.training.distill import Distillation, finetune
 from slimgate.core.training.loop import Objective, train

@@ -7,11 +7,11 @@ from slimgate.core import InputError
 from slimgate.core.config.recipe import ProfileConfig, PruningConfig, QuantizeConfig, Target, Workload
 from slimgate.core.measure import latency_profile
 from slimgate.core.measure.timer import Comparison
-from slimgate.core.precision import selection, survey, tune
+from slimgate.core.precision import survey, tune
 from slimgate.core.runtimes import onnx_runtime
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
-from tests.support import make_data, make_teacher
+from tests.support import make_data, make_teacher, survey_and_choose
 from tests.texts import text_teacher
 
 CUDA = Workload(device="cuda")
@@ -37,8 +37,8 @@ def card(monkeypatch):
 
 
 def choose(teacher, images, wanted="auto", workload=CUDA):
-    arguments = (wanted, Target(speedup=8), workload, QuantizeConfig(samples=16), False)
-    return selection.choose_precision(teacher, make_data(images), *arguments)
+    arguments = (wanted, Target(speedup=8), workload, QuantizeConfig(samples=16))
+    return survey_and_choose(teacher, make_data(images), *arguments)
 
 
 @pytest.mark.parametrize(("kind", "tuning"), [("basic", NHWC), ("vit", FUSED)])

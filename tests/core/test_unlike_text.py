@@ -10,13 +10,13 @@ from slimgate.core.config.loops import FinetuneConfig
 from slimgate.core.config.recipe import ImportanceConfig, PromotionConfig, Target
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.data.dataset import Sample, Split
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.feeding.inference import predict
+from slimgate.core.feeding.unlike_text import varied_texts
 from slimgate.core.measure.evaluation import evaluate
 from slimgate.core.measure.reporting_sets import read_reporting_sets
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
-from slimgate.core.models.inference import predict
 from slimgate.core.models.scores import FurtherScore
-from slimgate.core.models.unlike_text import varied_texts
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.reports.verdict import with_quality_verdict
 from slimgate.core.runtimes.export import export_onnx
@@ -74,7 +74,7 @@ def test_made_up_text_has_the_shape_of_each_tasks_samples(tmp_path, task):
     made_up, own = feed.unlike_inputs("any", 0, 8), feed.batch("any", 0, 1).inputs
     assert (type(made_up), list(made_up.tensors)) == (type(own), list(own.tensors))
     assert made_up.tensors["token_type_ids"].max() == own.tensors["token_type_ids"].max()
-    assert predict(model.model, made_up).rows.isfinite().all()
+    assert predict(model.model, made_up).values.isfinite().all()
 
 
 def test_a_unit_that_only_unlike_text_needs_is_no_longer_taken_for_useless(teacher, data):

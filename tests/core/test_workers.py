@@ -20,14 +20,14 @@ from slimgate.core.data import images as image_module
 from slimgate.core.data import workers as worker_module
 from slimgate.core.data.batch import IMAGES
 from slimgate.core.data.workers import count_workers
+from slimgate.core.feeding.feed import Feed, open_reader
+from slimgate.core.feeding.inference import held_out_logits
 from slimgate.core.measure.evaluation import Judge, evaluate
 from slimgate.core.measure.innovations import measure_inputs
-from slimgate.core.models.feed import Feed, open_reader
-from slimgate.core.models.inference import held_out_logits
-from slimgate.core.models.task import check_task
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import refit_layers
 from slimgate.core.runtimes.export import export_onnx
+from slimgate.core.tasks.plugin import check_task
 from slimgate.core.training.distill import finetune
 from tests.core.test_training import run
 from tests.support import index_data, make_data, make_limits, same_weights
@@ -138,7 +138,7 @@ def test_what_one_pass_has_decoded_serves_the_workers_of_the_next(teacher, image
 def test_held_out_batches_are_decoded_again_only_if_they_do_not_fit(
     kept, again, teacher, images, decoders, monkeypatch
 ):
-    monkeypatch.setattr("slimgate.core.models.feed._HELD_OUT_BYTES", kept * 32 * 3 * 32 * 32)
+    monkeypatch.setattr("slimgate.core.feeding.feed._HELD_OUT_BYTES", kept * 32 * 3 * 32 * 32)
     holdout = Feed(data_with(2, images), teacher).holdout
     first = values(holdout)
     assert len(decoders()) == 48
@@ -158,7 +158,7 @@ def test_an_image_that_is_damaged_later_gives_the_same_error_in_a_worker(teacher
 
 
 def test_workers_end_with_a_failure_while_its_traceback_lives(teacher, images, new_workers, monkeypatch):
-    monkeypatch.setattr("slimgate.core.models.feed._HELD_OUT_BYTES", 0)
+    monkeypatch.setattr("slimgate.core.feeding.feed._HELD_OUT_BYTES", 0)
     feed, seen = Feed(data_with(2, images), teacher), []
     judge, broken = Judge(teacher, feed), teacher.working_copy(feed.device)
 

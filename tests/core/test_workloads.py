@@ -13,7 +13,6 @@ from slimgate.core.config.recipe import QuantizeConfig, Target, Workload
 from slimgate.core.measure.evaluation import Judge, open_predictor
 from slimgate.core.measure.timer import compare, timed_requests
 from slimgate.core.models.bundle import Stored
-from slimgate.core.precision.selection import choose_precision
 from slimgate.core.precision.shipping import ship
 from slimgate.core.precision.survey import draft_plans
 from slimgate.core.reports.contest import why_incomparable
@@ -24,7 +23,7 @@ from slimgate.core.runtimes.quantize import PrecisionPlan, convert
 from tests.core.test_text_models import TEXT_BRIEF
 from tests.families import make_model
 from tests.machine import Machine
-from tests.support import VIT, make_feed, profile_by_macs, replace_stage
+from tests.support import VIT, make_feed, profile_by_macs, replace_stage, survey_and_choose
 from tests.texts import LENGTH, save_text_model, text_teacher, write_reviews
 
 
@@ -48,9 +47,7 @@ def test_openvino_computes_in_fp32_unless_told_and_refuses_what_the_cpu_lacks(te
     torch.testing.assert_close(actual, teacher.model(*inputs), atol=1e-4, rtol=1e-4)
     monkeypatch.setattr(OpenVino, "has_hardware_for", lambda _, precision: precision != "bf16")
     with pytest.raises(InputError, match="no instructions for bf16"):
-        choose_precision(
-            teacher, feed.data, "bf16", Target(speedup=2), Workload(runtime="openvino"), QuantizeConfig(), False
-        )
+        survey_and_choose(teacher, feed.data, "bf16", Target(speedup=2), Workload(runtime="openvino"), QuantizeConfig())
     with pytest.raises(ValueError, match="does not run on cuda"):
         Workload(runtime="openvino", device="cuda")
 

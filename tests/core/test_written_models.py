@@ -11,9 +11,9 @@ from slimgate.core import InputError
 from slimgate.core.base.imports import lend
 from slimgate.core.config.loops import RefitConfig
 from slimgate.core.config.recipe import ImportanceConfig
+from slimgate.core.feeding.effort import count_macs, count_work
 from slimgate.core.models.architecture import Architecture
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import count_macs, count_work
 from slimgate.core.pruning.checks import check_supported, surgery_error
 from slimgate.core.pruning.importance import score_units
 from slimgate.core.pruning.refit import _Regression, refit_layers

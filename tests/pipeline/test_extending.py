@@ -12,17 +12,17 @@ from tests.pipeline.project import Project, patched
 
 pytestmark = pytest.mark.slow
 
-ONE_MORE_ROW = """
-from slimgate.core.base.journal import Journal
+ONE_MORE_STAGE = """
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.run.stage import Stage
 from slimgate.core.run.table import STAGES
 
-def note_seed(student: Bundle, seed: int) -> tuple[Bundle, Journal]:
-    return student, Journal(summary={"seed": seed, "holdout_kl": 0.125})
+def note_seed(student: Bundle, seed: int) -> Bundle:
+    open("seed.txt", "w").write(str(seed))
+    return student
 
-row = Stage(note_seed, "Noting", lambda r, made: (made.student, r.seed), {"student": "noted"}, journal="note")
-STAGES.insert([stage.name for stage in STAGES].index("export_onnx"), row)
+stage = Stage(note_seed, "Noting", lambda r, made: dict(student=made.student, seed=r.seed), {"student": "noted"})
+STAGES.insert([stage.name for stage in STAGES].index("export_onnx"), stage)
 """
 
 
@@ -30,7 +30,7 @@ def test_a_toy_task_runtime_and_stage_run_and_contest(tmp_path):
     project, toys = Project(tmp_path, "vit"), str(Path(__file__).parents[1] / "toys")
     project.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [toys, os.environ.get("PYTHONPATH")]))
     settings = {"model.task": "toy-embedding", "workload.runtime": "unoptimized", "promotion.max_drop": 99}
-    program = patched(f"sys.path.append({toys!r}){ONE_MORE_ROW}")
+    program = patched(f"sys.path.append({toys!r}){ONE_MORE_STAGE}")
     report = project.run(program, seed=7, **settings)
 
     session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx", providers=["CPUExecutionProvider"])
@@ -43,8 +43,7 @@ def test_a_toy_task_runtime_and_stage_run_and_contest(tmp_path):
     assert notes == {"timed stamped", "scored stamped"}
 
     assert list(report["steps"])[-8:-5] == ["kd_finetune", "note_seed", "export_onnx"]
-    assert report["stages"]["note"] == {"kl": 0.125}
-    assert project.mlflow.get_run(report["mlflow_run_id"]).data.metrics["note/final_seed"] == 7
+    assert (tmp_path / "seed.txt").read_text() == "7"
 
     # A longer fine-tune might keep its starting point again, and the same model is not contested.
     second = project.run(program, seed=7, **settings | {"refit.ridge": 0.1})

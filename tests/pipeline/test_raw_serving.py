@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from slimgate.core.config.recipe import Workload
-from slimgate.core.models.teacher_chats import write_chats
+from slimgate.core.feeding.teacher_chats import write_chats
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.steps.tracking.versions import is_intact
 from tests.chat_models import chat_teacher

@@ -8,11 +8,11 @@ from slimgate.core.data.image_files import list_image_splits
 from slimgate.core.data.images import ImageReader
 from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.scores import Evaluation, Quality
-from slimgate.core.models.task import Task
 from slimgate.core.tasks.image_classification import ImageClassification
+from slimgate.core.tasks.plugin import TaskPlugin
 
 
-class ToyEmbedding(Task):
+class ToyEmbedding(TaskPlugin):
     keys, output = ("workload.image_size",), "embeddings"
 
     def list_splits(self, path, columns):
@@ -24,21 +24,23 @@ class ToyEmbedding(Task):
     def reader(self, split, spec, device, augment, reread):
         return ImageReader(split, [], device, spec.preprocessing, augment, reread)
 
-    def load_teacher(self, source, classes, size, keep_all_classes, train, seed):
-        model, architecture, preprocessing = ImageClassification().build(source, size, seed)
+    def load_teacher(self, source, options):
+        model, architecture, preprocessing = ImageClassification().build(source, options.size, options.seed)
         return Bundle(model, ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=[])), False
 
     def divergence(self, student, teacher, temperature):
         return (student - teacher).square().sum(1).mean() / 2
 
-    def direction(self, rows, temperature, generator):
-        return torch.randn(rows.shape, generator=generator)
+    def direction(self, predictions, temperature, generator):
+        return torch.randn(predictions.shape, generator=generator)
 
-    def label_loss(self, rows, targets, smoothing=0.0):
-        return functional.mse_loss(rows, targets)
+    def label_loss(self, predictions, targets, smoothing=0.0):
+        return functional.mse_loss(predictions, targets)
 
     def score(self, batches, labels):
-        student, teacher = (torch.cat(rows) for rows in zip(*(batch[:2] for batch in batches), strict=True))
+        student, teacher = (
+            torch.cat(predictions) for predictions in zip(*(batch[:2] for batch in batches), strict=True)
+        )
         cosine, distance = (
             float(functional.cosine_similarity(student, teacher).mean()),
             float(self.divergence(student, teacher, 1)),

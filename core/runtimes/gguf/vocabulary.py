@@ -15,8 +15,8 @@ from cachetools import LRUCache, cached
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import quiet
 from slimgate.core.data.tokens import TOKENIZER, Tokenization
+from slimgate.core.feeding.teacher_chats import end_tokens
 from slimgate.core.models.model_file import GgufFile
-from slimgate.core.models.teacher_chats import end_tokens
 from slimgate.core.serving import llama_cpp
 from slimgate.core.serving.chat import ChatTemplate
 

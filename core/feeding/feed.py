@@ -18,10 +18,10 @@ from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.hard_views import mixup, zoom_out
 from slimgate.core.data.sources import MOST_HELD_OUT
 from slimgate.core.data.tokens import TextReader, Tokenization, WindowReader
+from slimgate.core.feeding.effort import Effort
+from slimgate.core.feeding.teacher_chats import training_chats
+from slimgate.core.feeding.unlike_text import UnlikeText
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.effort import Effort
-from slimgate.core.models.teacher_chats import training_chats
-from slimgate.core.models.unlike_text import UnlikeText
 
 _LEAST_HELD_OUT = 96
 _HELD_OUT_BYTES = 384 * 2**20

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.data.tokens import Tokenization
+from slimgate.core.feeding.effort import affordable_share
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.effort import affordable_share
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.serving.chat import ChatTemplate
 from slimgate.core.serving.requests import BadRequest

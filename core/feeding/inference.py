@@ -1,4 +1,4 @@
-"""Running a model in PyTorch: its mode and precision, and its rows in bounded memory."""
+"""Running a model in PyTorch: its mode and precision, and its predictions in bounded memory."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -14,52 +14,59 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from slimgate.core.base.hardware import cpu_features
 from slimgate.core.data.batch import Inputs
+from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.bundle import Bundle
-from slimgate.core.models.feed import Feed
 from slimgate.core.models.scores import Quality
 from slimgate.core.structure.compact import shared_copy
 from slimgate.core.structure.layers import Convolution, replace_module, wide_head
 
 _LOGITS_AT_ONCE = 6 * 2**20
 
-# Takes the logits of some rows, and which rows they are. Gives means over those rows.
+# Takes the logits of some predictions, and which predictions they are. Gives means over those predictions.
 Terms = Callable[[torch.Tensor, slice], dict[str, torch.Tensor]]
 
 
 @dataclass(frozen=True)
 class Logits:
-    """One row for each prediction: its logits, or the state from which `head` computes them."""
+    """For each prediction, this holds its logits or the state from which `head` computes them."""
 
-    rows: torch.Tensor
+    values: torch.Tensor
     head: nn.Linear | None = None
 
     def compute(self, part: slice = slice(None)) -> torch.Tensor:
-        return self.rows[part] if self.head is None else self.head(self.rows[part].to(self.head.weight.device)).float()
+        return (
+            self.values[part] if self.head is None else self.head(self.values[part].to(self.head.weight.device)).float()
+        )
 
     def set_aside(self) -> "Logits":
-        """Moves the rows to the CPU, to be kept. The states of all held-out tokens would take gigabytes of a GPU."""
-        return self if self.head is None else Logits(self.rows.cpu(), self.head)
+        """Moves the values to the CPU, to be kept. The states of all held-out tokens would take gigabytes of a GPU."""
+        return self if self.head is None else Logits(self.values.cpu(), self.head)
 
     def mean(self, terms: Terms) -> dict[str, torch.Tensor]:
-        """Each term's mean over all rows. Only the sum of the terms has the right gradient."""
+        """Each term's mean over all predictions. Only the sum of the terms has the right gradient."""
         if self.head is None:
-            return terms(self.rows, slice(None))
+            return terms(self.values, slice(None))
         # The gradient is taken chunk by chunk, at once, so that no chunk's logits wait for the backward pass.
-        rows, weights = self.rows.detach().requires_grad_(), [x for x in self.head.parameters() if x.requires_grad]
-        gradients = [torch.zeros_like(leaf) for leaf in (rows, *weights)]
-        sums: dict[str, torch.Tensor] = defaultdict(lambda: rows.new_zeros(()))
-        for part in chunks(len(rows), self.head.out_features):
-            logits = self.head(rows[part]).float()
+        predictions, weights = (
+            self.values.detach().requires_grad_(),
+            [x for x in self.head.parameters() if x.requires_grad],
+        )
+        gradients = [torch.zeros_like(leaf) for leaf in (predictions, *weights)]
+        sums: dict[str, torch.Tensor] = defaultdict(lambda: predictions.new_zeros(()))
+        for part in chunks(len(predictions), self.head.out_features):
+            logits = self.head(predictions[part]).float()
             values = {name: mean * len(logits) for name, mean in terms(logits, part).items()}
             for total, more in zip(
-                gradients, torch.autograd.grad(list(values.values()), [rows, *weights]), strict=True
+                gradients, torch.autograd.grad(list(values.values()), [predictions, *weights]), strict=True
             ):
                 total += more
             for name, value in values.items():
                 sums[name] += value.detach()
-        link = torch.stack([(x * slope).sum() for x, slope in zip((self.rows, *weights), gradients, strict=True)]).sum()
+        link = torch.stack(
+            [(x * slope).sum() for x, slope in zip((self.values, *weights), gradients, strict=True)]
+        ).sum()
         sums[next(iter(sums))] += link - link.detach()
-        return {name: total / len(rows) for name, total in sums.items()}
+        return {name: total / len(predictions) for name, total in sums.items()}
 
 
 def predict(model: Any, inputs: Inputs) -> Logits:
@@ -70,9 +77,9 @@ def predict(model: Any, inputs: Inputs) -> Logits:
     return Logits(inputs.predicting(output[0] if isinstance(output, tuple) else output).float())
 
 
-def chunks(rows: int, width: int) -> Iterator[slice]:
+def chunks(predictions: int, width: int) -> Iterator[slice]:
     size = max(1, _LOGITS_AT_ONCE // width)
-    return (slice(start, start + size) for start in range(0, rows, size))
+    return (slice(start, start + size) for start in range(0, predictions, size))
 
 
 def freeze_vocabulary(model: nn.Module) -> nn.Module:

@@ -1,9 +1,10 @@
-"""All that differs between jobs. Each file of `tasks/` fills this in, and no other code asks which it serves."""
+"""The interface of a task: all that differs between classifying images, tagging words and so on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,31 +14,41 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.plugins import LLAMA_CPP, TASKS
 from slimgate.core.config.recipe import WEIGHTS_ONLY, Augmentation, DataConfig, Recipe, Workload
 from slimgate.core.config.settings import flatten
-from slimgate.core.data.batch import Batch, Inputs, Reader, Row
+from slimgate.core.data.batch import Batch, Entry, Inputs, Reader
 from slimgate.core.data.dataset import Split, TrainingData
 from slimgate.core.data.sources import Layout
+from slimgate.core.feeding.feed import Feed
+from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.fused_attention import fused_attention, use_attention
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.onnx_file import join_outputs
 from slimgate.core.models.scores import Evaluation, Quality
+from slimgate.core.models.source import TeacherSource
 from slimgate.core.serving.graphs import MAIN
 from slimgate.core.structure.layers import Wrapper
 
-if TYPE_CHECKING:
-    from slimgate.core.models.architecture import Architecture
-    from slimgate.core.models.bundle import Bundle, ModelSpec
-    from slimgate.core.models.feed import Feed
-    from slimgate.core.models.source import TeacherSource
-
-# A model's output is cut into rows, one for each prediction. Losses and scores see only those.
-Rows = torch.Tensor
-Predictor = Callable[[Inputs], Rows]
-Outputs = Iterable[tuple[Rows, Any]]  # Of each batch of a split, with its right answers.
+# A model's outputs, with one prediction along the first axis for each sample or token. Losses and scores take these.
+Predictions = torch.Tensor
+Predictor = Callable[[Inputs], Predictions]
+Outputs = Iterable[tuple[Predictions, Any]]  # Of each batch of a split, with its right answers.
 Arrays = dict[str, np.ndarray]
 Runs = Mapping[str, Callable[[Arrays], Arrays]]  # By its name, a call of each graph.
 
 
-class Task(Layout, ABC):
+@dataclass(frozen=True)
+class TeacherOptions:
+    """How a teacher is to be loaded. The defaults load it as it was saved."""
+
+    classes: list[str] = field(default_factory=list)  # The classes that the data has.
+    size: int | None = None  # The side of an image in pixels, or the length of a text in tokens.
+    keep_all_classes: bool = True  # Otherwise the head is narrowed to the data's classes.
+    train: bool | str = False  # With "auto", the teacher is trained only if it does not fit the data.
+    seed: int = 0
+
+
+class TaskPlugin(Layout, ABC):
+    """Other code calls these methods, and never asks which task it serves."""
+
     keys: tuple[str, ...] = ()  # Of the recipe. A key that some task lists is refused for those that do not.
     labels_itself = False  # Whether a sample is its own label.
     output = "logits"
@@ -60,8 +71,8 @@ class Task(Layout, ABC):
     cpu_share = 1.0  # Of the usual samples and steps.
     least_stretch = 1.0  # How many times the usual fine-tuning even a heavy model may get on a CPU.
     most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.
-    # `task_of` sets these.
-    spec: "ModelSpec"
+    # `Architecture.plugin` and `ModelSpec.task` set these.
+    spec: ModelSpec
     own_task: str | None
     # Only for models of transformers.
     variants: Mapping[str, str] = {}  # The tasks of a "multi-label" or a "regression" head, and of a bare "backbone".
@@ -83,29 +94,19 @@ class Task(Layout, ABC):
     def check_recipe(self, recipe: Recipe) -> None:
         """Refuse the settings that this task cannot honour, beyond those that other tasks have in their `keys`."""
 
-    def better_for(self, source: "TeacherSource", config: DataConfig) -> str | None:
+    def better_for(self, source: TeacherSource, config: DataConfig) -> str | None:
         """Another task, if this model and this data are meant for that. `model.task` overrules it."""
         return None
 
     @abstractmethod
-    def load_teacher(
-        self,
-        source: "TeacherSource",
-        classes: list[str],
-        size: int | None,
-        keep_all_classes: bool,
-        train: bool | str,
-        seed: int,
-    ) -> tuple["Bundle", bool]:
-        """The teacher, and whether it has to be trained before it can teach."""
+    def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
+        """Gives the teacher, and whether it has to be trained before it can teach."""
 
-    def teacher_for(
-        self, source: "TeacherSource", data: TrainingData, size: int | None, keep_all_classes: bool, train: bool | str
-    ) -> tuple["Bundle", bool]:
-        """As `load_teacher`, for a task that needs more of the data than its classes."""
-        return self.load_teacher(source, self.classes(data), size, keep_all_classes, train, data.seed)
+    def teacher_for(self, source: TeacherSource, data: TrainingData, options: TeacherOptions) -> tuple[Bundle, bool]:
+        """Loads the teacher for a run. A task overrides this if it needs more of the data than its classes."""
+        return self.load_teacher(source, options)
 
-    def fitted(self, teacher: "Bundle", data: TrainingData, reporting: Split | None = None) -> "Bundle":
+    def fitted(self, teacher: Bundle, data: TrainingData, reporting: Split | None = None) -> Bundle:
         """Adds to the teacher what the data's files themselves say about their preprocessing."""
         return teacher
 
@@ -120,7 +121,7 @@ class Task(Layout, ABC):
         """If not, the teacher is the judge."""
         return self.labels_itself or split.has_truth
 
-    def lacks_chats(self, source: "TeacherSource", train: Split) -> bool:
+    def lacks_chats(self, source: TeacherSource, train: Split) -> bool:
         """Whether the model is made for chats, and the data has none."""
         return False
 
@@ -128,19 +129,19 @@ class Task(Layout, ABC):
         """Built-in data that the report also scores, by its title."""
         return {}
 
-    def check_teacher(self, teacher: "Bundle", feed: "Feed", trained_here: bool) -> None:
+    def check_teacher(self, teacher: Bundle, feed: Feed, trained_here: bool) -> None:
         """Refuse one with which no score would mean anything."""
 
     @abstractmethod
     def reader(
-        self, split: Split, spec: "ModelSpec", device: torch.device, augment: Augmentation, reread: bool
+        self, split: Split, spec: ModelSpec, device: torch.device, augment: Augmentation, reread: bool
     ) -> Reader: ...
 
     def teacher_reader(
         self,
         split: Split,
-        teacher: "Bundle",
-        spec: "ModelSpec",
+        teacher: Bundle,
+        spec: ModelSpec,
         device: torch.device,
         augment: Augmentation,
         reread: bool,
@@ -151,35 +152,35 @@ class Task(Layout, ABC):
         """
         return self.reader(split, spec, device, augment, reread)
 
-    def relabel(self, split: Split, spec: "ModelSpec") -> tuple[Split, "ModelSpec"]:
+    def relabel(self, split: Split, spec: ModelSpec) -> tuple[Split, ModelSpec]:
         """For scoring a stored model on other data, which may spell its labels otherwise."""
         return split, spec
 
     @abstractmethod
-    def divergence(self, student: Rows, teacher: Rows, temperature: float) -> torch.Tensor:
-        """A mean over the rows."""
+    def divergence(self, student: Predictions, teacher: Predictions, temperature: float) -> torch.Tensor:
+        """A mean over the predictions."""
 
     @abstractmethod
-    def direction(self, rows: Rows, temperature: float, generator: torch.Generator) -> Rows:
-        """Noise whose covariance is the Hessian of the divergence at these rows."""
+    def direction(self, predictions: Predictions, temperature: float, generator: torch.Generator) -> Predictions:
+        """Noise whose covariance is the Hessian of the divergence at these predictions."""
 
-    def label_loss(self, rows: Rows, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
+    def label_loss(self, predictions: Predictions, targets: Any, smoothing: float = 0.0) -> torch.Tensor:
         """A task that learns from its teacher alone needs none."""
         raise NotImplementedError
 
     @abstractmethod
-    def score(self, batches: Iterable[tuple[Rows, Rows, Any]], labels: list[str]) -> Evaluation:
-        """Takes the student's rows, the teacher's and the right answers."""
+    def score(self, batches: Iterable[tuple[Predictions, Predictions, Any]], labels: list[str]) -> Evaluation:
+        """Takes the student's predictions, the teacher's and the right answers."""
 
     def class_title(self, label: str) -> str:
         """A class's name for a reader."""
         return label
 
-    def in_words(self, rows: Rows, row: Row | None) -> str:
-        """The answer that the rows of one input stand for. It is empty where that has no short form."""
+    def in_words(self, predictions: Predictions, entry: Entry | None) -> str:
+        """The answer that the predictions of one input stand for. It is empty where that has no short form."""
         return ""
 
-    def as_picture(self, rows: Rows, row: Row | None) -> str:
+    def as_picture(self, predictions: Predictions, entry: Entry | None) -> str:
         """That answer drawn on its photo, as a JPEG in base64. It is empty for a task that draws none."""
         return ""
 
@@ -191,8 +192,8 @@ class Task(Layout, ABC):
         """Limits the held-out samples of a task whose outputs are too large to keep for all of them."""
         return None
 
-    def quality(self, batches: Iterable[tuple[Rows, Any]], labels: list[str]) -> Quality:
-        return self.score(((rows, rows, truth) for rows, truth in batches), labels).student
+    def quality(self, batches: Iterable[tuple[Predictions, Any]], labels: list[str]) -> Quality:
+        return self.score(((predictions, predictions, truth) for predictions, truth in batches), labels).student
 
     @abstractmethod
     def contest(
@@ -204,7 +205,7 @@ class Task(Layout, ABC):
         """Says what `new` would lose, beyond `limit` points, on an index that `old` has filled."""
         raise NotImplementedError
 
-    def save_for_others(self, folder: Path, bundle: "Bundle") -> list[str]:
+    def save_for_others(self, folder: Path, bundle: Bundle) -> list[str]:
         """Files with which other libraries run a bundle that has been exported. Gives their names."""
         return []
 
@@ -232,15 +233,6 @@ class Task(Layout, ABC):
     def timed_module(self, model: Any, inputs: Inputs, workload: Workload) -> tuple[nn.Module, Inputs]:
         """Gives the module and inputs to time, for a runtime that runs the module and not the file."""
         return model, inputs
-
-
-def task_of(architecture: "Architecture", spec: "ModelSpec | None" = None) -> Task:
-    """Makes the architecture's task, which can train and score only if it has a `spec`."""
-    task = TASKS[architecture.task]
-    task.own_task = architecture.own_task
-    if spec:
-        task.spec = spec
-    return task
 
 
 def check_task(recipe: Recipe, name: str) -> None:
