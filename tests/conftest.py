@@ -1,9 +1,11 @@
+import gc
 import logging
 import os
 import shutil
 import tempfile
 
 import pytest
+import torch
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # The tests download nothing.
@@ -15,10 +17,16 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):  # They must not tou
     os.environ.pop(name, None)
 
 from tests import hollow_cuda  # noqa: E402
+from tests.simulated import skip_peak_memory  # noqa: E402
 from tests.support import make_feed, make_teacher, write_images  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """The libraries' million objects never go, and each full collection would spend half a second on them."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +40,13 @@ def libraries(tmp_path_factory):
     if not (hollow_cuda.PROVIDER.exists() and shutil.which("gcc")):
         pytest.skip("needs the wheel onnxruntime-gpu, and gcc")
     return hollow_cuda.build(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_peak_memory():
+    """It is measured by its own tests, on a GPU, and in each first run of the command line."""
+    if not torch.cuda.is_available():
+        skip_peak_memory()
 
 
 @pytest.fixture

@@ -20,5 +20,6 @@ for name in (
     importlib.import_module(name)
 # MLflow lists every installed package when it first checks a model's requirements.
 importlib.import_module("mlflow.utils.requirements_utils").warn_dependency_requirement_mismatches(["pyyaml"])
+importlib.import_module("tests.simulated").skip_peak_memory()
 gc.freeze()
 gc.enable()

@@ -129,7 +129,9 @@ def index_data(config, task="image-classification", labels=None):
 
 
 def replace_stage(monkeypatch, name, function):
-    monkeypatch.setattr(next(stage for stage in STAGES if stage.name == name), "function", function)
+    """The replacement gets the stage's arguments in order, so it need not name them all."""
+    stage = next(stage for stage in STAGES if stage.name == name)
+    monkeypatch.setattr(stage, "function", lambda **given: function(*given.values()))
 
 
 def survey_and_choose(teacher, data, wanted, target, workload, config):

@@ -45,7 +45,7 @@ def _choose_codes(
 ) -> torch.Tensor:
     """Gives each input channel in turn the codes that are best while all others stay."""
     # From here on, tensors are (input, output), so that a channel's weights lie together in memory.
-    steps, zeros = (grid.widened(x).T.float().contiguous() for x in (grid.steps, grid.zeros))
+    steps, zeros = (grid.widened(x).expand_as(weight).T.float().contiguous() for x in (grid.steps, grid.zeros))
     lowest, highest = ((code - zeros) * kept.T for code in form.codes)
     levels = (grid.codes.T - zeros).contiguous()
     errors = (weight.T - levels * steps).contiguous()

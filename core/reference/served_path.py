@@ -14,9 +14,9 @@ from slimgate.core.runtimes import llama_cpp
 from slimgate.core.runtimes.export import export_baseline
 from slimgate.core.runtimes.onnx_runtime import open_session
 from slimgate.core.serving.graphs import MAIN, PAST, PRESENT, Graphs
+from slimgate.core.serving.opening import open_served
 from slimgate.core.serving.requests import BadRequest, Request
 from slimgate.core.serving.served import Answer, Arrays, Served
-from slimgate.core.serving.tasks import open_served
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from slimgate.core.models.model_file import GgufFile
 from slimgate.core.models.onnx_file import GRAPH_FILES, ONNX, OnnxFile
 from slimgate.core.runtimes import llama_cpp, onnx_runtime, open_vino
 from slimgate.core.serving.graphs import GGUF, MAIN, Graphs
+from slimgate.core.serving.opening import open_served
 from slimgate.core.serving.served import TOKENIZER_FILES, Served
-from slimgate.core.serving.tasks import open_served
 
 ALLOW_CPU = "SLIMGATE_ALLOW_CPU"
 _SERVED_KEYS = ("runtime", "device", "threads", "batch_size", "tensorrt", "percentile")

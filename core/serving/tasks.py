@@ -4,14 +4,7 @@ It lies here because a registered version carries only this package, and must fi
 It names code as `module:attribute`, so that reading it imports nothing.
 """
 
-import json
-from pathlib import Path
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from slimgate.core.serving.graphs import Graphs
-    from slimgate.core.serving.served import Served
+from typing import NamedTuple
 
 
 class BuiltIn(NamedTuple):
@@ -75,11 +68,3 @@ BUILT_IN = {
     ),
     "module": BuiltIn(plugin="any_module:AnyModule", reference="modules:OwnModule", served=None),
 }
-
-
-def open_served(folder: Path, graphs: "Graphs", batch_size: int) -> "Served | None":
-    """Gives None for a model that takes only tensors, such as a module of the user's own."""
-    task = json.loads((folder / "manifest.json").read_bytes())["architecture"].get("task", "image-classification")
-    if task not in BUILT_IN or BUILT_IN[task].served is None:
-        return None
-    return resolve_name(f"{__package__}.{BUILT_IN[task].served}")(folder, graphs, batch_size)

@@ -15,9 +15,9 @@ from slimgate.core.base.errors import InputError, first_line
 from slimgate.core.base.progress import log
 from slimgate.core.run.prediction import ALLOW_CPU, open_model
 from slimgate.core.serving.graphs import MAIN
+from slimgate.core.serving.opening import open_served
 from slimgate.core.serving.sequences import Writer
 from slimgate.core.serving.served import Served
-from slimgate.core.serving.tasks import open_served
 from slimgate.pipelines.server.metrics import Metrics, TimedSession
 
 

@@ -19,8 +19,8 @@ from mlflow.pyfunc import PyFuncModel
 
 from slimgate.core.serving import bodies, llama_cpp, open_vino
 from slimgate.core.serving.graphs import MAIN, file_of, further_graphs
+from slimgate.core.serving.opening import open_served
 from slimgate.core.serving.requests import BadRequest
-from slimgate.core.serving.tasks import open_served
 
 _ALLOW_CPU = "SLIMGATE_ALLOW_CPU"
 # It checks the provider itself, and any release of it takes a version that does not load for a broken one.

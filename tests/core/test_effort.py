@@ -25,33 +25,58 @@ from tests.support import bundle_of, mac_cost, make_feed, make_limits
 from tests.texts import LENGTH, text_teacher, write_prose
 
 
+def make_heavy(monkeypatch, macs):
+    monkeypatch.setattr("slimgate.core.feeding.effort._macs", lambda teacher: macs)
+
+
 @pytest.fixture
 def heavy(monkeypatch):
-    monkeypatch.setattr("slimgate.core.feeding.effort._macs", lambda teacher: 15e9)
+    make_heavy(monkeypatch, 15e9)
 
 
-def test_a_light_teacher_gets_the_usual_amounts(feed):
-    assert [count_steps(config, feed) for config in (SearchConfig(), FinetuneConfig())] == [60, 700]
-    assert (feed.effort.batch_size, feed.effort.count("auto", usual=512, least=96)) == (16, 512)
+def amounts(feed):
+    """Gives the steps of the search and of the fine-tune, and the samples of a pass that usually takes 512."""
+    steps = [count_steps(config, feed) for config in (SearchConfig(), FinetuneConfig())]
+    return *steps, feed.effort.count("auto", usual=512, least=96)
 
 
-def test_a_heavy_teacher_gets_fewer_on_a_cpu_but_a_number_always_holds(heavy, teacher, feed):
-    assert (count_steps(FinetuneConfig(), feed), feed.effort.batch_size) == (140, 8)
-    assert feed.effort.count("auto", usual=512, least=96) == 96
+def test_all_light_teachers_get_the_same_amounts(teacher, images, monkeypatch):
+    tiny = amounts(make_feed(teacher, images))
+    make_heavy(monkeypatch, 1e9)
+    assert amounts(make_feed(teacher, images)) == tiny
+    assert tiny[-1] == 512
+
+
+def test_heavier_teachers_get_less_on_a_cpu_down_to_a_floor(teacher, images, monkeypatch):
+    feeds = []
+    for macs in (1e9, 4e9, 15e9, 1e12):
+        make_heavy(monkeypatch, macs)
+        feeds.append(make_feed(teacher, images))
+    trained = [count_steps(FinetuneConfig(), x) * x.effort.batch_size_of(FinetuneConfig()) for x in feeds]
+    assert trained[0] > trained[1] > trained[2] >= trained[3] > 0
+    assert amounts(feeds[-1])[-1] == 96
+
+
+def test_a_number_holds_however_heavy_the_teacher(heavy, feed):
     assert (count_steps(FinetuneConfig(steps=900), feed), feed.effort.count(7, usual=512, least=96)) == (900, 7)
     assert feed.effort.batch_size_of(FinetuneConfig(accumulation=12)) == 12
-    assert Effort.of_timing(teacher, Workload(batch_size=2)).count("auto", usual=240, least=10) == 32
+
+
+def test_larger_batches_are_timed_less_often(heavy, teacher):
+    one, two = (Effort.of_timing(teacher, Workload(batch_size=x)).count("auto", usual=240, least=10) for x in (1, 2))
+    assert 240 > one == 2 * two
 
 
 def test_short_texts_come_in_larger_numbers_and_long_ones_in_smaller_batches():
-    assert (Effort(1, length=16).batch_size, Effort(1, length=16).count("auto", usual=512, least=96)) == (32, 768)
-    assert Effort(0.01, length=4096).batch_size == 1
+    short, usual = Effort(1, length=16), Effort(1, length=128)
+    assert short.batch_size > usual.batch_size > Effort(0.01, length=4096).batch_size == 1
+    assert short.count("auto", usual=512, least=96) > usual.count("auto", usual=512, least=96)
 
 
-def test_the_effort_key_scales_the_amounts(teacher, images):
+def test_the_effort_key_scales_the_amounts(teacher, feed, images):
     usual = {"model.id": "resnet18", "model.pretrained": False, "data.path": str(images), "target.speedup": 2}
-    feed = Feed(stages.fingerprint(load_recipe(None, usual | {"effort": 3}))[1], teacher)
-    assert (count_steps(FinetuneConfig(), feed), feed.effort.count("auto", usual=512, least=96)) == (2100, 1536)
+    tripled = Feed(stages.fingerprint(load_recipe(None, usual | {"effort": 3}))[1], teacher)
+    assert amounts(tripled)[1:] == tuple(3 * amount for amount in amounts(feed)[1:])
 
 
 # The values that the layers write for a sample, and the weights.

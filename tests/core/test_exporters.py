@@ -126,7 +126,6 @@ class Branching(nn.Module):
 def test_a_run_ships_from_torch_export_or_says_that_it_does_not(
     make, setting, exporter, tmp_path, monkeypatch, messages
 ):
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     settings = {key: BRIEF[key] for key in ("search.steps", "finetune.steps", "benchmark.pairs")}
     settings |= {"probes.enabled": False, "exporter": setting}

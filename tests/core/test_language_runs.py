@@ -49,7 +49,6 @@ print(json.dumps([generator.get_sequence(row)[4:].tolist() for row in (0, 1)]))
 
 @pytest.fixture
 def compress(tmp_path, monkeypatch):
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     usual = TEXT_BRIEF | {"model.pretrained": True, "search.steps": 4, "finetune.steps": 4}
     usual = {key: value for key, value in usual.items() if not key.startswith("train_teacher")}

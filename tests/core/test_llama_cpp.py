@@ -154,7 +154,6 @@ def test_each_timed_call_reads_the_same_tokens_after_the_same_cache(phase, tmp_p
 
 def test_the_baseline_of_a_large_model_is_named_as_bf16(tmp_path, monkeypatch):
     monkeypatch.setattr("slimgate.core.tasks.text.LARGE", 0)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     teacher, plan = chat_teacher(tmp_path), PrecisionPlan(name="w8", runtime=RUNTIME)
     types = {x.tensor_type.name for x in gguf.GGUFReader(export_baseline(teacher, RUNTIME).gguf.path).tensors}
     timing = benchmark(teacher, teacher, plan, Workload(runtime=RUNTIME), pairs=3)

@@ -70,7 +70,6 @@ def test_a_classifier_keeps_its_logits_and_loses_heads(name, tmp_path, monkeypat
 def test_a_whole_run_in_int8(name, tmp_path, monkeypatch):
     save_classifier(tmp_path / "model", name, monkeypatch)
     monkeypatch.setattr("slimgate.core.measure.frontier.LEAST_GAIN", 0)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     settings = {key: value for key, value in BRIEF.items() if key not in ("model.pretrained", "workload.image_size")}
     settings |= {"train_teacher.enabled": True, "train_teacher.steps": 200, "train_teacher.learning_rate": 3e-3}

@@ -30,7 +30,6 @@ def int8_gain(monkeypatch):
 
     for module in ("measure.latency_profile", "measure.benchmark", "precision.survey"):
         monkeypatch.setattr(f"slimgate.core.{module}.time_against", time_against)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     monkeypatch.setattr("slimgate.core.precision.survey.rank_sensitivity", lambda *_: [])
     return gain
 

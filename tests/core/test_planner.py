@@ -8,7 +8,7 @@ from slimgate.core import InputError, compress
 from slimgate.core.config.loops import FinetuneConfig, RefitConfig, SearchConfig
 from slimgate.core.config.recipe import FormConfig, ImportanceConfig, ProbeConfig, PruningConfig, Target, Workload
 from slimgate.core.config.settings import make_recipe
-from slimgate.core.feeding.effort import count_macs, count_work
+from slimgate.core.feeding.effort import count_work
 from slimgate.core.measure.timer import Comparison
 from slimgate.core.pruning import planner
 from slimgate.core.pruning.importance import measure_importance
@@ -18,6 +18,7 @@ from slimgate.core.run import cut_stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.form import Form, rank_site
 from slimgate.core.training.distill import finetune
+from tests.simulated import simulate_timer
 from tests.support import ARCHITECTURES, BRIEF, make_data, make_feed, make_teacher, profile_by_macs
 
 UNTIMED = ProbeConfig(enabled=False)
@@ -105,15 +106,7 @@ def test_a_student_of_another_form_learns_from_the_teacher(kind, form, images):
 
 
 def test_the_report_and_its_page_set_the_student_beside_each_shortcut(images, monkeypatch):
-    def time_by_macs(baseline, candidate, *_, **__):
-        teacher_ms, ms = (count_macs(count_work(x), x.structure.fractions({})) for x in (baseline, candidate))
-        return Comparison(
-            np.full((1, 3), teacher_ms), np.full((1, 3), ms / (1.5 if candidate.precision == "int8" else 1))
-        )
-
-    for module in ("measure.latency_profile", "measure.benchmark", "precision.survey"):
-        monkeypatch.setattr(f"slimgate.core.{module}.time_against", time_by_macs)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
+    simulate_timer(monkeypatch.setattr)
     settings = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "form.kinds": ["resolution"]}
     report = compress("resnet18", images, speedup=2, precision="int8", settings=settings).report
 

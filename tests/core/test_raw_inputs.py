@@ -9,8 +9,8 @@ import transformers
 
 from slimgate.core.run.prediction import open_for_requests
 from slimgate.core.serving.chat import ChatTemplate
+from slimgate.core.serving.opening import open_served
 from slimgate.core.serving.requests import BadRequest, as_requests
-from slimgate.core.serving.tasks import open_served
 from slimgate.core.serving.whole_samples import one_class
 from slimgate.core.serving.within_texts import find_entities
 from tests.raw import TASKS, case_for, shipped_for

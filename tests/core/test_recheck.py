@@ -53,7 +53,6 @@ def test_a_stored_model_is_timed_against_its_unpruned_self_and_its_target(teache
     write_output(tmp_path / "out", export_onnx(teacher.pruned(plan | {site.name: [0, 1]})), make_report())
     timed = Comparison(np.full((1, 3), 3.0), np.full((1, 3), 2.0))
     monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_, **__: timed)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
 
     timing = benchmark_stored(tmp_path / "out", {"workload.batch_size": 4})
     assert (timing.speedup, timing.target_met, timing.student.samples_per_second) == (1.5, False, 2000)

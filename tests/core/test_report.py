@@ -22,6 +22,7 @@ from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.structure.form import Form
 from tests.machine import Machine
 from tests.shipped import colour_reader, make_report
+from tests.simulated import simulate_timer
 from tests.support import ARCHITECTURES, BRIEF, IMAGE_TASK, make_data, profile_by_macs, replace_stage, same_weights
 
 TINY = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "workload.batch_size": 8}
@@ -82,7 +83,7 @@ def test_files_that_are_not_ours_are_never_overwritten(tmp_path):
 @pytest.fixture
 def fixed_profile(monkeypatch):
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
+    simulate_timer(monkeypatch.setattr)
 
 
 @pytest.mark.parametrize(("teacher_ms", "busy"), [(1.1, False), (1.6, True)])

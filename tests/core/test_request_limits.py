@@ -9,8 +9,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from slimgate.core.run.prediction import open_for_requests
+from slimgate.core.serving.opening import open_served
 from slimgate.core.serving.requests import MOST_SAMPLES, BadRequest, as_requests
-from slimgate.core.serving.tasks import open_served
 from slimgate.core.serving.windows import NOWHERE, cut_context, cut_sentence
 from tests.raw import photos, shipped_for
 

@@ -146,7 +146,6 @@ def test_an_own_module_is_found_in_the_current_folder_and_its_code_is_hashed(tmp
 @pytest.mark.parametrize("kind", ["Net", "Wrapped", "dense", "swin"])
 def test_the_whole_job_trains_prunes_and_quantizes(kind, images, monkeypatch):
     monkeypatch.setattr("slimgate.core.measure.frontier.LEAST_GAIN", 0)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     name, args = ARCHITECTURES.get(kind, (f"tests.nets:{kind}", {}))
     settings = {"model.args": args, "model.mean": OWN["mean"], "model.std": OWN["std"], "probes.enabled": False}

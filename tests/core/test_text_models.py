@@ -225,7 +225,6 @@ def test_a_decoder_that_tags_is_refused_before_its_weights_are_read(tmp_path):
 
 @pytest.mark.parametrize("kind", ["distilbert", "gpt2"])
 def test_the_whole_job_keeps_what_the_teacher_learnt(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     save_text_model(tmp_path / "model", kind, initializer_range=0.02)
     data = write_reviews(tmp_path / "a.csv") if kind in CLASSIFIERS else write_prose(tmp_path / "a.txt")

@@ -152,7 +152,6 @@ def test_a_budget_with_no_room_for_a_search_ships_a_shortcut(target, kinds, is_s
 
     for module in ("measure.latency_profile", "measure.benchmark", "precision.survey"):
         monkeypatch.setattr(f"slimgate.core.{module}.time_against", time_by_pixels)
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     monkeypatch.setattr("slimgate.core.run.stages.time", SimpleNamespace(time=lambda: 0.0))
     monkeypatch.setattr(time_budget, "measure_speed", lambda *_: Speed(forward=1, export=1, call=0.02, scoring=1))
     for unaffordable in ("pruning.importance_cache.measure_importance", "training.distill.finetune"):

@@ -35,7 +35,6 @@ def test_the_benchmark_counts_samples_bytes_and_work(teacher, runtime, tmp_path,
     student = export_onnx(teacher.pruned(make_limits(teacher).smallest_plan()))
     module = "slimgate.core.measure.benchmark"
     monkeypatch.setattr(f"{module}.time_against", lambda *_, **__: Machine().compare(30))
-    monkeypatch.setattr(f"{module}.peak_memory", lambda *_: 1)
     result = benchmark(teacher, student, PrecisionPlan(name="fp32"), Workload(runtime=runtime, batch_size=4), 30)
     student.save(tmp_path)
     served = tmp_path / ("model.onnx" if runtime == "onnxruntime" else "weights.safetensors")

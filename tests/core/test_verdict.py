@@ -25,7 +25,6 @@ def scored(student, teacher, truth=None):
 @pytest.fixture
 def verdict(teacher, monkeypatch):
     monkeypatch.setattr("slimgate.core.measure.benchmark.time_against", lambda *_, **__: Machine().compare(3))
-    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", lambda *_: 1)
     plan = PrecisionPlan(name="fp32")
     timing = benchmark(teacher, teacher, plan, Workload(), 3)
     return lambda target, *answers: build_report(

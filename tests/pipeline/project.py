@@ -30,7 +30,7 @@ class Project:
     """Has data, a recipe and a home of its own."""
 
     def __init__(self, folder, kind):
-        self.folder = folder
+        self.folder, self.settings = folder, {}
         write_images(folder / "data", count=40)
         (folder / "home").mkdir()
         (folder / ".zen").mkdir()
@@ -50,7 +50,8 @@ class Project:
         self.environment["MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL"] = "1"
 
     def command(self, program=(SLIMGATE,), action=("run",), **settings):
-        assignments = [f"{key}={json.dumps(value)}" for key, value in (BRIEF | WIDE_MARGIN | settings).items()]
+        settings = BRIEF | WIDE_MARGIN | self.settings | settings
+        assignments = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
         return [*program, action[0], "recipe.yaml", *action[1:], "--set", *assignments]
 
     def start(self, command):

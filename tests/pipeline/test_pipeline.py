@@ -12,6 +12,9 @@ from PIL import Image
 
 from slimgate import core
 from slimgate.core.config.recipe import DataConfig
+from slimgate.core.models.manifest_file import read_manifest_json
+from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.runtimes.export import exporter_of
 from tests.pipeline.project import (
     DIRECT,
     FROM_FINETUNE,
@@ -23,12 +26,16 @@ from tests.pipeline.project import (
     ran,
     serving,
 )
-from tests.support import COLOURS, index_data
+from tests.simulated import INT8_GAIN
+from tests.support import ARCHITECTURES, BRIEF, COLOURS, index_data
+
+ROOT = str(Path(__file__).parents[2])
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"), "vit")
+    project.settings = {"promotion.max_drop": 99}  # Whatever the brief training keeps, the version is promoted.
     project.first = project.run()
     project.first_output = project.output
     project.bundle = shutil.copytree(project.folder / "out", project.folder / "first")
@@ -73,10 +80,7 @@ def test_the_registered_version_is_the_shipped_model_with_its_lineage(project):
     assert {"recipe.yaml", "requirements.txt", "input_example.json"} <= {path.name for path in folder.iterdir()}
     lineage = ("teacher", "data_sha256", "recipe_sha256", "code_sha256", "hardware", "zenml_run", "verdict")
     assert all(version.tags[f"slimgate.{name}"] for name in lineage)
-    fit = report["target_met"] and report["drop"] <= 5
-    assert (report["promotion"]["decision"], version.aliases) == (
-        ("promoted", ["champion"]) if fit else ("rejected", ["challenger"])
-    )
+    assert (report["promotion"]["decision"], version.aliases) == ("promoted", ["champion"])
     assert list(report["stages"]) == ["teacher", "cut", "refit", "fine-tune"]
     assert not list(project.folder.rglob("checkpoints/*"))
 
@@ -152,11 +156,21 @@ def test_bad_input_inside_a_step_is_one_message_and_exit_2(project):
 
 
 @pytest.mark.slow
-def test_the_default_precision_runs_to_the_end(project):
-    report = project.run(precision="auto")
-    assert "int8 alone: " in project.output
-    assert (report["precision"] == "int8") == (b"Quantize" in (project.folder / "out" / "model.onnx").read_bytes())
-    assert report["student"]["accuracy"] > 0.8
+def test_the_default_search_precision_and_exporter_meet_a_target_together(project):
+    program = patched(f"sys.path.append({ROOT!r})\nfrom tests.simulated import simulate_timer; simulate_timer()")
+    teacher = {key: value for key, value in BRIEF.items() if key.startswith(("model.", "train_teacher."))}
+    keys = teacher | {"model.args": ARCHITECTURES["vit"][1], "workload.image_size": 32, "finetune.steps": 20}
+    flags = ["--model", ARCHITECTURES["vit"][0], "--data", "data", "--speedup", "3", "--out", "by-default"]
+    settings = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
+    assert project.call([*program, "run", *flags, "--set", *settings]) == 0, project.output
+
+    report = json.loads((project.folder / "by-default" / "report.json").read_text())
+    assert (report["precision"], report["target_met"]) == ("int8", True)
+    assert report["student"]["macs"] <= report["teacher"]["macs"] * INT8_GAIN / 3
+    assert report["student"]["accuracy"] > 0.9
+    shipped = OnnxFile.of_bundle(project.folder / "by-default", read_manifest_json(project.folder / "by-default"))
+    assert exporter_of(shipped) == "auto"
+    assert any("Quantize" in node.op_type for node in shipped.graph().graph.node)
 
 
 @pytest.mark.slow
@@ -168,7 +182,7 @@ usual = benchmark.time_against
 spoilt = lambda: Machine(queued=lambda call: 0.02).compare(6, threads=2)
 benchmark.time_against = lambda *given, **named: spoilt() if given[-1] == 14 else usual(*given, **named)
 """
-    program = patched(f"sys.path.append({str(Path(__file__).parents[2])!r}){busy}")
+    program = patched(f"sys.path.append({ROOT!r}){busy}")
     before = project.mlflow.get_registered_model("colours")
     assert project.call(project.command(program, **{"benchmark.pairs": 14})) == 75
     assert project.output.splitlines()[-1].startswith("slimgate: The machine is too busy")
