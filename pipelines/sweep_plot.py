@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from slimgate.core.reports.report import ModelReport, Report
 
 _BLUE, _BROWN, _GREY = "#2463b5", "#a9670f", "#666666"
-_LEAST_SPAN = 1.0  # In points.
+_LEAST_SPAN = 1.0  # This is in points.
 
 
 def plot_sweep(reports: dict[str, Report]) -> bytes:
@@ -30,7 +30,7 @@ def draw_sweep(reports: dict[str, Report]) -> Figure:
 
 
 def frontier(points: list[tuple[float, float]], less_is_better: bool) -> list[tuple[float, float]]:
-    """Of (latency, quality), those that no other beats in both, from the fastest."""
+    """Keeps the points of (latency, quality) that no other beats in both, from the fastest."""
     sign, best = -1 if less_is_better else 1, list[tuple[float, float]]()
     for latency, quality in sorted(points, key=lambda point: (point[0], -sign * point[1])):
         if not best or sign * quality > sign * best[-1][1]:

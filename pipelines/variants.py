@@ -20,7 +20,7 @@ _IN_EVERY_RUN_NAME = ("target.", "precision", "model.id")
 @dataclass(frozen=True)
 class Variant:
     number: int
-    values: dict[str, Any]  # Those that differ between the variants.
+    values: dict[str, Any]  # These are the values that differ between the variants.
     recipe: Recipe
 
     def __str__(self) -> str:

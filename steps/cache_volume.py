@@ -6,7 +6,7 @@ import tempfile
 from slimgate.core.base.errors import InputError
 
 CACHE_VARIABLE = "SLIMGATE_CACHE_VOLUME"  # Its path, in the pods that mount it.
-IMAGE_GROUP = 10001  # As in k8s/Dockerfile.
+IMAGE_GROUP = 10001  # k8s/Dockerfile has the same number.
 
 
 def check_cache_volume() -> None:

@@ -8,7 +8,7 @@ from slimgate.core.base.record import Record
 
 
 class Code(Record):
-    sha256: str  # Of slimgate, and of the user's own modules.
+    sha256: str  # This covers slimgate, and the user's own modules.
     slimgate_sha256: str
     libraries: dict[str, str]
 

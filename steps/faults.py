@@ -14,7 +14,7 @@ _REQUEST_FAILED = re.compile(r"API request to .* failed with")
 _CAUSE = re.compile(
     r"Connection refused|timed out|Failed to resolve|certificate verify failed|error code \d+|\d+ error"
 )
-_LONGEST_CAUSE = 2000  # In characters.
+_LONGEST_CAUSE = 2000  # This counts characters.
 _NOTHING_LOST = "Finished steps are kept, so repeating the command goes on from there."
 
 

@@ -178,7 +178,7 @@ class _Champion:
         return report, score, drift and f"has drifted: {drift}"
 
     def _first_score(self, own: Report) -> Score | None:
-        """Beside this teacher. Later scores would let a slow drift pass."""
+        """Gives the score that the model first had beside this teacher. Later scores would let a slow drift pass."""
         if self._shares(tags.SOURCE if tags.SOURCE in self._version.tags else tags.TEACHER):
             return scores.score_of(own, self._version.tags, [])
         teacher = scores.teacher_of(self._now.lineage)

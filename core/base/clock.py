@@ -8,7 +8,7 @@ class Clock(Record):
 
     budget: float
     started: float
-    reserved: float = 0.0  # For the stages after training.
+    reserved: float = 0.0  # These seconds are kept for the stages after training.
 
     @property
     def left(self) -> float:

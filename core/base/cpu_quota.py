@@ -9,7 +9,7 @@ _MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 class Quota(NamedTuple):
     cores: float
-    used_seconds: float | None  # By all processes of the group so far, if the group counts that.
+    used_seconds: float | None  # All processes of the group count, if the group keeps this figure.
 
 
 def tightest_quota() -> Quota | None:

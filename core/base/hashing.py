@@ -40,7 +40,7 @@ def hash_file(path: Path) -> str:
 
 
 def hash_tensors(tensors: dict[str, "torch.Tensor"]) -> str:
-    import torch  # Only here, as a server checks files with no PyTorch.
+    import torch  # The import is here because a server checks files with no PyTorch.
 
     return hash_parts(
         hash_parts(

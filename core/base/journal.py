@@ -2,7 +2,7 @@ from pydantic import Field
 
 from slimgate.core.base.record import Record
 
-_CLEAR_LEAD = 1.0  # In points.
+_CLEAR_LEAD = 1.0  # This is in points of the metric.
 
 
 class Shortcut(Record):

@@ -7,7 +7,7 @@ import resource
 import sys
 from pathlib import Path
 
-# As PyTorch and ONNX Runtime put it, on either device.
+# These are the words of PyTorch and ONNX Runtime, on either device.
 OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|Failed to allocate|bad_alloc|MemoryError", re.IGNORECASE
 )

@@ -55,7 +55,7 @@ def track(items: Counted[Item], label: str) -> Iterator[Item]:
 
 @contextmanager
 def quiet(level: int = logging.WARNING) -> Iterator[None]:
-    """For libraries that give advice through the root logger, which ZenML prints."""
+    """Silences libraries that give advice through the root logger, which ZenML prints."""
     disabled = logging.root.manager.disable
     logging.disable(level)
     try:

@@ -32,7 +32,8 @@ _SECRET_NAME = re.compile(
     r"|(api|access|account|app|auth|client|encryption|licen[cs]e|private|secret|subscription)_?key"
     r"|(api|access|auth|bearer|hf|hub|lab|refresh|session)_?token)s?$|^token$"
 )
-_COUNTING_NAME = re.compile(r"^(n|num|max|min|one|two|multi|single|low|high|band)_")  # As in `two_pass`.
+# Such a name counts something, as `two_pass` does.
+_COUNTING_NAME = re.compile(r"^(n|num|max|min|one|two|multi|single|low|high|band)_")
 _VERSION = re.compile(r"_?v?\d+$")
 # Another `key` is as often a column, and another `token` one of a tokenizer, so there the value decides.
 _SECRET_VALUES = {
@@ -61,7 +62,7 @@ _WITHIN_TEXT = (
     # The keys of Hugging Face, GitHub, GitLab, OpenAI and its like, Slack and AWS.
     re.compile(r"(?<![\w/-])((?:hf_|gh[pousr]_)[A-Za-z0-9]{30,}|(?:glpat|sk|xox[abp])-[\w-]{20,}|AKIA[A-Z0-9]{16})"),
 )
-_SHORTEST_SECRET, _SHORTEST_WITHIN_WORDS = 3, 8  # In characters. Shorter values occur in any text by chance.
+_SHORTEST_SECRET, _SHORTEST_WITHIN_WORDS = 3, 8  # Both count characters. Shorter values occur in any text by chance.
 
 _revealed: set[str] = set()  # The variables that the user's code has been given.
 

@@ -21,7 +21,7 @@ from slimgate.core.base.cpu_load import Reading, cores_left_by_others, cores_lef
 _SECONDS_BETWEEN_READINGS = 0.5
 # A core counts as free while others use less than this share of it. Stalls then cost less than giving it up would.
 _BEARABLE_LOAD = 0.3
-_NOTICEABLE_WAIT = 0.15  # In seconds per second, summed over the threads.
+_NOTICEABLE_WAIT = 0.15  # This is in seconds per second, summed over the threads.
 _SESSION_LIFE = 10  # A session is kept for at least so many times as long as it took to open.
 _WAKE_UP = signal.SIGURG  # Programs ignore it by default. It is only simulated, so it interrupts no system call.
 

@@ -22,7 +22,7 @@ from slimgate.core.config.options import MaskedConfig, PlainConfig, QatConfig, S
 from slimgate.core.config.section import Auto, Count, Duration, Pairs, PartialShare, Section, Share
 
 Precision = Literal["fp32", "bf16", "fp16", "int8", "w8", "w4"]
-WEIGHTS_ONLY: tuple[Precision, ...] = ("w8", "w4")  # For language models.
+WEIGHTS_ONLY: tuple[Precision, ...] = ("w8", "w4")  # These are for language models.
 Exporter = Literal["auto", "torchscript"]
 SiteKind = Literal["channels", "stream", "heads", "mlp", "block"]
 FormKind = Literal["resolution", "tokens", "rank", "window", "shortlist", "decoder"]
@@ -100,7 +100,7 @@ class Target(Section):
     speedup: float | None = Field(default=None, ge=1)
     latency_ms: PositiveFloat | None = None
     max_drop: float | None = Field(default=None, ge=0, lt=100)
-    max_perplexity_rise: NonNegativeFloat | None = None  # In percent.
+    max_perplexity_rise: NonNegativeFloat | None = None  # This is in percent.
 
     @field_validator("speedup", "latency_ms", mode="before")
     @classmethod

@@ -24,7 +24,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 _FIELDS = "fields.json"
 
-# For each image, by its name in the archive: its file among the unpacked ones, and the values that go with it.
+# This maps an image's name in the archive to its unpacked file, and to the values that go with it.
 Members = dict[str, tuple[str, dict[str, object]]]
 
 

@@ -56,7 +56,7 @@ class Inputs:
         return [] if self.mask is None else [self.mask]
 
     def mask_of(self, activation: torch.Tensor) -> torch.Tensor | None:
-        """That of the stream in which this activation lies."""
+        """Gives the mask of the stream in which this activation lies."""
         return self.mask
 
     def to(self, device: torch.device | str) -> "Inputs":
@@ -87,7 +87,7 @@ class Entry(NamedTuple):
     A sample may give several entries, such as the windows of a long text.
     """
 
-    number: int  # In the order of its split.
+    number: int  # This is its place in its split.
     group: int  # The same for all entries of a sample.
     sample: Sample
     detail: Any = None
@@ -97,8 +97,8 @@ class Entry(NamedTuple):
 class Batch:
     inputs: Inputs
     labels: torch.Tensor | None  # The output of each sample, or each next token.
-    indices: list[int] = field(default_factory=list)  # Of a training batch's samples, in their split.
-    truth: list[Entry] = field(default_factory=list)  # In place of labels.
+    indices: list[int] = field(default_factory=list)  # A training batch knows the places of its samples in their split.
+    truth: list[Entry] = field(default_factory=list)  # Some tasks give this in place of labels.
 
     def __len__(self) -> int:
         return self.inputs.samples

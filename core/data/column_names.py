@@ -42,7 +42,8 @@ _BOOKKEEPING = re.compile(
     rf"(query|question|doc|document|passage|corpus|context|sentence|sent|word|token|image|file)?_?({_ID}|key|title|)"
     rf"|file_name|(.*_)?({_NO_TRUTH})"
 )
-_OF_A_CLASS = {"label", "labels", "class", "category", "target"}  # As in `label_id` and `class_name`.
+# These words start names such as `label_id` and `class_name`.
+_OF_A_CLASS = {"label", "labels", "class", "category", "target"}
 _OF_A_JUDGEMENT = {*_OF_A_CLASS, "topic", "intent", "click"}
 _OF_A_TEXT = {*TEXT_COLUMNS, "passage", "context", "reply", "response", "completion"}
 _OF_A_SPLIT = {"split", "splits", "set", "subset", "fold", "partition", "usage"}

@@ -41,8 +41,8 @@ class Columns:
 
     config: DataConfig
     labels: ModelLabels
-    roles: dict[str, str] = field(default_factory=dict)  # Of every column that was met.
-    files: list[list[str]] = field(default_factory=list)  # Of each split.
+    roles: dict[str, str] = field(default_factory=dict)  # Every column that was met has its role here.
+    files: list[list[str]] = field(default_factory=list)  # Each split has a list.
     marked: dict[str, str] = field(default_factory=dict)  # By a sample's name, the split that its row names.
     ignored: set[str] = field(default_factory=set)  # The entries of `data.ignore` that were met.
     classes: dict[int, str] = field(default_factory=dict)  # Of boxes and masks, the name of each number.

@@ -16,7 +16,7 @@ class Sample(NamedTuple):
     label: str | None
     texts: tuple[str, ...] = ()  # One text, a pair, or a query and its passages.
     scores: tuple[float, ...] = ()  # A pair's similarity, or the relevance of each passage or of each of `relevant`.
-    role: str = ""  # In retrieval.
+    role: str = ""  # Retrieval tells queries from documents by this.
     relevant: tuple[str, ...] = ()  # The names of a query's documents.
     truth: tuple[str, ...] = ()  # Each word's tag, the right answers, its labels, its boxes or its mask.
 
@@ -28,14 +28,14 @@ class Sample(NamedTuple):
 class Split(Record):
     root: str
     samples: list[Sample]
-    most_scored: int | None = None  # Of a language model's windows.
+    most_scored: int | None = None  # This limits a language model's windows.
     workers: int | Auto = "auto"
     args: dict[str, JsonValue] = Field(default={}, exclude_if=lambda args: not args)  # Of a root that is code.
     files: list[str] = []  # That it was read from, inside the root.
     columns: dict[str, str] = {}  # The role of each.
     # Of boxes and masks, the name of each class by its number in the files.
     classes: dict[int, str] = Field(default={}, exclude_if=lambda classes: not classes)
-    fingerprints: list[str] = []  # For each sample, those of its parts with spaces between them.
+    fingerprints: list[str] = []  # Each sample has the fingerprints of its parts, with spaces between them.
     # Covers the samples and their bytes, but not where the root lies or how many workers read it.
     digest: str
 

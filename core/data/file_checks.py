@@ -27,7 +27,7 @@ Outcome = tuple[str | None, str | None]  # The hash of a file, or the reason why
 class FileKind(NamedTuple):
     plural: str
     decode: Callable[[bytes], object]  # Raises a ValueError that gives the cause.
-    version: str  # Of the library that decodes. Another may judge a file otherwise.
+    version: str  # This names the library that decodes, in its version. Another may judge a file otherwise.
 
 
 def hash_sound_files(root: str, paths: dict[Sample, str], kind: FileKind, max_damaged: float) -> dict[Sample, str]:

@@ -58,7 +58,7 @@ def list_image_splits(root: Path, columns: Columns) -> list[list[Sample]]:
 
 def _split_folders(root: Path, images: list[str]) -> list[list[str]]:
     """How the names of each split's images begin. Without splits, there is one with no prefix."""
-    above = os.path.commonpath(images or [""])  # As in train_test_split/train.
+    above = os.path.commonpath(images or [""])  # The splits may lie one folder down, as in train_test_split/train.
     start = len(above) + 1 if any(name.lower().startswith(f"{above}/train".lower()) for name in images) else 0
     folders = sorted({name[: name.index("/", start) + 1] for name in images if "/" in name[start:]})
     exact = [name for name in folders if name[start:-1].lower() in SPLIT_NAMES]

@@ -11,7 +11,7 @@ from slimgate.core.data.dataset import Sample
 from slimgate.core.data.tables import table_rows
 
 LIST_SUFFIXES = (".csv", ".tsv", ".jsonl")
-INSIDE = "::"  # Between an archive and the name of an image in it.
+INSIDE = "::"  # This stands between an archive and the name of an image in it.
 
 
 def lists_images(table: Path) -> bool:

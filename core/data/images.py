@@ -28,7 +28,7 @@ _DECODED_BYTES = 384 * 2**20
 class Preprocessing(Record):
     """Resize to `image_size / crop_pct`, crop the centre, scale to 0..1, then normalise."""
 
-    size_key: ClassVar = "image_size"  # Of the workload.
+    size_key: ClassVar = "image_size"  # This key of the workload sets the size.
     files: ClassVar[dict[str, str]] = {}
 
     image_size: int

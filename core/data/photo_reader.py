@@ -41,7 +41,8 @@ class PhotoReader(Reader):
         super().__init__(split, None, device)
         self._rules, self._augment, self.outputs = rules, augment, outputs
         self._has_masks = split.has_truth and rules.objects is None
-        self.sample_bytes = 8 * math.prod(rules.shape)  # In floats, with room for a mask or a longer photo.
+        # A photo is held in floats, with room for a mask or a longer photo.
+        self.sample_bytes = 8 * math.prod(rules.shape)
 
     def grouped(self, indices: list[int]) -> list[list[int]]:
         return [[index] for index in indices] if self._rules.size_varies else super().grouped(indices)

@@ -19,7 +19,7 @@ class ObjectRules(Record):
     nms_iou: float | None = None  # Without it, the detector has learnt to name each object once.
     clipping: Literal["never", "before_nms", "after_nms"] = "never"
     most: int
-    threshold: float  # For a request that names none.
+    threshold: float  # It holds for a request that names none.
 
 
 class PhotoRules(Record):
@@ -33,7 +33,7 @@ class PhotoRules(Record):
     width: int
     longest_side: int = 0  # A photo that would be longer gets a smaller short side.
     rounding: Literal["transformers", "torchvision"] = "transformers"
-    multiple: int = 1  # Of the sides that the model takes.
+    multiple: int = 1  # The model takes only sides that are a multiple of this.
     padding: float | None = None  # The normalised value around a photo. Without it, the photo shrinks to a multiple.
     interpolation: str = "bilinear"
     antialias: bool = True

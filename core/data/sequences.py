@@ -16,7 +16,7 @@ from slimgate.core.serving.sequence_models import SOURCE, STEPS
 from slimgate.core.serving.whisper import FRAMES_PER_POSITION
 
 _SOURCE, _WRITTEN, _WRITTEN_MASK, _SOURCE_MASK = "source", "decoder_input_ids", "decoder_mask", "source_mask"
-_USUAL_SECONDS, _USUAL_TOKENS = 10, 32  # Of a request, where no data says otherwise.
+_USUAL_SECONDS, _USUAL_TOKENS = 10, 32  # A request is so long where no data says otherwise.
 _CHECKED_FRAMES, _CHECKED_TOKENS = 40, 7
 
 
@@ -43,7 +43,7 @@ class Generation(Record):
 class WhisperPrompt(Record):
     """The tokens with which Whisper's text opens."""
 
-    languages: dict[str, int]  # By their codes.
+    languages: dict[str, int]  # This maps a language's code to its token.
     language: str | None  # With None, each recording's is detected.
     task_token: int | None
     transcribe_token: int | None
@@ -53,8 +53,8 @@ class WhisperPrompt(Record):
 
 
 class RequestSize(NamedTuple):
-    source: int  # In tokens or samples.
-    steps: int  # Of the decoder.
+    source: int  # This counts tokens, or the samples of a recording.
+    steps: int  # The decoder is called so many times.
 
 
 class SequenceRules(Record):
@@ -62,24 +62,25 @@ class SequenceRules(Record):
 
     kind: Literal["text", "whisper", "ctc"]
     vocabulary_size: int
-    files: dict[str, str] = {}  # Of the tokenizer. In a bundle these stand beside the manifest, not in it.
+    # These are the tokenizer's files. In a bundle these stand beside the manifest, not in it.
+    files: dict[str, str] = {}
     generation: Generation | None = None
     cleans_spaces: bool = False  # Whether the tokenizer takes away the space before punctuation.
     lengths: list[RequestSize] = []  # The requests that are timed, in rising order.
-    # Of texts.
+    # These are for texts.
     prefix: str = ""
     max_length: int = 0  # The most tokens that are read.
-    # Of recordings.
+    # These are for recordings.
     sampling_rate: int = 0
     hop_length: int = 0  # The samples from one frame to the next.
     most_seconds: float = 0
-    # Of Whisper.
+    # These are for Whisper.
     n_fft: int = 0
     mel_bins: int = 0
     window_frames: int = 0
     prompt: WhisperPrompt | None = None
     languages: list[str] = []  # Those in which the teacher has answered the held-out data.
-    # Of CTC.
+    # These are for CTC models.
     standardises: bool = False
     fewest_samples: int = 0  # That make a frame.
     symbols: list[str] = []  # The text of each output.

@@ -69,7 +69,8 @@ def csv_cells(path: Path, known: Collection[str]) -> Cells:
         numbers = (number for number, line in enumerate(body, start=1) if line != "\n")
         columns = {str(place): "VARCHAR" for place in range(len(header.names) + 2)}
         given = {"path": body.name, "separator": header.separator, "quote": quote, "longest": LONGEST_LINE}
-        is_spaced = any(header.names[1:]) and _is_prose(header.names)  # As in `text, label`.
+        # A header may have a space after each comma, as in `text, label`.
+        is_spaced = any(header.names[1:]) and _is_prose(header.names)
         yield f"line {header.line}", header.names
         shortest, longest, cut = _filled(header.names), 0, ""
         try:

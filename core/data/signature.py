@@ -31,8 +31,8 @@ class Tensors(Inputs):
 class ChannelScales(Record):
     """The units in which the errors of one output are measured. Its channels may hold pixels beside probabilities."""
 
-    axis: int | None  # Of one sample's output. None if all of it is one channel.
-    spreads: list[float]  # For each channel, how far it varies among the training samples.
+    axis: int | None  # The axis counts within one sample's output. None if all of it is one channel.
+    spreads: list[float]  # This says how far each channel varies among the training samples.
 
 
 class Signature(Record):
@@ -43,7 +43,7 @@ class Signature(Record):
 
     inputs: dict[str, Slot]
     outputs: dict[str, tuple[int, ...]]
-    nesting: JsonValue  # Of the module's result, with the outputs' names as leaves.
+    nesting: JsonValue  # This has the shape of the module's result, with the outputs' names as leaves.
     classifies: bool = False  # Whether its one output holds logits along its first axis.
 
     @property

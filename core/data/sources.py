@@ -35,7 +35,7 @@ class Layout(ABC):
     fewest = "three of a class that differ"  # The least data that can be split.
     columns = Columns
     may_have_nothing = False  # Whether a labelled sample may have an empty truth, as a photo with no object does.
-    read_with: Columns | None = None  # Of the last files that were listed.
+    read_with: Columns | None = None  # The last files that were listed were read with these columns.
 
     @abstractmethod
     def list_splits(self, path: Path, columns: Columns) -> list[list[Sample]]: ...
@@ -77,7 +77,7 @@ class _Source:
     layout: Layout
     root: str
     contents: Contents
-    files: dict[Sample, list[str]]  # Those of the split in which each was found.
+    files: dict[Sample, list[str]]  # Each sample has the files of the split in which it was found.
 
     def fingerprints(self, sample: Sample) -> list[str]:
         parts = self.layout.parts(sample) if sample.texts else [(self.contents[sample],)]

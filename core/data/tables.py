@@ -41,7 +41,8 @@ def _under_header(path: Path, rows: Cells) -> Rows:
     for place, cells in rows:
         if extra := [cell for cell in cells[len(header) :] if cell.strip()]:
             raise InputError(f"{path}, {place}: {len(header + extra)} values stand under {len(header)} column names.")
-        is_header_again = len(header) > 1 and cells[: len(header)] == header  # As in files that were joined.
+        # Files that were joined repeat their header.
+        is_header_again = len(header) > 1 and cells[: len(header)] == header
         if any(map(str.strip, cells)) and not is_header_again:
             yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
 

@@ -28,7 +28,7 @@ _NOT_DATA = ("readme", "license", "licence")
 _RARER = (*RARER_SUFFIXES, ".txt.gz", ".conll.gz")
 # The unit in which running text is held out: to the end of a line or, where there is none nearby, of a word.
 _PASSAGE = re.compile(r".{1,1000}(?:[^\n]{0,1000}\n|\S{0,100})", re.DOTALL)
-_PASSAGES_AT_ONCE = 2**16  # In characters.
+_PASSAGES_AT_ONCE = 2**16  # This counts characters.
 
 
 def list_text_splits(root: Path, columns: Columns, classifying: bool) -> list[list[Sample]]:

@@ -11,7 +11,7 @@ from slimgate.core.base.progress import log
 
 _Row = TypeVar("_Row")
 
-CHARACTERS_A_ROW = 500  # On average. Longer rows leave room for fewer.
+CHARACTERS_A_ROW = 500  # This is an average. Longer rows leave room for fewer.
 _LEAST_CHARACTERS = 2**25
 _DRAWS = 2**32
 _GOLDEN = 0x9E3779B9  # Its multiples lie evenly, whatever stretch or period of the rows is taken.

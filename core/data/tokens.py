@@ -46,7 +46,7 @@ class Prompted(Inputs):
 
 
 class Tokenization(Record):
-    size_key: ClassVar = "sequence_length"  # Of the workload.
+    size_key: ClassVar = "sequence_length"  # This key of the workload sets the size.
 
     sequence_length: int  # What is timed, and what training reads of a text. A language model's windows are so long.
     vocabulary_size: int
@@ -54,9 +54,10 @@ class Tokenization(Record):
     token_types: bool
     files: dict[str, str] = {}  # In a bundle these stand beside the manifest, not in it.
     prompt_lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
-    most_tokens: int | None = Field(default=None, exclude_if=lambda most: most is None)  # With the prompt.
-    padded: bool = Field(default=False, exclude_if=lambda padded: not padded)  # To the full length, with no mask.
-    # Of the training texts, in rising order and thinned evenly, if the workload takes its lengths from the data.
+    most_tokens: int | None = Field(default=None, exclude_if=lambda most: most is None)  # The prompt counts too.
+    # Texts are then padded to the full length, and have no mask.
+    padded: bool = Field(default=False, exclude_if=lambda padded: not padded)
+    # If the workload takes its lengths from the data, these are the training texts', sorted and thinned evenly.
     lengths: list[int] = Field(default=[], exclude_if=lambda lengths: not lengths)
     # The most tokens that are scored and served, if that is more than `sequence_length`.
     max_length: int | None = Field(default=None, exclude_if=lambda length: length is None)

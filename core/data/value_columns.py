@@ -23,7 +23,7 @@ LABELLED = ""  # In the truth of each labelled sample, since it may rightly have
 _SEPARATOR = re.compile(r"[,;|]")
 _FLAG_WORDS = ("x", "y", "n", "yes", "no")
 _HIGHEST_GRADE = 5
-_AMOUNT = re.compile(r"(\W*|[A-Z]{3} )\d[\d.,: ]*\D{0,10}")  # As in $19, EUR 19 and 19 kg.
+_AMOUNT = re.compile(r"(\W*|[A-Z]{3} )\d[\d.,: ]*\D{0,10}")  # This matches $19, EUR 19 and 19 kg.
 _TOTAL = re.compile(r"(?i)\s*(grand )?(total|sum|average|mean)\W*")
 
 

@@ -26,7 +26,7 @@ _SIGNAL_ON_PARENT_DEATH = 1  # Linux's PR_SET_PDEATHSIG.
 
 
 def on_ranks(stage: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
-    """For a stage that takes `data`, `config` and `checkpoint`, and returns a tuple."""
+    """Runs a stage on several GPUs. It must take `data`, `config` and `checkpoint`, and return a tuple."""
 
     @functools.wraps(stage)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Results:

@@ -36,17 +36,18 @@ _REQUEST_LENGTH = 3 * USUAL_LENGTH
 _USUAL_BATCH, _LARGEST_BATCH = 16, 32
 # Up to these, a sample or a timed call gets the usual amounts.
 _TRAINED_MACS, _TIMED_MACS = 1.5e9, 4e9
-_AFFORDABLE_WEIGHTS = 150e6  # Of a language model on a CPU.
+_AFFORDABLE_WEIGHTS = 150e6  # A larger language model gets less text on a CPU.
 
-_CARD_BYTES = 12e9  # Of a 16 GB card. The rest is for CUDA itself, workspaces and fragments.
-# For each value that a layer writes, in fp32. A pass for statistics also holds the gradients of them all.
+_CARD_BYTES = 12e9  # This much of a 16 GB card is used. The rest is for CUDA itself, workspaces and fragments.
+# These are the bytes for each value that a layer writes, in fp32. A pass for statistics also holds the gradients of
+# them all.
 _TRAINING_BYTES, _PASS_BYTES = 12, 24
 _LARGEST_GPU_BATCH = 128
 _EPOCHS, _ENOUGH_SAMPLES, _MOST_STEPS = 10, 500_000, 50_000
 
 
 def affordable_share(language_model: Bundle, device: torch.device) -> float:
-    """Of the usual amount of text for rounding it, and of the chats that it writes."""
+    """Gives the share of the usual text that the model is rounded on, and of the chats that it writes."""
     return 1.0 if device.type == "cuda" else min(1.0, _AFFORDABLE_WEIGHTS / count_weights(language_model.model))
 
 
@@ -147,7 +148,7 @@ def or_auto(setting: _Value | Auto, automatic: _Value) -> _Value:
 
 @dataclass(frozen=True)
 class Effort:
-    share: float  # Of the usual amounts.
+    share: float  # The teacher gets this share of the usual amounts.
     length: float = USUAL_LENGTH  # The mean number of tokens in a sample.
     factor: float = 1.0  # The recipe's `effort`.
     stretch: float = 1.0  # How many times the usual steps are affordable in fine-tuning.
@@ -201,7 +202,7 @@ class GpuEffort(Effort):
     """Sized for a 16 GB card whatever the real one, since a step may resume on another."""
 
     values: float  # That the layers write for the longest sample.
-    room: float  # For those, in bytes.
+    room: float  # So many bytes are left for those values.
     plenty: ClassVar[int] = 4
     space: ClassVar[int] = 2
 

@@ -26,7 +26,7 @@ from slimgate.core.models.bundle import Bundle, ModelSpec
 _LEAST_HELD_OUT = 96
 _HELD_OUT_BYTES = 384 * 2**20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples lie evenly, and fall into step with no other cycle.
-_PIECE = 16  # Of a single large batch, for each worker in turn.
+_PIECE = 16  # Each worker in turn reads so many samples of a single large batch.
 
 
 def open_reader(

@@ -18,13 +18,13 @@ from slimgate.core.serving.requests import BadRequest
 from slimgate.core.structure.compact import shared_copy
 
 _PROMPTS = Path(__file__).with_name("chat_prompts.txt").read_text(encoding="utf-8").splitlines()
-_REPORTED_EVERY = 5  # Of the prompts. Those are never trained on.
+_REPORTED_EVERY = 5  # One in so many prompts is kept for the report. Those are never trained on.
 REPORTED_PROMPTS = _PROMPTS[::_REPORTED_EVERY]
 _TRAINED_PROMPTS = [prompt for prompt in _PROMPTS if prompt not in REPORTED_PROMPTS]
 _FEWEST_CHATS = 8
 _AT_ONCE = 80
 _TEMPERATURE = 0.8
-_LEAST_ANSWER = 4  # In tokens.
+_LEAST_ANSWER = 4  # This counts tokens.
 
 
 class Chat(NamedTuple):

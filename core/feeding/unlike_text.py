@@ -17,7 +17,7 @@ import torch
 from slimgate.core.data.batch import Inputs
 from slimgate.core.data.tokens import TextReader, Tokenization
 
-_SHORTEST, _LONGEST = 8, 512  # In tokens.
+_SHORTEST, _LONGEST = 8, 512  # Both count tokens.
 _TEMPLATE_TEXTS, _TEMPLATE_CHARACTERS = 500, 2000
 _COMMON_TOKENS = 50
 _TOPIC_TOKENS = 100

@@ -34,7 +34,7 @@ class Performance(Record):
     peak_memory_bytes: int
     size_bytes: int
     parameters: int
-    macs: int  # For one sample.
+    macs: int  # These are for one sample.
     # Medians of a language model: for all tokens at once, and for the last one with the others in the cache.
     prefill_ms: float | None = None
     decode_ms: float | None = None
@@ -51,7 +51,7 @@ class Performance(Record):
 class Benchmark(Record):
     workload: Workload
     hardware: Hardware
-    execution: Execution | None = None  # Of the student.
+    execution: Execution | None = None  # This says how the student was run.
     pairs: int
     speedup: float
     speedup_interval: tuple[float, float]

@@ -12,7 +12,7 @@ from slimgate.core.reference.served_path import as_served, open_sessions
 from slimgate.core.serving.generation import Generator
 from slimgate.core.tasks.plugin import Predictor
 
-_LONGEST_CHAT = 192  # In tokens, with the question.
+_LONGEST_CHAT = 192  # This counts tokens, with the question.
 
 
 def score_chats(

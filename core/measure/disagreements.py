@@ -23,7 +23,7 @@ _CHARACTERS, _THUMBNAIL = 240, (96, 96)
 
 class _Found(NamedTuple):
     divergence: float
-    number: int  # In the reader.
+    number: int  # This is its place in the reader.
     teacher: str
     student: str
     first_tokens: list[int]

@@ -35,7 +35,7 @@ from slimgate.core.tasks.plugin import Predictor
 
 _CPU_BATCH = 4  # More leaves the cache, which is slower, and grows the memory that a session keeps.
 _UNLIKE_BATCHES = 6
-_HARD_VIEW_EVERY = 3  # Of the held-out batches.
+_HARD_VIEW_EVERY = 3  # One in so many held-out batches is also zoomed out.
 _SCALES = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.4)
 _Answers = Iterator[tuple[torch.Tensor, torch.Tensor, Any]]  # The student's predictions, the teacher's and the truth.
 
@@ -229,7 +229,8 @@ class Judge:
         rng, views = np.random.default_rng(feed.seed), []
         with feed.holdout as holdout:
             for batch in islice(holdout, 0, None, _HARD_VIEW_EVERY):
-                draws = rng.uniform([0.5, 0, 0], 1, (len(batch), 3))  # From the stronger half of the zooms.
+                # The draws come from the stronger half of the zooms.
+                draws = rng.uniform([0.5, 0, 0], 1, (len(batch), 3))
                 inputs = Inputs({IMAGES: zoom_out(batch.inputs.tensors[IMAGES], draws)})
                 views.append((inputs, infer(teacher, inputs, feed).compute()))
         return views

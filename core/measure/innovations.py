@@ -16,7 +16,7 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.feeding.inference import autocast, predict
 from slimgate.core.structure.layers import as_rows, channel_axis, on_inputs
 
-_POSITIONS = 64  # For each image. Neighbouring positions say nearly the same about covariance.
+_POSITIONS = 64  # So many are drawn from each image. Neighbouring positions say nearly the same about covariance.
 _DAMPING = 1e-2
 _WIDEST_VECTOR = 2048
 

@@ -48,7 +48,7 @@ def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -
         spec=SimpleNamespace(portable_preprocessing=lambda: manifest["preprocessing"]),
     )
     if runtime.runs_module:
-        from slimgate.core.models.bundle import Bundle  # Only here, as it takes seconds.
+        from slimgate.core.models.bundle import Bundle  # The import is here because it takes seconds.
 
         model = Bundle.open(folder)
     growth = _watch_cuda() if workload.device == "cuda" else _watch_host()

@@ -40,7 +40,7 @@ _TICKS_SECONDS = 0.03
 _PATIENCE_SECONDS, _FEWEST_REPEATS = 60, 3
 _CACHED_BYTES = 64 * 2**20
 _VERDICT_SECONDS, _PROBE_SECONDS = 60.0, 10.0
-_LONGEST_REST = 6  # In lengths of a pair.
+_LONGEST_REST = 6  # A rest lasts at most as long as so many pairs.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Comparison:
     baseline: np.ndarray
     candidate: np.ndarray
     disturbed: float = 0.0  # The share of pairs that waited for a core, in the worst session.
-    percentile: int = 50  # Of the latency that counts.
+    percentile: int = 50  # The latency at this percentile counts.
     is_spread: bool = False  # Whether its sessions were spread over time, to meet the machine in several states.
 
     @property

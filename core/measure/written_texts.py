@@ -55,7 +55,8 @@ class _Output:
 
 @dataclass(frozen=True)
 class _Outputs:
-    indices: list[int]  # Of the samples. The outputs after theirs are for the task's unusual sources.
+    # These are the samples' places in their split. The outputs after theirs are for the task's unusual sources.
+    indices: list[int]
     all: list[_Output]
 
     @property
@@ -86,7 +87,7 @@ def teacher_quality(teacher: Bundle, split: Split) -> Quality:
 
 
 def stored_quality(stored: Bundle | Stored, split: Split) -> tuple[Quality, int]:
-    """Against the split's own texts, and the number of samples that were scored."""
+    """Scores the model against the split's own texts, and gives the number of samples too."""
     outputs = _write(stored, split)
     return _quality(_measures(stored, outputs, split, outputs), outputs), len(outputs.indices)
 

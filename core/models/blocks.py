@@ -35,7 +35,7 @@ class Block:
 
 
 class Walk:
-    """Over one batch. `start` is the stream that enters the first block."""
+    """Takes one batch through a model, block by block. `start` is the stream that enters the first block."""
 
     @torch.no_grad()
     def __init__(self, model: Any, inputs: Inputs) -> None:

@@ -74,11 +74,11 @@ class Transformation(Record):
 class Origin(Record):
     """Where a model that ships comes from."""
 
-    teacher: str  # As the recipe names it, with a registry's alias resolved.
-    teacher_sha256: str | None  # None for random weights.
+    teacher: str  # It is named as in the recipe, with a registry's alias resolved.
+    teacher_sha256: str | None  # This is None for random weights.
     data: str
     data_sha256: str
-    samples: dict[str, int]  # Of the train, holdout and reporting splits.
+    samples: dict[str, int]  # This counts the train, holdout and reporting splits.
     date: str  # When the run ended, in ISO 8601 and UTC.
     run_seconds: float
     summary: str  # What was done, in one sentence.
@@ -93,13 +93,13 @@ class ModelSpec(Record):
     form: Form = Form()
     # Of outputs that may be in any unit: how far each varies among the training samples.
     spread: list[float] = Field(default=[], exclude_if=lambda spread: not spread)
-    # Of a module: the same for each channel of each output. Where they are absent, each output is one channel.
+    # A module has the same for each channel of each output. Where they are absent, each output is one channel.
     channels: list[ChannelScales] = Field(default=[], exclude_if=lambda channels: not channels)
     # Sites that a trial cut has shown to be unsafe, each with the reason.
     whole: dict[str, str] = Field(default={}, exclude_if=lambda whole: not whole)
     # Whether its layers are alike, and its folder is also one that transformers loads.
     stock: bool = Field(default=False, exclude_if=lambda stock: not stock)
-    # Of one that ships: where its file was timed.
+    # The file that ships was timed on this device.
     device: str = Field(default="cpu", exclude_if=lambda device: device == "cpu")
     # Of one that has several graphs: the precision of each, and the work that they leave out.
     graphs: dict[Literal["encoder", "model"], Precision] = Field(default={}, exclude_if=lambda graphs: not graphs)
@@ -130,7 +130,7 @@ class ModelSpec(Record):
 
 
 class SmallInput(Record):
-    """For a server that makes the small image itself, from the preprocessed one, and cuts the file at `tensor`."""
+    """Tells a server how to make the small image itself, from the preprocessed one, and to cut the file at `tensor`."""
 
     tensor: str
     crop: int  # Pixels from the centre,
@@ -141,7 +141,8 @@ class SmallInput(Record):
 
 class Manifest(ModelSpec):
     format_version: int
-    precision: Precision  # Of the main graph. The weights are in fp32, or in bf16 if the architecture is compact.
+    # This is the main graph's precision. The weights are in fp32, or in bf16 if the architecture is compact.
+    precision: Precision
     files: dict[str, str]
     history: list[Transformation] = []  # Measured, and so no part of a bundle's digest.
     small_input: SmallInput | None = None
@@ -155,7 +156,7 @@ class Stored:
     spec: ModelSpec
     onnx: OnnxFile | None
     precision: Precision
-    seen: bytes = b""  # Empty in the bundles of older releases.
+    seen: bytes = b""  # This is empty in the bundles of older releases.
     gguf: GgufFile | None = None
 
     @property
@@ -186,7 +187,7 @@ class Bundle:
     onnx: OnnxFile | None = None
     precision: Precision = "fp32"
     seen: bytes = b""  # Of one that ships, the fingerprints of the samples that shaped it.
-    gguf: GgufFile | None = None  # For llama.cpp, in place of `onnx`.
+    gguf: GgufFile | None = None  # A bundle for llama.cpp has this in place of `onnx`.
 
     @property
     def file(self) -> ModelFile | None:
@@ -319,7 +320,7 @@ class Bundle:
         manifest = _read_manifest(folder)
         if not manifest.architecture.compact and (folder / WEIGHTS).stat().st_size < _WORTH_SHARING:
             return cls.open(folder)
-        gc.collect()  # Those of earlier stages.
+        gc.collect()  # This frees the models of earlier stages.
         release_freed()
         key = manifest.architecture.model_dump_json(), manifest.files[WEIGHTS]
         if (model := _HELD.get(key)) is None:
@@ -330,7 +331,7 @@ class Bundle:
 
     @classmethod
     def open_trusting(cls, folder: Path, architecture: str | None) -> "Bundle":
-        """For a bundle from outside the run, which imports a module only if `architecture` names it."""
+        """Opens a bundle from outside the run. It imports a module only if `architecture` names it."""
         stored = _read_manifest(folder).architecture
         if is_lent(stored.name):
             raise InputError(

@@ -11,8 +11,9 @@ from slimgate.core.models.graphs.module import graph_in
 from slimgate.core.structure.compact import is_compact
 from slimgate.core.structure.layers import is_language_model
 
-LARGE = 2.1e9  # In fp32. Smaller models are always tried.
-TRAINING_BYTES = 28  # For each weight: teacher, student, gradient, two moments, whitening's start and the best state.
+LARGE = 2.1e9  # This counts bytes in fp32. Smaller models are always tried.
+# Each weight is held as teacher, student, gradient, two moments, whitening's start and the best state.
+TRAINING_BYTES = 28
 _COPIES = 6  # Teacher, student, their files and sessions.
 _PROCESS_BYTES, _SESSION_BYTES = 2e9, 6  # The second is for each weight, of the teacher and the student together.
 

@@ -8,7 +8,8 @@ from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 
 TOP1, AGREEMENT = "top-1", "agreement"
-_NEGLIGIBLE_DROP, _NEGLIGIBLE_RISE = 0.5, 1.0  # In points of the metric, and in percent of the perplexity.
+# The first is in points of the metric, and the second in percent of the perplexity.
+_NEGLIGIBLE_DROP, _NEGLIGIBLE_RISE = 0.5, 1.0
 _NOISY_DROP = 5.0  # However few the samples, a larger drop is not put down to them.
 LEAST_SKILL = 0.1  # The share of the way from chance to perfect that a teacher must cover.
 
@@ -16,7 +17,7 @@ LEAST_SKILL = 0.1  # The share of the way from chance to perfect that a teacher 
 class Quality(Record):
     """Scores are in points, and shares run from 0 to 1. A language model's labels are the next tokens."""
 
-    metric: str | None = None  # Without labels, one that compares with the teacher.
+    metric: str | None = None  # Without labels, the metric compares with the teacher.
     score: float | None = None
     other_scores: dict[str, float] | None = None
     # Of a model that chooses a class or a token, if there are labels.
@@ -52,7 +53,7 @@ class Quality(Record):
 class FurtherScore(Record):
     """A score beside that of the reporting split, to which a limit applies too."""
 
-    where: str  # As in "on the teacher's index".
+    where: str  # This may be "on the teacher's index", for example.
     metric: str
     teacher: float
     student: float
@@ -110,7 +111,8 @@ class Evaluation(Record):
     student: Quality
     agreement: float
     kl: float
-    # In points. Where the teacher gives probabilities, they stand in for the truth, which is steadier than a count.
+    # This is in points. Where the teacher gives probabilities, they stand in for the truth, which is steadier than a
+    # count.
     expected_drop: float
     drop_interval: tuple[float, float] | None = None
     blind_spot: str | None = None  # Why these samples could not expose a useless student.

@@ -37,12 +37,12 @@ class TeacherSource(Record):
     architecture: Architecture
     preprocessing: dict[str, JsonValue]
     labels: list[str] | None
-    weights: str | None  # None for random weights, and for those that the module brings along.
+    weights: str | None  # This is None for random weights, and for those that the module brings along.
     adapter: str | None = Field(default=None, exclude_if=lambda adapter: adapter is None)
     weights_sha256: str | None
     headless: bool
     embeds: bool = False
-    code_sha256: str  # Of the user's own module, and of the families that other packages add.
+    code_sha256: str  # This covers the user's own module, and the families that other packages add.
 
     @property
     def is_trained(self) -> bool:

@@ -15,7 +15,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.models.checkpoints import State
 
 _WEIGHTS_INDEX = "/data/weights/model_weights_config.json"
-# By their numbers in the schema of torch.export.
+# The keys are the types' numbers in the schema of torch.export.
 _TYPES = {4: torch.int32, 5: torch.int64, 6: torch.float16, 7: torch.float32, 8: torch.float64, 12: torch.bool}
 _TYPES |= {1: torch.uint8, 2: torch.int8, 3: torch.int16, 13: torch.bfloat16}
 _DAMAGE = (AttributeError, EOFError, IndexError, KeyError, OSError, RuntimeError, TypeError, ValueError)

@@ -12,14 +12,14 @@ from slimgate.core.runtimes.quantize import PrecisionPlan
 
 _LEFT_BY_GPTQ = 0.4  # Of the damage that the nearest values do.
 _ATTEMPTS = 3
-Damage = Mapping[str, float]  # In KL, by layer.
+Damage = Mapping[str, float]  # This maps a layer to the KL that it adds.
 
 
 class _Narrowing(NamedTuple):
     layer: str
     format: str
-    damage: float  # Beyond that of the layer's format before.
-    saving: float  # As a share of the teacher's latency.
+    damage: float  # This is added to the damage of the layer's format before.
+    saving: float  # This is a share of the teacher's latency.
 
 
 def choose_formats(

@@ -32,7 +32,8 @@ from slimgate.core.structure.layers import as_rows, on_inputs, weighted_layers
 
 _ROWS_OF_A_BATCH = 256  # That are kept of each layer's input.
 _SILENCE_RECORDINGS = 8
-# Of the mean variance. A few hundred tokens show only some of the directions that other texts will need.
+# This is a share of the mean variance. A few hundred tokens show only some of the directions that other texts will
+# need.
 _HEAD_DAMPING = 0.1
 
 

@@ -17,8 +17,8 @@ FILE_SHORTCUTS: tuple[FormKind, ...] = ("window", "tokens", "shortlist")
 _SHORTLISTS = (256, 64)
 _RETIMED = 3
 _KEPT_FRAMES = (0.75, 0.6, 0.5, 0.42, 0.35, 0.29, 0.24)
-_DROP_PER_DOUBLING = 1.0  # In points. It is about what merging frames costs.
-_USABLE_DROP = 1.0  # In points. Beyond it, pruning and training buy speed for less.
+_DROP_PER_DOUBLING = 1.0  # This is in points. It is about what merging frames costs.
+_USABLE_DROP = 1.0  # This is in points. Beyond it, pruning and training buy speed for less.
 
 
 def rounded_plans(teacher: Bundle, full: PrecisionPlan) -> list[PrecisionPlan]:

@@ -17,7 +17,7 @@ from slimgate.core.serving.audio import log_mel
 from slimgate.core.serving.whisper import FRAMES_PER_POSITION
 from slimgate.core.structure.rebuilt.transformer import Cache
 
-_LONGEST_SPEECH = 0.5  # Of the window.
+_LONGEST_SPEECH = 0.5  # This is a share of the window.
 
 
 @torch.no_grad()

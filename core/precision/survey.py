@@ -35,9 +35,9 @@ from slimgate.core.structure.layers import Rebuilt, is_language_model, weighted_
 _TIMED_PAIRS = 30
 _FORMAT_PAIRS = 100  # Two formats may differ by only a few percent.
 _FORMAT_MARGIN = 1.08  # Decoding's speed-up moves by so much with the other work on a machine.
-_TRIED_SIDE = 6 / 7  # Of an image, which makes 192 px of 224.
+_TRIED_SIDE = 6 / 7  # This share of an image's side makes 192 px of 224.
 _TABLE_SAMPLES, _FREE_OF_COST = 16, 5e-4  # The second is a divergence, a tenth of one that is negligible.
-_SMALL_DAMAGE = 0.2  # In doublings of speed. So little is not worth a search for sensitive layers.
+_SMALL_DAMAGE = 0.2  # This is in doublings of speed. So little is not worth a search for sensitive layers.
 
 
 def survey_precisions(

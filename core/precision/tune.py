@@ -22,7 +22,7 @@ from slimgate.core.structure.layers import is_language_model
 
 _PAIRS = 60
 _LEAST_GAIN = 1.02
-_TOLERANCE = 0.02  # Of the norm of the logits. Kernels differ in their rounding, in TF32 too.
+_TOLERANCE = 0.02  # This is a share of the norm of the logits. Kernels differ in their rounding, in TF32 too.
 # New tokens, and all tokens. Kernels are picked by such lengths, and a server meets every one.
 _ODD_LENGTHS = ((1, 2), (3, 3), (16, 17))
 

@@ -29,8 +29,8 @@ _ELIMINATION_ROUNDS = 24
 class Importance:
     """The damage of each unit or component, if all less important ones are gone already."""
 
-    units: dict[str, torch.Tensor]  # For each site but blocks.
-    components: dict[str, torch.Tensor] = field(default_factory=dict)  # For each layer, falling.
+    units: dict[str, torch.Tensor]  # Each site has these, unless it is a block.
+    components: dict[str, torch.Tensor] = field(default_factory=dict)  # Each layer's are in falling order.
     bases: dict[str, Basis] = field(default_factory=dict)
 
 
@@ -51,7 +51,7 @@ def count_samples(effort: Effort, config: ImportanceConfig) -> int:
 
 
 def measure_importance(teacher: Bundle, feed: Feed, config: ImportanceConfig, layers: list[str]) -> Importance:
-    """Of the teacher's units, and of the components of `layers`, from the same two passes."""
+    """Measures the teacher's units and the components of `layers`, in the same two passes."""
     sites = [site for site in teacher.structure.sites if site.consumers]
     if config.method == "magnitude":
         return Importance({site.name: _magnitude(teacher.model, site) for site in sites})

@@ -23,7 +23,7 @@ from slimgate.core.structure.sites import Plan
 FINDINGS = "search.json"
 # A first candidate may be so many times as far from its teacher as the champion was before its training.
 _TOLERATED = 1.5
-BEGAN_WITH = "began_with_champion"  # In the cut's journal: 1 for its plan, and 2 for its weights.
+BEGAN_WITH = "began_with_champion"  # The cut's journal has 1 here for the champion's plan, and 2 for its weights.
 
 
 class Findings(Record):
@@ -32,7 +32,8 @@ class Findings(Record):
     teacher_layout: str  # Equal for two teachers that differ only in the values of their weights.
     teacher_weights: str
     profile: LatencyProfile
-    # Of the model that shipped. `untrained_kl` is None unless that was the run's student, and met its target.
+    # These describe the model that shipped. `untrained_kl` is None unless that was the run's student, and met its
+    # target.
     form: Form = Form()
     plan: Plan = {}
     untrained_kl: float | None = None

@@ -12,7 +12,7 @@ from slimgate.core.structure.factors import Basis, as_matrix, can_factor, matrix
 from slimgate.core.structure.layers import on_inputs, tied_layers, weighted_layers
 
 _DAMPING = 1e-3
-_WIDEST = 8192  # Of a matrix. Its moments grow with the square.
+_WIDEST = 8192  # A matrix with a longer side is not factored. Its moments grow with the square.
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ class Components:
         self._moments = {name: (Moments(), Moments()) for name in names}
         self._outputs: dict[str, torch.Tensor] = {}
         self.bases: dict[str, Basis] = {}
-        self.squares: dict[str, torch.Tensor] = {}  # Of each sample's effects, summed.
+        self.squares: dict[str, torch.Tensor] = {}  # This sums the squares of each sample's effects.
 
     def observe(self, signals: Signals) -> None:
         for name, pair in self._moments.items():

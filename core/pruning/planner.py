@@ -35,10 +35,10 @@ from slimgate.core.structure.form import Form, rank_site
 from slimgate.core.structure.limits import Limits
 from slimgate.core.structure.sites import Plan
 
-NEGLIGIBLE = 0.005  # In KL. Nothing that a search could save is worth its time below this.
+NEGLIGIBLE = 0.005  # This is a KL. Nothing that a search could save is worth its time below this.
 UNTIMED = ProbeConfig(enabled=False)
 _TRIALS = 3
-_ROOM = 0.85  # Of the aim. A mix must be able to go further, in case the cost model flatters it.
+_ROOM = 0.85  # This is a share of the aim. A mix must be able to go further, in case the cost model flatters it.
 _FEW_PAIRS = 12
 _FEWEST_PATCHES = 16
 # For the same KL, a smaller image loses from half to all of the accuracy that a cut does.
@@ -188,7 +188,10 @@ class Planner:
         return list(takewhile(lambda size: self._share(size) > aim, self._sizes))
 
     def _largest_inside(self, inside: int, outside: int | None, aim: float) -> View:
-        """Between two rungs. Sizes that the strides do not divide are often worse, so the rung competes too."""
+        """Finds the largest image that meets the aim, between two rungs.
+
+        Sizes that the strides do not divide are often worse, so the rung competes too.
+        """
         low, high, step = inside, outside or self._views.side, self._views.finest_step
         while (middle := (low + high) // (2 * step) * step) > low and self._views.takes(middle):
             low, high = (middle, high) if self._share(middle) <= aim else (low, middle)

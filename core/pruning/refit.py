@@ -125,7 +125,8 @@ class _Regression:
     prior: torch.Tensor
     gram: torch.Tensor | None = None
     moment: torch.Tensor | None = None
-    rows: torch.Tensor | None = None  # Of a wide layer, in place of those: its inputs, beside what it should add.
+    # A wide layer keeps this in place of those: its inputs, beside what it should add.
+    rows: torch.Tensor | None = None
 
     def solve(self, inputs: torch.Tensor, targets: torch.Tensor, ridge: float) -> torch.Tensor:
         """The weights, pulled towards the prior in the directions that the inputs say little about."""
@@ -286,7 +287,7 @@ class RowSampler:
 
     def rows(self, activation: torch.Tensor, part: slice = slice(None)) -> torch.Tensor:
         """Samples the activation as (row, channel). `part` says which samples of the batch the activation holds."""
-        if self._tokens and activation.ndim == 2:  # After the pooling.
+        if self._tokens and activation.ndim == 2:  # This activation comes after the pooling.
             return activation
         if (mask := self._inputs.mask_of(activation)) is not None:
             return activation[self._tokens[mask.shape[1]][part, : activation.shape[1]]]

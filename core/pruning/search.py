@@ -180,7 +180,7 @@ class Search(Objective):
         self._task_loss = self._task_loss + torch.stack(list(losses.values())).sum().detach() * len(batch)
         self._samples += len(batch)
         if self._gate_turn:
-            # In units of the task loss, so that one range of λ and of the penalties suits every model.
+            # Penalties are in units of the task loss, so that one range of them and of λ suits every model.
             unit, keep = self._typical_loss, torch.cat(list(self.gates().values())).sigmoid()
             losses["constraint"] = unit * self.dual.value * (self._expected_latency() / self._target - 1)
             losses["sparsity"] = unit * config.sparsity * keep.mean()

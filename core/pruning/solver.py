@@ -17,7 +17,8 @@ from slimgate.core.structure.sites import Plan
 
 Candidate = TypeVar("Candidate")
 
-_IN_THE_PROBE = 0.028  # Of the margin. A probe gives the low end of its interval, which takes the place of this much.
+# This is a share of the margin. A probe gives the low end of its interval, which takes the place of this much.
+_IN_THE_PROBE = 0.028
 _BAND = 0.014  # Inside it, another attempt would only chase noise.
 
 

@@ -26,8 +26,8 @@ _FORMS = TypeAdapter(list[Form])
 @dataclass(frozen=True)
 class GatedStudent:
     bundle: Bundle
-    logits: GateLogits  # Empty when the target needs no pruning.
-    cost: CostModel  # With the corrections of all probes so far.
+    logits: GateLogits  # These are empty when the target needs no pruning.
+    cost: CostModel  # It has the corrections of all probes so far.
     rivals: list[Form] = field(default_factory=list)  # The forms that meet the target with no cut and no training.
     as_cut: Journal | None = None  # Its held-out figures, if it follows a champion and so is cut already.
 

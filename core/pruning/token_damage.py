@@ -19,7 +19,7 @@ SHARES = np.arange(1, _STEPS + 1) / _STEPS
 
 
 def measure_merging(teacher: Bundle, feed: Feed, samples: int) -> np.ndarray:
-    """As (block, share in `SHARES`): the damage if that block alone merges down to that share.
+    """Gives the damage if one block alone merges down to a share, as (block, share in `SHARES`).
 
     Merging equals giving each token the mean of its group, so one backward pass gives the effects of all levels.
     """

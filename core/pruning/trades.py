@@ -14,7 +14,7 @@ from slimgate.core.pruning.token_damage import schedule
 from slimgate.core.structure.form import Form, rank_site
 from slimgate.core.structure.limits import Limits
 
-# In damage for all of the teacher's latency.
+# A price is the damage that is accepted for all of the teacher's latency.
 _PRICES = np.geomspace(1e-4, 1e2, 144)
 _SPARE_RANK = 1.3  # A layer is factored with so much more than its estimate, and the gates decide what stays.
 

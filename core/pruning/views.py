@@ -14,9 +14,10 @@ from slimgate.core.measure.evaluation import Judge
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.structure.form import Form
 
-_RUNGS = 14  # In the teacher's size, which makes steps of 16 px at 224.
+_RUNGS = 14  # The teacher's size is divided into so many, which makes steps of 16 px at 224.
 _SMALLEST_SHARE, _SMALLEST_SIDE = 0.4, 16
-_PRICED_SIDE = 0.85  # Of the teacher's. The damage at this size is what a smaller decoder has to beat,
+# This is a share of the teacher's side. The damage at this size is what a smaller decoder has to beat,
+_PRICED_SIDE = 0.85
 _USUAL_PRICE = 0.15  # or else this, in divergence for each factor of e in speed.
 _QUERY_SHARES = (2 / 3, 1 / 3, 1 / 6)
 _CLOSER = 0.875  # A closer crop keeps objects nearer to the size that the teacher knows.
@@ -37,11 +38,11 @@ class Views:
         self.side = images.image_size if isinstance(images, Preprocessing) else 1  # Which has no smaller size.
         self.finest_step = patches.size if patches else 2
         self._step = patches.size if patches else 2 ** max(1, round(math.log2(self.side / _RUNGS)))
-        self._crops = [1.0, _CLOSER]  # As shares of the side.
+        self._crops = [1.0, _CLOSER]  # These are shares of the side.
         if scaling := teacher.structure.scaling:  # A crop would lose the objects at the edge.
             self.side, self.finest_step, self._step, self._crops = scaling.side, scaling.step, scaling.step, [1.0]
         self._judged: dict[int, View] = {}
-        self.own = View(Form(), 0.0)  # At the teacher's size.
+        self.own = View(Form(), 0.0)  # This is the view at the teacher's size.
 
     def form_at(self, size: int | None) -> Form:
         return self.own.form.model_copy(update={"image_size": size})

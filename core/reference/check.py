@@ -22,7 +22,7 @@ from slimgate.core.reference.comparison import Comparison, Subject
 from slimgate.core.reference.differences import Difference
 from slimgate.core.serving.tasks import BUILT_IN
 
-_WORTH_FREEING = 50_000_000  # In weights.
+_WORTH_FREEING = 50_000_000  # This counts weights.
 
 
 def compare_with_library(

@@ -32,7 +32,8 @@ _THRESHOLD, _COMPARED = 0.05, 10  # So many of the likeliest objects above that 
 _LEAST_MATCHED = 0.8  # and where two scores nearly tie, each side may keep another.
 _SCORE_ERROR, _BOX_ERROR = 0.01, 0.005  # The second is a share of the photo's longer side.
 _EQUAL_PIXELS = 0.995
-_Library = Callable[[Image.Image, torch.Tensor], Any]  # From a photo and slimgate's pixels to objects or a mask.
+# It takes a photo and slimgate's pixels, and gives objects or a mask.
+_Library = Callable[[Image.Image, torch.Tensor], Any]
 
 
 class Photos(Comparison):

@@ -21,7 +21,7 @@ from slimgate.core.serving.requests import Request
 from slimgate.core.tasks.text_to_text import changed_settings
 
 _RECORDINGS = 2
-_LONGEST_FILE = 2**21  # In bytes. A longer recording would take minutes, and show no more.
+_LONGEST_FILE = 2**21  # This counts bytes. A longer recording would take minutes, and show no more.
 
 
 class _Generating(Comparison):

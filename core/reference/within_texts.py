@@ -22,7 +22,8 @@ from slimgate.core.reference.transformers_models import (
 from slimgate.core.serving.requests import Request
 from slimgate.core.tasks.text import MOST_TOKENS_UNASKED
 
-# In tokens, as in the examples of transformers. slimgate also leaves a question at most a third of a window.
+# Both count tokens, and are those of transformers' examples. slimgate also leaves a question at most a third of a
+# window.
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30
 # So much of a text fills several windows. More would only take time.
 _MOST_WORDS, _MOST_CHARACTERS = 2000, 10_000

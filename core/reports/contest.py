@@ -31,7 +31,7 @@ class Contest(Record):
     """A challenger against the champion, measured together."""
 
     measure: Literal["top-1", "agreement", "perplexity"] | str
-    gain: float  # In points, or in percent of perplexity. Above zero, the challenger is better.
+    gain: float  # This is in points, or in percent of perplexity. Above zero, the challenger is better.
     p_value: float  # The chance of so large a gain between two equal models.
     speedup: float
     speedup_interval: tuple[float, float]

@@ -14,8 +14,8 @@ class Point(Record):
     speedup: float
     drop: float  # Points of the metric that are lost on held-out data.
     drop_interval: tuple[float, float] | None
-    largest_drop: float  # Of all the scores to which a limit applies, such as that on an embedder's index.
-    perplexity_rise: float  # In percent.
+    largest_drop: float  # It is the largest among all scores that have a limit, such as that on an embedder's index.
+    perplexity_rise: float  # This is in percent.
     kl: float
     training_helps: bool  # Whether a run would distil this model, and so lose less.
 
@@ -39,7 +39,7 @@ class Exploration(Record):
     metric: str
     teacher_score: float | None
     samples: int
-    frontier: list[Point]  # From the slowest.
+    frontier: list[Point]  # The slowest comes first.
 
     @classmethod
     def of(cls, frontier: Frontier) -> Self:

@@ -21,7 +21,8 @@ from slimgate.core.runtimes.runtime import Execution
 from slimgate.core.structure.form import FileShortcuts, Form
 
 _HANDFUL = 30
-_LEAST_KEPT = 0.5  # On unlike text. With less, the student is nearer to a constant answer than to its teacher.
+# This share must be kept on unlike text. With less, the student is nearer to a constant answer than to its teacher.
+_LEAST_KEPT = 0.5
 # Title, field, factor and format.
 _FIGURES = (
     ("top-1", "accuracy", 100, "{:.1f}%"),
@@ -64,10 +65,11 @@ class Report(Record):
     requests: str | None = Field(default=None, exclude_if=lambda requests: requests is None)
     precision_speedup: float | None
     float_layers: list[str]
-    wide_layers: list[str] = []  # Those that keep 8 bits in w4.
+    wide_layers: list[str] = []  # These keep 8 bits in w4.
     # The format of each of the other layers, unless that is the runtime's usual one in 4 bits.
     formats: dict[str, str] = Field(default={}, exclude_if=lambda formats: not formats)
-    metric: str | None = None  # Of `teacher.score`, `student.score` and `drop`. Reports of the first release have none.
+    # This names the metric of `teacher.score`, `student.score` and `drop`. Reports of the first release have none.
+    metric: str | None = None
     teacher: ModelReport
     student: ModelReport
     agreement: float
@@ -81,7 +83,7 @@ class Report(Record):
     quality_warning: str | None = None
     batch_warning: str | None = None
     shortcut_warning: str | None = None
-    advice: str | None = None  # After a miss, what was reachable and the flags that get it.
+    advice: str | None = None  # After a miss, this says what was reachable and which flags get it.
     samples: int
     stages: dict[str, dict[str, float]] = {}  # Figures on held-out data, after each stage that ran.
     history: list[Transformation] = []
@@ -148,7 +150,7 @@ class Report(Record):
         return [row(point) for point in self.frontier()]
 
     def frontier(self) -> list[Shortcut]:
-        """On held-out data: the teacher first, then the untrained candidates, and last the model that ships."""
+        """Lists the teacher, the untrained candidates and the model that ships, all scored on held-out data."""
 
         def point(name: str, speedup: float, state: State) -> Shortcut:
             return Shortcut(name=name, speedup=speedup, **state.model_dump(include=set(Shortcut.model_fields)))

@@ -25,10 +25,11 @@ class Score(Record):
 
 
 class Start(Record):
-    changes: list[str] | None = None  # Since the model's last run, in words. None if it has had none.
+    # This says in words what has changed since the model's last run. None if it has had none.
+    changes: list[str] | None = None
     route: Route = "scratch"
     version: str | None = None  # The champion that was kept, or that the search began with.
-    score: Score | None = None  # Of the champion, on this run's data.
+    score: Score | None = None  # This is the champion's score on this run's data.
     why: str = ""  # A sentence on the route.
 
     @property

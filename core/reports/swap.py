@@ -31,7 +31,7 @@ def staging_in(folder: Path) -> Iterator[Path]:
     """An empty folder for the new files. Other writers wait until the block has ended."""
     handle = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(handle, fcntl.LOCK_EX)  # On the folder itself, which leaves no lock file among the user's own.
+        fcntl.flock(handle, fcntl.LOCK_EX)  # Locking the folder itself leaves no lock file among the user's own.
         _settle(folder)
         (folder / _NEW).mkdir(parents=True)
         try:
@@ -43,7 +43,10 @@ def staging_in(folder: Path) -> Iterator[Path]:
 
 
 def swap(folder: Path, names: Sequence[str]) -> None:
-    """Within `staging_in`. Each of the names gets its staged file, or goes if there is none."""
+    """Puts the staged files in their places.
+
+    Call it within `staging_in`. Each of the names gets its staged file, or goes if there is none.
+    """
     for path in [*(folder / _NEW).iterdir(), folder / _NEW]:
         _flush(path)
     try:

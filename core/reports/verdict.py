@@ -192,7 +192,7 @@ def with_quality_verdict(report: Report) -> Report:
 
 
 def held_out_by_stage(journals: dict[str, Journal]) -> dict[str, dict[str, float]]:
-    """For the stages that changed the model, with the cut before and after its refit."""
+    """Gives the scores after each stage that changed the model, and of the cut both before and after its refit."""
     stages: dict[str, dict[str, float]] = {}
     for stage in journals:
         parts = {"cut": "cut_", "refit": "refit_"} if stage == CUT else {stage: ""}

@@ -21,7 +21,7 @@ from slimgate.core.run.recheck import plan_like
 
 _TOLERATED = 1.25  # Times the earlier divergence, which has noise of its own.
 _STANDARD_ERRORS = 2
-_FEWEST_NEW, _MOST_NEW = 8, 500  # Of the new training samples.
+_FEWEST_NEW, _MOST_NEW = 8, 500  # Both count new training samples.
 
 
 class Rescored(NamedTuple):

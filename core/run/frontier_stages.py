@@ -20,7 +20,7 @@ _CUTS = 4  # So many lie between the precision alone and the top speed, evenly i
 _TOP_SPEEDUP, _LEAST_RANGE = 6.3, 2.0
 _BRIEF_PROBES = ProbeConfig(pairs=12, attempts=1)  # A cut need not land on any certain speed.
 _SHY_OF_FLOOR = 0.9  # An aim at the smallest allowed model's own speed could be out of reach by noise.
-_USABLE_DROP = 5.0  # In points. Past the top speed, cuts go on only while they lose less.
+_USABLE_DROP = 5.0  # This is in points. Past the top speed, cuts go on only while they lose less.
 
 
 def explore_cuts(

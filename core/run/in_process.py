@@ -38,7 +38,7 @@ class Result:
     onnx: bytes  # Over 2.1 GB this is the graph alone, and its weights are in `out`.
     report: Report
     further_graphs: dict[str, bytes]  # By name, such as the encoder of a model whose `onnx` is its decoder.
-    gguf: bytes = b""  # For llama.cpp. Then `onnx` is empty.
+    gguf: bytes = b""  # A model for llama.cpp is here. Then `onnx` is empty.
 
 
 def compress(

@@ -44,7 +44,7 @@ class Alternative(Record):
 
     runtime: str
     precision: str
-    speedup: float  # Over fp32 in the workload's own runtime.
+    speedup: float  # It is measured against fp32 in the workload's own runtime.
 
 
 class Inspection(Record):

@@ -25,7 +25,7 @@ from slimgate.core.reports.verdict import missed_latency, missed_targets
 from slimgate.core.run.stages import export_onnx
 from slimgate.core.runtimes.quantize import PrecisionPlan
 
-_CLEAR_LEAD = 1.0  # In points.
+_CLEAR_LEAD = 1.0  # This is in points.
 
 
 class PickSettings(Record):

@@ -5,7 +5,7 @@ import re
 from slimgate.core.data.dataset import Sample, Split, TrainingData
 
 _FILES_SHOWN, _PARTS_SHOWN, _CHARACTERS_SHOWN = 3, 8, 120
-_LONG_DECIMALS = re.compile(r"(\b0\.\d\d)\d+(?=[,)])")  # Of the corners of a box.
+_LONG_DECIMALS = re.compile(r"(\b0\.\d\d)\d+(?=[,)])")  # This shortens the corners of a box.
 
 
 def describe_reading(task: str, data: TrainingData, reporting: Split) -> list[str]:

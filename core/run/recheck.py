@@ -82,7 +82,7 @@ class Timing(Benchmark):
 
 
 class Scores(Quality):
-    samples: int  # For a language model, windows.
+    samples: int  # For a language model, this counts windows.
 
 
 def earlier_report(folder: Path) -> Report | None:

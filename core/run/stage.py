@@ -29,8 +29,9 @@ class Stage:
     _: KW_ONLY
     journal: str | None = None  # The stage's name in the report, if its last output is a `Journal`.
     when: Callable[[Recipe], Any] = lambda recipe: True
-    # On a cluster. A stage on the `serving` nodes is cached for their hardware. One that is `probing` runs there too,
-    # unless probes are off, and knows the hardware by its profile, as does one that makes `trials`.
+    # This says where the stage runs on a cluster. A stage on the `serving` nodes is cached for their hardware. One that
+    # is `probing` runs there too, unless probes are off, and knows the hardware by its profile, as does one that makes
+    # `trials`.
     nodes: Literal["any", "training", "probing", "trials", "serving"] = "training"
     gpus: Callable[[Recipe], int] = lambda recipe: 1
     cached: bool = True

@@ -29,9 +29,9 @@ from slimgate.core.runtimes.quantize import PrecisionPlan
 _EFFORTS = (1.0, 0.25)
 _SEARCH_SHARE = 0.7  # Of the time that the effort can move. The rest is the fine-tune's.
 _PASSES = 50  # What the stages up to the cut cost, in forward passes for each sample that ranks the units.
-_READS = 10  # And in images that they decode.
+_READS = 10  # This counts the images that they decode.
 _PLANS, _PAIRS = 30, 900  # What they export and time, at the usual effort.
-_LAST_EXPORTS = 20  # In drafts. Two files come from torch.export.
+_LAST_EXPORTS = 20  # This is counted in draft exports. Two files come from torch.export.
 _ROUNDING_PASSES = 6
 _AROUND = 30  # Seconds for starting up, measuring memory and publishing.
 _UNKNOWN_SPEEDUP = 2
@@ -41,11 +41,11 @@ _UNKNOWN_SPEEDUP = 2
 class Speed:
     """What the teacher takes, in seconds."""
 
-    forward: float  # For one sample in PyTorch.
+    forward: float  # PyTorch takes so long for one sample.
     export: float
-    call: float  # Of the workload.
-    scoring: float  # For the whole reporting split.
-    reading: float = 0.0  # For one sample, with all workers. Only a GPU waits for that long enough to matter.
+    call: float  # One call of the workload takes so long.
+    scoring: float  # The whole reporting split takes so long.
+    reading: float = 0.0  # One sample takes so long, with all workers. Only a GPU waits for that long enough to matter.
     spread: float = 0.0  # The least that the verdict's timing takes.
 
 

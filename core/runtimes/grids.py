@@ -21,7 +21,7 @@ class Grid:
     bits: int
     smoothing: torch.Tensor | None = None
     by_row: bool = False  # Whether it is for an integer product, which takes one step for a whole row.
-    gguf_type: str | None = None  # Of one in a format of llama.cpp.
+    gguf_type: str | None = None  # This is set for a grid in a format of llama.cpp.
     block: int = BLOCK
 
     def widened(self, by_block: torch.Tensor) -> torch.Tensor:

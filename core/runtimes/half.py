@@ -22,7 +22,7 @@ def to_half(model: onnx.ModelProto, spared: Collection[str]) -> onnx.ModelProto:
 
 
 def _delicate_nodes(graph: onnx.GraphProto) -> list[str]:
-    """Those of spelled-out norms, whose squares overflow, and of rotary angles, which fp16 rounds to whole radians."""
+    """Finds spelled-out norms, whose squares overflow, and rotary angles, which fp16 rounds to whole radians."""
     scopes = {node.name: node.name.rpartition("/")[0] for node in graph.node}
     squaring = {scopes[x.name] for x in graph.node if x.op_type == "Pow" or (x.op_type == "Mul" and _is_square(x))}
     averaging = {scopes[x.name] for x in graph.node if x.op_type in ("ReduceMean", "ReduceSum")}

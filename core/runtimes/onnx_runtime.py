@@ -65,7 +65,7 @@ def choose_providers(onnx: OnnxFile, workload: Workload, precision: Precision) -
         if precision == "int8" and (tuning.operators != "standard" or _has_unsigned_activations(onnx)):
             raise InputError("This int8 file is for CPUs. For TensorRT, compress again with workload.tensorrt=true.")
         providers[TENSORRT] = {
-            "trt_fp16_enable": str(precision != "fp32"),  # In int8, for the layers between the quantized ones.
+            "trt_fp16_enable": str(precision != "fp32"),  # In int8, this is for the layers between the quantized ones.
             "trt_int8_enable": str(precision == "int8"),
             "trt_layer_norm_fp32_fallback": "True",  # TensorRT chooses each layer's precision, whatever the file says.
             "trt_cuda_graph_enable": str(workload.cuda_graphs),
@@ -165,7 +165,7 @@ def check_engine(actual: np.ndarray, expected: np.ndarray) -> None:
 
 
 def providers_of(session: onnxruntime.InferenceSession) -> Providers:
-    options = session.get_provider_options()  # In the order of the alphabet.
+    options = session.get_provider_options()  # These come in the order of the alphabet.
     return {name: options[name] for name in session.get_providers()}
 
 

@@ -53,7 +53,7 @@ class PrecisionPlan(Record):
     name: Precision
     runtime: str = "onnxruntime"  # The one that converts the file, and that it was measured in.
     float_layers: list[str] = []  # Modules that stay in fp32 because rounding them costs too much.
-    wide_layers: list[str] = []  # Those that keep 8 bits in w4.
+    wide_layers: list[str] = []  # These keep 8 bits in w4.
     # The format of each of the other layers, unless that is the runtime's usual one in 4 bits.
     formats: dict[str, str] = Field(default={}, exclude_if=lambda formats: not formats)
     half: bool = False  # Whether all but the packed weights is in fp16, as on CUDA.
@@ -110,7 +110,7 @@ class PrecisionPlan(Record):
 
     @property
     def digest(self) -> str:
-        """Without what was measured, so that runs with the same choice share the later stages."""
+        """Leaves out what was measured, so that runs with the same choice share the later stages."""
         return hash_parts([self.model_dump_json(exclude={"alone"})])
 
     @property
@@ -182,7 +182,7 @@ def _converted(exported: Bundle, plan: PrecisionPlan, calibration: Iterable[Inpu
     excluded = [node.name for node in layers if scope_of(node.name) in spared]
     with quiet():
         if plan.name == "fp16":
-            model = onnx.shape_inference.infer_shapes(model)  # Without large weights, which it cannot take.
+            model = onnx.shape_inference.infer_shapes(model)  # The large weights are left out, as it cannot take them.
         onnx.load_external_data_for_model(model, str(exported.onnx.path.parent))
         if plan.name == "fp16":
             content = OnnxFile.of(to_half(model, excluded))

@@ -29,7 +29,7 @@ class Runner(Protocol):
 
 class Execution(Record):
     providers: dict[str, dict[str, str]]  # With every option as the session has it, defaults too.
-    cpu_nodes: list[str]  # Those that a GPU provider left to the CPU.
+    cpu_nodes: list[str]  # A GPU provider has left these to the CPU.
 
 
 class Runtime(ABC):

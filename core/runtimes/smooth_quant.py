@@ -12,7 +12,7 @@ from slimgate.core.runtimes.quantize import PrecisionPlan, layers_to_round
 from slimgate.core.structure.compact import shared_copy
 
 _MOVED = 2 / 3  # With all of it, a channel that calibration rarely saw active is clipped.
-_LEAST_PEAK = 1e-3  # Of the largest channel's.
+_LEAST_PEAK = 1e-3  # This is a share of the largest channel's peak.
 
 
 def layers_to_smooth(bundle: Bundle, plan: PrecisionPlan) -> dict[str, nn.Linear]:

@@ -44,7 +44,8 @@ def round_tables(graph: onnx.GraphProto) -> None:
             ),
             helper.make_node("Mul", [f"{found}/floats", f"{found}/scales"], [found], f"{node.name}_product"),
         ]
-    described = [tensor for tensor in graph.value_info if tensor.name not in names]  # Those say float.
+    # Those descriptions would still say float.
+    described = [tensor for tensor in graph.value_info if tensor.name not in names]
     del graph.node[:], graph.value_info[:]
     graph.node.extend(nodes)
     graph.value_info.extend(described)

@@ -10,7 +10,7 @@ import numpy as np
 # FFmpeg also reads playlists, which would make it open the files and addresses that a request names.
 _CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,mov,aac,matroska"
 _HIGHEST_HERTZ = 8000
-_LOWEST_LEVEL, _DYNAMIC_RANGE = -10, 8  # In powers of ten.
+_LOWEST_LEVEL, _DYNAMIC_RANGE = -10, 8  # Both are in powers of ten.
 # Slaney's mel scale is linear up to the knee, and logarithmic above it.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 

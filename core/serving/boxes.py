@@ -17,7 +17,7 @@ _MOST_SUPPRESSED = 5000  # Only so many of the best candidates enter the suppres
 class Objects(NamedTuple):
     """The likeliest comes first."""
 
-    boxes: np.ndarray  # As x0, y0, x1 and y1 in the photo's pixels.
+    boxes: np.ndarray  # Each has x0, y0, x1 and y1 in the photo's pixels.
     scores: np.ndarray
     classes: np.ndarray
 

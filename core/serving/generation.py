@@ -28,7 +28,7 @@ class Piece:
     """The text that one more token has settled, which may be empty. Only the last piece has a `finish_reason`."""
 
     text: str
-    new_tokens: int  # So far.
+    new_tokens: int  # This counts those written so far.
     finish_reason: str | None = None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 MAIN, ENCODER = "model", "encoder"  # Every bundle has the first. In an encoder-decoder, that is the decoder.
 GGUF = "model.gguf"  # A bundle for llama.cpp has this file, and none in ONNX.
 PAST, PRESENT = "past_key_values", "present"  # How the names of a cache's inputs and outputs begin.
-CROSS = "cross"  # And those of the tensors that an encoder hands to its decoder.
+CROSS = "cross"  # The tensors that an encoder hands to its decoder start so.
 WHOLE_HEAD = "whole_head"  # An input of a decoder that has a shortlist. If it is true, every logit is exact.
 # In the metadata of a decoder that rounds all tokens of a call in one range, and so is meant to get them one by one.
 ONE_RANGE = "slimgate.one_range"

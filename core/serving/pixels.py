@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 MOST_PIXELS = 150_000_000
-LONGEST_STRIP = 16  # In its short sides.
+LONGEST_STRIP = 16  # A strip's length is counted in its short sides.
 
 
 def decode(content: bytes, bit_depth: int = 16) -> Image.Image:

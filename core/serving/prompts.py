@@ -14,7 +14,7 @@ def prompt_names(prompts: Mapping[str, str]) -> list[str]:
 
 
 class Prompted(NamedTuple):
-    ids: list[int]  # For the file.
+    ids: list[int]  # These go to the file.
     prompt: int
     is_cut: bool
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 Request = dict[str, Any]
-MOST_SAMPLES = 10_000  # In one request.
+MOST_SAMPLES = 10_000  # One request takes so many.
 _LISTS = ("words", "messages")  # One sample's value is itself a list.
 
 

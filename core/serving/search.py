@@ -11,14 +11,14 @@ _BLOCK = 128
 
 class Steps(Protocol):
     def read(self, tokens: np.ndarray) -> np.ndarray:
-        """From more tokens of each beam to the logits after each of them, as (beam, token, vocabulary)."""
+        """Takes more tokens of each beam, and gives the logits after each as (beam, token, vocabulary)."""
 
     def reorder(self, beams: list[int]) -> None:
         """From now on, each beam continues the one with this number."""
 
 
 class Found(NamedTuple):
-    tokens: list[int]  # After the opening, and without the token that ends the text.
+    tokens: list[int]  # These come after the opening, and lack the token that ends the text.
     has_ended: bool  # If not, it was cut off at the most tokens.
     steps: int
 

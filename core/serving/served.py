@@ -24,7 +24,7 @@ def noting_cut(answer: Answer, is_cut: bool) -> Answer:
 
 
 class Served(ABC):
-    fields: ClassVar[tuple[str, ...]]  # Of a request. The first is what a bare value stands for.
+    fields: ClassVar[tuple[str, ...]]  # A request may have these fields. The first is what a bare value stands for.
     prepared_together: ClassVar = 16  # Samples, rounded up to whole batches.
 
     def __init__(self, folder: Path, graphs: Graphs, batch_size: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from slimgate.core.serving.requests import BadRequest
 
-MOST_CHARACTERS = 100  # For a token, on average.
+MOST_CHARACTERS = 100  # A token may have so many on average.
 _SPARE_TOKENS = 8
 
 

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 NOWHERE = -1
-LONGEST_SAMPLE = 100_000  # In characters.
-_MOST_SHARED, _LONGEST_QUESTION, _LONGEST_ANSWER = 128, 64, 30  # In tokens.
+LONGEST_SAMPLE = 100_000  # This counts characters.
+_MOST_SHARED, _LONGEST_QUESTION, _LONGEST_ANSWER = 128, 64, 30  # All three count tokens.
 
 
 class Window(NamedTuple):
     ids: np.ndarray
     types: np.ndarray
-    detail: np.ndarray  # For each token: the word that it answers for, or its characters in the context. Or NOWHERE.
+    detail: np.ndarray  # Each token has the word that it answers for, or its characters in the context. Or NOWHERE.
 
 
 class Span(NamedTuple):
     """The best answer of a window."""
 
     score: float
-    start: int  # In the context's characters.
+    start: int  # This counts the context's characters.
     end: int
     abstaining: float  # The score of the first token, which says that there is no answer.
 

@@ -26,8 +26,8 @@ class Form(Record):
     crop: PositiveInt | None = None  # So many pixels from the centre of the input
     image_size: PositiveInt | None = None  # are resized to so many.
     tokens: dict[str, NonNegativeInt] = {}  # The patch tokens that leave each block, from the first that merges.
-    ranks: dict[str, PositiveInt] = {}  # Of the factored layers, before the plan cuts their sites.
-    # Of a detector's decoder.
+    ranks: dict[str, PositiveInt] = {}  # These are the factored layers' ranks, before the plan cuts their sites.
+    # These are for a detector's decoder.
     decoder_layers: PositiveInt | None = Field(default=None, exclude_if=lambda layers: layers is None)
     queries: PositiveInt | None = Field(default=None, exclude_if=lambda queries: queries is None)
 

@@ -33,9 +33,9 @@ class PlainAttention(nn.Module):
         need_weights: bool = True,
         attn_mask: torch.Tensor | None = None,
         average_attn_weights: bool = True,
-        is_causal: bool = False,  # Only a hint about the mask.
+        is_causal: bool = False,  # This is only a hint about the mask.
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        if query.ndim == 2:  # With no batch.
+        if query.ndim == 2:  # The input has no batch.
             axis, padding = int(not self.batch_first), None if key_padding_mask is None else key_padding_mask[None]
             query, key, value = (x.unsqueeze(axis) for x in (query, key, value))
             output, weights = self.forward(query, key, value, padding, need_weights, attn_mask, average_attn_weights)

@@ -34,7 +34,7 @@ class Resize:
     module: str
     place: Place
     axis: int  # Of the channels: in a shape, in an index, or in the tensor that is split.
-    sizes: tuple[tuple[int, Size], ...]  # By their place in the shape, among the pieces, or among the two bounds.
+    sizes: tuple[tuple[int, Size], ...]  # Each has its place in the shape, among the pieces, or among the two bounds.
     in_attention: bool  # Whose code often takes its sizes from the stream.
 
 

@@ -19,7 +19,7 @@ _MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 
 class Scaling(Record):
     side: int  # The short side of the teacher's images.
-    multiple: int  # Of the sides that it takes.
+    multiple: int  # The model takes only sides that are a multiple of this.
     outputs: list[tuple[MapsBack, tuple[int, ...]]] = []  # Of a module of the user's own, each with its shape.
 
     @property

@@ -64,7 +64,7 @@ class Site:
     counts: tuple[str, ...] = ()  # Integer attributes of modules that shrink in proportion.
     block: str | None = None  # The block site that takes this site with it.
     branch: Branch | None = None  # For a block site, whose one unit is the branch.
-    density: float = 1.0  # Of an attention: its arithmetic beside that in which every token sees every other.
+    density: float = 1.0  # This is an attention's arithmetic, as a share of that in which every token sees every other.
 
     @property
     def width(self) -> int:
@@ -93,9 +93,9 @@ class Patches:
     positions: str  # The parameter that embeds them.
     image_size: str  # The attribute that the input is checked against.
     prefix: int  # Tokens before the patches.
-    blocks: tuple[str, ...]  # Empty if the head reads more than the prefix.
+    blocks: tuple[str, ...]  # This is empty if the head reads more than the prefix.
     parts: BlockParts
-    width: int  # Of a token.
+    width: int  # A token has so many channels.
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ class BlockParts:
 
     norm: str
     attention: str
-    projections: tuple[str, ...]  # Of query, key and value, or one for all three.
-    head_norms: tuple[str, ...]  # Of query and key.
+    projections: tuple[str, ...]  # These make query, key and value, or one makes all three.
+    head_norms: tuple[str, ...]  # These normalise query and key.
     after_attention: tuple[str, ...]
     mlp: tuple[str, ...]  # Its norm comes first.
 

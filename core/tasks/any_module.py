@@ -43,7 +43,7 @@ _SURVEYED = 64  # Samples, which show the scale of each channel,
 _SURVEYED_VALUES = 2**24  # if their outputs have no more values than this.
 _MEAN_EXPLAINED = f"mean {EXPLAINED}"
 _TOLERANCE = 1e-4
-_NUDGE = 0.1  # Of a channel's spread.
+_NUDGE = 0.1  # This is a share of a channel's spread.
 _CHANGES = (
     "A second call of the model gives other outputs. It may draw random numbers, keep a state, "
     "or read a Conv1d's weight, kernel_size or padding in its forward, which slimgate cannot follow"

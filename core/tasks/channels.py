@@ -52,7 +52,7 @@ def _by_channel(outputs: torch.Tensor, axis: int | None) -> torch.Tensor:
 
 
 def squared_errors(student: torch.Tensor, teacher: torch.Tensor, scales: ChannelScales) -> torch.Tensor:
-    """As (samples, channels), in units of each channel's variance on the training samples."""
+    """Gives the errors as (sample, channel), in units of each channel's variance on the training samples."""
     return _mean_squares(student - teacher, scales)
 
 
@@ -85,7 +85,7 @@ def unexplained(errors: torch.Tensor, deviations: torch.Tensor) -> torch.Tensor:
 
 
 def total_error(shares: list[torch.Tensor]) -> torch.Tensor:
-    """Of the unexplained shares of all outputs: their mean, in which outputs count alike, and any collapse in full."""
+    """Joins the unexplained shares of all outputs: their mean, in which outputs count alike, and any collapse in full."""
     mean = torch.stack([channels.mean() for channels in shares]).mean()
     worst = torch.cat(shares).max()
     return mean + (worst - mean - _COLLAPSE).relu()

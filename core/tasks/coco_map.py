@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 from slimgate.core.serving.boxes import Objects
 from slimgate.core.tasks.measured import Measure
 
-MOST_OBJECTS = 100  # In a photo, as COCO counts them.
+MOST_OBJECTS = 100  # COCO counts so many in a photo.
 
 
 class Wanted(NamedTuple):

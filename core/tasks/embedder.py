@@ -26,7 +26,8 @@ class Embedder(Encoder):
     ) -> torch.Tensor:
         settings = self.model.config.embedding
         if settings.get("prompt_ids"):
-            if token_type_ids is not None and token_type_ids.ndim == 1:  # By position, for a model with no types.
+            # A model with no types may be given its prompts by position.
+            if token_type_ids is not None and token_type_ids.ndim == 1:
                 token_type_ids, prompt = None, token_type_ids
             prompt = torch.zeros_like(input_ids[:, 0]) if prompt is None else prompt
             mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask

@@ -29,7 +29,7 @@ class Embedding(Measured):
         return "cosine"
 
     def across(self, asking: torch.Tensor, indexed: torch.Tensor, truth: list[Entry]) -> list[Measure]:
-        """Against the labels, with the vectors of one model for the queries and of another for what they search."""
+        """Scores against the labels, with one model's vectors for the queries and another's for what they search."""
         raise NotImplementedError
 
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:

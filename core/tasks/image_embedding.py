@@ -21,7 +21,7 @@ from slimgate.core.tasks.images import IMAGE_KEYS, OnImages, check_patches, with
 from slimgate.core.tasks.measured import Measure
 from slimgate.core.tasks.plugin import TeacherOptions
 
-_VOTE_TEMPERATURE = 0.07  # As in DINO's evaluation.
+_VOTE_TEMPERATURE = 0.07  # DINO's evaluation has the same.
 
 
 class ImageEmbedder(Wrapper):

@@ -18,7 +18,7 @@ from slimgate.core.models.bundle import Bundle, ModelSpec
 from slimgate.core.models.scores import LEAST_SKILL, Evaluation, Quality
 from slimgate.core.tasks.plugin import Predictor, TaskPlugin
 
-EXPLAINED = "explained variance"  # Of the teacher's outputs.
+EXPLAINED = "explained variance"  # The variance is that of the teacher's outputs.
 _GROUPS = 20
 _ENOUGH_TO_TELL = 30  # Items, whether a teacher is above chance.
 
@@ -67,7 +67,7 @@ class Measured(TaskPlugin):
 
     @abstractmethod
     def likeness(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> Measure:
-        """Against the teacher, which itself gets 100 points."""
+        """Scores against the teacher, which itself gets 100 points."""
 
     def beside_teacher(self, kept: list[Any], teacher: list[Any], truth: list[Entry]) -> list[Measure]:
         """Further figures of a student."""

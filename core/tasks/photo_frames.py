@@ -9,7 +9,8 @@ from slimgate.core.data.photo_rules import PhotoRules
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.tasks.images import FOR_RANDOM_WEIGHTS
 
-_LONGEST = 4  # In short sides, where the library sets no limit. A strip would otherwise take gigabytes.
+# This is counted in short sides, and holds where the library sets no limit. A strip would otherwise take gigabytes.
+_LONGEST = 4
 _OF_GEOMETRY = ("height", "width", "longest_side", "rounding", "multiple", "padding")
 
 

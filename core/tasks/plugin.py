@@ -30,7 +30,7 @@ from slimgate.core.structure.layers import Wrapper
 # A model's outputs, with one prediction along the first axis for each sample or token. Losses and scores take these.
 Predictions = torch.Tensor
 Predictor = Callable[[Inputs], Predictions]
-Outputs = Iterable[tuple[Predictions, Any]]  # Of each batch of a split, with its right answers.
+Outputs = Iterable[tuple[Predictions, Any]]  # Each batch of a split comes with its right answers.
 Arrays = dict[str, np.ndarray]
 Runs = Mapping[str, Callable[[Arrays], Arrays]]  # By its name, a call of each graph.
 
@@ -49,7 +49,8 @@ class TeacherOptions:
 class TaskPlugin(Layout, ABC):
     """Other code calls these methods, and never asks which task it serves."""
 
-    keys: tuple[str, ...] = ()  # Of the recipe. A key that some task lists is refused for those that do not.
+    # These are keys of the recipe. A key that some task lists is refused for those that do not.
+    keys: tuple[str, ...] = ()
     labels_itself = False  # Whether a sample is its own label.
     output = "logits"
     # Whether a request is all the calls that write a text. Files are then timed and scored on such requests.
@@ -63,18 +64,18 @@ class TaskPlugin(Layout, ABC):
     # The relative learning rate in distilling a transformer. Whitening magnifies its steps, and more undoes its refit.
     transformer_rate = 4e-4
     unlike_share = 0.0  # Of the batches, that are made-up text unlike the training text.
-    # In divergence. Where a teacher gives all unlike texts nearly one answer, tiny errors are no collapse.
+    # This is a divergence. Where a teacher gives all unlike texts nearly one answer, tiny errors are no collapse.
     least_variation = 0.1
     # A student that starts so near its teacher is not distilled on a CPU, whose few steps would gain nothing.
     untrained_divergence = 0.0
     refit_repeats = 1  # How many times each of `refit.rounds` runs on the cut that ships.
-    cpu_share = 1.0  # Of the usual samples and steps.
+    cpu_share = 1.0  # A CPU gets this share of the usual samples and steps.
     least_stretch = 1.0  # How many times the usual fine-tuning even a heavy model may get on a CPU.
     most_stretch = 1.0  # How many times the usual fine-tuning a light model may get on a CPU.
     # `Architecture.plugin` and `ModelSpec.task` set these.
     spec: ModelSpec
     own_task: str | None
-    # Only for models of transformers.
+    # The rest is only for models of transformers.
     variants: Mapping[str, str] = {}  # The tasks of a "multi-label" or a "regression" head, and of a bare "backbone".
     auto_class: str
     wrapper: Callable[[Any], nn.Module]

@@ -142,7 +142,7 @@ def _expected_overlaps(student: torch.Tensor, teacher: torch.Tensor) -> np.ndarr
 
 
 def _mean_iou(wanted: np.ndarray, given: np.ndarray, sample_weight: np.ndarray) -> float:
-    """Over the classes that the split shows."""
+    """Averages over the classes that the split shows."""
     return jaccard_score(wanted, given, labels=np.unique(wanted), average="macro", sample_weight=sample_weight)
 
 

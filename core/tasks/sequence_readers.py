@@ -23,15 +23,15 @@ from slimgate.core.serving.sequence_models import TextToText
 
 _MOST_LED_TOKENS = 160
 _MEASURED_TEXTS = 2000
-_CTC_SECONDS = 3  # Of a training piece. A frame's symbol depends on little more than its word.
-_TIMESTAMPS_EVERY, _SILENCE_EVERY = 4, 40  # Of Whisper's samples.
+_CTC_SECONDS = 3  # A training piece is so long. A frame's symbol depends on little more than its word.
+_TIMESTAMPS_EVERY, _SILENCE_EVERY = 4, 40  # One in so many of Whisper's samples has timestamps, or is silent.
 
-# From a row of the batch and its first logits, which show its language, to the constraints on its text.
+# It takes a place in the batch and its first logits, which show its language, and gives its text's constraints.
 ConstraintsOf = Callable[[int, np.ndarray], Constraints]
 
 
 class SourceReader(Reader):
-    most_held_out: int  # For the stages that judge in PyTorch.
+    most_held_out: int  # This limits the stages that judge in PyTorch.
 
     def __init__(self, split: Split, rules: SequenceRules, device: torch.device, teacher: Bundle | None) -> None:
         """Without a `teacher` it gives sources, but no batches."""

@@ -27,8 +27,8 @@ from slimgate.core.tasks.sequence_readers import open_source_reader
 from slimgate.core.tasks.writing import WritesText
 
 _TYPES = ("t5", "mt5", "bart", "marian")
-_TRIED_TEXTS = 16  # With each prefix.
-_CLEAR_LEAD = 3.0  # In points of chrF.
+_TRIED_TEXTS = 16  # Each prefix is tried on so many.
+_CLEAR_LEAD = 3.0  # This is in points of chrF.
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 
 

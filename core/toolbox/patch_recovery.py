@@ -41,7 +41,7 @@ _REPORT_EVERY = 10
 class Patching:
     embedding: str  # The convolution that turns patches into tokens.
     last_block: str
-    side: int  # Of a patch, in pixels.
+    side: int  # A patch is so many pixels wide.
     grid: int  # Patches along each side of the image.
 
     @classmethod
@@ -147,7 +147,10 @@ def recover(
 
 
 class MaskedRecovery(Distillation):
-    """Beside distillation, or alone before it. Alone, it uses no labels and keeps its last state."""
+    """Trains on images with masked patches, beside distillation or alone before it.
+
+    Alone, it uses no labels and keeps its last state.
+    """
 
     def __init__(
         self, teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig, masked: MaskedConfig

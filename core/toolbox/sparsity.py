@@ -56,7 +56,10 @@ def _eligible(bundle: Bundle, model: nn.Module) -> dict[str, Weighted]:
 
 
 def _lowest(scores: dict[str, torch.Tensor], share: float | None) -> dict[str, torch.Tensor]:
-    """Over all layers together. By rank and not by a threshold, so that equal scores give the right share."""
+    """Finds the lowest scores over all layers together.
+
+    By rank and not by a threshold, so that equal scores give the right share.
+    """
     everything = torch.cat([values.flatten() for values in scores.values()]).numpy()
     going, count = np.zeros(len(everything), bool), int((share or 0) * len(everything))
     going[np.argpartition(everything, count)[:count]] = True

@@ -37,8 +37,8 @@ from slimgate.core.training.schedule import progress, weight_groups
 from slimgate.core.training.whitening import hold_zeros, plain_state, whiten
 
 _BLENDS = (0.65, 0.35)
-_CHECKS, _SHORTEST_WAIT = 12, 20  # To find a plateau: so many validations, at least so many steps apart.
-_LAST_SHARE = 0.25  # Of the weight of the features.
+_CHECKS, _SHORTEST_WAIT = 12, 20  # A plateau is sought in so many validations, at least so many steps apart.
+_LAST_SHARE = 0.25  # This is a share of the features' weight.
 _RELATIVE_RATE = 2e-3
 _SMALL_IMAGE_RATE = 1e-3  # Such a student starts closer to the best that it can be.
 
@@ -59,7 +59,7 @@ def finetune(
 
 class Distillation(Objective):
     name = "finetune"
-    keeps_best = True  # Or the last.
+    keeps_best = True  # Otherwise the last state is kept.
     blends = True
 
     def __init__(self, teacher: Bundle, student: Bundle, feed: Feed, config: FinetuneConfig) -> None:

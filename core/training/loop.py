@@ -192,7 +192,7 @@ class _Trainer:
         def peak_of(size: int) -> int:
             self.optimizer.zero_grad()
             objective.begin_step(0)
-            for parameter in self.parameters:  # As DDP expects them, and as bounds every kind of step.
+            for parameter in self.parameters:  # DDP expects all to be trained, and that bounds every kind of step.
                 parameter.requires_grad_(True)
             return moments + measure_peak(lambda: self._backward(self.feed.heaviest_batch(size)), self.feed.device)
 

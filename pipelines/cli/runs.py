@@ -9,7 +9,7 @@ from typing import Any
 from slimgate.pipelines.cli.options import add_json_option, add_workspace_option, at_least, open_tracking
 from slimgate.pipelines.cli.terminal import local_time, print_table
 
-_LONGEST_CAUSE = 400  # In characters.
+_LONGEST_CAUSE = 400  # This counts characters.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ def placed_pipeline(
     recipe: Recipe, deployment: Deployment, orchestrator: Orchestrator, schedule: Schedule | None = None
 ) -> Pipeline:
     """Call the result with the recipe."""
-    add_view(open_experiment(recipe.tracking.experiment))  # Also shows that MLflow answers, before any pod starts.
+    add_view(open_experiment(recipe.tracking.experiment))  # This also shows that MLflow answers, before any pod starts.
     outline = compression_pipeline.copy()
     outline.prepare(recipe)
     image = DockerSettings(

@@ -22,7 +22,7 @@ GPU = "nvidia.com/gpu"
 
 
 class Server(Section):
-    inside: Url  # As pods reach it.
+    inside: Url  # Pods reach it at this address.
     outside: Url  # As the command line does.
 
     @model_validator(mode="before")

@@ -35,7 +35,7 @@ def run_on(deployment: Deployment, recipe: Recipe, out: Path) -> Report:
     heading(f"Submitted {run.name} to {deployment.namespace}")
     _follow(orchestrator, run)
 
-    # By way of MLflow, so that this machine needs no access to the bucket.
+    # Going by way of MLflow, this machine needs no access to the bucket.
     tracked = find_keyed(recipe, run.name)
     if tracked is None:
         raise Fault(f"MLflow at {deployment.mlflow.outside} lacks this run. Is mlflow.inside the same server?")

@@ -15,7 +15,7 @@ from slimgate.pipelines.doctor.finding import Finding, attempt
 from slimgate.steps.faults import explain_outage, tracking_address
 
 _LEAST_FREE_BYTES = 2 * 10**9
-# In a process of its own, because the runtime writes why a provider failed straight to the terminal.
+# This runs in a process of its own, because the runtime writes why a provider failed straight to the terminal.
 _PROVIDER_TRIAL = """
 import importlib.util, sys, numpy, onnx, onnxruntime
 graph = '<ir_version: 9, opset_import: ["": 20]> trial (float[1,1,4,4] x) => (float[1,1,1,1] y) {y = Conv(x, x)}'

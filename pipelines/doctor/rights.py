@@ -4,7 +4,7 @@ from kubernetes import client
 
 from slimgate.core.base.errors import Fault
 
-# As the Roles in k8s/base/rbac.yaml grant them.
+# The Roles in k8s/base/rbac.yaml grant these.
 OF_ORCHESTRATOR = {"batch/jobs": "create get list patch delete", "/pods": "get list"}
 OF_SUBMITTER = {
     "batch/jobs": "create get list delete",

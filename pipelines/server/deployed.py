@@ -23,11 +23,11 @@ from slimgate.pipelines.server.metrics import Metrics, TimedSession
 
 @dataclass(frozen=True)
 class Version:
-    name: str  # As in models:/reviews/3, or the name of a folder.
+    name: str  # This is a URI such as models:/reviews/3, or the name of a folder.
     task: str
     session: TimedSession
     input_types: dict[str, np.dtype]
-    served: Served | None  # None for a model that takes only tensors.
+    served: Served | None  # This is None for a model that takes only tensors.
     loaded_at: int
 
 

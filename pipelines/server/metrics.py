@@ -5,7 +5,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-# In seconds, from 0.1 ms to 2 min. Each bound is a fifth above the last, so a median is known to about a tenth.
+# These are in seconds, from 0.1 ms to 2 min. Each bound is a fifth above the last, so a median is known to about a
+# tenth.
 _BUCKETS = [float(f"{1e-4 * 1.2**step:.3g}") for step in range(78)]
 
 

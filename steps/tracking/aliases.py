@@ -27,7 +27,7 @@ class Move(Record):
     who: str | None = None
     when: str | None = None
     why: str
-    # Of the new champion. They are kept here because a version can be deleted.
+    # These hashes are the new champion's. They are kept here because a version can be deleted.
     bundle: str | None = None
     inputs: str | None = None
 

@@ -40,7 +40,7 @@ def save_package(folder: Path, shipped: Bundle, report: Report, recipe: Recipe, 
     describe(folder, shipped, report, identity)
     identity.flavors["python_function"] |= {"loader_module": write_code(folder / "code"), "code": "code"}
     identity.save(folder / "MLmodel")
-    # Also replaces MLflow's copy of model.onnx with the very bytes that were measured.
+    # This also replaces MLflow's copy of model.onnx with the very bytes that were measured.
     shipped.save(folder, report.history, report.origin)
     # A version goes to servers, so it holds none of the user's samples. The run's own report has them.
     save_report(folder, report.model_copy(update={"disagreements": []}))
@@ -89,7 +89,7 @@ def _describe_onnx(folder: Path, shipped: Bundle, report: Report, identity: Mode
     )
     identity.flavors["onnx"] |= {"runtime": workload.runtime, "batch_size": workload.batch_size}
     if cuda:
-        # Beside the providers and not among them, where every release of slimgate reads plain names.
+        # The options stand beside the providers, as every release of slimgate reads plain names among those.
         identity.flavors["onnx"]["provider_options"] = _served_options(report)
 
 

@@ -38,7 +38,7 @@ def open_experiment(name: str, artifact_location: str | None = None) -> str:
         try:
             return client.create_experiment(name, artifact_location, _CLASSIC_VIEWS)
         except Exception:
-            if (found := client.get_experiment_by_name(name)) is None:  # Unless another run was first.
+            if (found := client.get_experiment_by_name(name)) is None:  # Another run may have created it first.
                 raise
     if found.lifecycle_stage != "active":
         raise InputError(f"The MLflow experiment {name} is deleted; set tracking.experiment.")

@@ -12,7 +12,7 @@ from slimgate.core.base.errors import InputError
 
 _WRITTEN = re.compile(r"(.*) \((\S+), (\S+), (\S+), (\S+)\)( ignored)?", re.DOTALL)
 _TURNED = (5, 6, 7, 8)  # The orientations of EXIF that swap the sides.
-_FAR_OUTSIDE = 0.5  # Of the photo's side.
+_FAR_OUTSIDE = 0.5  # This is a share of the photo's side.
 
 
 class Box(NamedTuple):

@@ -62,7 +62,7 @@ def by_split(root: Path, parts: dict[str, list[Sample]], columns: Columns) -> li
 def by_folder_or_list(
     root: Path, samples: list[Sample], others: list[str], lists: str, columns: Columns
 ) -> list[list[Sample]]:
-    """By VOC's files of names in the folder `ImageSets/{lists}`, or else by the folders that the photos lie in."""
+    """Splits the samples by VOC's lists in `ImageSets/{lists}`, or else by the folders that the photos lie in."""
     endings = tuple(f"ImageSets/{lists}/{split}.txt" for split in _VOC_SPLITS)
     parts = defaultdict(list)
     if files := [name for name in others if name.endswith(endings)]:

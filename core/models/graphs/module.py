@@ -24,7 +24,7 @@ from slimgate.core.models.graphs.roles import LOGITS, PIXELS, Roles, sizes_of
 
 PLACEHOLDER = "Graph"  # The operator that stands for the graph in a traced wrapper.
 DOMAIN = "slimgate"
-_SESSIONS: LRUCache[tuple[str, int], Any] = LRUCache(2)  # Of the teacher, and of its rounded copy.
+_SESSIONS: LRUCache[tuple[str, int], Any] = LRUCache(2)  # It holds the teacher's session, and that of its rounded copy.
 _Arrays = dict[str, np.ndarray]
 
 
@@ -35,7 +35,7 @@ class _Facts:
     content: bytes  # As a tensor it could not be read while a trace is recorded.
     digest: str
     roles: Roles
-    input_types: dict[str, np.dtype]  # By role.
+    input_types: dict[str, np.dtype]  # The keys are the inputs' roles.
     output_sizes: list[list[int | None]]
     weights: int
 

@@ -11,7 +11,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.data.sequences import Generation, WhisperPrompt
 from slimgate.core.models.libraries.hub import fetch, read_json
 
-# For a model that names no length. The library would stop after 20 tokens, in the middle of most sentences.
+# This holds for a model that names no length. The library would stop after 20 tokens, in the middle of most sentences.
 USUAL_NEW_TOKENS = 256
 _TAKEN_AS_THEY_ARE = (
     *("decoder_start_token_id", "num_beams", "length_penalty", "early_stopping", "repetition_penalty"),

@@ -32,7 +32,8 @@ class Listing:
 
     name: str
     args: dict[str, Any] = field(default_factory=dict)
-    # For images, timm's input_size, crop_pct, crop_mode, interpolation, mean and std. For text, a Tokenization.
+    # For images, this has timm's input_size, crop_pct, crop_mode, interpolation, mean and std. For text, a
+    # Tokenization.
     preprocessing: dict[str, Any] = field(default_factory=dict)
     labels: list[str] | None = None
     weights: Path | None = None

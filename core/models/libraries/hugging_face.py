@@ -33,7 +33,8 @@ _TOWERS = {  # Their classes, which the library's `AutoModel` does not all know.
     "siglip_text_model": "SiglipTextModel",
     "siglip_vision_model": "SiglipVisionModel",
 }
-_NEVER_READ = ("masked_spec_embed", "final_logits_bias", "embed_positions.weight")  # Or not from the checkpoint.
+# Some are read, but not from the checkpoint.
+_NEVER_READ = ("masked_spec_embed", "final_logits_bias", "embed_positions.weight")
 _SIDES = {"text-embedding": "text", IMAGE_EMBEDDING: "vision"}
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from slimgate.core.base.errors import InputError, needs_extra
 from slimgate.core.models.libraries.hub import SEGMENTATION, Listing
 
-CLASS_KEY = "_model_class"  # In its config.json.
+CLASS_KEY = "_model_class"  # This key stands in the model's config.json.
 
 
 def library() -> Any:

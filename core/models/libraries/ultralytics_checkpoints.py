@@ -44,10 +44,11 @@ def is_checkpoint(path: Path) -> bool:
 def build(_: str, args: dict[str, Any]) -> nn.Module:
     model = getattr(library().nn.tasks, _DETECTOR)(args["yaml"], verbose=False)
     head = model.model[-1]
-    head.dynamic = True  # Or it keeps the cells' places of its last call, in a tensor that an export cannot follow.
+    # Otherwise it keeps the cells' places of its last call, in a tensor that an export cannot follow.
+    head.dynamic = True
     if args["end2end"]:
         model.end2end = True
-        vars(head)["postprocess"] = nn.Identity()  # In place of its method, since serving picks the best candidates.
+        vars(head)["postprocess"] = nn.Identity()  # Serving picks the best candidates, so the head need not.
     return model
 
 

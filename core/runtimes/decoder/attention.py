@@ -18,7 +18,7 @@ _KEY_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class Heads:
-    groups: int  # Of keys and values.
+    groups: int  # Keys and values have so many heads.
     shared: int  # Queries in each group.
     size: int
     scale: float
@@ -60,7 +60,7 @@ class Tokens:
 
     def align(self, x: ir.Value, axis: int) -> ir.Value:
         """Appends zeros along the tokens of a tensor with four axes."""
-        amounts = np.zeros(8, np.int64)  # Before each axis, and then after each.
+        amounts = np.zeros(8, np.int64)  # The padding before each axis comes first, and then that after each.
         amounts[4 + axis] = 1
         return self._op.Pad(x, self._op.Mul(self._missing_keys, amounts))
 
@@ -94,7 +94,7 @@ class Tokens:
 
 
 def attend(op: Writer, operators: str, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
-    """From query, key and value as (batch, token, channel), to the mixed values and the longer cache."""
+    """Takes query, key and value as (batch, token, channel), and gives the mixed values and the longer cache."""
     if operators == "fused":
         return _multi_head(op, tokens, heads, projected, past)
     bias = tokens.bias(heads.window)

@@ -11,7 +11,7 @@ from slimgate.core.runtimes.grids import BLOCK
 from slimgate.core.structure.families.decoders import stock_settings
 from slimgate.core.structure.layers import weighted_layers
 
-# By transformers' name, llama.cpp's.
+# This maps transformers' name to llama.cpp's.
 ARCHITECTURES = {
     "gpt2": "gpt2",
     "llama": "llama",

@@ -24,7 +24,7 @@ from slimgate.core.runtimes.grids import Grid
 class _Tensor:
     values: torch.Tensor
     grid: Grid | None = None  # It is stored in place of the values.
-    order: torch.Tensor | None = None  # Of the rows.
+    order: torch.Tensor | None = None  # The rows are written in this order.
 
     @property
     def type_name(self) -> str:

@@ -19,7 +19,7 @@ from slimgate.core.structure.rebuilt.transformer import Attention, FrameConv, Ml
 
 # From an attention and its input to the values that it has mixed.
 Attend = Callable[[Attention, ir.Value], ir.Value]
-_NO_WEIGHT = 1e-30  # Of a cluster that lies wholly inside the window. Its logarithm is finite.
+_NO_WEIGHT = 1e-30  # A cluster that lies wholly inside the window gets this weight. Its logarithm is finite.
 
 
 class Layers:

@@ -22,24 +22,24 @@ _NARROWEST_ROUNDED = 32  # A layer with fewer inputs takes no time, and reads th
 class Silence:
     """The keys and values that one attention finds in the silence after the speech, in a few clusters."""
 
-    keys: torch.Tensor  # As (head, cluster, channel).
+    keys: torch.Tensor  # The shape is (head, cluster, channel).
     values: torch.Tensor
-    clusters: torch.Tensor  # That of each position of the window, as (head, position).
+    clusters: torch.Tensor  # This has the cluster of each position of the window, as (head, position).
 
 
 @dataclass(frozen=True)
 class CoarseHead:
     """Logits at a low rank, by which the tokens are found that deserve exact ones."""
 
-    reduce: torch.Tensor  # As (rank, channel).
-    expand: Grid  # As (token, rank).
+    reduce: torch.Tensor  # The shape is (rank, channel).
+    expand: Grid  # The shape is (token, rank).
     bias: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Parts:
     grids: dict[str, Grid] = field(default_factory=dict)  # Of the layers that are rounded.
-    silences: dict[str, Silence] = field(default_factory=dict)  # By attention.
+    silences: dict[str, Silence] = field(default_factory=dict)  # The keys name the attentions.
     coarse_head: CoarseHead | None = None
 
 

@@ -63,7 +63,7 @@ def find_box_layout(result: Any, classes: int | None) -> BoxLayout:
 
 
 def _possible_keys(tensors: dict[Keys, torch.Tensor]) -> list[tuple[Keys, Keys]]:
-    """Of the boxes and of the scores: both in the first tensor, or the two in a tensor each."""
+    """Lists where boxes and scores may be: both in the first tensor, or in a tensor each."""
     first = list(tensors)[:2]
     return [(keys, keys) for keys in first[:1]] + [(x, y) for x in first for y in first if x != y]
 

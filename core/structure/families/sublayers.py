@@ -19,11 +19,12 @@ class Sublayer:
     firsts: Sequence[nn.Linear]  # These read the stream,
     last: nn.Linear  # and this writes to it. It lies in `module`, or runs straight after it.
     _: KW_ONLY
-    norm: nn.Module | None = None  # Before `module`. A norm after the sum is no part of the sub-layer.
+    norm: nn.Module | None = None  # This comes before `module`. A norm after the sum is no part of the sub-layer.
     scale: nn.Module | None = None  # One factor for each channel, after `last`.
     after: nn.Module | None = None  # A norm between `last` and the sum.
     parts: Sequence[int] = ()  # The widths within a fused first layer, if they differ.
-    heads: int | None = None  # Of keys and values, which take their queries with them. None for an MLP.
+    # This counts the heads of keys and values, which take their queries with them. None for an MLP.
+    heads: int | None = None
     counts: Sequence[str] = ()  # Attributes of `module` that are proportional to the number of heads.
     head_columns: Sequence[str] = ()  # Parameters of `module` with one column for each head.
     paired: bool = False  # Whether `module` returns a pair.

@@ -75,7 +75,10 @@ def worked_axes(node: Node) -> set[int]:
 
 
 def indexed_by(node: Node, axis: int) -> tuple[int, int, Any] | None:
-    """For a plain index: the place in it of what picks from that axis, where the axis ends up, and that item."""
+    """Reads a plain index.
+
+    Gives the place in it of what picks from that axis, where the axis ends up, and that item.
+    """
     index = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
     if len(node.inputs) > 1 or not all(item is None or item is ... or isinstance(item, int | slice) for item in index):
         return None

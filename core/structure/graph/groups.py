@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from slimgate.core.structure.sites import Role
 
-MOST_COPIES = 64  # Of one group along an axis.
+MOST_COPIES = 64  # One group may repeat so often along an axis.
 _MOST_CUTS = 32  # Channels that are tied to themselves with a shift would fall apart into single ones.
 
 
@@ -28,7 +28,7 @@ class Group:
     size: int
     age: tuple[float, ...] = (math.inf,)
     summed: bool = False
-    attention_macs: int = 0  # For one sample.
+    attention_macs: int = 0  # These are for one sample.
     pinned: str | None = None  # Why they must all stay.
     members: list[Member] = field(default_factory=list)
     # What it has become, with the share of each: another group, or two pieces.

@@ -18,7 +18,7 @@ from slimgate.core.structure.resizing import RESIZABLE, Place, Places, op_name
 from slimgate.core.structure.sub_pixel import Interleave
 
 BATCH = 3
-_TOKENS = 12  # Of a traced text.
+_TOKENS = 12  # A traced text has so many.
 
 # Layers that are recorded whole. A subclass may compute anything, so it is looked into instead.
 _LEAVES: dict[type[nn.Module], str] = {
@@ -66,12 +66,13 @@ class Node:
 
     op: str
     shape: tuple[int, ...]
-    name: str = ""  # Of the layer or the parameter.
+    name: str = ""  # This names the layer or the parameter.
     scope: tuple[str, ...] = ()  # The modules that were running, the outermost first.
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     users: list["Node"] = field(default_factory=list, repr=False)
-    outputs: list["Node"] = field(default_factory=list, repr=False)  # Of its operation, with itself among them.
+    # These are all outputs of its operation, with itself among them.
+    outputs: list["Node"] = field(default_factory=list, repr=False)
     place: Place | None = None  # Of an operation that may spell out sizes.
 
     @property
@@ -94,7 +95,7 @@ class Call:
 @dataclass
 class Graph:
     nodes: list[Node]
-    calls: list[Call]  # In the order in which they end, so the model's own comes last.
+    calls: list[Call]  # They are in the order in which they end, so the model's own comes last.
     outputs: dict[tuple[Any, ...], Node]  # Each under the keys that lead to it.
 
     @functools.cached_property

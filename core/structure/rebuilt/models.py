@@ -119,7 +119,10 @@ class CtcEncoder(Rebuilt):
         return replace(structure, sites=(*self._channel_sites(), *structure.sites), any_layout=False)
 
     def _channel_sites(self) -> list[Site]:
-        """Between two convolutions. The second reads each channel once for every frame of its window."""
+        """Finds the channels between two convolutions.
+
+        The second reads each channel once for every frame of its window.
+        """
         sites, convolutions = [], [module for module in self.convolutions if isinstance(module, FrameConv)]
         for number, (first, second) in enumerate(pairwise(convolutions)):
             name, width = f"convolutions.{number}", first.linear.out_features

@@ -26,7 +26,7 @@ class Context:
     bias: torch.Tensor | None = None
     source: torch.Tensor | None = None  # The encoder's states.
     source_bias: torch.Tensor | None = None
-    buckets: torch.Tensor | None = None  # Of T5's relative positions, as (query, key).
+    buckets: torch.Tensor | None = None  # These are T5's relative positions, as (query, key).
     cache: Cache | None = None
 
 
@@ -36,7 +36,7 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.output = projections
         self.head_size, self.scale, self.is_cross = head_size, scale, is_cross
         self.heads = self.query.out_features // head_size
-        self.position_bias: nn.Parameter | None = None  # As (bucket, head).
+        self.position_bias: nn.Parameter | None = None  # The shape is (bucket, head).
 
     def forward(self, x: torch.Tensor, context: Context) -> torch.Tensor:
         query, bias = self._by_head(self.query(x)), context.source_bias if self.is_cross else context.bias
