@@ -9,7 +9,7 @@ LLAMA := .venv/llama
 # Or each of the tests' many processes would compile slimgate again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cluster install-llama quickstart test test-slow test-cluster test-image lint stress benchmark benchmark-list benchmark-quick benchmark-gpu gpu-pack gpu-check
+.PHONY: install install-cluster install-llama quickstart test test-slow test-cluster test-image test-manual lint stress benchmark benchmark-list benchmark-quick benchmark-gpu gpu-pack gpu-check
 
 install: $(INSTALLED)
 
@@ -64,6 +64,10 @@ test-cluster: install install-cluster
 # It needs root, buildah and debootstrap; see docs/developing.md.
 test-image: install install-cluster
 	$(PYTEST) tests/image $(OPTIONS)
+
+# It installs the last commit from a wheel and from a git URL, and runs the quickstart eight times.
+test-manual: install
+	$(PYTEST) tests/manual
 
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.stress

@@ -85,7 +85,7 @@ def unexplained(errors: torch.Tensor, deviations: torch.Tensor) -> torch.Tensor:
 
 
 def total_error(shares: list[torch.Tensor]) -> torch.Tensor:
-    """Joins the unexplained shares of all outputs: their mean, in which outputs count alike, and any collapse in full."""
+    """Joins the outputs' unexplained shares: their mean, in which outputs count alike, and any collapse in full."""
     mean = torch.stack([channels.mean() for channels in shares]).mean()
     worst = torch.cat(shares).max()
     return mean + (worst - mean - _COLLAPSE).relu()

@@ -111,6 +111,7 @@ def test_a_resumed_search_equals_an_uninterrupted_one(feed, tmp_path, monkeypatc
     assert history == straight_history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [

@@ -48,6 +48,7 @@ def error_of(exported, session, inputs):
     return float((inputs.real(actual) - expected).norm() / expected.norm())
 
 
+@pytest.mark.slow
 def test_every_file_gives_the_values_of_the_model(files):
     for (tuning, precision), file in files.items():
         inputs = file.example(3, ragged=True)
@@ -68,6 +69,7 @@ def test_fp16_holds_every_matrix_and_kernel(files):
         assert TensorProto.FLOAT16 not in {x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)}
 
 
+@pytest.mark.slow
 def test_the_cuda_provider_leaves_no_work_to_the_cpu_and_accepts_a_cuda_graph(files, libraries, tmp_path):
     workload, jobs = Workload(device="cuda", cuda_graphs=True), []
     for number, ((_, precision), file) in enumerate(files.items()):
@@ -144,6 +146,7 @@ def test_a_weight_beyond_fp16_and_a_branch_stay_in_fp32():
     np.testing.assert_allclose(run({"x": x, "which": np.array(False)})["y"], [-2e-6, 0], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["basic", "vit", "bert"])
 def test_int8_for_tensorrt_is_explicit_symmetric_and_close(kind, images, libraries, tmp_path):
     teacher = make_model(kind, tmp_path)

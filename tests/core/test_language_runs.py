@@ -116,6 +116,7 @@ def test_a_model_that_needs_no_pruning_is_rounded_once(compress, tmp_path, monke
     assert (report.precision, rounding.call_count) == ("w4", 1)
 
 
+@pytest.mark.slow
 def test_a_large_model_is_pruned_and_rounded_and_its_memory_is_told(
     all_are_large, compress, tmp_path, monkeypatch, messages
 ):

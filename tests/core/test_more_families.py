@@ -53,6 +53,7 @@ def assert_is_cut_and_shipped(teacher, kinds, folder):
     torch.testing.assert_close(Bundle.open(folder / "bundle").model(*inputs), exported.model(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DESCRIBED | TRACED)
 def test_a_classifier_keeps_its_logits_and_loses_heads(name, tmp_path, monkeypatch):
     original = save_classifier(tmp_path, name, monkeypatch)

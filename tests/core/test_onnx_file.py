@@ -19,6 +19,7 @@ from tests.support import make_feed, make_teacher
 from tests.texts import text_teacher, write_prose
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "precision"), [("basic", "fp32"), ("basic", "int8"), ("vit", "int8"), ("vit", "fp16")]
 )

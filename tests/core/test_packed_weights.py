@@ -182,6 +182,7 @@ def test_auto_takes_the_fewest_bits_that_the_target_needs(target, chosen, tmp_pa
     assert plan.alone.name == f"{chosen} alone"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["w8", "w4"])
 def test_on_cuda_the_rest_is_in_fp16_and_nothing_falls_to_the_cpu(name, libraries, tmp_path):
     teacher, fused = subject(tmp_path)[0], Tuning(operators="fused")

@@ -105,6 +105,7 @@ def test_a_student_of_another_form_learns_from_the_teacher(kind, form, images):
     assert not torch.equal(trained.model(*teacher.example(1)), student.model(*teacher.example(1)))
 
 
+@pytest.mark.slow
 def test_the_report_and_its_page_set_the_student_beside_each_shortcut(images, monkeypatch):
     simulate_timer(monkeypatch.setattr)
     settings = BRIEF | {"model.args": ARCHITECTURES["basic"][1], "form.kinds": ["resolution"]}
@@ -120,6 +121,7 @@ def test_the_report_and_its_page_set_the_student_beside_each_shortcut(images, mo
     assert all(f"<th>{row[0]}</th><td>{row[1]}</td>" in render_report(report) for row in rows)
 
 
+@pytest.mark.slow
 def test_a_form_that_measures_too_slow_loses_to_one_that_meets_the_target(images, monkeypatch):
     def merging_gains_nothing(baseline, candidate, *_):
         share = ((candidate.spec.form.image_size or 32) / 32) ** 2

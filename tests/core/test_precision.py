@@ -49,6 +49,7 @@ def test_a_lower_precision_stays_close_and_spares_float_layers(kind, precision, 
     assert (open_predictor(whole, "onnxruntime", "cpu")(inputs) - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", ["torchscript", "auto"])
 def test_attention_within_a_cnn_keeps_its_stream_in_float(images, exporter):
     teacher = bundle_of(Architecture(name="botnet26t_256", args={"num_classes": 3, "img_size": 64}), 64)

@@ -149,6 +149,7 @@ def test_a_language_models_held_out_states_wait_on_the_cpu(subject):
     assert {(x.values.device, x.compute().device) for x in kept} == {(torch.device("cpu"), SECOND)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_layers_are_ranked_rounded_and_scored_as_a_file(subject):
     teacher, data = subject

@@ -31,6 +31,7 @@ def serve(folder, **config):
     return open_for_requests(folder / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TEXT_MODELS)
 def test_each_search_writes_what_generate_does(kind, tmp_path):
     library, texts = save_model(tmp_path, kind), sentences(5, seed=3)

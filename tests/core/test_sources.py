@@ -143,6 +143,7 @@ def test_an_own_module_is_found_in_the_current_folder_and_its_code_is_hashed(tmp
     assert locate_teacher(config).code_sha256 != before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Net", "Wrapped", "dense", "swin"])
 def test_the_whole_job_trains_prunes_and_quantizes(kind, images, monkeypatch):
     monkeypatch.setattr("slimgate.core.measure.frontier.LEAST_GAIN", 0)

@@ -84,6 +84,7 @@ def test_folding_keeps_the_output_and_removes_batchnorm(kind):
     assert not left or (kind == "dense" and not any(name.endswith("norm2") for name in left))
 
 
+@pytest.mark.slow
 def test_uneven_layers_export_and_reload_in_a_new_process(tmp_path):
     teacher = make_teacher("vit")
     plan = {"blocks.0.attn.heads": [2], "blocks.1.attn.heads": [0, 2], "blocks.0.mlp": [], "stream": list(range(8, 48))}

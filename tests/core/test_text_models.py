@@ -67,6 +67,7 @@ def test_a_family_loads_as_it_was_saved_and_its_slices_match_their_gates_and_the
     assert operations.count("MultiHeadAttention" if kind in CLASSIFIERS else "Softmax") == 2
 
 
+@pytest.mark.slow
 def test_bundles_reload_with_their_tokenizers_in_a_new_process(tmp_path):
     expected = []
     for kind in FAMILIES:
@@ -223,6 +224,7 @@ def test_a_decoder_that_tags_is_refused_before_its_weights_are_read(tmp_path):
         locate_teacher(ModelConfig(id=str(tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["distilbert", "gpt2"])
 def test_the_whole_job_keeps_what_the_teacher_learnt(kind, tmp_path, monkeypatch):
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)

@@ -143,6 +143,7 @@ def test_a_longer_budget_goes_on_from_the_last_step_of_a_shorter_one(teacher, im
     assert taken == list(range(6 + 9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "kinds", "is_shrunk"), [({"speedup": 1.5}, "auto", True), ({"speedup": 1.5}, [], False), ({}, [], False)]
 )

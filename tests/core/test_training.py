@@ -197,6 +197,7 @@ def test_validation_does_not_follow_the_temperature(teacher, feed):
     assert dict(cold)[0] == dict(hot)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [

@@ -41,6 +41,7 @@ def choose(teacher, images, wanted="auto", workload=CUDA):
     return survey_and_choose(teacher, make_data(images), *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "tuning"), [("basic", NHWC), ("vit", FUSED)])
 @pytest.mark.parametrize("faster_in", [(), ("fp16",), ("fp32", "fp16")])
 def test_teacher_and_student_each_get_the_tuning_that_is_faster_for_them(card, images, kind, tuning, faster_in):

@@ -27,6 +27,7 @@ from tests.support import VIT, make_feed, profile_by_macs, replace_stage, survey
 from tests.texts import LENGTH, save_text_model, text_teacher, write_reviews
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["basic", "vit", "bert", "llama"])
 @pytest.mark.parametrize("workload", [{"runtime": "openvino"}, {"operators": "standard"}])
 def test_standard_files_give_the_teachers_answers_in_each_precision(kind, workload, images, tmp_path):
@@ -129,6 +130,7 @@ def test_a_process_survives_a_signal_after_its_openvino_sessions_have_closed(tmp
     assert subprocess.check_output(command, text=True) == "handled\n"
 
 
+@pytest.mark.slow
 def test_a_run_on_openvino_judges_the_p95_at_the_datas_lengths(tmp_path, monkeypatch):
     replace_stage(monkeypatch, "profile_latency", profile_by_macs)
     save_text_model(tmp_path / "model", "bert", initializer_range=0.02)

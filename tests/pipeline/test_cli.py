@@ -118,6 +118,7 @@ def test_a_mistake_in_a_reporting_set_names_its_key(cli, setting, message):
     assert (status, message in output) == (2, True), output
 
 
+@pytest.mark.slow
 def test_the_doctor_says_how_to_mend_what_fails(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").touch()

@@ -154,6 +154,7 @@ def test_a_version_for_cuda_brings_and_loads_its_libraries_and_has_the_options_t
     assert json.loads(logits) == [[1, 1, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_without_a_gpu_a_version_for_cuda_serves_only_on_request_and_is_not_broken(clean):
     version = submit_for_cuda("card")

@@ -141,6 +141,7 @@ def test_a_version_serves_without_pytorch_and_predict_gives_it_texts(release, sl
     assert max(answer["probabilities"].values()) == pytest.approx(softmax(logits).max(), abs=1e-4)
 
 
+@pytest.mark.slow
 @each_release
 def test_zenml_opens_every_artifact_and_knows_its_teachers_and_data_again(release, registry):
     # The samples of `prices` are computed when they are read, and their last bits differ from one CPU to another.
