@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from slimgate.core.base.linear_algebra import solve_each
 from slimgate.core.runtimes.grids import Format, Grid, in_blocks
 
 _PASSES = 2  # The first takes 7% off a layer's error, and the second 2%.
@@ -35,7 +36,7 @@ def _refit_steps(grid: Grid, weight: torch.Tensor, hessian: torch.Tensor, form: 
     diagonal = equations.diagonal(dim1=1, dim2=2)
     ridge = _RIDGE * diagonal + 1e-12
     diagonal += ridge
-    steps = torch.linalg.solve(equations, summed_by_block(weight @ hessian) + ridge * grid.steps)
+    steps = solve_each(equations, summed_by_block(weight @ hessian) + ridge * grid.steps)
     keeps_sign = steps * grid.steps > 0
     return form.storable(torch.where(keeps_sign, steps, grid.steps))
 

@@ -10,6 +10,7 @@ import torch
 from scipy.optimize import isotonic_regression
 from torch import nn
 
+from slimgate.core.base.linear_algebra import solve_each
 from slimgate.core.config.recipe import ImportanceConfig
 from slimgate.core.feeding.effort import Effort
 from slimgate.core.feeding.feed import Feed
@@ -150,7 +151,7 @@ def _order_units(site: Site, consumers: list[tuple[Moments, Moments]]) -> list[i
     while len(alive):
         damage = alone[alive]
         for inverse, sensitivity, unit in zip(inverses, sensitivities, units, strict=True):
-            blocks = torch.linalg.solve(_blocks(inverse, unit), _blocks(sensitivity, unit))
+            blocks = solve_each(_blocks(inverse, unit), _blocks(sensitivity, unit))
             damage = damage + blocks.diagonal(dim1=1, dim2=2).sum(1)
         ranked = damage.argsort(stable=True).tolist()
         count = -(-site.size // _ELIMINATION_ROUNDS)
