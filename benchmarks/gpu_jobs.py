@@ -52,6 +52,7 @@ def prepare(family: str, folder: Path, small: bool) -> tuple[str | Path, Path, d
             folder / "model", family, **({} if small else _TEXT_SIZES[family] | {"initializer_range": 0.04})
         )
         settings = {key: x for key, x in BRIEF.items() if not key.startswith(("model.", "train_teacher.", "workload."))}
+        settings["finetune.label_loss"] = 0  # The text would teach the student what its random teacher does not know.
         return folder / "model", write_prose(folder / "prose.txt", 1500), settings | {"workload.sequence_length": 64}
     rng, side = np.random.default_rng(0), 40 if small else 400
     for name, colour in COLOURS.items():
@@ -96,6 +97,7 @@ def run_family(family: str, device: str, ways: list[str], folder: Path) -> Itera
             "step_seconds": report.step_seconds,
             **report.model_dump(include={"target_met", "speedup", "precision_speedup", "agreement", "kl"}),
             "parameters": [report.teacher.parameters, report.student.parameters],
+            "peak_memory_bytes": [report.teacher.peak_memory_bytes, report.student.peak_memory_bytes],
             "tuning": str(Tuning.of(Bundle.open(folder / precision).onnx)),
             "cpu_nodes": report.execution and report.execution.cpu_nodes,
         }

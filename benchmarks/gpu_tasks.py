@@ -15,6 +15,7 @@ from benchmarks.gpu_jobs import prepare
 from slimgate.core import compress
 from tests.core.test_every_task import write_subject
 from tests.core.test_value_tasks import NAMES, write_pictures
+from tests.simulated import skip_peak_memory
 from tests.support import ARCHITECTURES, BRIEF
 from tests.tasks import PLAIN
 from tests.texts import LENGTH, save_reranker, save_text_model, write_passages, write_prose, write_reviews
@@ -85,6 +86,7 @@ def run_job(job: str, device: str, runtime: str, folder: Path) -> dict[str, Any]
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.basicConfig(format="%(message)s")
+    skip_peak_memory()  # On a card, it would take most of these jobs' time. The families measure it.
     results, where, runtime_name, *names = sys.argv[1:]
     with Path(results).open("w", buffering=1) as file:
         for job_name in names:

@@ -38,7 +38,7 @@ from benchmarks import (
 from benchmarks.common import CONTESTED, LANGUAGE_RUNS, PHOTO_RUNS, RUNS, TASK_RUNS, TRANSFORMER_RUNS, WRITING_RUNS
 from benchmarks.results import record
 
-_RIVALLED = ("embedder-2x", "reranker-2x", "answerer-4x", "tagger-4x")
+_RIVALLED = ("embedder-4x", "reranker-4x", "answerer-4x", "tagger-4x")
 # Each takes the data folder, and gives `Lines`. What stands before a slash names a group.
 ROWS = {
     **{

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.common import RUNS, Setting
+from benchmarks.common import RUNS, WORK, Setting
 from benchmarks.independent import compare
 from benchmarks.page import Lines
 from slimgate.core.feeding.feed import Feed
@@ -16,12 +16,16 @@ _STEP = 8
 
 
 def feed_smaller(run: str, data: Path) -> Lines:
-    """The largest size that meets the target, and the one before it. Nothing is resized in the timed graph."""
-    setting, wanted = Setting(data, run), RUNS[run].speedup
+    """The two sizes around the speed of slimgate's file, by the same timer. Nothing is resized in the timed graph."""
+    setting = Setting(data, run)
     teacher, precision = setting.teacher, PrecisionPlan(name="fp32" if RUNS[run].precision == "fp32" else "int8")
     patches, side, tried = teacher.structure.patches, teacher.spec.preprocessing.shape[-1], []
     baseline, step = export_baseline(teacher).onnx.read_bytes(), patches.size if patches else _STEP
-    # In fp32, no larger size can come near the target.
+    ours = Bundle.open(WORK / run / "out")
+    wanted = compare(baseline, ours.onnx.read_bytes())
+    name = f"{RUNS[run].title}, {RUNS[run].data}"
+    yield "Shortcuts", {"run": name, "file": "slimgate's", "speed-up": f"{wanted:.2f}×", "top-1": setting.score(ours)}
+    # In fp32, no larger size can come near that speed.
     first = side if precision.name == "int8" else (int(side / wanted**0.5) // step + 1) * step
     for size in range(first, 0, -step):
         spec = teacher.spec.model_copy(
@@ -33,5 +37,5 @@ def feed_smaller(run: str, data: Path) -> Lines:
         if tried[-1][2] >= wanted:
             break
     for size, shipped, speedup in tried[-2:]:
-        line = {"run": f"{RUNS[run].title}, {RUNS[run].data}", "the teacher": f"at {size} px in {precision.name}"}
+        line = {"run": name, "file": f"the teacher at {size} px in {precision.name}"}
         yield "Shortcuts", line | {"speed-up": f"{speedup:.2f}×", "top-1": setting.score(shipped)}

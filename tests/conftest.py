@@ -5,7 +5,6 @@ import shutil
 import tempfile
 
 import pytest
-import torch
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # The tests download nothing.
@@ -44,9 +43,8 @@ def libraries(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="session")
 def _no_peak_memory():
-    """It is measured by its own tests, on a GPU, and in each first run of the command line."""
-    if not torch.cuda.is_available():
-        skip_peak_memory()
+    """It is measured by its own tests, and in each first run of the command line."""
+    skip_peak_memory()
 
 
 @pytest.fixture

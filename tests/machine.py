@@ -14,6 +14,7 @@ class Machine:
     """
 
     has_fine_cpu_clock = True
+    gpu_shared_until = 0.0
 
     def __init__(self, slowdown=lambda call: 1, queued=lambda call: 0, stopped=lambda call: 0):
         self.wall = self.cpu = self.in_queue = self.rested = 0.0
@@ -27,6 +28,9 @@ class Machine:
 
     def waited(self):
         return self.in_queue
+
+    def gpu_load(self):
+        return float(self.wall < self.gpu_shared_until)
 
     def sleep(self, seconds):
         self.wall, self.rested = self.wall + seconds, seconds

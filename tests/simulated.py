@@ -24,6 +24,6 @@ def simulate_timer(assign=setattr):
         assign(module, "time_against", time_by_macs)
 
 
-def skip_peak_memory(assign=setattr):
+def skip_peak_memory():
     """A run would start four more interpreters for it, which is a third of a tiny run's time."""
-    assign(benchmark, "peak_memory", lambda *_: 1)
+    benchmark.peak_memory = lambda *_: 1

@@ -146,7 +146,7 @@ def _timing_warning(comparison: Comparison) -> str | None:
     if comparison.disturbed <= BUSY_ABOVE:
         return None
     return (
-        f"The machine was busy: up to {comparison.disturbed:.0%} of the timed calls waited for a core. "
+        f"The machine was busy: up to {comparison.disturbed:.0%} of the timed calls waited for a core or the GPU. "
         "The figures leave that out, but shared caches can still add to the milliseconds."
     )
 

@@ -51,7 +51,10 @@ def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -
         from slimgate.core.models.bundle import Bundle  # The import is here because it takes seconds.
 
         model = Bundle.open(folder)
-    growth = _watch_cuda() if workload.device == "cuda" else _watch_host()
+    if workload.device == "cpu":
+        growth = _watch_host()
+    else:
+        growth = _watch_torch_allocator() if runtime.runs_module else _watch_card()
     runner = runtime.runner(model, workload, example)
     for _ in range(_CALLS):
         runner.run()
@@ -59,10 +62,17 @@ def _measure(folder: Path, workload: Workload, example: dict[str, np.ndarray]) -
     return max(0, growth())
 
 
-def _watch_cuda() -> Callable[[], int]:
+def _watch_torch_allocator() -> Callable[[], int]:
     import torch
 
-    # Both runtimes keep what they have allocated, so the memory in use afterwards is the peak.
+    return torch.cuda.max_memory_reserved
+
+
+def _watch_card() -> Callable[[], int]:
+    """ONNX Runtime does not tell what it holds, so this also counts what other processes take meanwhile."""
+    import torch
+
+    # It keeps what it has allocated, so the memory in use afterwards is the peak.
     free_before = torch.cuda.mem_get_info()[0]
     return lambda: free_before - torch.cuda.mem_get_info()[0]
 

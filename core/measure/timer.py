@@ -138,6 +138,7 @@ class _Session:
         self._by_cpu_time = (workload.device, workload.threads) == ("cpu", 1) and host.has_fine_cpu_clock
         self._off_core = self._in_calls = 0.0
         self.shapes, self._turns = len(runners) // 2, cycle(zip(runners[::2], runners[1::2], strict=True))
+        self._gpu_load_before = self._gpu_load()
         warm_up = 1 if is_slow else max(_WARMUP_CALLS, self.shapes)
         self.fastest_pair = min(sum(self._pair(0)[0]) for _ in range(warm_up))
 
@@ -159,7 +160,13 @@ class _Session:
         coarse = self._workload.device == "cpu" and not self._host.has_fine_cpu_clock
         if coarse and self._off_core > _TOLERANCE * self._in_calls + _TICKS_SECONDS:
             return [], 1.0
+        if max(self._gpu_load_before, self._gpu_load()) > BUSY_ABOVE:
+            return [], 1.0
         return kept if len(kept) == size else [], 1 - sum(calm) / len(calm)
+
+    def _gpu_load(self) -> float:
+        """It is read only around a session, because a pause between pairs would slow the baseline's next call."""
+        return self._host.gpu_load() if self._workload.device == "cuda" else 0.0
 
     def _pair(self, rest: int) -> tuple[list[float], bool]:
         host, workload, runners = self._host, self._workload, next(self._turns)

@@ -34,13 +34,14 @@ class PyTorch(Runtime):
 
 
 def _loaded(bundle: Bundle, device: str) -> nn.Module:
-    module = folded_copy(bundle, pick_device(device))
+    # It moves last, so that a card never holds the fp32 weights of an fp16 model.
+    module = folded_copy(bundle, torch.device("cpu"))
     module = module.float() if bundle.spec.architecture.compact else module
     for layer in module.modules() if bundle.precision == "fp16" else ():
         # Rounded, rotary frequencies turn late tokens by the wrong angle.
         if not any(name.endswith("inv_freq") for name, _ in layer.named_buffers(recurse=False)):
             layer._apply(lambda x: x.half() if x.is_floating_point() else x, recurse=False)
-    return module
+    return module.to(pick_device(device))
 
 
 def _inputs_of(module: nn.Module, arrays: Arrays) -> Inputs:

@@ -203,6 +203,7 @@ def _quantize(
 ) -> OnnxFile:
     """The whole graph, or only the products with weights. Outputs that may be in any units are never rounded."""
     _inline_shared_weights(model)
+    _forget_shapes_of_weights(model)
     if plan.rounds_tables:
         round_tables(model.graph)
     ending: set[str] = set()
@@ -258,6 +259,13 @@ class _Calibration(CalibrationDataReader):
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self._samples, None)
+
+
+def _forget_shapes_of_weights(model: onnx.ModelProto) -> None:
+    """ONNX Runtime 1.30 transposes a Gemm's weight, and then fails on the shape that the exporter has noted for it."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for value in [value for value in model.graph.value_info if value.name in weights]:
+        model.graph.value_info.remove(value)
 
 
 def _inline_shared_weights(model: onnx.ModelProto) -> None:

@@ -75,7 +75,7 @@ def test_short_texts_come_in_larger_numbers_and_long_ones_in_smaller_batches():
 
 def test_the_effort_key_scales_the_amounts(teacher, feed, images):
     usual = {"model.id": "resnet18", "model.pretrained": False, "data.path": str(images), "target.speedup": 2}
-    tripled = Feed(stages.fingerprint(load_recipe(None, usual | {"effort": 3}))[1], teacher)
+    tripled = Feed(stages.fingerprint(load_recipe(None, usual | {"effort": 3, "device": "cpu"}))[1], teacher)
     assert amounts(tripled)[1:] == tuple(3 * amount for amount in amounts(feed)[1:])
 
 

@@ -14,7 +14,7 @@ from slimgate.core.measure.evaluation import open_predictor
 from slimgate.core.precision.shipping import ship
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
-from tests.tasks import open_run
+from tests.tasks import CPU, open_run
 
 
 class Convolutions(nn.Module):
@@ -30,7 +30,7 @@ def in_int8(model):
     with lend(model.eval()) as module, lend(by_split(torch.randn(60, 3, 6, 6))) as samples:
         teacher, _, data, _ = open_run(module, samples)
         feed, plan = Feed(data, teacher), PrecisionPlan(name="int8", tuning=Tuning(operators="standard"))
-        inputs = feed.batch("check", 0, 16).inputs
+        inputs = feed.batch("check", 0, 16).inputs.to(CPU)
         yield ship(teacher, plan, feed, QuantizeConfig(samples=32)), inputs, teacher.model(*inputs).detach()
 
 

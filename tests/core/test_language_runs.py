@@ -129,8 +129,8 @@ def test_a_large_model_is_pruned_and_rounded_and_its_memory_is_told(
     assert "This run needs about 2 GB" in messages.text
     monkeypatch.setattr(memory_needs, "TRAINING_BYTES", 1e9)
     with pytest.raises(InputError, match=r"To be pruned or trained, this model needs about \d+ GB"):
-        compress({}, speedup=1.3)
-    assert compress({}, max_drop=5).report.student.macs == report.teacher.macs
+        compress({"device": "cpu"}, speedup=1.3)
+    assert compress({"device": "cpu"}, max_drop=5).report.student.macs == report.teacher.macs
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.tuning import Tuning
 from slimgate.core.structure.form import Form
 from tests.support import COLOURS, make_teacher
-from tests.tasks import open_run
+from tests.tasks import CPU, open_run
 from tests.texts import LENGTH, save_text_model, write_pairs, write_reviews
 
 IMAGES = {"model.mean": [0.5] * 3, "model.std": [0.25] * 3, "model.labels": list(COLOURS)}
@@ -130,7 +130,7 @@ def test_the_layer_that_rounding_ruins_is_found_and_spared(images, tmp_path):
 
     def error(spared):
         file = ship(teacher, plan.model_copy(update={"float_layers": spared}), feed, QuantizeConfig(samples=16)).onnx
-        inputs = feed.batch("test", 0, 8).inputs
+        inputs = feed.batch("test", 0, 8).inputs.to(CPU)
         return np.abs(
             run_session(open_session(file, "cpu", 1), inputs.arrays())["logits"] - teacher.model(*inputs).numpy()
         ).max()
@@ -141,7 +141,8 @@ def test_the_layer_that_rounding_ruins_is_found_and_spared(images, tmp_path):
 def test_a_graph_is_rounded_as_its_pytorch_model_is(images, tmp_path):
     original, plan = make_teacher(), PrecisionPlan(name="int8", levels=7)
     teacher, _, data, _ = open_run(export(original.model, tmp_path / "model.onnx"), images, **IMAGES)
-    feed = Feed(data.model_copy(update={"mixed_precision": "off"}), teacher)  # A graph never runs in bf16.
+    # A graph never runs in bf16, or on a GPU.
+    feed = Feed(data.model_copy(update={"mixed_precision": "off", "device": "cpu"}), teacher)
     calibration = list(feed.inputs("calibration", 64))
     inputs = feed.batch("test", 0, 16).inputs
     nearest = round_weights(original, plan.model_copy(update={"static": True}), calibration, feed).model(*inputs)

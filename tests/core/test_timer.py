@@ -71,6 +71,17 @@ def test_lasting_load_is_waited_out_for_a_bounded_time_and_then_withheld(workloa
     assert not machine.is_first
 
 
+def test_a_gpu_that_another_process_uses_is_waited_for_and_never_timed():
+    machine = Machine(slowdown=lambda call: 3 if machine.gpu_load() else 1)
+    machine.gpu_shared_until = 30
+    np.testing.assert_allclose(machine.compare(60, device="cuda").baseline, 20)
+
+    machine.gpu_shared_until = np.inf
+    with pytest.raises(Withheld, match="too busy"):
+        machine.compare(60, device="cuda")
+    assert machine.compare(60).speedup == pytest.approx(2)
+
+
 def test_load_that_ends_is_outlasted():
     machine = Machine(queued=lambda call: teacher_only(0.02)(call) * (machine.wall < 30))
     assert machine.compare(60, threads=2).speedup == pytest.approx(2)

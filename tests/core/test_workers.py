@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -243,6 +242,6 @@ compress("test_resnet", {str(images)!r}, speedup=1, precision="fp32", settings=s
 print("ended")
 """
     )
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     lines = subprocess.check_output([sys.executable, script], env=environment, text=True).split()
     assert (lines.count("started"), "forked" in lines, lines[-1]) == (1, True, "ended")

@@ -7,6 +7,7 @@ import torch
 from slimgate.core import compress
 from slimgate.core.config.recipe import Workload
 from slimgate.core.measure.evaluation import open_predictor
+from slimgate.core.measure.memory import peak_memory
 from slimgate.core.measure.timer import export_for_timing
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.onnx_runtime import CUDA, TENSORRT, OnnxRuntime
@@ -17,6 +18,8 @@ from tests.core.test_ranks import finetune
 from tests.families import make_model, with_outliers
 from tests.gpu import ON_A_CARD, need
 from tests.support import ARCHITECTURES, BRIEF
+from tests.tasks import open_run
+from tests.texts import LENGTH, save_text_model, write_reviews
 
 pytestmark = ON_A_CARD
 
@@ -35,7 +38,6 @@ def test_the_whole_job_runs_on_cuda(images, kind, runtime, precision):
     assert report.hardware.gpu
     assert report.student.parameters < report.teacher.parameters or report.precision == "fp16"
     assert report.student.accuracy > 0.8
-    assert report.student.peak_memory_bytes > 0
 
 
 @pytest.mark.parametrize("kind", ["basic", "depthwise", "vit_pooled", "merged_tokens", "swin", "bert", "gpt2", "llama"])
@@ -89,6 +91,20 @@ def test_pytorch_is_timed_by_cuda_events(teacher):
     runner = PyTorch().runner(teacher, Workload(runtime="pytorch", device="cuda"), teacher.example(1).arrays())
     runner.run()
     assert runner.synchronize() > 0
+
+
+@pytest.mark.slow
+def test_peak_memory_is_the_models_own_and_halves_in_fp16(tmp_path):
+    save_text_model(tmp_path / "model", "bert", hidden_size=1024, num_hidden_layers=8, intermediate_size=4096)
+    teacher, *_ = open_run(
+        tmp_path / "model", write_reviews(tmp_path / "reviews.csv"), **{"workload.sequence_length": LENGTH}
+    )
+    workload, weights = Workload(runtime="pytorch", device="cuda"), sum(x.nbytes for x in teacher.model.parameters())
+    for precision, expected in (("fp32", weights), ("fp16", weights / 2)):
+        export_for_timing(teacher, PrecisionPlan(name=precision)).save(tmp_path / precision)
+        measured = peak_memory(tmp_path / precision, workload, teacher.example(1).arrays())
+        # cuBLAS keeps a workspace of some tens of megabytes.
+        assert expected < measured < expected + 100e6
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
