@@ -25,14 +25,14 @@ _PAIRS = 60
 
 def whole_run(name: str, data: Path) -> Lines:
     run, folder = RUNS[name], new_folder(name)
-    _, seconds, _, report = run_slimgate(folder, run.keys(data))
+    _, seconds, peak_bytes, report = run_slimgate(folder, run.keys(data))
     if not report:
         raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     line = {"run": run.title, "metric": report["metric"]}
     line |= {role: f"{report[role]['score']:.1f}" for role in ("teacher", "student")}
     line |= {"speed-up": f"{report['speedup']:.2f}×", "precision": report["precision"]}
     line |= {"distillation": f"{report['step_seconds']['kd_finetune'] / 60:.1f} min", "time": f"{seconds / 60:.1f} min"}
-    yield TASKS, line
+    yield TASKS, line | {"memory": f"{peak_bytes / 1e9:.1f} GB"}
     for score in report["further"]:
         line = {"run": run.title, "metric": f"{score['metric']} {score['where']}"}
         yield TASKS, line | {role: f"{score[role]:.1f}" for role in ("teacher", "student")}
