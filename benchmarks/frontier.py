@@ -50,8 +50,6 @@ def keep_limit(name: str, seed: int, data: Path) -> Lines:
     is_warm = seed == 0 and explored.is_dir()
     folder = explored if is_warm else new_folder(f"limit-{name}-{seed}")
     _, seconds, _, report = run_slimgate(folder, {"seed": seed}, *_source_flags(name, data), "--max-drop", "1")
-    if not report:
-        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     is_trained = any(step["name"] == "fine-tune" and not step["was_undone"] for step in report["history"])
     line = {"teacher": _TITLES[name], "seed": seed, "limit": "kept" if report["target_met"] else "**missed**"}
     line |= {"drop": f"{report['drop']:.2f}", "speed-up": f"{report['speedup']:.2f}×"}

@@ -33,8 +33,6 @@ LARGE_MODELS = {"one": _BILLION, "four": _FOUR_BILLION}
 def whole_run(name: str, data: Path) -> Lines:
     run, folder = RUNS[name], new_folder(name)
     _, seconds, peak_bytes, report = run_slimgate(folder, run.keys(data))
-    if not report:
-        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     teacher, student = report["teacher"], report["student"]
     line = {"run": run.title, "precision": report["precision"], "perplexity": f"{student['perplexity']:.2f}"}
     line |= {"KL": f"{report['kl']:.3f}", "file": f"{student['size_bytes'] / 1e6:.0f} MB"}

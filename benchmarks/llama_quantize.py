@@ -41,8 +41,6 @@ def whole_run(speedup: float, data: Path, setting: Setting | None = None) -> Lin
     folder = new_folder(f"llama-cpp-{speedup:g}x")
     keys = {"model.id": SMOLLM, "data.path": str(data / "wikitext2"), "target.speedup": speedup}
     _, seconds, peak_bytes, report = run_slimgate(folder, keys | _SETTINGS)
-    if not report:
-        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     shipped, setting = Bundle.open(folder / "out"), setting or Setting(data, "smollm-decode-2x", _SETTINGS)
     line = {"file": f"slimgate at {speedup:g}×"} | _measured(setting, shipped) | guess_last_words(shipped, data)
     line["verdict"] = "{:.2f}× ({:.2f} to {:.2f})".format(report["speedup"], *report["speedup_interval"])

@@ -97,5 +97,5 @@ def tabulate_verdicts(data: Path) -> Lines:
         raise SystemExit(f"This row needs root, and the CPU controller of cgroup v1: {error!r}") from error
     for verdict in verdicts_under_load(data):
         idle, speedup = verdict.pop("idle"), verdict.pop("speedup")
-        given, excess = (f"{speedup:.2f}×", f"{speedup / idle - 1:+.1%}") if speedup else ("withheld", "")
+        given, excess = (f"{speedup:.2f}×", f"{speedup / idle - 1:+.1%}") if speedup else ("too busy", "")
         yield LOAD, verdict | {"idle": f"{idle:.2f}×", "under load": given, "over idle": excess}

@@ -50,8 +50,6 @@ def compare_with_nncf(name: str, data: Path) -> Lines:
 
 def _run_on_openvino(folder: Path, keys: dict[str, Any], speedup_of: Callable[[Path], float]) -> Cells:
     status, seconds, _, report = run_slimgate(folder, keys | {"workload.runtime": "openvino"})
-    if not report:
-        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     line = {"metric": report["metric"]} | {role: f"{report[role]['score']:.1f}" for role in ("teacher", "student")}
     line |= {"KL": f"{report['kl']:.4f}", "precision": report["precision"]}
     line["independent timing"] = f"{speedup_of(folder / 'out/model.onnx'):.2f}×"

@@ -41,8 +41,6 @@ def measure_rows(data: Path) -> Lines:
             file.write("text,source\n")
             file.writelines(f'"{text} {n}",{n % 7}\n' for n, text in enumerate(islice(cycle(sentences), count)))
         outcome = run_slimgate(home, {"model.id": _SMALL_ENCODER, "data.path": table.name} | _SHORT)
-        if not outcome.report:
-            raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
         line = {"input": f"a whole run on {count:,} rows, {table.stat().st_size / 1e6:.0f} MB"}
         yield _TITLE, line | {"memory": f"{outcome.peak_bytes / 1e6:.0f} MB", "time": f"{outcome.seconds:.0f} s"}
         table.unlink()

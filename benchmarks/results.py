@@ -45,7 +45,7 @@ def _zoo_summary(lines: list[Cells]) -> str:
 def _load_summary(lines: list[Cells]) -> str:
     excesses = [number(line["over idle"]) for line in lines if line["over idle"]]
     largest = f" The largest excess over the idle figure is {max(excesses):+.1f}%." if excesses else ""
-    return f"{len(excesses)} of {len(lines)} verdicts were given, and {len(lines) - len(excesses)} withheld.{largest}"
+    return f"{len(excesses)} of {len(lines)} timings ended, and the others found the machine too busy.{largest}"
 
 
 def _plot_frontier(lines: list[Cells]) -> None:

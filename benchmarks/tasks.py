@@ -26,8 +26,6 @@ _PAIRS = 60
 def whole_run(name: str, data: Path) -> Lines:
     run, folder = RUNS[name], new_folder(name)
     _, seconds, peak_bytes, report = run_slimgate(folder, run.keys(data))
-    if not report:
-        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     line = {"run": run.title, "metric": report["metric"]}
     line |= {role: f"{report[role]['score']:.1f}" for role in ("teacher", "student")}
     line |= {"speed-up": f"{report['speedup']:.2f}×", "precision": report["precision"]}

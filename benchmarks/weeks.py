@@ -52,8 +52,6 @@ def _run(title: str, model: torch.nn.Module, folder: Path) -> Cells:
     save_file(model.state_dict(), teacher)
     keys = {"model.id": str(teacher), "model.architecture": _ARCHITECTURE, "data.path": str(folder / "data")}
     _, seconds, _, report = run_slimgate(folder, keys | {"target.speedup": 4, "tracking.model_name": "weekly"})
-    if not report:
-        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     return {"run": title, "began with": report["start"]["route"]} | _figures(report, seconds)
 
 
@@ -83,8 +81,6 @@ def compress_stock_export(data: Path) -> Lines:
     torch.onnx.export(model, (torch.zeros(1, 3, 224, 224),), folder / "model.onnx")
     flags = ["--model", "model.onnx", "--data", str(data / "imagenet1k"), "--speedup", "2"]
     _, seconds, _, report = run_slimgate(folder, {"model.architecture": _ARCHITECTURE}, *flags)
-    if not report:
-        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     champion = report["registered_model"].rpartition("/")[0] + "@champion"
     served = _served_accuracy(folder, champion, sorted((data / "imagenet1k/val").glob("*/*")))
     yield "A teacher in ONNX", {"run": "ResNet-18, 2×, auto"} | _figures(report, seconds) | {"served": served}

@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     status: int
     seconds: float
     peak_bytes: int
-    report: dict[str, Any] | None  # None if a timing was withheld.
+    report: dict[str, Any] | None  # It is None if the machine was too busy to time on.
 
 
 def new_folder(name: str) -> Path:
@@ -40,6 +40,13 @@ def new_folder(name: str) -> Path:
 
 
 def run_slimgate(folder: Path, keys: dict[str, Any], *flags: str) -> Outcome:
+    outcome = _run_even_if_busy(folder, keys, *flags)
+    if not outcome.report:
+        raise SystemExit("The machine was too busy to time on. Run this row again when it is idle.")
+    return outcome
+
+
+def _run_even_if_busy(folder: Path, keys: dict[str, Any], *flags: str) -> Outcome:
     settings = [part for key, value in keys.items() for part in ("--set", f"{key}={json.dumps(value)}")]
     command, start = [SLIMGATE, "run", *flags, *settings], time.perf_counter()
     with subprocess.Popen(command, cwd=folder) as process:
@@ -54,8 +61,6 @@ def run_slimgate(folder: Path, keys: dict[str, Any], *flags: str) -> Outcome:
 def whole_run(name: str, data: Path) -> Lines:
     run, folder = RUNS[name], new_folder(name)
     _, seconds, peak_bytes, report = run_slimgate(folder, run.keys(data))
-    if not report:
-        raise SystemExit("A timing was withheld. Run this row again on an idle machine.")
     steps, student, speedup = report["step_seconds"], quality(report["student"]), f"{report['speedup']:.2f}×"
     line = {"run": run.title, "teacher": quality(report["teacher"]), "memory": f"{peak_bytes / 1e9:.1f} GB"}
     line["form"] = str(Form.model_validate(report["form"]))
@@ -85,7 +90,7 @@ def whole_run(name: str, data: Path) -> Lines:
 def imagenet_run(spinning: int, effort: float, data: Path) -> Lines:
     folder = new_folder(f"imagenet-{spinning}")
     with beside(spinning, SPIN):
-        outcome = run_slimgate(
+        outcome = _run_even_if_busy(
             folder, {"effort": effort}, "--model", RESNET18, "--data", str(data / "imagenet1k"), "--speedup", "2"
         )
     line = {
@@ -103,7 +108,7 @@ def imagenet_run(spinning: int, effort: float, data: Path) -> Lines:
             "reported": f"{report['speedup']:.2f}×",
             "timed again idle": _time_again(RESNET18, folder),
         }
-    yield "A whole run beside other work", line if report else line | {"reported": "withheld"}
+    yield "A whole run beside other work", line if report else line | {"reported": "too busy"}
 
 
 def _time_again(teacher: str, folder: Path) -> str:

@@ -20,7 +20,7 @@ from slimgate.core.reports.start import Start
 from slimgate.steps import materializers  # noqa: F401  The import registers them.
 from slimgate.steps.boundary import step_boundary
 from slimgate.steps.code import Code
-from slimgate.steps.outset import Decision, Situation, decide
+from slimgate.steps.outset import Beginning, Situation, decide
 from slimgate.steps.skipping import SKIPPED, Skipped
 from slimgate.steps.tracking import tags
 from slimgate.steps.tracking.lineage import lineage_of
@@ -59,17 +59,17 @@ def check_champion(
         of_sets = hash_parts(split.digest for _, split, _ in (sets.sets if sets else ()))
         lineage = lineage_of(recipe, source, data, reporting, code, hardware) | {tags.REPORTING_SETS: of_sets}
         now = Situation(recipe, teacher, data, reporting, sets, lineage, untaught)
-        decision = decide(now) if looks else Decision(Start())
+        beginning = decide(now) if looks else Beginning(Start())
     outset = Outset(
-        start=decision.start if looks else None,
-        kept=decision.kept,
+        start=beginning.start if looks else None,
+        kept=beginning.kept,
         teacher_layout=hash_layout(teacher),
         teacher_weights=now.teacher_weights,
         reporting_sets_sha256=of_sets,
     )
-    known = decision.known
-    if decision.kept:
-        log.info("%s", decision.start.why)
+    known = beginning.known
+    if beginning.kept:
+        log.info("%s", beginning.start.why)
         return outset, known, SKIPPED, SKIPPED
     if known.student:
         # What the champion was trained on must not count in the verdict on its successor.

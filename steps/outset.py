@@ -38,7 +38,7 @@ _OF_A_TIMING = (tags.MACHINE, tags.CODE, tags.LIBRARIES)  # A timing holds while
 
 
 @dataclass(frozen=True)
-class Decision:
+class Beginning:
     start: Start
     kept: Report | None = None  # The champion's, on this run's data, if the run ends with it.
     known: Known = field(default_factory=Known)
@@ -62,7 +62,7 @@ class Situation:
         return hash_tensors(self.teacher.model.state_dict())
 
 
-def decide(now: Situation) -> Decision:
+def decide(now: Situation) -> Beginning:
     """The least work that is safe comes first.
 
     1. A run that repeats the last one begins as that did, and so finds its steps in the cache.
@@ -71,26 +71,26 @@ def decide(now: Situation) -> Decision:
     """
     recipe, name = now.recipe, model_name(now.recipe)
     if (last := changes.last_run(name)) is None:
-        return Decision(Start())
+        return Beginning(Start())
     changed = changes.find_changes(last, now.lineage, recipe, sum(count_samples(now.data, now.reporting).values()))
     start, earlier = Start(changes=list(changed.values())), changes.start_of(last)
     log.info("%s", start.what_changed)
 
     is_repeat = not changed and last.data.params.get("promotion.search", "auto") == recipe.promotion.search
     if is_repeat and earlier.version is None:
-        return Decision(start)
+        return Beginning(start)
     champion = champion_of(name)
     try:
         if is_repeat and earlier.route != "kept" and not (champion and _is_made_of_these(champion, now)):
             with _opened(find_version(str(earlier.version)), now) as first:
                 return first.as_start_of_search(start)
         if champion is None or tags.BUNDLE not in champion.tags:
-            return Decision(start)
+            return Beginning(start)
         with _opened(champion, now) as current:
             return current.decide(start, set(changed), last)
     except (BrokenVersion, InputError) as error:
         log.warning("The champion cannot be used, so the search begins from scratch: %s", error)
-        return Decision(start.model_copy(update={"why": "The champion could not be used."}))
+        return Beginning(start.model_copy(update={"why": "The champion could not be used."}))
 
 
 def _is_made_of_these(version: ModelVersion, now: Situation) -> bool:
@@ -116,7 +116,7 @@ class _Champion:
     def __init__(self, version: ModelVersion, folder: Path, now: Situation) -> None:
         self._version, self._folder, self._now, self._uri = version, folder, now, uri_of(version)
 
-    def decide(self, start: Start, changed: set[str], last: Run) -> Decision:
+    def decide(self, start: Start, changed: set[str], last: Run) -> Beginning:
         recipe, teacher = self._now.recipe, self._now.teacher
         difference = why_incomparable(*read_interface(self._folder), teacher.spec, teacher.spec.sized(recipe.workload))
         is_same_recipe = _has_this_recipe(self._version, recipe)
@@ -134,13 +134,13 @@ class _Champion:
                 f"The champion, {self._uri}, still meets the target and the limit and has not drifted, "
                 "so no search was run. `--force-search` runs one."
             )
-            return Decision(start.model_copy(update={"route": "kept", "version": self._uri, "why": why}), report)
+            return Beginning(start.model_copy(update={"route": "kept", "version": self._uri, "why": why}), report)
 
         if objection:
             log.info("The champion, %s, %s.", self._uri, objection)
             start = start.model_copy(update={"why": f"The champion, {self._uri}, {objection}."})
         if not is_same_recipe or recipe.promotion.search == "from_scratch":
-            return Decision(start)
+            return Beginning(start)
         return self.as_start_of_search(start)
 
     def _earlier_report(self, last: Run) -> Report | None:
@@ -184,10 +184,10 @@ class _Champion:
         teacher = scores.teacher_of(self._now.lineage)
         return next((score for score in scores.scores_of(self._version) if score.teacher_sha256 == teacher), None)
 
-    def as_start_of_search(self, start: Start) -> Decision:
+    def as_start_of_search(self, start: Start) -> Beginning:
         now, findings = self._now, self._findings()
         if not (findings and self._shares(*_OF_A_TIMING) and findings.teacher_layout == hash_layout(now.teacher)):
-            return Decision(start)
+            return Beginning(start)
         recipe, student = now.recipe, None
         if not recipe.target.limits_latency:  # Then the speed to aim at is found anew.
             findings = findings.model_copy(update={"untrained_kl": None})
@@ -196,7 +196,7 @@ class _Champion:
         if findings.untrained_kl is not None and findings.teacher_weights == now.teacher_weights and is_plain:
             spec = now.teacher.spec.model_copy(update={"form": findings.form, "plan": findings.plan})
             student = Bundle(self._model.model, spec, seen=self._model.seen)
-        return Decision(start.model_copy(update={"version": self._uri}), known=Known(findings, student))
+        return Beginning(start.model_copy(update={"version": self._uri}), known=Known(findings, student))
 
     def _findings(self) -> Findings | None:
         """A version of another release has none, or those of another search."""

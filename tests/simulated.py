@@ -18,10 +18,10 @@ def time_by_macs(baseline, candidate, *_, **__):
     return Comparison(milliseconds(baseline), milliseconds(candidate))
 
 
-def simulate_timer(assign=setattr):
-    """Makes latency follow arithmetic. Within a test's own process, `assign` is `monkeypatch.setattr`."""
+def simulate_timer(assign=setattr, timer=time_by_macs):
+    """By default, latency follows arithmetic. Within a test's own process, `assign` is `monkeypatch.setattr`."""
     for module in (benchmark, latency_profile, survey, tune):
-        assign(module, "time_against", time_by_macs)
+        assign(module, "time_against", timer)
 
 
 def skip_peak_memory():

@@ -22,7 +22,7 @@ from slimgate.core.base.record import Record
 from slimgate.core.data.batch import IDS, MASK, NO_TARGET, PROMPT, TYPES, Batch, Inputs, Reader
 from slimgate.core.data.chats import CHAT, open_template
 from slimgate.core.data.dataset import Split
-from slimgate.core.serving.texts import Encoder
+from slimgate.core.serving.texts import TextTokenizer
 
 TOKENIZER = "tokenizer.json"
 _MEASURED_TEXTS = 2000
@@ -32,7 +32,7 @@ _SCORED_TOKENS = 512  # Each has a logit for the whole vocabulary.
 
 
 @dataclass(frozen=True)
-class Prompted(Inputs):
+class PromptedInputs(Inputs):
     """The model puts a prompt into each text, so its layers see more tokens than it is given."""
 
     lengths: tuple[int, ...]
@@ -99,10 +99,10 @@ class Tokenization(Record):
         tokenizer.no_padding()
         return tokenizer
 
-    def encoder(self) -> Encoder:
+    def encoder(self) -> TextTokenizer:
         with needs_extra("transformers"):
             import tokenizers  # noqa: F401  Fail here, with the way to install it.
-        return Encoder(self.files[TOKENIZER], dict(self))
+        return TextTokenizer(self.files[TOKENIZER], dict(self))
 
     def pad(
         self, ids: list[list[int]], types: list[list[int]] | None = None, prompts: list[int] | None = None
@@ -115,7 +115,7 @@ class Tokenization(Record):
             tensors[TYPES] = padded(types, 0) if types else torch.zeros_like(tensors[IDS])
         if self.prompt_lengths:
             tensors[PROMPT] = torch.tensor(prompts or [0] * len(ids))
-            return Prompted(tensors, tuple(self.prompt_lengths), self.most_tokens)
+            return PromptedInputs(tensors, tuple(self.prompt_lengths), self.most_tokens)
         return Inputs(tensors)
 
     def example(self, batch_size: int, ragged: bool = False) -> Inputs:

@@ -10,13 +10,13 @@ from slimgate.core.serving.whole_samples import class_names
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class LabelNames:
     """The names of each output, or of the two classes of a lone logit. The first name is the usual one."""
 
     names: list[list[str]]
 
     @classmethod
-    def of(cls, labels: list[str] | None, outputs: int) -> "Vocabulary":
+    def of(cls, labels: list[str] | None, outputs: int) -> "LabelNames":
         if outputs == 1:
             labels, outputs = labels and class_names(labels), 2
         if labels is not None:
@@ -25,14 +25,14 @@ class Vocabulary:
             return cls([[label] for label in labels])
         return cls([[str(output)] for output in range(outputs)])
 
-    def with_numbers(self) -> "Vocabulary":
+    def with_numbers(self) -> "LabelNames":
         """Adds each output's number as a name for it, which is the custom in a table's label column.
 
         A folder's number may mean anything.
         """
         if any(names[0].isdecimal() for names in self.names):
             return self
-        return Vocabulary([[*names, str(output)] for output, names in enumerate(self.names)])
+        return LabelNames([[*names, str(output)] for output, names in enumerate(self.names)])
 
     def match(self, classes: list[str]) -> dict[str, int]:
         """The output of each class that the model knows under exactly one name."""

@@ -93,9 +93,9 @@ class LayerInputs:
         return Grid.joined(parts)
 
     def _with_gptq(self, weight: torch.Tensor, kept: torch.Tensor, form: Format) -> Grid:
-        grid, (lowest, highest) = form.nearest(weight, self.importance), form.codes
-        steps, zeros = (grid.widened(x).expand_as(weight).T.float().contiguous() for x in (grid.steps, grid.zeros))
-        least, most = (lowest - zeros) * kept.T, (highest - zeros) * kept.T
+        grid = form.nearest(weight, self.importance)
+        steps, zeros = grid.by_input(grid.steps), grid.by_input(grid.zeros)
+        least, most = form.level_bounds(zeros, kept.T)
         rounded = self.gptq(weight.T, lambda x, n: form.snap(x / steps[n]).clamp_(least[n], most[n]).mul_(steps[n]))
         grid = replace(grid, codes=(rounded / steps + zeros).round().T.to(torch.uint8).contiguous())
         # In 8 bits there is too little error left to pay for the time.

@@ -45,9 +45,9 @@ def _choose_codes(
     grid: Grid, weight: torch.Tensor, kept: torch.Tensor, hessian: torch.Tensor, form: Format
 ) -> torch.Tensor:
     """Gives each input channel in turn the codes that are best while all others stay."""
-    # From here on, tensors are (input, output), so that a channel's weights lie together in memory.
-    steps, zeros = (grid.widened(x).expand_as(weight).T.float().contiguous() for x in (grid.steps, grid.zeros))
-    lowest, highest = ((code - zeros) * kept.T for code in form.codes)
+    # From here on, tensors are (input, output).
+    steps, zeros = grid.by_input(grid.steps), grid.by_input(grid.zeros)
+    lowest, highest = form.level_bounds(zeros, kept.T)
     levels = (grid.codes.T - zeros).contiguous()
     errors = (weight.T - levels * steps).contiguous()
 

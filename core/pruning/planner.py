@@ -62,7 +62,7 @@ class Mix:
 
 
 @dataclass
-class Trial:
+class FormTrial:
     """Its cut is made and judged only if there is something to compare it with."""
 
     student: GatedStudent
@@ -115,7 +115,7 @@ class Planner:
             return min(self._profile.floor, self._cost_of(base)(base.structure.fractions(plan)))
         return min(self._profile.floor, 1 / self._prober(base)(plan, _FEW_PAIRS).speedup_interval()[1])
 
-    def choose(self, target: Target, trials: int = _TRIALS) -> Trial:
+    def choose(self, target: Target, trials: int = _TRIALS) -> FormTrial:
         """The cheapest ways to the target come first, and one that loses next to nothing ends the search.
 
         1. A smaller image alone.
@@ -150,7 +150,7 @@ class Planner:
         best.student = replace(best.student, rivals=[form for form in uncut if form])
         return best
 
-    def shrink_image(self, target: Target) -> Trial | None:
+    def shrink_image(self, target: Target) -> FormTrial | None:
         """The largest image that meets the target with no other change, if there is one."""
         landing = Landing(self._profile.budget(target), self._probes)
         too_slow = self._sizes_too_slow(landing.aim)
@@ -235,17 +235,17 @@ class Planner:
             best_of_kind.setdefault(mix.kind, mix)
         return list(best_of_kind.values())[:count]
 
-    def _try(self, mix: Mix, target: Target) -> Trial:
+    def _try(self, mix: Mix, target: Target) -> FormTrial:
         landing = Landing(self._profile.budget(target), self._probes)
         if mix.ranks.share < 1 or mix.widths.share < 1:
             return self._gated(mix, landing.aim)
         base, reaches = self._landed_tokens(mix, target, landing) if mix.tokens.share < 1 else (self._base(mix), True)
-        return Trial(GatedStudent(base, {}, self._cost_of(base)), mix.view, lambda: base, self._distance, reaches)
+        return FormTrial(GatedStudent(base, {}, self._cost_of(base)), mix.view, lambda: base, self._distance, reaches)
 
     def _distance(self, student: Bundle) -> float:
         return self._judge.distance(student.working_copy(self._feed.device))[0]
 
-    def _gated(self, mix: Mix, aim: float) -> Trial:
+    def _gated(self, mix: Mix, aim: float) -> FormTrial:
         base, importance = self._base(mix), self._importance
         damage = {rank_site(name): importance.components[name][:rank] for name, rank in mix.ranks.ranks.items()}
         free = None if mix.widths.share < 1 else damage.keys()
@@ -261,7 +261,7 @@ class Planner:
             cost = cost.scaled(measured / cost(base.structure.fractions(plan)))
         # With every gate wide open there would be no loss, and so no gradient.
         start = min(HEADROOM * aim, (aim + _whole(cost)) / 2)
-        return Trial(
+        return FormTrial(
             GatedStudent(base, initial_logits(damage, cost, start, limits), cost),
             mix.view,
             lambda: refit_layers(self._teacher, base.pruned(plan_for(aim)), self._feed, self._refit, base),
@@ -330,7 +330,7 @@ class Planner:
         return [NOTHING, *trades.token_offers(self._teacher, damage, self._profile.cost)]
 
 
-def _damage(candidate: Mix | Trial | View) -> float:
+def _damage(candidate: Mix | FormTrial | View) -> float:
     return candidate.damage
 
 

@@ -18,7 +18,7 @@ from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.memory_needs import count_weights
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.reference import graphs
-from slimgate.core.reference.comparison import Comparison, Subject
+from slimgate.core.reference.comparison import LibraryCheck, Subject
 from slimgate.core.reference.differences import Difference
 from slimgate.core.serving.tasks import BUILT_IN
 
@@ -41,8 +41,8 @@ def compare_with_library(
     # Random weights stand for no saved model, and the task of another package has no served path.
     if not source.is_trained or task not in BUILT_IN:
         return 0
-    comparison = resolve_name(f"{__package__}.{BUILT_IN[task].reference}")
-    count = _run(comparison(Subject(source, teacher, untaught, resized, runtime)), split)
+    check = resolve_name(f"{__package__}.{BUILT_IN[task].reference}")
+    count = _run(check(Subject(source, teacher, untaught, resized, runtime)), split)
     if count_weights(teacher.model) > _WORTH_FREEING:
         # The library's model has cycles, and would hold its memory into the next stage.
         gc.collect()
@@ -50,9 +50,9 @@ def compare_with_library(
     return count
 
 
-def _run(comparison: Comparison, split: Split) -> int:
-    model_id = comparison.source.origin.id
-    traces = comparison.trace(split)
+def _run(check: LibraryCheck, split: Split) -> int:
+    model_id = check.source.origin.id
+    traces = check.trace(split)
     if not traces:
         log.warning("No sample of the data suits a comparison of %s with its own library.", model_id)
         return 0
@@ -61,10 +61,10 @@ def _run(comparison: Comparison, split: Split) -> int:
     # A library draws random weights for the layers that a checkpoint lacks, which must not change the run's own draws.
     with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         try:
-            call = comparison.load_library()
+            call = check.load_library()
             for name, trace in traces.items():
                 try:
-                    comparison.compare(trace)
+                    check.compare(trace)
                 except Difference as difference:
                     differences.append((name, difference))
         except (Fault, InputError, MemoryError):
@@ -74,7 +74,7 @@ def _run(comparison: Comparison, split: Split) -> int:
                 f"{model_id} does not run in its own library, so slimgate cannot check its rebuild: {first_line(error)}"
             ) from error
 
-    if len(differences) >= min(comparison.fewest_differences, len(traces)):
+    if len(differences) >= min(check.fewest_differences, len(traces)):
         name, first = differences[0]
         raise InputError(
             f"slimgate's rebuild of {model_id} differs from {call} in its {first.place}. For {name}, {first}. "

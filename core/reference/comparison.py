@@ -38,7 +38,7 @@ class Subject:
         return _MERGED_IN_BF16_TOLERANCE if is_rounded else USUAL_TOLERANCE
 
 
-class Comparison(ABC):
+class LibraryCheck(ABC):
     """slimgate answers all requests first, so that its session is closed before the library loads the model."""
 
     fewest_differences: ClassVar = 1  # So many samples must differ before the run stops.

@@ -13,11 +13,11 @@ from slimgate.core.data.chats import CHAT
 from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.data.tokens import Tokenization
 from slimgate.core.models.libraries import hugging_face
-from slimgate.core.reference.comparison import Comparison, by_size
+from slimgate.core.reference.comparison import LibraryCheck, by_size
 from slimgate.core.reference.differences import compare_answers, compare_outputs, compare_tokens
-from slimgate.core.reference.served_path import Call, Trace
+from slimgate.core.reference.served_path import FileCall, Trace
 from slimgate.core.reference.texts import characters
-from slimgate.core.reference.transformers_models import load_model, load_tokenizer
+from slimgate.core.reference.transformers_models import load_model, reference_tokenizer
 from slimgate.core.serving.requests import Request
 
 _NEW_TOKENS = 4
@@ -25,7 +25,7 @@ _NEW_TOKENS = 4
 _LONGEST_PROMPT, _SHORT_PROMPT = 300, 24
 
 
-class Continuations(Comparison):
+class GenerationCheck(LibraryCheck):
     """A server takes the likeliest token each time, so the model's settings for sampling are left out."""
 
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
@@ -61,7 +61,7 @@ class Continuations(Comparison):
         return traces
 
     def load_library(self) -> str:
-        self._model, self._tokenizer = load_model(self.subject), load_tokenizer(self.source)
+        self._model, self._tokenizer = load_model(self.subject), reference_tokenizer(self.source)
         ends = [self._model.generation_config.eos_token_id, self._model.config.eos_token_id]
         ends.append(self._tokenizer.eos_token_id)
         self._ends = sorted({int(end) for some in ends if some is not None for end in np.ravel(some)})
@@ -111,7 +111,7 @@ class Continuations(Comparison):
         return self._tokenizer.decode(tokens[len(prompt) :], **options)
 
 
-def _replay(calls: list[Call]) -> tuple[list[int], dict[int, np.ndarray]]:
+def _replay(calls: list[FileCall]) -> tuple[list[int], dict[int, np.ndarray]]:
     """All tokens that the file has read, and its logits for the next one by the length of the text so far."""
     tokens: list[int] = []
     logits = {}

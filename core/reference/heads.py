@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from slimgate.core.models.labels import Vocabulary
+from slimgate.core.models.labels import LabelNames
 from slimgate.core.reference.comparison import Subject
 from slimgate.core.reference.differences import Difference, compare_answers, compare_values
 from slimgate.core.serving.served import Answer
@@ -41,7 +41,7 @@ def _kept_outputs(subject: Subject, head: nn.Module, output: torch.Tensor, own_n
     if isinstance(task := spec.task, Classification):
         vocabulary = task.vocabulary(names, count, trained=True)
     else:
-        vocabulary = Vocabulary.of(names, count)
+        vocabulary = LabelNames.of(names, count)
     outputs = vocabulary.match(spec.labels)
     if unknown := [label for label in spec.labels if label not in outputs]:
         raise Difference("answers", f"slimgate has the label {unknown[0]!r}, which names no output of the library")

@@ -24,9 +24,9 @@ from slimgate.core.models.libraries.by_name import is_named_in_timm
 from slimgate.core.models.libraries.hub import IMAGE_EMBEDDING, read_json
 from slimgate.core.models.weights import load_weights
 from slimgate.core.reference import heads, transformers_models
-from slimgate.core.reference.comparison import Comparison, Subject, by_size
+from slimgate.core.reference.comparison import LibraryCheck, Subject, by_size
 from slimgate.core.reference.differences import compare_outputs, compare_pixels, compare_vectors
-from slimgate.core.reference.served_path import Call, Trace
+from slimgate.core.reference.served_path import FileCall, Trace
 from slimgate.core.serving import pixels
 from slimgate.core.serving.requests import Request
 from slimgate.core.structure.adapter import leaves
@@ -46,7 +46,7 @@ def photo_requests(split: Split) -> Iterator[tuple[str, Request]]:
         yield name, {"image": read_image_file(split.root, name)}
 
 
-class Images(Comparison):
+class ImageCheck(LibraryCheck):
     """The pixels are compared first. Then the library's model takes slimgate's, whose rounding it would amplify."""
 
     def __init__(self, subject: Subject) -> None:
@@ -173,7 +173,7 @@ class Images(Comparison):
             scores = heads.pipeline_scores(self.subject, self._pipeline, image)
         return calls[0].output.logits, scores
 
-    def _ask_model(self, our_pixels: torch.Tensor, call: Call) -> tuple[torch.Tensor, np.ndarray]:
+    def _ask_model(self, our_pixels: torch.Tensor, call: FileCall) -> tuple[torch.Tensor, np.ndarray]:
         """A module of the user's may give several tensors. The logits are the one that is nearest to the file's."""
         ours = torch.tensor(call.outputs[0]).ravel()
 

@@ -7,9 +7,9 @@ import torch
 from slimgate.core.data.dataset import Split
 from slimgate.core.feeding.feed import open_reader
 from slimgate.core.models.weights import load_weights
-from slimgate.core.reference.comparison import Comparison
+from slimgate.core.reference.comparison import LibraryCheck
 from slimgate.core.reference.differences import compare_outputs
-from slimgate.core.reference.served_path import Call, Trace, open_baseline
+from slimgate.core.reference.served_path import FileCall, Trace, open_baseline
 from slimgate.core.serving.graphs import MAIN
 from slimgate.core.serving.requests import Request
 from slimgate.core.structure.adapter import leaves
@@ -17,7 +17,7 @@ from slimgate.core.structure.adapter import leaves
 _SAMPLES = 3
 
 
-class OwnModule(Comparison):
+class ModuleCheck(LibraryCheck):
     """Its requests are tensors, and its outputs are its answers."""
 
     # A module may sort or select inside, and a tie there changes one sample's outputs entirely.
@@ -32,7 +32,7 @@ class OwnModule(Comparison):
         session, traces = open_baseline(self.teacher)[MAIN], {}
         for name, arrays in self.requests(split):
             outputs = session.run(None, arrays)
-            traces[name] = Trace(arrays, [Call(arrays, outputs)], answer={})
+            traces[name] = Trace(arrays, [FileCall(arrays, outputs)], answer={})
         return traces
 
     def load_library(self) -> str:

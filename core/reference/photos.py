@@ -20,7 +20,7 @@ from slimgate.core.data.photo_rules import PhotoRules
 from slimgate.core.models.libraries import hugging_face, processors, smp, ultralytics_checkpoints
 from slimgate.core.models.weights import load_weights
 from slimgate.core.reference import transformers_models
-from slimgate.core.reference.comparison import Comparison, Subject
+from slimgate.core.reference.comparison import LibraryCheck, Subject
 from slimgate.core.reference.differences import Difference, compare_outputs, compare_pixels
 from slimgate.core.reference.images import photo_requests
 from slimgate.core.reference.served_path import Trace
@@ -36,7 +36,7 @@ _EQUAL_PIXELS = 0.995
 _Library = Callable[[Image.Image, torch.Tensor], Any]
 
 
-class Photos(Comparison):
+class PhotoCheck(LibraryCheck):
     """The pixels are compared first. Then the library's model takes slimgate's, whose rounding it would amplify."""
 
     fewest_differences = 2  # A tie among the candidates may change one photo's objects entirely.

@@ -11,11 +11,11 @@ from slimgate.core.data.batch import IDS
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.recordings import read_recording_file
 from slimgate.core.models.libraries import hugging_face
-from slimgate.core.reference.comparison import Comparison, by_size
+from slimgate.core.reference.comparison import LibraryCheck, by_size
 from slimgate.core.reference.differences import Difference, compare_answers, compare_outputs, compare_tokens
 from slimgate.core.reference.served_path import Trace
 from slimgate.core.reference.texts import characters
-from slimgate.core.reference.transformers_models import folder_with, load_model, load_tokenizer
+from slimgate.core.reference.transformers_models import folder_with, load_model, reference_tokenizer
 from slimgate.core.serving import audio
 from slimgate.core.serving.requests import Request
 from slimgate.core.tasks.text_to_text import changed_settings
@@ -24,7 +24,7 @@ _RECORDINGS = 2
 _LONGEST_FILE = 2**21  # This counts bytes. A longer recording would take minutes, and show no more.
 
 
-class _Generating(Comparison):
+class _SequenceCheck(LibraryCheck):
     # Where two tokens or two beams tie, rounding decides, and one text may rightly differ.
     fewest_differences = 2
 
@@ -45,7 +45,7 @@ class _Generating(Comparison):
         compare_outputs(first.outputs[0], logits.numpy(), self.subject.tolerance)
 
 
-class Rewritings(_Generating):
+class TextToTextCheck(_SequenceCheck):
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
         for sample in by_size([x for x in split.samples if x.texts[0].strip()], characters):
             yield sample.name, {"text": sample.texts[0]}
@@ -53,7 +53,7 @@ class Rewritings(_Generating):
     def load_library(self) -> str:
         self._prefix = self.teacher.spec.portable_preprocessing()["prefix"]
         self._load_model(changed_settings(self.source, self._prefix))
-        self._tokenizer = load_tokenizer(self.source)
+        self._tokenizer = reference_tokenizer(self.source)
         return "transformers' generate"
 
     def compare(self, trace: Trace) -> None:
@@ -67,7 +67,7 @@ class Rewritings(_Generating):
         )
 
 
-class Transcriptions(_Generating):
+class SpeechCheck(_SequenceCheck):
     """The library has no decoder of files of its own, so it gets the samples that slimgate's has read."""
 
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
@@ -81,7 +81,7 @@ class Transcriptions(_Generating):
         self._load_model(dict(self.source.origin.generation))
         folder: Path = folder_with(self.source, "preprocessor_config.json", "processor_config.json")
         self._extractor = hugging_face.library().AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
-        self._tokenizer = load_tokenizer(self.source)
+        self._tokenizer = reference_tokenizer(self.source)
         return "transformers' generate" if self._rules["generation"] else "transformers' model and processor"
 
     def compare(self, trace: Trace) -> None:

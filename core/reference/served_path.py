@@ -20,7 +20,7 @@ from slimgate.core.serving.served import Answer, Arrays, Served
 
 
 @dataclass(frozen=True)
-class Call:
+class FileCall:
     """One run of the file, without a language model's cache."""
 
     inputs: Arrays
@@ -32,12 +32,12 @@ class Trace:
     """All that became of one request."""
 
     request: Request
-    calls: list[Call]
+    calls: list[FileCall]
     answer: Answer
 
 
 class _RecordingSession:
-    def __init__(self, session: Any, calls: list[Call]) -> None:
+    def __init__(self, session: Any, calls: list[FileCall]) -> None:
         self._session, self.calls = session, calls
 
     def __getattr__(self, name: str) -> Any:
@@ -47,7 +47,7 @@ class _RecordingSession:
         outputs = self._session.run(names, inputs)
         named_outputs = zip(self._session.get_outputs(), outputs, strict=True)
         self.calls.append(
-            Call(
+            FileCall(
                 {name: array for name, array in inputs.items() if not name.startswith(PAST)},
                 # A search writes into the logits.
                 [array.copy() for output, array in named_outputs if not output.name.startswith(PRESENT)],
@@ -79,7 +79,7 @@ def as_served(bundle: Bundle, graphs: Graphs) -> Served:
 
 def serve(teacher: Bundle, requests: dict[str, Request], runtime: str = "onnxruntime") -> dict[str, Trace]:
     """Answers each request alone. One that a server would refuse, such as an empty text, has no trace."""
-    calls: list[Call] = []
+    calls: list[FileCall] = []
     sessions = open_baseline(teacher, runtime)
     served = as_served(teacher, {name: _RecordingSession(session, calls) for name, session in sessions.items()})
     traces = {}

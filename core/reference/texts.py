@@ -14,14 +14,14 @@ from slimgate.core.data.dataset import Sample, Split
 from slimgate.core.models.libraries import hugging_face, lora
 from slimgate.core.models.source import TeacherSource
 from slimgate.core.reference import heads
-from slimgate.core.reference.comparison import Comparison, by_size
+from slimgate.core.reference.comparison import LibraryCheck, by_size
 from slimgate.core.reference.differences import compare_outputs, compare_tokens, compare_values, compare_vectors
-from slimgate.core.reference.served_path import Call, Trace
+from slimgate.core.reference.served_path import FileCall, Trace
 from slimgate.core.reference.transformers_models import (
     compare_encodings,
     load_model,
-    load_tokenizer,
     longest_input,
+    reference_tokenizer,
     watching,
 )
 from slimgate.core.serving.requests import Request
@@ -33,7 +33,7 @@ def characters(sample: Sample) -> int:
     return sum(map(len, sample.texts))
 
 
-class LabelledTexts(Comparison):
+class TextLabelCheck(LibraryCheck):
     """Classes, several labels, or numbers."""
 
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
@@ -41,7 +41,7 @@ class LabelledTexts(Comparison):
             yield sample.name, dict(zip(("text", "text_pair"), sample.texts, strict=False))
 
     def load_library(self) -> str:
-        self._model, tokenizer = load_model(self.subject), load_tokenizer(self.source)
+        self._model, tokenizer = load_model(self.subject), reference_tokenizer(self.source)
         heads.fit_transformers_heads(self.subject, self._model)
         self._cut = {"truncation": True, "max_length": longest_input(self.source, tokenizer, self._model)}
         self._pipeline = hugging_face.library().pipeline(
@@ -59,7 +59,7 @@ class LabelledTexts(Comparison):
         heads.compare_scores(self.subject, trace.answer, scores, allowed)
 
 
-class RerankedPassages(Comparison):
+class RerankingCheck(LibraryCheck):
     """The served score is the logit. A sigmoid after it, which some models have by default, changes no order."""
 
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
@@ -90,7 +90,7 @@ class RerankedPassages(Comparison):
         compare_values(trace.answer["score"], float(score), allowed, "the score")
 
 
-class EmbeddedTexts(Comparison):
+class TextEmbeddingCheck(LibraryCheck):
     """Compares embeddings with no role, and in each role that may have a prompt."""
 
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
@@ -106,7 +106,7 @@ class EmbeddedTexts(Comparison):
     def load_library(self) -> str:
         self._is_tower = hugging_face.tower_task(self.source.architecture.name) is not None
         if self._is_tower:
-            self._model, self._tokenizer = load_model(self.subject), load_tokenizer(self.source)
+            self._model, self._tokenizer = load_model(self.subject), reference_tokenizer(self.source)
             return "transformers' tokenizer and model"
         with needs_extra("transformers"):
             from sentence_transformers import SentenceTransformer
@@ -129,7 +129,7 @@ class EmbeddedTexts(Comparison):
         compare_vectors(call.outputs[0], vector, self.subject.tolerance, "outputs")
         compare_vectors(np.array(trace.answer["embedding"]), vector, self.subject.tolerance, "answers")
 
-    def _ask_encoder(self, trace: Trace, call: Call) -> np.ndarray:
+    def _ask_encoder(self, trace: Trace, call: FileCall) -> np.ndarray:
         encoder: Any = self._encoder
         role = trace.request.get("role")
         if role == "query":
@@ -148,7 +148,7 @@ class EmbeddedTexts(Comparison):
         compare_tokens(self._with_prompt(call), calls[0].inputs[IDS].numpy())
         return vector
 
-    def _with_prompt(self, call: Call) -> np.ndarray:
+    def _with_prompt(self, call: FileCall) -> np.ndarray:
         """The file puts the prompt's tokens in by itself. The model that it was exported from shows the result."""
         if PROMPT not in call.inputs:
             return call.inputs[IDS]
@@ -156,7 +156,7 @@ class EmbeddedTexts(Comparison):
             self.teacher.model(**{name: torch.tensor(array) for name, array in call.inputs.items()})
         return calls[0].inputs[IDS][calls[0].inputs[MASK].bool()].numpy()
 
-    def _ask_tower(self, trace: Trace, call: Call) -> np.ndarray:
+    def _ask_tower(self, trace: Trace, call: FileCall) -> np.ndarray:
         # SigLIP was trained on texts that are padded to the full length, and its users must pad them so.
         padding = "max_length" if self.source.architecture.name == "siglip_text_model" else False
         longest = longest_input(self.source, self._tokenizer, self._model)

@@ -60,7 +60,7 @@ def folder_with(source: TeacherSource, *names: str) -> Path:
     return Path(str(source.weights)).parent
 
 
-def load_tokenizer(source: TeacherSource) -> Any:
+def reference_tokenizer(source: TeacherSource) -> Any:
     library, folder = hugging_face.library(), folder_with(source, "tokenizer_config.json")
     # SigLIP's own tokenizer needs sentencepiece, and its repositories hold the same one as tokenizer.json.
     is_siglip = source.architecture.name == "siglip_text_model"

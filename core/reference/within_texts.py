@@ -8,15 +8,15 @@ import numpy as np
 from slimgate.core.data.dataset import Split
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.reference import heads
-from slimgate.core.reference.comparison import Comparison, Subject, by_size
+from slimgate.core.reference.comparison import LibraryCheck, Subject, by_size
 from slimgate.core.reference.differences import compare_answers, compare_outputs, compare_values
 from slimgate.core.reference.served_path import Trace
 from slimgate.core.reference.texts import characters
 from slimgate.core.reference.transformers_models import (
     compare_encodings,
     load_model,
-    load_tokenizer,
     longest_input,
+    reference_tokenizer,
     watching,
 )
 from slimgate.core.serving.requests import Request
@@ -36,13 +36,13 @@ def _window_length(subject: Subject, tokenizer: Any, model: Any) -> int:
     return min(longest_input(subject.source, tokenizer, model), most)
 
 
-class TaggedWords(Comparison):
+class TaggingCheck(LibraryCheck):
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
         for sample in by_size(split.samples, characters):
             yield sample.name, {"words": list(sample.texts[:_MOST_WORDS])}
 
     def load_library(self) -> str:
-        self._model, tokenizer = load_model(self.subject), load_tokenizer(self.source)
+        self._model, tokenizer = load_model(self.subject), reference_tokenizer(self.source)
         heads.fit_transformers_heads(self.subject, self._model)
         tokenizer.model_max_length = _window_length(self.subject, tokenizer, self._model)
         tokenizer.truncation_side = "right"
@@ -74,7 +74,7 @@ class TaggedWords(Comparison):
                 compare_answers(tag, labels[row.argmax()], f"the tag of word {word + 1}")
 
 
-class Questions(Comparison):
+class AnsweringCheck(LibraryCheck):
     """transformers has no pipeline for this task, so its tokenizer and its model are called as its manual shows."""
 
     def requests(self, split: Split) -> Iterator[tuple[str, Request]]:
@@ -83,7 +83,7 @@ class Questions(Comparison):
             yield sample.name, {"question": question.strip(), "context": context[:_MOST_CHARACTERS]}
 
     def load_library(self) -> str:
-        self._model, self._tokenizer = load_model(self.subject), load_tokenizer(self.source)
+        self._model, self._tokenizer = load_model(self.subject), reference_tokenizer(self.source)
         self._tokenizer.truncation_side = "right"
         return "transformers' tokenizer and model"
 

@@ -29,6 +29,10 @@ class Grid:
             by_block if by_block.shape[1] == 1 else by_block.repeat_interleave(self.block, 1)[:, : self.codes.shape[1]]
         )
 
+    def by_input(self, by_block: torch.Tensor) -> torch.Tensor:
+        """Gives each weight its block's value, as (input, output), so that a channel's lie together in memory."""
+        return self.widened(by_block).expand_as(self.codes).T.float().contiguous()
+
     def weight(self) -> torch.Tensor:
         weight = (self.codes.float() - self.widened(self.zeros)) * self.widened(self.steps)
         return weight if self.smoothing is None else weight / self.smoothing
@@ -51,6 +55,11 @@ class Format:
     @property
     def codes(self) -> tuple[int, int]:
         return (128 - self.row_levels, 128 + self.row_levels) if self.row_levels else (0, 2**self.bits - 1)
+
+    def level_bounds(self, zeros: torch.Tensor, kept: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The lowest and the highest level of each weight. One that is not `kept` is held at zero."""
+        lowest, highest = self.codes
+        return (lowest - zeros) * kept, (highest - zeros) * kept
 
     def snap(self, in_steps: torch.Tensor) -> torch.Tensor:
         """Rounds to the nearest level, whatever the range. The given tensor is used up."""

@@ -16,7 +16,7 @@ from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.grids import Grid
 from slimgate.core.runtimes.scopes import scope_of, scopes
 from slimgate.core.runtimes.tuning import Tuning
-from slimgate.core.runtimes.writer import FLOAT, INT32, MICROSOFT, Writer
+from slimgate.core.runtimes.writer import FLOAT, INT32, MICROSOFT, GraphWriter
 
 _IN_INT8 = 4  # MatMulNBits' level of accuracy at which a CPU multiplies in whole numbers.
 
@@ -25,7 +25,10 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
     """`grids` are by module. Modules that share one store it once."""
     assert exported.onnx is not None
     graph, modules = (model := ir.load(exported.onnx.path)).graph, scopes(exported, grids)
-    packer, left = Packer(Writer("packed_"), by_token, Tuning.of(exported.onnx).operators == "standard"), set(grids)
+    packer, left = (
+        Packer(GraphWriter("packed_"), by_token, Tuning.of(exported.onnx).operators == "standard"),
+        set(grids),
+    )
     for node in list(graph):
         if node.op_type in ("MatMul", "Gather") and (name := modules.get(scope_of(node.name))):
             with packer.op.within(name):
@@ -50,7 +53,7 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
 
 
 class Packer:
-    def __init__(self, op: Writer, by_token: bool, standard: bool = False) -> None:
+    def __init__(self, op: GraphWriter, by_token: bool, standard: bool = False) -> None:
         self.op, self._by_token, self._standard = op, by_token, standard
         self._owners: dict[int, str] = {}
         self._rounded: dict[Any, tuple[ir.Value, ir.Value]] = {}

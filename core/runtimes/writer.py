@@ -21,7 +21,7 @@ def tensor(name: str, dtype: ir.DataType, shape: list[int | str] | None = None) 
     return ir.Value(name=name, type=ir.TensorType(dtype), shape=None if shape is None else ir.Shape(shape))
 
 
-class Writer:
+class GraphWriter:
     """`op.Add(x, 1.0)` adds a node. Its results have the type of its first input, unless `dtype` says otherwise."""
 
     def __init__(self, mark: str = "") -> None:

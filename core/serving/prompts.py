@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from slimgate.core.serving.texts import Encoder
+from slimgate.core.serving.texts import TextTokenizer
 
 ROLES = ("", "query", "document")  # The file inserts the prompts of these.
 
@@ -20,7 +20,7 @@ class Prompted(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, encoder: Encoder, settings: Mapping[str, Any]) -> None:
+    def __init__(self, encoder: TextTokenizer, settings: Mapping[str, Any]) -> None:
         """`settings` are the architecture's `embedding`."""
         self._encoder, self._settings, self._prompts = encoder, settings, settings["prompts"]
 

@@ -15,7 +15,7 @@ import numpy as np
 from slimgate.core.serving import audio
 from slimgate.core.serving.graphs import MAIN, Decoding, Graphs
 from slimgate.core.serving.search import Constraints, search
-from slimgate.core.serving.texts import Encoder
+from slimgate.core.serving.texts import TextTokenizer
 
 SOURCE, STEPS = "source", "steps"  # The two arrays of a timed request.
 # Some tokenizers take the space before these away.
@@ -44,8 +44,8 @@ class SequenceModel(ABC):
         """`source` holds tokens or samples. With `steps` the decoder takes just so many, and no text is spelled out."""
 
     @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(self._files["tokenizer.json"], self.rules)
+    def encoder(self) -> TextTokenizer:
+        return TextTokenizer(self._files["tokenizer.json"], self.rules)
 
     def settings(self, steps: int | None) -> Mapping[str, Any]:
         lasting = {} if steps is None else {"min_new_tokens": steps, "max_new_tokens": steps}

@@ -11,7 +11,7 @@ import numpy as np
 
 from slimgate.core.serving.graphs import MAIN, Graphs
 from slimgate.core.serving.requests import BadRequest, Request, as_requests
-from slimgate.core.serving.texts import Encoder
+from slimgate.core.serving.texts import TextTokenizer
 
 Arrays = dict[str, np.ndarray]
 Answer = dict[str, Any]
@@ -34,7 +34,7 @@ class Served(ABC):
         self.files = {x: (folder / x).read_bytes().decode() for x in TOKENIZER_FILES if x in self.manifest["files"]}
         self.graphs, self.session, self._batch_size = graphs, graphs[MAIN], batch_size
         if self.files:
-            self.encoder = Encoder(self.files["tokenizer.json"], self.rules)
+            self.encoder = TextTokenizer(self.files["tokenizer.json"], self.rules)
 
     def predict(self, data: Any, shared: Request | None = None) -> list[Answer]:
         """One answer for each sample. `shared` has fields for those that lack them.

@@ -16,55 +16,55 @@ class BuiltIn(NamedTuple):
 BUILT_IN = {
     "image-classification": BuiltIn(
         plugin="image_classification:ImageClassification",
-        reference="images:Images",
+        reference="images:ImageCheck",
         served="whole_samples:image_classes",
     ),
     "text-classification": BuiltIn(
         plugin="text_classification:TextClassification",
-        reference="texts:LabelledTexts",
+        reference="texts:TextLabelCheck",
         served="whole_samples:text_classes",
     ),
     "text-generation": BuiltIn(
-        plugin="text_generation:TextGeneration", reference="generation:Continuations", served="generation:Generator"
+        plugin="text_generation:TextGeneration", reference="generation:GenerationCheck", served="generation:Generator"
     ),
     "text-embedding": BuiltIn(
-        plugin="text_embedding:TextEmbedding", reference="texts:EmbeddedTexts", served="whole_samples:text_vectors"
+        plugin="text_embedding:TextEmbedding", reference="texts:TextEmbeddingCheck", served="whole_samples:text_vectors"
     ),
     "reranking": BuiltIn(
-        plugin="reranking:Reranking", reference="texts:RerankedPassages", served="whole_samples:passage_scores"
+        plugin="reranking:Reranking", reference="texts:RerankingCheck", served="whole_samples:passage_scores"
     ),
     "token-classification": BuiltIn(
-        plugin="tagging:Tagging", reference="within_texts:TaggedWords", served="within_texts:Tagger"
+        plugin="tagging:Tagging", reference="within_texts:TaggingCheck", served="within_texts:Tagger"
     ),
     "question-answering": BuiltIn(
-        plugin="answering:Answering", reference="within_texts:Questions", served="within_texts:Answerer"
+        plugin="answering:Answering", reference="within_texts:AnsweringCheck", served="within_texts:Answerer"
     ),
     "text-multi-label": BuiltIn(
-        plugin="multi_label:TextMultiLabel", reference="texts:LabelledTexts", served="whole_samples:text_labels"
+        plugin="multi_label:TextMultiLabel", reference="texts:TextLabelCheck", served="whole_samples:text_labels"
     ),
     "image-multi-label": BuiltIn(
-        plugin="multi_label:ImageMultiLabel", reference="images:Images", served="whole_samples:image_labels"
+        plugin="multi_label:ImageMultiLabel", reference="images:ImageCheck", served="whole_samples:image_labels"
     ),
     "text-regression": BuiltIn(
-        plugin="regression:TextRegression", reference="texts:LabelledTexts", served="whole_samples:text_numbers"
+        plugin="regression:TextRegression", reference="texts:TextLabelCheck", served="whole_samples:text_numbers"
     ),
     "image-regression": BuiltIn(
-        plugin="regression:ImageRegression", reference="images:Images", served="whole_samples:image_numbers"
+        plugin="regression:ImageRegression", reference="images:ImageCheck", served="whole_samples:image_numbers"
     ),
     "image-embedding": BuiltIn(
-        plugin="image_embedding:ImageEmbedding", reference="images:Images", served="whole_samples:image_vectors"
+        plugin="image_embedding:ImageEmbedding", reference="images:ImageCheck", served="whole_samples:image_vectors"
     ),
     "object-detection": BuiltIn(
-        plugin="detection:ObjectDetection", reference="photos:Photos", served="photos:Detector"
+        plugin="detection:ObjectDetection", reference="photos:PhotoCheck", served="photos:Detector"
     ),
     "semantic-segmentation": BuiltIn(
-        plugin="segmentation:SemanticSegmentation", reference="photos:Photos", served="photos:Segmenter"
+        plugin="segmentation:SemanticSegmentation", reference="photos:PhotoCheck", served="photos:Segmenter"
     ),
     "speech-recognition": BuiltIn(
-        plugin="speech:SpeechRecognition", reference="sequences:Transcriptions", served="sequences:Transcriber"
+        plugin="speech:SpeechRecognition", reference="sequences:SpeechCheck", served="sequences:Transcriber"
     ),
     "text-to-text": BuiltIn(
-        plugin="text_to_text:TextToText", reference="sequences:Rewritings", served="sequences:Rewriter"
+        plugin="text_to_text:TextToText", reference="sequences:TextToTextCheck", served="sequences:Rewriter"
     ),
-    "module": BuiltIn(plugin="any_module:AnyModule", reference="modules:OwnModule", served=None),
+    "module": BuiltIn(plugin="any_module:AnyModule", reference="modules:ModuleCheck", served=None),
 }

@@ -11,7 +11,7 @@ MOST_CHARACTERS = 100  # A token may have so many on average.
 _SPARE_TOKENS = 8
 
 
-class Encoder:
+class TextTokenizer:
     def __init__(self, definition: str, rules: Mapping[str, Any]) -> None:
         """Takes the content of tokenizer.json, and the manifest's preprocessing."""
         self._definition, self._rules = definition, rules

@@ -16,7 +16,7 @@ class Window(NamedTuple):
     detail: np.ndarray  # Each token has the word that it answers for, or its characters in the context. Or NOWHERE.
 
 
-class Span(NamedTuple):
+class AnswerSpan(NamedTuple):
     """The best answer of a window."""
 
     score: float
@@ -76,11 +76,11 @@ def _arrays(encoded: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.array(encoded.ids, np.int32), np.array(encoded.type_ids, np.int8)
 
 
-def best_span(starts: np.ndarray, ends: np.ndarray, offsets: np.ndarray) -> Span:
+def best_span(starts: np.ndarray, ends: np.ndarray, offsets: np.ndarray) -> AnswerSpan:
     inside, abstaining = np.flatnonzero(offsets[:, 0] != NOWHERE), float(starts[0] + ends[0])
     if not len(inside):
-        return Span(-np.inf, 0, 0, abstaining)
+        return AnswerSpan(-np.inf, 0, 0, abstaining)
     lengths = inside[None] - inside[:, None]
     scores = np.where((lengths >= 0) & (lengths < _LONGEST_ANSWER), starts[inside, None] + ends[inside], -np.inf)
     first, last = inside[list(np.unravel_index(scores.argmax(), scores.shape))]
-    return Span(float(scores.max()), int(offsets[first, 0]), int(offsets[last, 1]), abstaining)
+    return AnswerSpan(float(scores.max()), int(offsets[first, 0]), int(offsets[last, 1]), abstaining)

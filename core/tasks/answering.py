@@ -21,7 +21,7 @@ from slimgate.core.data.windows import OverlapReader, Question
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
-from slimgate.core.serving.windows import Span, best_span, cut_context
+from slimgate.core.serving.windows import AnswerSpan, best_span, cut_context
 from slimgate.core.tasks.choice import Choice
 from slimgate.core.tasks.measured import Measure, Measured
 from slimgate.core.tasks.text import TEXT_KEYS, Encoder, TrainedOnTexts, as_encoder
@@ -88,7 +88,7 @@ class Answering(Measured, Choice, TrainedOnTexts):
     def direction(self, predictions: torch.Tensor, temperature: float, generator: torch.Generator) -> torch.Tensor:
         return super().direction(_halves(predictions), temperature, generator).reshape(predictions.shape)
 
-    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> list[Span]:
+    def keep(self, predictions: torch.Tensor, teacher: torch.Tensor, truth: list[Entry]) -> list[AnswerSpan]:
         pairs = predictions.unflatten(1, (2, -1)).numpy()
         return [best_span(starts, ends, entry.detail) for (starts, ends), entry in zip(pairs, truth, strict=True)]
 
@@ -107,7 +107,7 @@ class Answering(Measured, Choice, TrainedOnTexts):
     def chance(self, truth: list[Entry]) -> float:
         return 0
 
-    def _answers(self, kept: list[Span], truth: list[Entry]) -> list[str]:
+    def _answers(self, kept: list[AnswerSpan], truth: list[Entry]) -> list[str]:
         """Gives the answers as a server does. On data that has questions with no answer, any model may give none."""
         has_unanswerable = any(entry.sample.truth == (NO_ANSWER,) for entry in truth)
         may_abstain, answers = has_unanswerable or self.spec.architecture.args.get("abstains"), []

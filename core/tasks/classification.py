@@ -19,7 +19,7 @@ from slimgate.core.data.ranked_files import first_table
 from slimgate.core.feeding.feed import Feed
 from slimgate.core.models.architecture import Architecture, renew_head, select_outputs
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.labels import Vocabulary, check_distinct
+from slimgate.core.models.labels import LabelNames, check_distinct
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
@@ -39,7 +39,7 @@ class Classification(Choice):
         """The model with its weights and its own head, and its preprocessing."""
 
     @abstractmethod
-    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary: ...
+    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> LabelNames: ...
 
     def describe_saved(self, listing: Listing, repository: str | Path, config: dict[str, Any]) -> Listing:
         if problem := hugging_face.problem(config):

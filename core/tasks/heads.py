@@ -10,9 +10,10 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.models.architecture import Architecture, renew_head
 from slimgate.core.models.bundle import Bundle, ModelSpec
-from slimgate.core.models.labels import Vocabulary, check_distinct
+from slimgate.core.models.labels import LabelNames, check_distinct
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.source import TeacherSource
+from slimgate.core.tasks.plugin import TeacherOptions
 
 _TRAINING_HINT = "set train_teacher.enabled=true to train the model on these classes"
 
@@ -34,10 +35,11 @@ def own_labels(source: TeacherSource, architecture: Architecture) -> list[str]:
 
 
 def with_head_for(
-    built: tuple[nn.Module, Architecture, Any], source: TeacherSource, classes: list[str], train: bool | str, seed: int
+    built: tuple[nn.Module, Architecture, Any], source: TeacherSource, options: TeacherOptions
 ) -> tuple[Bundle, bool]:
-    """Keeps a head whole if it knows all these classes. Also says whether the model must be trained."""
+    """Keeps a head whole if it knows all the classes of the data. Also says whether the model must be trained."""
     model, architecture, preprocessing = built
+    classes, train = options.classes, options.train
     has_head, names = source.is_trained and not source.headless, tuple(source.origin.labels or ())
     names_own_head = has_head and len(names) in architecture.heads.values()
     # The recipe may name the outputs of a new head, for data that has only their numbers.
@@ -51,7 +53,7 @@ def with_head_for(
         if train is not True:
             check_training_is_meant(source, classes, matched, len(labels), train)
         log.info("The model does not know these %d classes, so it gets a new head.", len(classes))
-        architecture, labels = renewed(model, architecture, len(classes), seed), classes
+        architecture, labels = renewed(model, architecture, len(classes), options.seed), classes
     else:
         check_distinct(matched)
     spec = ModelSpec(architecture=architecture, preprocessing=preprocessing, labels=labels)
@@ -69,8 +71,8 @@ def output_of(labels: tuple[str, ...], name: str) -> int | None:
     return _vocabulary(labels).match([name]).get(name)
 
 
-def _vocabulary(labels: tuple[str, ...]) -> Vocabulary:
-    return Vocabulary([[label] for label in labels]).with_numbers()
+def _vocabulary(labels: tuple[str, ...]) -> LabelNames:
+    return LabelNames([[label] for label in labels]).with_numbers()
 
 
 def check_training_is_meant(

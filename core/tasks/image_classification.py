@@ -14,7 +14,7 @@ from slimgate.core.data.batch import Reader
 from slimgate.core.data.dataset import Split
 from slimgate.core.data.digits import DIGITS, list_digits
 from slimgate.core.data.images import ImageReader
-from slimgate.core.models.labels import Vocabulary
+from slimgate.core.models.labels import LabelNames
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.tasks.classification import Classification
@@ -34,11 +34,11 @@ class ImageClassification(OnImages, Classification):
         listing = with_processor(super().describe_saved(listing, repository, config), repository)
         return replace(listing, labels=None if _is_imagenet(listing.labels or []) else listing.labels)
 
-    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary:
+    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> LabelNames:
         if labels is None and trained and (subset := infer_imagenet_subset({"num_classes": outputs})):
             info = ImageNetInfo(subset)
-            return Vocabulary([[x, *info.label_name_to_description(x).split(", ")] for x in info.label_names()])
-        return Vocabulary.of(labels, outputs)
+            return LabelNames([[x, *info.label_name_to_description(x).split(", ")] for x in info.label_names()])
+        return LabelNames.of(labels, outputs)
 
     def class_title(self, label: str) -> str:
         return _wordnet_names().get(label, label)

@@ -38,9 +38,7 @@ class _MultiLabel(Measured):
         return data.train.has_truth
 
     def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
-        return with_head_for(
-            self.build(source, options.size, options.seed), source, options.classes, options.train, options.seed
-        )
+        return with_head_for(self.build(source, options.size, options.seed), source, options)
 
     def divergence(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         """The sum of the labels' KLs."""

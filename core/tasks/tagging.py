@@ -51,9 +51,7 @@ class Tagging(Measured, Choice, OnTexts):
         return data.train.has_truth
 
     def load_teacher(self, source: TeacherSource, options: TeacherOptions) -> tuple[Bundle, bool]:
-        teacher, untaught = with_head_for(
-            self.build(source, options.size, options.seed), source, options.classes, options.train, options.seed
-        )
+        teacher, untaught = with_head_for(self.build(source, options.size, options.seed), source, options)
         if all(map(str.isdecimal, teacher.spec.labels)):
             log.warning("The tags are only numbers, so no entities are scored. List their names in model.labels.")
         return teacher, untaught

@@ -14,7 +14,7 @@ from slimgate.core.data.dataset import Split
 from slimgate.core.data.ranked_files import first_table, has_classes, has_fractions
 from slimgate.core.data.tokens import TextReader
 from slimgate.core.data.value_columns import Numbers
-from slimgate.core.models.labels import Vocabulary
+from slimgate.core.models.labels import LabelNames
 from slimgate.core.models.libraries import hugging_face
 from slimgate.core.models.libraries.hub import Listing
 from slimgate.core.models.libraries.sentence_transformers import is_embedder
@@ -54,8 +54,8 @@ class TextClassification(OnTexts, Classification):
         scored = find_columns(names, [config.label_column] if config.label_column else Numbers.scores)
         return "text-regression" if scored and has_fractions(table, scored[0]) else None
 
-    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> Vocabulary:
-        return Vocabulary.of(labels, outputs).with_numbers()
+    def vocabulary(self, labels: list[str] | None, outputs: int, trained: bool) -> LabelNames:
+        return LabelNames.of(labels, outputs).with_numbers()
 
     def reader(self, split: Split, spec: Any, device: torch.device, augment: Augmentation, reread: bool) -> Reader:
         return TextReader(split, spec.labels, device, spec.preprocessing)

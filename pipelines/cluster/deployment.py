@@ -38,7 +38,7 @@ class Toleration(Section):
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
 
 
-class Size(Section):
+class PodSize(Section):
     cpu: PositiveFloat = 3
     memory: Bytes = "12Gi"
     shared_memory: Bytes = "2Gi"
@@ -53,15 +53,15 @@ class LightPool(Pool):
     cpu: PositiveFloat = 1
     memory: Bytes = "8Gi"
 
-    def size(self, ranks: int) -> Size:
-        return Size(cpu=self.cpu, memory=self.memory)
+    def size(self, ranks: int) -> PodSize:
+        return PodSize(cpu=self.cpu, memory=self.memory)
 
 
-class WorkPool(Size, Pool):
+class WorkPool(PodSize, Pool):
     """An amount of its own, if the profile gives it, is that of the whole pod however many ranks that has."""
 
     gpu: str | None = None
-    per_rank: Size = Size()
+    per_rank: PodSize = PodSize()
 
     @model_validator(mode="after")
     def _an_amount_is_given_once(self) -> Self:
@@ -69,11 +69,11 @@ class WorkPool(Size, Pool):
             raise ValueError(f"give {twice[0]} for the whole pod, or per_rank.{twice[0]}, but not both")
         return self
 
-    def size(self, ranks: int) -> Size:
+    def size(self, ranks: int) -> PodSize:
         each = self.per_rank
         grown = {key: _times(getattr(each, key), ranks) for key in ("memory", "shared_memory")}
-        given = self.model_dump(include=self.model_fields_set & Size.model_fields.keys())
-        return Size.model_validate(grown | {"cpu": each.cpu * ranks} | given)
+        given = self.model_dump(include=self.model_fields_set & PodSize.model_fields.keys())
+        return PodSize.model_validate(grown | {"cpu": each.cpu * ranks} | given)
 
 
 def _times(amount: str, factor: int) -> str:

@@ -29,7 +29,7 @@ _SERVER = "mlflow.pyfunc.scoring_server"
 _TIMEOUT, _USUAL_SECONDS, _PATIENT_SECONDS = "MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", "60", "3600"
 
 
-class Version:
+class PyfuncModel:
     def __init__(self, path: str) -> None:
         folder = Path(path).parent
         described = Model.load(folder)
@@ -83,14 +83,14 @@ def _as_bad_request() -> Iterator[None]:
         raise MlflowException.invalid_parameter_value(str(error)) from error
 
 
-def _load_pyfunc(path: str) -> Version:
+def _load_pyfunc(path: str) -> PyfuncModel:
     _let_raw_requests_pass()
     if server := sys.modules.get(_SERVER):
         _let_raw_bodies_pass(server)
         # MLflow's server sets this itself, and reads it after loading. A long generation takes more than a minute.
         if os.environ.get(_TIMEOUT) == _USUAL_SECONDS:
             os.environ[_TIMEOUT] = _PATIENT_SECONDS
-    return Version(path)
+    return PyfuncModel(path)
 
 
 def _let_raw_bodies_pass(server: Any) -> None:

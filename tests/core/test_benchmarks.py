@@ -41,8 +41,9 @@ def test_the_summary_of_load_is_renewed_below_its_prose():
     for excesses in (["+9.0%"], ["-7.0%", "", "+1.5%"]):
         results.record("load", ((results.LOAD, {"over idle": excess}) for excess in excesses))
     text = page.PAGE.read_text(encoding="utf-8")
-    assert "2 of 3 verdicts were given, and 1 withheld. The largest excess over the idle figure is +1.5%." in text
-    assert "1 of 1 verdicts" not in text
+    assert "2 of 3 timings ended, and the others found the machine too busy. The largest excess" in text
+    assert "over the idle figure is +1.5%." in text
+    assert "1 of 1 timings" not in text
     assert "It needs root" in text
 
 

@@ -37,6 +37,7 @@ from tests.chat_models import (
     save_chat_model,
     sentencepiece_tokenizer,
 )
+from tests.simulated import simulate_timer
 from tests.support import make_feed
 from tests.texts import text_teacher, write_prose
 
@@ -175,8 +176,7 @@ def test_a_run_prunes_rounds_and_ships_the_file_that_stock_llama_cpp_chats_with(
     def blocks_size(path):
         return sum(x.n_bytes for x in gguf.GGUFReader(path).tensors if x.name.startswith("blk")) / 1e5
 
-    for module in ("precision.survey", "measure.latency_profile", "measure.benchmark"):
-        monkeypatch.setattr(f"slimgate.core.{module}.time_against", by_bytes)
+    simulate_timer(monkeypatch.setattr, by_bytes)
     save_chat_model(tmp_path / "model", "qwen3")
     settings = {"workload.runtime": RUNTIME, "workload.phase": "decode", "workload.sequence_length": LENGTH}
     settings |= {"search.steps": 2, "finetune.steps": 2, "profile.plans": 4, "effort": 0.1}

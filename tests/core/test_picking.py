@@ -12,6 +12,7 @@ from slimgate.core.reports.pick import Decision, Pick
 from slimgate.core.reports.report_page import render_report
 from slimgate.core.run.stages import kd_finetune
 from tests.own_modules import fit, rows, table
+from tests.simulated import simulate_timer
 from tests.support import profile_by_macs, replace_stage, same_weights
 from tests.tasks import GATED
 
@@ -28,8 +29,7 @@ def int8_gain(monkeypatch):
         ms /= gain[0] if candidate.precision == "int8" else 1
         return Comparison(np.ones((1, 3)), np.full((1, 3), ms / teacher_ms))
 
-    for module in ("measure.latency_profile", "measure.benchmark", "precision.survey"):
-        monkeypatch.setattr(f"slimgate.core.{module}.time_against", time_against)
+    simulate_timer(monkeypatch.setattr, time_against)
     monkeypatch.setattr("slimgate.core.precision.survey.rank_sensitivity", lambda *_: [])
     return gain
 

@@ -174,8 +174,8 @@ def test_a_student_is_planned_searched_cut_refitted_and_distilled(subject, form,
     (teacher, data), target, kinds = subject, Target(speedup=1.2), FormConfig(kinds=[] if form == "widths" else [form])
     profile = profile_by_macs(teacher, Workload(), PrecisionPlan(name="fp32"), None, PRUNING)
     # The trials are all made and judged, but the one with the form that is to be tested wins.
-    judged = planner.Trial.damage.func
-    monkeypatch.setattr(planner.Trial, "damage", property(lambda x: 1 + judged(x) + 1e6 * (not x.cut.spec.form)))
+    judged = planner.FormTrial.damage.func
+    monkeypatch.setattr(planner.FormTrial, "damage", property(lambda x: 1 + judged(x) + 1e6 * (not x.cut.spec.form)))
     gated = cut_stages.build_gated_student(
         teacher, data, profile, target, ImportanceConfig(samples=16), kinds, UNTIMED, REFIT
     )

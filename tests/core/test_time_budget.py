@@ -17,6 +17,7 @@ from slimgate.core.run import time_budget
 from slimgate.core.run.time_budget import Speed, plan_effort
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.training.distill import Distillation, finetune
+from tests.simulated import simulate_timer
 from tests.support import ARCHITECTURES, BRIEF, make_data, make_limits
 
 FP32 = PrecisionPlan(name="fp32")
@@ -151,8 +152,7 @@ def test_a_budget_with_no_room_for_a_search_ships_a_shortcut(target, kinds, is_s
     def time_by_pixels(baseline, candidate, *_, **__):
         return Comparison(np.ones((1, 3)), np.full((1, 3), ((candidate.spec.form.image_size or 32) / 32) ** 2))
 
-    for module in ("measure.latency_profile", "measure.benchmark", "precision.survey"):
-        monkeypatch.setattr(f"slimgate.core.{module}.time_against", time_by_pixels)
+    simulate_timer(monkeypatch.setattr, time_by_pixels)
     monkeypatch.setattr("slimgate.core.run.stages.time", SimpleNamespace(time=lambda: 0.0))
     monkeypatch.setattr(time_budget, "measure_speed", lambda *_: Speed(forward=1, export=1, call=0.02, scoring=1))
     for unaffordable in ("pruning.importance_cache.measure_importance", "training.distill.finetune"):

@@ -7,14 +7,14 @@ from typing import Any
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.data.annotations.boxes import Box, annotated_size
-from slimgate.core.data.annotations.folders import Photos
+from slimgate.core.data.annotations.folders import PhotoFolder
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
 
 _OTHER_KINDS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")  # They come in one download.
 
 
-def read_coco(root: Path, others: list[str], photos: Photos, columns: Columns) -> dict[str, list[Sample]]:
+def read_coco(root: Path, others: list[str], photos: PhotoFolder, columns: Columns) -> dict[str, list[Sample]]:
     """The samples of each file that is in this format."""
     parts = {}
     for name in others:
@@ -37,7 +37,7 @@ def read_coco(root: Path, others: list[str], photos: Photos, columns: Columns) -
     return parts
 
 
-def _samples(root: Path, name: str, content: dict[str, Any], photos: Photos, columns: Columns) -> list[Sample]:
+def _samples(root: Path, name: str, content: dict[str, Any], photos: PhotoFolder, columns: Columns) -> list[Sample]:
     where, labels = str(root / name), {category["id"]: str(category["name"]) for category in content["categories"]}
     # Each file may number its classes anew, and the training split's numbers are the ones that a model has learnt.
     if not columns.classes or "train" in name.lower():

@@ -14,7 +14,7 @@ from slimgate.core.data.split_names import group_by_split, split_of
 _VOC_SPLITS = ("train", "val", "test")
 
 
-class Photos:
+class PhotoFolder:
     """Names are relative to the root."""
 
     def __init__(self, names: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.progress import log
 from slimgate.core.data.annotations.boxes import annotated_size
-from slimgate.core.data.annotations.folders import Photos, by_folder_or_list, find_files
+from slimgate.core.data.annotations.folders import PhotoFolder, by_folder_or_list, find_files
 from slimgate.core.data.column_names import words_of
 from slimgate.core.data.columns import Columns
 from slimgate.core.data.dataset import Sample
@@ -47,7 +47,7 @@ def list_mask_splits(root: Path, columns: Columns) -> list[list[Sample]]:
         _refuse_unread_masks(root, photos)
         return by_folder_or_list(root, [Sample(name, None) for name in photos], others, "Segmentation", columns)
 
-    pairs = _pair(root, Photos(photos), masks)
+    pairs = _pair(root, PhotoFolder(photos), masks)
     if unlisted := sorted(set(photos) - pairs.keys()):
         log.warning("Skipped %d photos that have no mask, such as %s.", len(unlisted), root / unlisted[0])
     with ThreadPoolExecutor(_THREADS) as threads:
@@ -87,7 +87,7 @@ def _refuse_unread_masks(root: Path, photos: list[str]) -> None:
             )
 
 
-def _pair(root: Path, photos: Photos, masks: list[str]) -> dict[str, str]:
+def _pair(root: Path, photos: PhotoFolder, masks: list[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for mask in masks:
         stem = PurePosixPath(mask).stem

@@ -6,7 +6,7 @@ from slimgate.core.base.errors import InputError
 from slimgate.core.base.progress import log
 from slimgate.core.data.annotations.boxes import Box
 from slimgate.core.data.annotations.coco import read_coco
-from slimgate.core.data.annotations.folders import Photos, by_folder_or_list, by_split, find_files
+from slimgate.core.data.annotations.folders import PhotoFolder, by_folder_or_list, by_split, find_files
 from slimgate.core.data.annotations.voc import read_voc
 from slimgate.core.data.annotations.yolo import find_yolo, read_yolo
 from slimgate.core.data.columns import Columns
@@ -22,9 +22,9 @@ def list_object_splits(path: Path, columns: Columns) -> list[list[Sample]]:
         images = [f"../{name}" for name in find_files(root.parent, columns)[0]]
     if described := find_yolo(root, others):
         splits = by_split(root, read_yolo(root, *described, columns), columns)
-    elif parts := read_coco(root, others, Photos(images), columns):
+    elif parts := read_coco(root, others, PhotoFolder(images), columns):
         splits = by_split(root, parts, columns)
-    elif samples := read_voc(root, others, Photos(images)):
+    elif samples := read_voc(root, others, PhotoFolder(images)):
         if unlisted := sorted(set(images) - {sample.name for sample in samples}):
             log.warning("Skipped %d photos that have no XML, such as %s.", len(unlisted), root / unlisted[0])
         splits = by_folder_or_list(root, samples, others, "Main", columns)

@@ -5,13 +5,13 @@ from xml.etree import ElementTree
 
 from slimgate.core.base.errors import InputError
 from slimgate.core.data.annotations.boxes import Box, annotated_size
-from slimgate.core.data.annotations.folders import Photos
+from slimgate.core.data.annotations.folders import PhotoFolder
 from slimgate.core.data.dataset import Sample
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(root: Path, others: list[str], photos: Photos) -> list[Sample]:
+def read_voc(root: Path, others: list[str], photos: PhotoFolder) -> list[Sample]:
     samples = []
     for name in (name for name in others if name.lower().endswith(".xml")):
         try:
@@ -25,7 +25,7 @@ def read_voc(root: Path, others: list[str], photos: Photos) -> list[Sample]:
     return samples
 
 
-def _sample(root: Path, name: str, annotation: ElementTree.Element, photos: Photos) -> Sample:
+def _sample(root: Path, name: str, annotation: ElementTree.Element, photos: PhotoFolder) -> Sample:
     # Files are often renamed in pairs, which leaves the name inside the XML behind.
     where, stem = str(root / name), PurePosixPath(name).stem
     stem = stem if photos.has(stem) else PurePosixPath(annotation.findtext("filename") or stem).stem

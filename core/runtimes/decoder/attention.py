@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from slimgate.core.models.fused_attention import HIDDEN
-from slimgate.core.runtimes.writer import FLOAT, INT32, MICROSOFT, Writer
+from slimgate.core.runtimes.writer import FLOAT, INT32, MICROSOFT, GraphWriter
 
 Pair = tuple[ir.Value, ir.Value]
 # ONNX Runtime picks its CUTLASS kernel by the number of queries, and that kernel then refuses a bias whose rows are not
@@ -28,7 +28,7 @@ class Heads:
 class Tokens:
     """What all layers need to know of a call's tokens. Each part is written once, when it is first read."""
 
-    def __init__(self, op: Writer, ids: ir.Value, mask: ir.Value) -> None:
+    def __init__(self, op: GraphWriter, ids: ir.Value, mask: ir.Value) -> None:
         self._op, self._mask = op, mask
         self.batch, self.new = op.Shape(ids, start=0, end=1), op.Shape(ids, start=1)
         self.total = op.Shape(mask, start=1)
@@ -93,7 +93,9 @@ class Tokens:
         return op.Or(op.Or(op.Equal(self.batch, 1), op.Equal(self.new, 1)), op.Equal(self._cached, 0))
 
 
-def attend(op: Writer, operators: str, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
+def attend(
+    op: GraphWriter, operators: str, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair
+) -> list[Any]:
     """Takes query, key and value as (batch, token, channel), and gives the mixed values and the longer cache."""
     if operators == "fused":
         return _multi_head(op, tokens, heads, projected, past)
@@ -113,12 +115,12 @@ def attend(op: Writer, operators: str, tokens: Tokens, heads: Heads, projected: 
     )
 
 
-def _appended(op: Writer, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
+def _appended(op: GraphWriter, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
     fresh = (op.Transpose(op.Reshape(x, [0, 0, heads.groups, heads.size]), perm=[0, 2, 1, 3]) for x in projected[1:])
     return [op.Concat(old, new, axis=2) for old, new in zip(past, fresh, strict=True)]
 
 
-def _spelled_out(op: Writer, heads: Heads, projected: list[Any], past: Pair, bias: ir.Value) -> list[Any]:
+def _spelled_out(op: GraphWriter, heads: Heads, projected: list[Any], past: Pair, bias: ir.Value) -> list[Any]:
     """Queries broadcast over the keys that they share, so the cache is never repeated."""
     keys, values = _appended(op, heads, projected, past)
     query = op.Reshape(op.Mul(projected[0], heads.scale), [0, 0, heads.groups, heads.shared, heads.size])
@@ -128,7 +130,7 @@ def _spelled_out(op: Writer, heads: Heads, projected: list[Any], past: Pair, bia
     return [op.Reshape(op.Transpose(mixed, perm=[0, 3, 1, 2, 4]), [0, 0, -1]), keys, values]
 
 
-def _multi_head(op: Writer, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
+def _multi_head(op: GraphWriter, tokens: Tokens, heads: Heads, projected: list[Any], past: Pair) -> list[Any]:
     """Writes attention for CUDA, where GroupQueryAttention has no fp32 kernel.
 
     Queries that share a key are laid along the tokens.

@@ -12,7 +12,7 @@ from slimgate.core.data.batch import IDS, MASK
 from slimgate.core.models.onnx_file import IR_VERSION, OPSET
 from slimgate.core.runtimes.decoder.attention import Heads, Tokens, attend
 from slimgate.core.runtimes.decoder.rotary import Rotary
-from slimgate.core.runtimes.writer import FLOAT, INT64, MICROSOFT, Writer, tensor
+from slimgate.core.runtimes.writer import FLOAT, INT64, MICROSOFT, GraphWriter, tensor
 from slimgate.core.serving.graphs import PAST, PRESENT
 from slimgate.core.structure.families.decoders import LIKE_LLAMA
 from slimgate.core.structure.layers import is_language_model
@@ -44,7 +44,7 @@ def write_decoder(model: Any, operators: str) -> ir.Model:
 
 class _Decoder:
     def __init__(self, model: Any, operators: str) -> None:
-        self._op, self._model, self._operators = Writer(), model.model, operators
+        self._op, self._model, self._operators = GraphWriter(), model.model, operators
         self._fuses, self._config = operators in ("fused", "cached"), model.model.config
         self._names = {module: name for name, module in model.named_modules()}
         self._is_gemma = self._config.model_type == "gemma3_text"

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.tuning import Tuning
-from slimgate.core.runtimes.writer import Writer
+from slimgate.core.runtimes.writer import GraphWriter
 
 _SCOPE, _END = "last_position", 2**62
 
@@ -16,7 +16,7 @@ def keep_last_logits(graph: ir.Graph) -> None:
     while head and head.op_type != "MatMul":
         head = next(x.producer() for x in head.inputs if x and x.producer())
     assert head is not None and logits.shape is not None
-    with (op := Writer("last_")).within(_SCOPE):
+    with (op := GraphWriter("last_")).within(_SCOPE):
         head.replace_input_with(0, op.GatherND(head.inputs[0], _last_places(op, graph), batch_dims=1))
     graph.insert_before(head, op.nodes)
     for constant in op.constants.values():
@@ -25,7 +25,7 @@ def keep_last_logits(graph: ir.Graph) -> None:
     logits.shape = ir.Shape([shape[0], 1, shape[2]])
 
 
-def _last_places(op: Writer, graph: ir.Graph) -> ir.Value:
+def _last_places(op: GraphWriter, graph: ir.Graph) -> ir.Value:
     """Among the new tokens, as (batch, 1, 1). onnxruntime-genai pads on the right, so they differ within a batch."""
     ids, mask = graph.inputs[:2]
     new = op.Shape(ids, start=1)

@@ -6,11 +6,11 @@ import onnx_ir as ir
 
 from slimgate.core.models.libraries.hugging_face import library
 from slimgate.core.runtimes.decoder.attention import Tokens
-from slimgate.core.runtimes.writer import FLOAT, MICROSOFT, Writer
+from slimgate.core.runtimes.writer import FLOAT, MICROSOFT, GraphWriter
 
 
 class Rotary:
-    def __init__(self, op: Writer, module: Any, layer_type: str | None, tokens: Tokens, fused: bool) -> None:
+    def __init__(self, op: GraphWriter, module: Any, layer_type: str | None, tokens: Tokens, fused: bool) -> None:
         """Gemma 3 has other frequencies for each type of layer."""
         self._op, self._tokens, self._fused = op, tokens, fused
         prefix = f"{layer_type}_" if layer_type else ""

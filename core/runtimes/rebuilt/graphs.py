@@ -12,7 +12,7 @@ from slimgate.core.models.onnx_file import OnnxFile
 from slimgate.core.runtimes.grids import Format, nearest
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from slimgate.core.runtimes.rebuilt import parts as sizes
-from slimgate.core.runtimes.rebuilt.layers import Layers
+from slimgate.core.runtimes.rebuilt.layers import LayerWriter
 from slimgate.core.runtimes.rebuilt.parts import CoarseHead, Parts, decoder_layers
 from slimgate.core.runtimes.writer import BOOL, FLOAT, INT64, tensor
 from slimgate.core.serving.graphs import CROSS, ENCODER, MAIN, ONE_RANGE, PAST, PRESENT, WHOLE_HEAD
@@ -52,7 +52,7 @@ def _named(value: ir.Value, name: str, shape: list[int | str]) -> ir.Value:
 
 
 def _ctc(model: CtcEncoder, parts: Parts) -> ir.Model:
-    layers, samples = Layers(model, parts), tensor("input_values", FLOAT, [1, "samples"])
+    layers, samples = LayerWriter(model, parts), tensor("input_values", FLOAT, [1, "samples"])
     op, conv = layers.op, model.positions
     x = op.Unsqueeze(samples, [2])
     convolution: Any
@@ -69,14 +69,14 @@ def _ctc(model: CtcEncoder, parts: Parts) -> ir.Model:
     return layers.finished(MAIN, [samples], [_named(logits, "logits", [1, "frames", model.symbols.out_features])])
 
 
-def _embedded(layers: Layers, model: EncoderDecoder, ids: ir.Value) -> ir.Value:
+def _embedded(layers: LayerWriter, model: EncoderDecoder, ids: ir.Value) -> ir.Value:
     rows = layers.rows("embedding", model.embedding.weight, ids)
     return rows if model.embedding_scale == 1 else layers.op.Mul(rows, model.embedding_scale)
 
 
 def _encoder(model: EncoderDecoder, parts: Parts, kept_frames: float) -> ir.Model:
     """It also gives the keys and values of the cross-attentions, which are the same at every step."""
-    layers = Layers(model, parts)
+    layers = LayerWriter(model, parts)
     op, convolutions = layers.op, list[Any](model.convolutions)
     if convolutions:
         bins = convolutions[0].linear.in_features // convolutions[0].size
@@ -108,7 +108,7 @@ class _Decoder:
 
     def __init__(self, model: EncoderDecoder, parts: Parts, encoder_outputs: list[ir.Value], shortlist: int) -> None:
         self._shortlist = shortlist
-        self._model, self._parts, self._layers = model, parts, Layers(model, parts)
+        self._model, self._parts, self._layers = model, parts, LayerWriter(model, parts)
         self._cross = {x.name: ir.Value(name=x.name, type=x.type, shape=x.shape) for x in encoder_outputs}
         attentions = model.decoder.attentions()
         self._crossing = [attention for attention in attentions if attention.is_cross]

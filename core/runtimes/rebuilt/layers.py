@@ -13,7 +13,7 @@ from slimgate.core.runtimes.grids import Grid
 from slimgate.core.runtimes.packed import Packer
 from slimgate.core.runtimes.rebuilt.merging import Frames
 from slimgate.core.runtimes.rebuilt.parts import Parts, Silence, decoder_layers
-from slimgate.core.runtimes.writer import FLOAT, INT64, MICROSOFT, Writer
+from slimgate.core.runtimes.writer import FLOAT, INT64, MICROSOFT, GraphWriter
 from slimgate.core.structure.rebuilt.models import Positions
 from slimgate.core.structure.rebuilt.transformer import Attention, FrameConv, Mlp, Stack
 
@@ -22,9 +22,9 @@ Attend = Callable[[Attention, ir.Value], ir.Value]
 _NO_WEIGHT = 1e-30  # A cluster that lies wholly inside the window gets this weight. Its logarithm is finite.
 
 
-class Layers:
+class LayerWriter:
     def __init__(self, model: nn.Module, parts: Parts) -> None:
-        self.op, self._parts = Writer(), parts
+        self.op, self._parts = GraphWriter(), parts
         self.names = {module: name for name, module in model.named_modules()}
         self._stepwise, self._rounded = decoder_layers(model), dict[ir.Value, Any]()
         self._in_blocks, self._by_token = Packer(self.op, by_token=False), Packer(self.op, by_token=True)

@@ -6,7 +6,7 @@ stands for. A fixed share merges, so a request's time depends only on its length
 
 import onnx_ir as ir
 
-from slimgate.core.runtimes.writer import BOOL, FLOAT, INT64, Writer
+from slimgate.core.runtimes.writer import BOOL, FLOAT, INT64, GraphWriter
 
 _END = 2**62
 
@@ -14,7 +14,7 @@ _END = 2**62
 class Frames:
     """The frames of one source, on their way through an encoder."""
 
-    def __init__(self, op: Writer, first: ir.Value, kept_by_each_merge: float) -> None:
+    def __init__(self, op: GraphWriter, first: ir.Value, kept_by_each_merge: float) -> None:
         self._op, self._merged_share = op, 1 - kept_by_each_merge
         self.first_count = op.Shape(first, start=1, end=2)
         self._sizes: ir.Value | None = None  # How many of the first frames each stands for.
