@@ -136,7 +136,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     parts = [*FAMILIES, *JOBS]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="default: all")
-    parser.add_argument("--minutes", type=float, default=8, help="what does not fit is stopped, and listed as skipped")
+    parser.add_argument("--minutes", type=float, default=20, help="what does not fit is stopped, and listed as skipped")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU with tiny models, and int8 for fp16")
     arguments = parser.parse_args()
     if not (arguments.rehearse or torch.cuda.is_available()):

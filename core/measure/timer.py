@@ -32,6 +32,7 @@ _WARMUP_CALLS = 3
 _PAIRS_PER_SESSION = 30
 # Very fast models get more pairs than were asked for, because one short moment is no fair sample.
 _LEAST_SECONDS_PER_PAIR = 0.004
+_QUICK_PAIR_SECONDS = 0.02
 _RESAMPLES = 1000
 _LENGTHS = 20
 _TOLERANCE, _ROUGH_TOLERANCE = 0.05, 0.15
@@ -138,6 +139,7 @@ class _Session:
         self._by_cpu_time = (workload.device, workload.threads) == ("cpu", 1) and host.has_fine_cpu_clock
         self._off_core = self._in_calls = 0.0
         self.shapes, self._turns = len(runners) // 2, cycle(zip(runners[::2], runners[1::2], strict=True))
+        self.fastest_pair = math.inf  # The warm-up finds it.
         self._gpu_load_before = self._gpu_load()
         warm_up = 1 if is_slow else max(_WARMUP_CALLS, self.shapes)
         self.fastest_pair = min(sum(self._pair(0)[0]) for _ in range(warm_up))
@@ -160,19 +162,27 @@ class _Session:
         coarse = self._workload.device == "cpu" and not self._host.has_fine_cpu_clock
         if coarse and self._off_core > _TOLERANCE * self._in_calls + _TICKS_SECONDS:
             return [], 1.0
-        if max(self._gpu_load_before, self._gpu_load()) > BUSY_ABOVE:
-            return [], 1.0
+        if (load := max(self._gpu_load_before, self._gpu_load())) > BUSY_ABOVE:
+            return [], load
         return kept if len(kept) == size else [], 1 - sum(calm) / len(calm)
 
     def _gpu_load(self) -> float:
-        """It is read only around a session, because a pause between pairs would slow the baseline's next call."""
-        return self._host.gpu_load() if self._workload.device == "cuda" else 0.0
+        """It is read only before and after a session, as its pauses would let the card and the core cool down."""
+        if self._workload.device == "cpu":
+            return 0.0
+        load = self._host.gpu_load()
+        # A core that wakes late can make an idle card look busy, so a high reading must be confirmed.
+        return self._host.gpu_load() if load > BUSY_ABOVE else load
 
     def _pair(self, rest: int) -> tuple[list[float], bool]:
         host, workload, runners = self._host, self._workload, next(self._turns)
         if rest:  # Or the baseline alone would pay for waking the cores.
             self._call(runners[1])
         waited = 0.0 if self._by_cpu_time else host.waited()
+        if not self._by_cpu_time and self.fastest_pair < _QUICK_PAIR_SECONDS:
+            # That reading slows the next call of a quick model by up to a quarter, so one pair is not timed.
+            for runner in runners:
+                self._call(runner)
         walls, on_core = zip(*map(self._call, runners), strict=True)
         if rest:
             host.sleep(rest * sum(walls))

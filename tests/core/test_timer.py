@@ -82,6 +82,22 @@ def test_a_gpu_that_another_process_uses_is_waited_for_and_never_timed():
     assert machine.compare(60).speedup == pytest.approx(2)
 
 
+@pytest.mark.parametrize("workload", [{"threads": 2}, {"device": "cuda"}])
+def test_a_quick_baseline_does_not_pay_for_the_timers_own_pause(workload):
+    class ColdAfterEachReading(Machine):
+        last_reading = 0
+
+        def waited(self):
+            self.last_reading = len(self.calls)
+            return 0.0
+
+    def slowdown(_):
+        return 0.125 if len(machine.calls) == machine.last_reading + 1 else 0.1
+
+    machine = ColdAfterEachReading(slowdown)
+    assert machine.compare(60, **workload).speedup == pytest.approx(2)
+
+
 def test_load_that_ends_is_outlasted():
     machine = Machine(queued=lambda call: teacher_only(0.02)(call) * (machine.wall < 30))
     assert machine.compare(60, threads=2).speedup == pytest.approx(2)

@@ -95,7 +95,14 @@ def test_pytorch_is_timed_by_cuda_events(teacher):
 
 @pytest.mark.slow
 def test_peak_memory_is_the_models_own_and_halves_in_fp16(tmp_path):
-    save_text_model(tmp_path / "model", "bert", hidden_size=1024, num_hidden_layers=8, intermediate_size=4096)
+    save_text_model(
+        tmp_path / "model",
+        "bert",
+        hidden_size=1024,
+        num_attention_heads=16,
+        num_hidden_layers=8,
+        intermediate_size=4096,
+    )
     teacher, *_ = open_run(
         tmp_path / "model", write_reviews(tmp_path / "reviews.csv"), **{"workload.sequence_length": LENGTH}
     )
