@@ -76,10 +76,6 @@ def whole_run(name: str, data: Path) -> Lines:
     else:
         line |= {"student": student, "speed-up": speedup, "precision": report["precision"]}
         yield TRANSFORMERS, line | {"training": training, "whole run": f"{seconds / 60:.1f} min"}
-    yield (
-        "Seconds for each step",
-        {"run": f"{run.title}, {run.data}"} | {step: f"{value:.0f}" for step, value in steps.items()},
-    )
     if report["student"]["perplexity"]:
         likeness = {"KL": f"{report['kl']:.2f}", "agreement": f"{report['agreement']:.0%}"}
         likeness |= {"tokens scored": f"{report['samples']:,}", "same tokens": _compare_generation(folder / "out")}
