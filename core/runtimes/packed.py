@@ -25,10 +25,8 @@ def pack_weights(exported: Bundle, grids: Mapping[str, Grid], by_token: bool) ->
     """`grids` are by module. Modules that share one store it once."""
     assert exported.onnx is not None
     graph, modules = (model := ir.load(exported.onnx.path)).graph, scopes(exported, grids)
-    packer, left = (
-        Packer(GraphWriter("packed_"), by_token, Tuning.of(exported.onnx).operators == "standard"),
-        set(grids),
-    )
+    is_standard = Tuning.of(exported.onnx).operators == "standard"
+    packer, left = Packer(GraphWriter("packed_"), by_token, is_standard), set(grids)
     for node in list(graph):
         if node.op_type in ("MatMul", "Gather") and (name := modules.get(scope_of(node.name))):
             with packer.op.within(name):

@@ -28,7 +28,8 @@ pytestmark = ON_A_CARD
 @pytest.mark.parametrize("precision", ["fp32", "auto"])
 @pytest.mark.parametrize("runtime", ["onnxruntime", "pytorch"])
 @pytest.mark.parametrize("kind", ["basic", "vit"])
-def test_the_whole_job_runs_on_cuda(images, kind, runtime, precision):
+def test_the_whole_job_runs_on_cuda(images, kind, runtime, precision, monkeypatch):
+    monkeypatch.setattr("slimgate.core.measure.benchmark.peak_memory", peak_memory)  # Other tests skip it.
     if runtime == "onnxruntime":
         need("CUDA")
     name, args = ARCHITECTURES[kind]
@@ -38,6 +39,7 @@ def test_the_whole_job_runs_on_cuda(images, kind, runtime, precision):
     assert report.hardware.gpu
     assert report.student.parameters < report.teacher.parameters or report.precision == "fp16"
     assert report.student.accuracy > 0.8
+    assert report.student.peak_memory_bytes > 0
 
 
 @pytest.mark.parametrize("kind", ["basic", "depthwise", "vit_pooled", "merged_tokens", "swin", "bert", "gpt2", "llama"])
