@@ -87,3 +87,9 @@ class OnnxFile(ModelFile):
 def join_outputs(outputs: list[np.ndarray]) -> np.ndarray:
     """Several outputs of a file, as the one tensor that its model gives inside slimgate."""
     return np.concatenate([x.reshape(len(x), -1) for x in outputs], 1) if len(outputs) > 1 else outputs[0]
+
+
+def drop_value_info(graph: onnx.GraphProto, names: set[str]) -> None:
+    """Forgets the types and shapes that are noted for these tensors, as a change to them would contradict those."""
+    for value in [value for value in graph.value_info if value.name in names]:
+        graph.value_info.remove(value)

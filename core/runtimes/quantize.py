@@ -23,7 +23,7 @@ from slimgate.core.data.batch import Inputs
 from slimgate.core.feeding.effort import work_by_layer
 from slimgate.core.models.bundle import Bundle
 from slimgate.core.models.graphs.layers import CONVOLUTIONS, PRODUCTS
-from slimgate.core.models.onnx_file import OnnxFile
+from slimgate.core.models.onnx_file import OnnxFile, drop_value_info
 from slimgate.core.runtimes import float_parts
 from slimgate.core.runtimes.decoder.graph import can_cache
 from slimgate.core.runtimes.gguf.formats import FORMATS
@@ -203,7 +203,8 @@ def _quantize(
 ) -> OnnxFile:
     """The whole graph, or only the products with weights. Outputs that may be in any units are never rounded."""
     _inline_shared_weights(model)
-    _forget_shapes_of_weights(model)
+    # ONNX Runtime 1.30 transposes a Gemm's weight, and then fails on the shape that the exporter has noted for it.
+    drop_value_info(model.graph, {tensor.name for tensor in model.graph.initializer})
     if plan.rounds_tables:
         round_tables(model.graph)
     ending: set[str] = set()
@@ -259,13 +260,6 @@ class _Calibration(CalibrationDataReader):
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self._samples, None)
-
-
-def _forget_shapes_of_weights(model: onnx.ModelProto) -> None:
-    """ONNX Runtime 1.30 transposes a Gemm's weight, and then fails on the shape that the exporter has noted for it."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    for value in [value for value in model.graph.value_info if value.name in weights]:
-        model.graph.value_info.remove(value)
 
 
 def _inline_shared_weights(model: onnx.ModelProto) -> None:

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from slimgate.core.models.onnx_file import drop_value_info
+
 _LEAST_VALUES = 2**18  # A smaller table saves under a megabyte.
 _LEVELS = 127
 
@@ -44,8 +46,6 @@ def round_tables(graph: onnx.GraphProto) -> None:
             ),
             helper.make_node("Mul", [f"{found}/floats", f"{found}/scales"], [found], f"{node.name}_product"),
         ]
-    # Those descriptions would still say float.
-    described = [tensor for tensor in graph.value_info if tensor.name not in names]
-    del graph.node[:], graph.value_info[:]
+    del graph.node[:]
     graph.node.extend(nodes)
-    graph.value_info.extend(described)
+    drop_value_info(graph, names)  # It would still say float.
