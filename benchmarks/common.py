@@ -76,7 +76,7 @@ TASK_RUNS = {
     "answerer-4x": Run("DistilBERT on squad, 4×, auto", _ANSWERER, "squad", 4, "auto"),
     "tagger-2x": Run("BERT on wnut17, 2×, fp32", _TAGGER, "wnut17", 2, "fp32"),
     "tagger-4x": Run("BERT on wnut17, 4×, auto", _TAGGER, "wnut17", 4, "auto"),
-    "dinov2": Run("DINOv2-small on imagewoof, 1.5×, fp32", "facebook/dinov2-small", "imagewoof", 1.5, "fp32"),
+    "dinov2-4x": Run("DINOv2-small on imagewoof, 4×, auto", "facebook/dinov2-small", "imagewoof", 4, "auto"),
 }
 _WINDOWS = {"data.report_windows": 64}
 _AT_ANY_PRICE = {"quantize.kl_per_doubling": 100}
@@ -140,4 +140,6 @@ class Setting:
 
 
 def quality(figures: dict[str, Any]) -> str:
-    return f"perplexity {figures['perplexity']:.1f}" if figures["perplexity"] else percent(figures["accuracy"])
+    if figures["perplexity"]:
+        return f"perplexity {figures['perplexity']:.1f}"
+    return f"{figures['score']:.1f}" if figures["accuracy"] is None else percent(figures["accuracy"])

@@ -61,6 +61,7 @@ ROWS = {
     "scifact/vectors": tasks.compare_vectors,
     **{f"peer/{name}": partial(peer.run_peer, name) for name in CONTESTED},
     **{f"shortcut/{name}": partial(shortcuts.feed_smaller, name) for name in CONTESTED},
+    "shortcut/dinov2-4x": partial(shortcuts.feed_smaller, "dinov2-4x", metric="k-NN accuracy"),
     **{f"{name}-magnitude": partial(magnitude.prune_by_magnitude, name) for name in TRANSFORMER_RUNS},
     "imagenet/idle": partial(whole_runs.imagenet_run, 0, 1),
     "imagenet/busy": partial(whole_runs.imagenet_run, 4, 0.2),

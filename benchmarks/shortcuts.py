@@ -15,7 +15,7 @@ from slimgate.core.structure.form import Form
 _STEP = 8
 
 
-def feed_smaller(run: str, data: Path) -> Lines:
+def feed_smaller(run: str, data: Path, metric: str = "top-1") -> Lines:
     """The two sizes around the speed of slimgate's file, by the same timer. Nothing is resized in the timed graph."""
     setting = Setting(data, run)
     teacher, precision = setting.teacher, PrecisionPlan(name="fp32" if RUNS[run].precision == "fp32" else "int8")
@@ -23,8 +23,10 @@ def feed_smaller(run: str, data: Path) -> Lines:
     baseline, step = export_baseline(teacher).onnx.read_bytes(), patches.size if patches else _STEP
     ours = Bundle.open(WORK / run / "out")
     wanted = compare(baseline, ours.onnx.read_bytes())
-    name = f"{RUNS[run].title}, {RUNS[run].data}"
-    yield "Shortcuts", {"run": name, "file": "slimgate's", "speed-up": f"{wanted:.2f}×", "top-1": setting.score(ours)}
+    name = RUNS[run].title
+    if RUNS[run].data not in name:
+        name += f", {RUNS[run].data}"
+    yield "Shortcuts", {"run": name, "file": "slimgate's", "speed-up": f"{wanted:.2f}×", metric: setting.score(ours)}
     # In fp32, no larger size can come near that speed.
     first = side if precision.name == "int8" else (int(side / wanted**0.5) // step + 1) * step
     for size in range(first, 0, -step):
@@ -38,4 +40,4 @@ def feed_smaller(run: str, data: Path) -> Lines:
             break
     for size, shipped, speedup in tried[-2:]:
         line = {"run": name, "file": f"the teacher at {size} px in {precision.name}"}
-        yield "Shortcuts", line | {"speed-up": f"{speedup:.2f}×", "top-1": setting.score(shipped)}
+        yield "Shortcuts", line | {"speed-up": f"{speedup:.2f}×", metric: setting.score(shipped)}
