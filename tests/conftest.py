@@ -7,6 +7,8 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+# An export makes millions of small objects, and collecting after every 700 costs a twelfth of the tests' time.
+gc.set_threshold(50_000)
 os.environ["HF_HUB_OFFLINE"] = "1"  # The tests download nothing.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", ZENML_ANALYTICS_OPT_IN="false", no_proxy="127.0.0.1")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

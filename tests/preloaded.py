@@ -22,4 +22,5 @@ for name in (
 importlib.import_module("mlflow.utils.requirements_utils").warn_dependency_requirement_mismatches(["pyyaml"])
 importlib.import_module("tests.simulated").skip_peak_memory()
 gc.freeze()
+gc.set_threshold(50_000)  # The reason is in conftest.py.
 gc.enable()

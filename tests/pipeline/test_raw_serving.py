@@ -23,9 +23,25 @@ from tests.pipeline.test_serving import clean, workspace  # noqa: F401  Fixtures
 from tests.raw import TASKS, case_for, photos, shipped_for
 from tests.sequences import chirps, encoded
 
+SCORING_SERVER = """
+import sys, uvicorn
+from mlflow.pyfunc import load_model, scoring_server
+uvicorn.run(scoring_server.init(load_model(sys.argv[1])), host="127.0.0.1", port=int(sys.argv[2]))
+"""
+
+
+def by_command_line(uri, port):
+    options = f"--model-uri {uri} --env-manager local --host 127.0.0.1 --port {port}"
+    return [sys.executable, "-m", "mlflow", "models", "serve", *options.split()]
+
+
+def directly(uri, port):
+    """The same server in half the time, as MLflow's command line only starts it in a second process."""
+    return [sys.executable, "-c", SCORING_SERVER, uri, str(port)]
+
 
 @contextmanager
-def server(name, options):
+def server(name, options, started=by_command_line):
     def post(request):
         call = urllib.request.Request(
             f"{address}/invocations", json.dumps(request).encode(), {"Content-Type": "application/json"}
@@ -36,8 +52,7 @@ def server(name, options):
             return error.code, json.load(error)["message"]
 
     port = free_port()
-    command = f"mlflow models serve --model-uri models:/{name}/1 --env-manager local --host 127.0.0.1 --port {port}"
-    with serving([sys.executable, "-m", *command.split()], port, **options) as address:
+    with serving(started(f"models:/{name}/1", port), port, **options) as address:
         yield post
 
 
@@ -46,7 +61,7 @@ def server(name, options):
 def test_each_task_gives_the_answers_that_are_scored(task, clean, tmp_path):  # noqa: F811
     submit(task, shipped := shipped_for(task, tmp_path / "model"))
     requests, check = case_for(shipped, tmp_path)
-    with server(task, clean) as post:
+    with server(task, clean, directly) as post:
         check(post({"inputs": requests}))
         status, message = post({"inputs": {"colour": ["red"]}})
     assert (status, "and not colour" in message) == (400, True)

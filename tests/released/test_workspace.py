@@ -18,6 +18,7 @@ import pytest
 from scipy.special import softmax
 from tokenizers import Tokenizer
 
+from tests.pipeline.project import LAUNCHER
 from tests.pipeline.test_raw_serving import server
 from tests.pipeline.test_serving import BLOCKER
 from tests.released.archive import RELEASES, bundle_folder
@@ -49,8 +50,10 @@ def with_zenml(*arguments):
         "ZENML_REPOSITORY_PATH": str(home / "repository"),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
-    command = [sys.executable, "-m", "tests.released.with_zenml", *arguments]
-    return subprocess.run(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    command = [sys.executable, "-c", "from tests.released.with_zenml import run_job; run_job()", *arguments]
+    process = LAUNCHER.start("with_zenml", command, Path.cwd(), environment)
+    output, _ = process.communicate()
+    return subprocess.CompletedProcess(command, process.returncode, output)
 
 
 def last_line(process):

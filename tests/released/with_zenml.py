@@ -67,6 +67,6 @@ def resume(*arguments):
     sys.exit(main(command))
 
 
-if __name__ == "__main__":
+def run_job():
     source_utils.set_custom_source_root(str(Path(".slimgate/zenml/repository").resolve()))
     {job.__name__: job for job in (reopen, resume)}[sys.argv[1]](*sys.argv[2:])
