@@ -28,7 +28,7 @@ quickstart: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --num-workers 2
+	$(BIN)/mypy
 	PYTHONPATH=.typing $(BIN)/lint-imports
 
 test: lint

@@ -160,6 +160,7 @@ def test_a_class_with_random_weights_is_no_teacher():
         compress("tests.own_modules:Table", "tests.own_modules:rows", speedup=2)
 
 
+@pytest.mark.slow
 def test_a_live_module_is_left_as_it_was_and_comes_back_smaller_with_its_own_call(tmp_path):
     model, (numbers, kind, prices) = table().train(), rows()
     before, data = (

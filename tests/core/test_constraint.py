@@ -68,6 +68,7 @@ def test_every_parameter_is_in_exactly_one_group(feed):
     assert len(objective.gates.shift) == len(LIMITS.sites)
 
 
+@pytest.mark.slow
 def test_probes_correct_a_cost_model_that_is_30_percent_off_and_the_target_is_reached(feed):
     trained, history = search(feed, runtime(1.3), steps=160, patience=None)
     assert trained.cost(TEACHER.structure.fractions({})) == pytest.approx(1.3, rel=0.01)

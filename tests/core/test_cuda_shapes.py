@@ -14,6 +14,8 @@ from tests import hollow_cuda
 from tests.families import make_model
 from tests.texts import CLASSIFIERS, DECODERS, text_teacher
 
+pytestmark = pytest.mark.slow
+
 BATCHES, LENGTHS, CACHED = (1, 3), (1, 2, 3, 8, 16, 17), (0, 1, 2, 7, 16)
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 8}
 # The number of queries to a key head decides at which lengths a kernel is picked. SmolLM2 has three.
@@ -28,10 +30,9 @@ MODELS = {
     "gpt2": ("gpt2", {"n_embd": 128, "n_head": 8, "n_inner": 128, "n_layer": 1}),
     **{kind: (kind, {}) for kind in CLASSIFIERS},
 }
-QUICK = ("eight queries to a key", "bert")
 
 
-@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in MODELS])
+@pytest.mark.parametrize("name", MODELS)
 def test_every_file_for_cuda_takes_every_shape_on_an_older_and_a_newer_card(name, libraries, tmp_path):
     kind, settings = MODELS[name]
     teacher, generates = text_teacher(tmp_path / "model", kind, **settings), kind not in CLASSIFIERS
@@ -61,7 +62,6 @@ def save_without_convolutions(file, path):
     return str(path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vit", "vit_pooled", "hf_vit", "swin", "merged_tokens"])
 def test_a_vision_transformer_takes_every_batch(kind, libraries, tmp_path):
     teacher, jobs = make_model(kind, tmp_path), []

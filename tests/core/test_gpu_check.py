@@ -43,6 +43,7 @@ def test_every_task_that_is_served_on_a_card_is_tried():
     assert {name for name in TASKS.names() if not TASKS[name].writes_text} <= set(gpu_check.JOBS)
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_into_the_time_is_listed_as_skipped():
     found = gpu_check.check("cpu", ["bert", "limit"], minutes=0)
     assert found["runs"] == []

@@ -198,6 +198,7 @@ def test_onnxruntime_genai_pads_with_no_token_of_a_prompt(special, template, pad
     assert genai_config(tmp_path, teacher)["pad_token_id"] == padding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "is_missed"), [(0, True), (500, False)])
 def test_a_rise_in_perplexity_can_miss_the_target(limit, is_missed, compress, tmp_path):
     save_text_model(tmp_path / "model", "llama", initializer_range=0.02)

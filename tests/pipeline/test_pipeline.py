@@ -85,6 +85,7 @@ def test_the_registered_version_is_the_shipped_model_with_its_lineage(project):
     assert not list(project.folder.rglob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_a_second_run_is_cached_and_complete_in_mlflow(project):
     report = project.run()
     assert ran(report) == set()

@@ -67,7 +67,8 @@ def test_each_task_gives_the_answers_that_are_scored(task, clean, tmp_path):  # 
     assert (status, "and not colour" in message) == (400, True)
 
 
-@pytest.mark.parametrize("runtime", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
 def test_a_classifier_takes_photos_beside_every_form_of_tensors(runtime, clean, tmp_path):  # noqa: F811
     submit(runtime, shipped := shipped_for(TASKS[0], tmp_path), workload=Workload(runtime=runtime, image_size=32))
     (requests, check), pixels = case_for(shipped, tmp_path), shipped.example(2).tensors["images"]

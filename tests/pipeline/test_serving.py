@@ -81,6 +81,7 @@ def test_from_a_photo_to_a_label(clean, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_mlflow_serves_a_language_model_whose_cache_starts_with_a_masked_token(clean, tmp_path):
     shipped = export_onnx(text_teacher(tmp_path / "llama", "llama"))
     crown("writer", shipped)
@@ -136,6 +137,7 @@ def call(code, clean, **variables):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False, **options)
 
 
+@pytest.mark.slow
 def test_a_version_for_cuda_brings_and_loads_its_libraries_and_has_the_options_that_were_timed(clean, tmp_path):
     version = submit_for_cuda("engine", tensorrt=True)
     assert requirements(version) == [

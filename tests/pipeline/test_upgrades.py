@@ -70,6 +70,7 @@ def test_the_inputs_are_the_keys_that_shape_a_model(key, value, counts):
     assert (before != after) == counts
 
 
+@pytest.mark.slow
 def test_a_new_key_at_its_default_does_not_undo_a_rollback(model, monkeypatch):
     model.run(reader(1))
     model.run(reader(3), data_sha256="of December")
