@@ -133,7 +133,7 @@ class Setting:
         return profile_latency(self.teacher, recipe.workload, precision, recipe.profile, recipe.pruning)
 
     def score(self, shipped: Bundle) -> str:
-        """On the reporting split."""
+        """Scores the file on the reporting split."""
         spec, predictor = shipped.spec, open_predictor(shipped, "onnxruntime", "cpu")
         batches = open_reader(self.reporting, spec, torch.device("cpu")).batches(self.reporting.most_scored)
         return quality(spec.task.quality(((predictor(x.inputs), x.targets) for x in batches), spec.labels).model_dump())

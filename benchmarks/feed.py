@@ -14,12 +14,12 @@ from benchmarks.page import Lines
 from slimgate.core.feeding.feed import Feed
 
 FEED = "The feed"
-LEAST_GAIN = 1.7  # Of two workers over one.
+LEAST_GAIN = 1.7  # Two workers must be so many times as fast as one.
 _BATCH, _WARM_UP, _TIMED, _ROUNDS = 64, 4, 24, 3
 
 
 def measure_feed(data: Path) -> Lines:
-    torch.set_num_threads(1)  # As in a worker.
+    torch.set_num_threads(1)  # A worker has one thread too.
     # The teacher lends only its preprocessing.
     setting = Setting(data, "1k-resnet18-2x", {"device": "cpu"})
     feeds = {}

@@ -23,8 +23,8 @@ from benchmarks.gpu_tasks import JOBS
 
 FAMILIES = ("cnn", "vit", "bert", "llama")
 _ROOT = Path(__file__).parents[1]
-_AROUND_SECONDS = 20  # For this process's own imports, and for ending.
-_JOBS_FOR_A_FAMILY = 6  # So many get the time of one.
+_AROUND_SECONDS = 20  # This process needs them for its imports, and for ending.
+_JOBS_FOR_A_FAMILY = 6  # So many jobs get the time of one family.
 _PROVIDERS = {"ONNX Runtime": "CUDA", "CUDA graphs": "CUDA", "TensorRT": "TensorRT"}
 
 

@@ -52,7 +52,7 @@ def packages_to_carry() -> list[str]:
 
 
 def size_of_pack() -> int:
-    """With the repository's own files, which travel too."""
+    """Counts the repository's own files as well, since they travel too."""
     listed = subprocess.check_output(["git", "ls-files", "-z"], cwd=PACK.parent, text=True).split("\0")
     return sum(path.stat().st_size for path in [*PACK.iterdir(), *map(PACK.parent.joinpath, listed)] if path.is_file())
 

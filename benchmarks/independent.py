@@ -15,7 +15,7 @@ Call = Callable[[], object]
 
 
 def independent_speedup(teacher_id: str, student: bytes) -> float:
-    """Of a timm model."""
+    """Times the student against a teacher that is taken straight from timm."""
     sample = _open(student)
     inputs = _inputs_of(sample)
     classes = sample.run(None, inputs)[0].shape[1]
@@ -25,7 +25,7 @@ def independent_speedup(teacher_id: str, student: bytes) -> float:
 
 
 def compare(teacher: bytes, student: bytes, sessions: int = _SESSIONS) -> float:
-    """In ONNX Runtime, each on images of its own size."""
+    """Times both in ONNX Runtime, each on images of its own size."""
     return compare_calls(partial(_new_call, teacher), partial(_new_call, student), sessions)
 
 

@@ -74,7 +74,7 @@ def _importance_matrix(setting: Setting) -> dict[str, torch.Tensor]:
 
 
 def _quantized(source: GgufFile, name: str, importance: dict[str, torch.Tensor]) -> GgufFile:
-    """By the function that llama-quantize calls."""
+    """Quantizes with the function that llama-quantize calls."""
     llama_cpp, file = library(), GgufFile()
     entries = (llama_cpp.llama_model_imatrix_data * (len(importance) + 1))()  # An empty one ends them.
     for entry, (tensor, values) in zip(entries, importance.items(), strict=False):

@@ -45,7 +45,7 @@ def beside(count: int, code: str) -> Iterator[None]:
 
 @contextmanager
 def _quota(cores: float) -> Iterator[None]:
-    """As a pod's CPU limit. It needs root, and the CPU controller of cgroup v1."""
+    """Limits the CPU as a pod's limit does. It needs root, and the CPU controller of cgroup v1."""
     root = Path("/sys/fs/cgroup/cpu")
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     home = root / next(line.split(":")[2] for line in lines if "cpu" in line.split(":")[1].split(",")).lstrip("/")

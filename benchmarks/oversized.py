@@ -72,7 +72,7 @@ def measure_inputs(data: Path) -> Lines:
 
 
 def _read(model: str, path: Path) -> tuple[int, float]:
-    """From the file to its first batch. The peak is counted from the moment that the teacher is loaded."""
+    """Reads the file up to its first batch. The peak is counted from the moment that the teacher is loaded."""
     recipe = make_recipe({}, {"model.id": model, "data.path": str(path), "target.speedup": 2})
     source = locate_teacher(recipe.model)
     task = source.architecture.plugin()

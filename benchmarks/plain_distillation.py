@@ -14,7 +14,7 @@ from slimgate.core.training.loop import Objective, train
 from slimgate.core.training.losses import logit_losses
 from slimgate.core.training.schedule import weight_groups
 
-_RELATIVE_RATE = 2e-3  # For `learning_rate: auto`. About 1e-4 for BERT's matrices.
+_RELATIVE_RATE = 2e-3  # With `learning_rate: auto`, this gives about 1e-4 for BERT's matrices.
 _PACE_SHARE = 0.04  # Of the training time, for a trial that sets the number of steps.
 _SLOW_STEPS = 2
 

@@ -39,5 +39,5 @@ def measure_photo(data: Path) -> Lines:
 
 
 def _decode(content: bytes) -> None:
-    """With no resizing."""
+    """Decodes the photo, and does not resize it."""
     Image.open(io.BytesIO(content)).load()

@@ -43,9 +43,9 @@ class Columns:
     labels: ModelLabels
     roles: dict[str, str] = field(default_factory=dict)  # Every column that was met has its role here.
     files: list[list[str]] = field(default_factory=list)  # Each split has a list.
-    marked: dict[str, str] = field(default_factory=dict)  # By a sample's name, the split that its row names.
+    marked: dict[str, str] = field(default_factory=dict)  # This maps a sample's name to the split in its row.
     ignored: set[str] = field(default_factory=set)  # The entries of `data.ignore` that were met.
-    classes: dict[int, str] = field(default_factory=dict)  # Of boxes and masks, the name of each number.
+    classes: dict[int, str] = field(default_factory=dict)  # This names the numbers in boxes and masks.
     _label: str | None = None
     _texts: list[str] = field(default_factory=list)
     _takes_pairs: bool = True

@@ -29,7 +29,7 @@ from slimgate.core.serving.sequence_models import SOURCE, STEPS, SequenceModel
 from slimgate.core.serving.sequences import open_sequence_model
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
-# In order of preference, each with its options.
+# The providers come in order of preference, each with its options.
 Providers = dict[str, dict[str, str]]
 # What a kernel raises when it meets a shape or a card that it was not written for. Bound calls raise the first.
 KERNEL_ERRORS = (

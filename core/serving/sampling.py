@@ -23,7 +23,7 @@ class Sampling:
         return int(order[rng.choice(len(nucleus), p=nucleus / nucleus.sum())])
 
     def find_stop(self, text: str) -> int | None:
-        """Where the first stop sequence begins."""
+        """Finds where the first stop sequence begins."""
         return min((text.index(stop) for stop in self.stop if stop in text), default=None)
 
     @property

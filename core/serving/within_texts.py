@@ -28,7 +28,7 @@ _ENTITY_TAG = re.compile(r"([BIESLU])-(.+)")
 class _Cut(NamedTuple):
     text: str
     windows: list[Window]
-    words: Sequence[tuple[int, int]] = ()  # Where each starts and ends.
+    words: Sequence[tuple[int, int]] = ()  # Each has its start and its end.
     has_cut_question: bool = False
 
 
@@ -78,7 +78,7 @@ class Tagger(_InWindows):
         answers = []
         for sample, results in self.by_sample(prepared):
             text, places = sample.text, sample.words
-            tags = ["O"] * len(places)  # As stays a word that has no token.
+            tags = ["O"] * len(places)  # A word that has no token keeps this tag.
             for window, (logits,) in results:
                 for word, output in zip(window.detail.tolist(), logits.argmax(1).tolist(), strict=False):
                     if word != NOWHERE:

@@ -23,8 +23,8 @@ from slimgate.core.structure.tokens import MergingBlock
 class Form(Record):
     """The default is the teacher's own form."""
 
-    crop: PositiveInt | None = None  # So many pixels from the centre of the input
-    image_size: PositiveInt | None = None  # are resized to so many.
+    crop: PositiveInt | None = None  # So many pixels are taken from the centre of the input.
+    image_size: PositiveInt | None = None  # The image is then resized to so many.
     tokens: dict[str, NonNegativeInt] = {}  # The patch tokens that leave each block, from the first that merges.
     ranks: dict[str, PositiveInt] = {}  # These are the factored layers' ranks, before the plan cuts their sites.
     # These are for a detector's decoder.
@@ -35,12 +35,13 @@ class Form(Record):
         return bool(self.image_size or self.tokens or self.ranks or self.decoder_layers or self.queries)
 
     def __str__(self) -> str:
+        layers = "layers" if len(self.ranks) > 1 else "layer"
         parts = {
             f"{self.image_size} px": self.image_size,
             f"a decoder of depth {self.decoder_layers}": self.decoder_layers,
             f"{self.queries} queries": self.queries,
             "merged tokens": self.tokens,
-            f"{len(self.ranks)} factored layer{'s' * (len(self.ranks) > 1)}": self.ranks,
+            f"{len(self.ranks)} factored {layers}": self.ranks,
         }
         return ", ".join(name for name, present in parts.items() if present) or "the teacher's form"
 

@@ -52,7 +52,7 @@ _CHANGES = (
 
 class _Kept(NamedTuple):
     prediction: Any
-    # Of a classifier, its share of the teacher's choices. Of others, each channel's squared error and deviation.
+    # A classifier has its share of the teacher's choices. Others have each channel's squared error and deviation.
     likeness: float | np.ndarray
 
 
@@ -214,7 +214,7 @@ class AnyModule(Measured):
             choices = self._logits(predictions).argmax(-1)
             likeness = (choices == self._logits(teacher).argmax(-1)).reshape(len(predictions), -1).double().mean(1)
         else:
-            # As (samples, 2, the channels of all outputs).
+            # Its shape is (samples, 2, the channels of all outputs).
             likeness = torch.cat(
                 [torch.stack(pair, 1) for pair in self._errors(predictions.float(), teacher.float())], 2
             )

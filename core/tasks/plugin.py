@@ -32,7 +32,7 @@ Predictions = torch.Tensor
 Predictor = Callable[[Inputs], Predictions]
 Outputs = Iterable[tuple[Predictions, Any]]  # Each batch of a split comes with its right answers.
 Arrays = dict[str, np.ndarray]
-Runs = Mapping[str, Callable[[Arrays], Arrays]]  # By its name, a call of each graph.
+Runs = Mapping[str, Callable[[Arrays], Arrays]]  # This maps each graph's name to a function that runs it.
 
 
 @dataclass(frozen=True)

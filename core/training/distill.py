@@ -74,7 +74,7 @@ class Distillation(Objective):
         self._label_weight = or_auto(config.label_loss, float(task.learns_labels(feed.data)))
         self._rate = task.transformer_rate if teacher.structure.has_heads else _RELATIVE_RATE
         self._judge = Judge(teacher, feed)
-        # For each of the student's taps, the teacher's.
+        # Each of the student's taps is paired with the teacher's.
         self._taps = (
             dict(zip(student.structure.taps, teacher.structure.taps, strict=True)) if self._feature_weight else {}
         )

@@ -44,7 +44,8 @@ def find_box_layout(result: Any, classes: int | None) -> BoxLayout:
             if of_boxes == of_scores:
                 boxes, scores = boxes[..., :4], scores[..., 4:]
             further = scores.shape[2] - _known(classes)
-            if boxes.shape[1:] != (scores.shape[1], 4) or further not in ((0, 1) if of_boxes == of_scores else (0,)):
+            most_further = 1 if of_boxes == of_scores else 0
+            if boxes.shape[1:] != (scores.shape[1], 4) or not 0 <= further <= most_further:
                 continue
             return BoxLayout(
                 boxes=of_boxes,
