@@ -2,6 +2,7 @@
 
 import math
 
+from slimgate.core.base.figures import three_digits
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import Target
@@ -26,7 +27,7 @@ def name_candidate(precision: PrecisionPlan, form: Form, weights_after_cut: int 
     if form:
         parts.append(str(form))
     if weights_after_cut:
-        parts.append(f"cut to {weights_after_cut / 1e6:.3g} M weights")
+        parts.append(f"cut to {three_digits(weights_after_cut / 1e6)} M weights")
     return ", ".join(parts)
 
 

@@ -11,6 +11,7 @@ import torch
 from scipy.optimize import nnls
 
 from slimgate.core.base.errors import InputError
+from slimgate.core.base.figures import in_ms
 from slimgate.core.base.progress import log, track
 from slimgate.core.base.record import Record
 from slimgate.core.config.recipe import ProfileConfig, PruningConfig, Target, Workload
@@ -113,7 +114,7 @@ class LatencyProfile(Record):
         if self.budget(target) < min(1.0, floor):
             raise InputError(
                 f"The target is out of reach. The smallest allowed model runs at {1 / floor:.2f}× "
-                f"({floor * self.teacher_ms:.3g} ms) in {self.precision.name}. Ask for less, or lower "
+                f"({in_ms(floor * self.teacher_ms)}) in {self.precision.name}. Ask for less, or lower "
                 "pruning.min_keep or pruning.multiple."
             )
 

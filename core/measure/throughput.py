@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from slimgate.core.base.figures import in_ms
 from slimgate.core.base.progress import log
 from slimgate.core.base.record import Record
 from slimgate.core.config.options import ThroughputConfig
@@ -35,7 +36,7 @@ class Throughput(Record):
     def rows(self) -> Iterator[tuple[str, ...]]:
         for x in self.trials:
             memory = f"{x.peak_memory_bytes / 1e6:,.0f} MB"
-            yield str(x.batch_size), f"{x.median_ms:.3g} ms", f"{x.samples_per_second:,.1f}", memory
+            yield str(x.batch_size), in_ms(x.median_ms), f"{x.samples_per_second:,.1f}", memory
 
     def __str__(self) -> str:
         if self.best is None:
@@ -43,7 +44,7 @@ class Throughput(Record):
         best = self.best
         return (
             f"{best.samples_per_second:,.1f} samples per second at batch {best.batch_size}, "
-            f"in {best.median_ms:.3g} ms and {best.peak_memory_bytes / 1e6:,.0f} MB"
+            f"in {in_ms(best.median_ms)} and {best.peak_memory_bytes / 1e6:,.0f} MB"
         )
 
 

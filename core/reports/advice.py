@@ -3,6 +3,8 @@
 import math
 from typing import TYPE_CHECKING
 
+from slimgate.core.base.figures import three_digits
+
 if TYPE_CHECKING:
     from slimgate.core.reports.report import Report
 
@@ -23,5 +25,5 @@ def advise(report: "Report", missed_latency: bool) -> str | None:
 
 def _flag_for_speed(report: "Report") -> str:
     if report.target.latency_ms:
-        return f"--latency-ms {_SPARE * report.student.latency_ms(report.workload):.3g}"
+        return f"--latency-ms {three_digits(_SPARE * report.student.latency_ms(report.workload))}"
     return f"--speedup {max(1, math.floor(100 * report.speedup_interval[0] / _SPARE) / 100):g}"

@@ -1,10 +1,11 @@
 """The verdict of a run, and the figures behind it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from pydantic import Field
 
+from slimgate.core.base.figures import in_ms
 from slimgate.core.base.hardware import Hardware
 from slimgate.core.base.journal import Shortcut
 from slimgate.core.base.record import Record
@@ -23,23 +24,23 @@ from slimgate.core.structure.form import FileShortcuts, Form
 _HANDFUL = 30
 # This share must be kept on unlike text. With less, the student is nearer to a constant answer than to its teacher.
 _LEAST_KEPT = 0.5
-# Title, field, factor and format.
-_FIGURES = (
-    ("top-1", "accuracy", 100, "{:.1f}%"),
-    ("perplexity", "perplexity", 1, "{:.2f}"),
-    ("recall of rare words", "recall", 100, "{:.1f}%"),
-    ("outputs that loop or never end", "endless", 1, "{}"),
-    ("prefill", "prefill_ms", 1, "{:.3g} ms"),
-    ("decoding, one token", "decode_ms", 1, "{:.3g} ms"),
-    ("latency, median", "median_ms", 1, "{:.3g} ms"),
-    ("latency, p95", "p95_ms", 1, "{:.3g} ms"),
-    ("samples per second", "samples_per_second", 1, "{:,.1f}"),
-    ("peak memory", "peak_memory_bytes", 1e-6, "{:,.0f} MB"),
-    ("file size", "size_bytes", 1e-6, "{:,.1f} MB"),
-    ("compressed size", "compressed_bytes", 1e-6, "{:,.1f} MB"),
-    ("zeros in the weights", "zeros", 100, "{:.1f}%"),
-    ("parameters", "parameters", 1e-6, "{:,.2f} M"),
-    ("MACs", "macs", 1e-6, "{:,.1f} M"),
+# Each has a title, a field, a factor and the function that writes it.
+_FIGURES: tuple[tuple[str, str, float, Callable[[float], str]], ...] = (
+    ("top-1", "accuracy", 100, "{:.1f}%".format),
+    ("perplexity", "perplexity", 1, "{:.2f}".format),
+    ("recall of rare words", "recall", 100, "{:.1f}%".format),
+    ("outputs that loop or never end", "endless", 1, "{}".format),
+    ("prefill", "prefill_ms", 1, in_ms),
+    ("decoding, one token", "decode_ms", 1, in_ms),
+    ("latency, median", "median_ms", 1, in_ms),
+    ("latency, p95", "p95_ms", 1, in_ms),
+    ("samples per second", "samples_per_second", 1, "{:,.1f}".format),
+    ("peak memory", "peak_memory_bytes", 1e-6, "{:,.0f} MB".format),
+    ("file size", "size_bytes", 1e-6, "{:,.1f} MB".format),
+    ("compressed size", "compressed_bytes", 1e-6, "{:,.1f} MB".format),
+    ("zeros in the weights", "zeros", 100, "{:.1f}%".format),
+    ("parameters", "parameters", 1e-6, "{:,.2f} M".format),
+    ("MACs", "macs", 1e-6, "{:,.1f} M".format),
 )
 TEACHER, CUT, EXPORT = "teacher", "cut", "export"
 SEARCH = "search"  # It has curves like the others, but leaves no model.
@@ -207,7 +208,7 @@ def side_by_side(*models: Record) -> Iterator[tuple[str, ...]]:
     scores = [model.named_scores if isinstance(model, Quality) else {} for model in models]
     for name in (name for name in scores[0] if all(name in each for each in scores)):
         yield name, *(f"{each[name]:{'.3g' if abs(each[name]) < 10 else '.1f'}}" for each in scores)
-    for title, field, factor, form in _FIGURES:
+    for title, field, factor, write in _FIGURES:
         values = [value for model in models if (value := getattr(model, field, None)) is not None]
         if len(values) == len(models):
-            yield title, *(form.format(factor * value) for value in values)
+            yield title, *(write(factor * value) for value in values)

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from slimgate.core.base.figures import in_ms
 from slimgate.core.base.journal import Journal, Shortcut
 from slimgate.core.config.recipe import Target
 from slimgate.core.measure.benchmark import Benchmark, Performance
@@ -36,7 +37,7 @@ def missed_latency(target: Target, shipped: Bundle, benchmark: Benchmark) -> lis
     if target.speedup is not None and (1.0 if is_teacher else benchmark.speedup) < target.speedup:
         return [f"the {which}speed-up is {benchmark.speedup:.3f}×, and the target was {target.speedup:g}×"]
     if target.latency_ms is not None and latency > target.latency_ms:
-        return [f"the {which}latency is {latency:.4g} ms, and the target was {target.latency_ms:g}"]
+        return [f"the {which}latency is {latency:.5g} ms, and the target was {target.latency_ms:g}"]
     return []
 
 
@@ -64,8 +65,8 @@ def build_report(
     teacher_ms = benchmark.teacher.latency_ms(benchmark.workload)
     if missed and profile and teacher_ms > _SLOWER_MACHINE * profile.teacher_ms:
         missed[-1] += (
-            f" (the machine seems busy: the teacher took {teacher_ms:.3g} ms, against "
-            f"{profile.teacher_ms:.3g} in the profile; another benchmark.pairs times it again)"
+            f" (the machine seems busy: the teacher took {in_ms(teacher_ms)}, against "
+            f"{in_ms(profile.teacher_ms)} in the profile; another benchmark.pairs times it again)"
         )
 
     dropped = {site.name for site in structure.sites if not site.kept(plan)}

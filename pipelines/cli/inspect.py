@@ -3,6 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from slimgate.core.base.figures import in_ms
 from slimgate.pipelines.cli.options import (
     add_json_option,
     add_set_option,
@@ -49,7 +50,7 @@ def _print(inspection: "Inspection") -> None:
         print("A layer's time counts for each site that it reads, writes or lies in.\n")
     for name, reason in inspection.left_whole.items():
         print(f"Left whole: {name} ({reason})")
-    print(f"Teacher:    {inspection.teacher_ms:.3g} ms on {inspection.workload}")
+    print(f"Teacher:    {in_ms(inspection.teacher_ms)} on {inspection.workload}")
     if rows:
         print(f"Reachable:  {inspection.best_speedup:.1f}× in fp32, with every site at its fewest units")
     print("\nWith nothing pruned:")

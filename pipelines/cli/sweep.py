@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from slimgate.core.base.errors import InputError, Withheld
+from slimgate.core.base.figures import in_ms
 from slimgate.pipelines.cli import options
 from slimgate.pipelines.cli.terminal import print_table
 from slimgate.pipelines.libraries import importing, own_the_terminal
@@ -44,7 +45,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
     for outcome in run_sweep(variants, workspace, out):
         result = outcome.result
         if isinstance(result, Report):
-            figures = (f"{result.speedup:.2f}×", f"{result.student.median_ms:.3g} ms", result.quality)
+            figures = (f"{result.speedup:.2f}×", in_ms(result.student.median_ms), result.quality)
             rows.append((outcome.variant, *figures, "met" if result.target_met else "MISSED", result.registered_model))
             statuses.add(DONE if result.target_met else MISSED)
         elif isinstance(result, Withheld):

@@ -18,6 +18,7 @@ from mlflow.models import Model
 from pydantic_core import to_json
 
 from slimgate.core.base.errors import Fault
+from slimgate.core.base.figures import in_ms
 from slimgate.core.base.hashing import hash_parts
 from slimgate.core.base.plugins import LLAMA_CPP
 from slimgate.core.base.progress import log
@@ -177,7 +178,7 @@ def _upload(run_id: str, name: str, shipped: Bundle, report: Report, recipe: Rec
 
 
 def _describe(report: Report) -> str:
-    return f"{report.speedup:.2f}× in {report.precision}, {report.student.median_ms:.3g} ms, {report.quality}"
+    return f"{report.speedup:.2f}× in {report.precision}, {in_ms(report.student.median_ms)}, {report.quality}"
 
 
 def uri_of(version: ModelVersion) -> str:

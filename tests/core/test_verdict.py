@@ -9,11 +9,13 @@ from slimgate.core.config.recipe import Target, Workload
 from slimgate.core.config.settings import make_recipe
 from slimgate.core.measure.benchmark import benchmark
 from slimgate.core.models.bundle import State, Transformation
+from slimgate.core.reports.report import side_by_side
 from slimgate.core.reports.report_page import render_report
 from slimgate.core.reports.verdict import build_report, lost_to_shortcut
 from slimgate.core.run import stages
 from slimgate.core.runtimes.quantize import PrecisionPlan
 from tests.machine import Machine
+from tests.shipped import make_report
 from tests.support import ARCHITECTURES, IMAGE_TASK
 
 
@@ -53,6 +55,14 @@ def test_a_shortcut_that_meets_the_target_and_keeps_more_is_named(verdict, figur
     )
     assert lost_to_shortcut(report) == (warning if wins else None)
     assert warning in render_report(report.model_copy(update={"shortcut_warning": warning}))
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "shown"), [(0.60249, "0.602 ms"), (33.64, "33.6 ms"), (999.7, "1000 ms"), (1034.2, "1034 ms")]
+)
+def test_a_latency_is_shown_without_an_exponent(milliseconds, shown):
+    model = make_report().student.model_copy(update={"median_ms": milliseconds})
+    assert dict(side_by_side(model))["latency, median"] == shown
 
 
 def test_the_interval_of_disagreement_is_wilsons():
