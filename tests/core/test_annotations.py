@@ -132,6 +132,14 @@ def test_a_class_can_be_ignored_and_a_changed_box_changes_the_digest(tmp_path):
     assert after.digest != before.digest
 
 
+def test_cocos_numbers_may_be_saved_as_text(tmp_path):
+    clean = boxes_in(write_photos(tmp_path, "coco"))[2]
+    path = tmp_path / "annotations/instances_test.json"
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=str, parse_float=str)))
+    assert '"iscrowd": "0"' in path.read_text()
+    assert boxes_in(tmp_path)[2].samples == clean.samples
+
+
 def test_classes_find_their_outputs_by_name_and_else_by_number():
     split = Split(root="data", samples=[], digest="")
     assert find_outputs(split, {"Traffic_Light"}, ["N/A", "traffic light"]) == {"Traffic_Light": 1}

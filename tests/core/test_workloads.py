@@ -141,5 +141,5 @@ def test_a_run_on_openvino_judges_the_p95_at_the_datas_lengths(tmp_path, monkeyp
     lengths = Stored.open(out).spec.preprocessing.lengths
     assert (min(lengths), np.median(lengths), max(lengths) < LENGTH) == (4, 8, True)
     assert report.student.accuracy > 0.9
-    expected = f"the p95 latency is {report.student.p95_ms:.4g} ms, and the target was 0.6"
+    expected = f"the p95 latency is {report.student.p95_ms:.5g} ms, and the target was 0.6"
     assert [x[: len(expected)] for x in report.missed] == [expected] * (report.student.p95_ms > 0.6)

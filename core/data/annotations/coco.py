@@ -50,12 +50,14 @@ def _samples(root: Path, name: str, content: dict[str, Any], photos: PhotoFolder
     for image in content["images"]:
         file = PurePosixPath(image["file_name"].replace("\\", "/"))
         photo = photos.nearest(file.stem, f"{name}/{file}", where)
-        width, height = annotated_size(root / photo, (image.get("width") or 0, image.get("height") or 0), where)
+        # A file that was converted from XML or a table may hold its numbers as text.
+        stated = float(image.get("width") or 0), float(image.get("height") or 0)
+        width, height = annotated_size(root / photo, stated, where)
         boxes = []
         for annotation in by_image.pop(image["id"], ()):
             left, top, across, down = map(float, annotation["bbox"])
             corners = left / width, top / height, (left + across) / width, (top + down) / height
-            label, is_crowd = labels[annotation["category_id"]], bool(annotation.get("iscrowd"))
+            label, is_crowd = labels[annotation["category_id"]], bool(int(annotation.get("iscrowd") or 0))
             boxes.append(Box.checked(label, corners, is_crowd, f"{where}, for {file},"))
         samples.append(Sample(photo, None, truth=tuple(map(str, boxes))))
     if by_image:
