@@ -8,6 +8,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
+from slimgate.core.base.figures import in_ms
 from slimgate.core.reports.report import Report, side_by_side
 
 GENERATOR = '<meta name="generator" content="slimgate">'
@@ -52,7 +53,7 @@ _STAGE_MEANINGS = {
 def render_report(report: Report) -> str:
     text = Path(__file__).with_name("report_page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(code=_with_code, duration=_duration)
+    environment.filters.update(code=_with_code, duration=_duration, in_ms=in_ms)
     return environment.from_string(text).render(
         report=report,
         figures=[(*row, _meaning(row[0], report)) for row in side_by_side(report.teacher, report.student)],
