@@ -36,7 +36,7 @@ def listening_addresses():
     addresses, ended = set(), threading.Event()
 
     def watch():
-        while not ended.wait(0.3):
+        while not ended.wait(0.1):
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     ours = "slimgate.core.distributed.worker" in process.cmdline()

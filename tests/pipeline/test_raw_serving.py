@@ -36,7 +36,7 @@ def by_command_line(uri, port):
 
 
 def directly(uri, port):
-    """The same server in half the time, as MLflow's command line only starts it in a second process."""
+    """Starts the same server sooner, as MLflow's command line only starts it in a second process."""
     return [sys.executable, "-c", SCORING_SERVER, uri, str(port)]
 
 
